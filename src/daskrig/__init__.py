@@ -1,0 +1,47 @@
+"""Run maps and tiled arrays on Dask, with one script for a laptop and a cluster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from daskrig._cluster import Cluster
+    from daskrig._dispatch.outcome import Outcome
+    from daskrig._errors import ConfigError, DaskrigError, SetupError, StartupError, TaskError
+    from daskrig._spec import Spec
+    from daskrig._tiles.grid import Tile
+
+__all__ = [
+    "Cluster",
+    "ConfigError",
+    "DaskrigError",
+    "Outcome",
+    "SetupError",
+    "Spec",
+    "StartupError",
+    "TaskError",
+    "Tile",
+]
+
+# Names load on first use, so that workers and `daskrig --help` import only what they need.
+_HOMES = {
+    "Cluster": "_cluster",
+    "ConfigError": "_errors",
+    "DaskrigError": "_errors",
+    "Outcome": "_dispatch.outcome",
+    "SetupError": "_errors",
+    "Spec": "_spec",
+    "StartupError": "_errors",
+    "TaskError": "_errors",
+    "Tile": "_tiles.grid",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'daskrig' has no attribute {name!r}")
+        globals()[name] = value = getattr(import_module(f"daskrig.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return list(__all__)

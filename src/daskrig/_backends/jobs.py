@@ -1,0 +1,65 @@
+"""What the supervisor needs from anything that runs launchers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from daskrig._events import JobState
+
+
+@dataclass(frozen=True)
+class Submission:
+    """Identical jobs to start."""
+
+    name: str  # unique within the run
+    count: int
+    memory: int  # per worker
+
+    @property
+    def jobs(self) -> list[str]:
+        """Our names for the jobs. Each launcher introduces itself by one."""
+        return [f"{self.name}-{number}" for number in range(1, self.count + 1)]
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """What a scheduler says about one job."""
+
+    id: str
+    state: JobState
+    reason: str = ""
+    exit_code: int | None = None
+    node: str = ""
+    seconds_left: float | None = None  # until its walltime ends, if it is running
+
+
+class TryLater(Exception):
+    """The scheduler is down, slow or at a limit. The message says which."""
+
+
+class Provider(Protocol):
+    """Starts, watches and stops jobs. One thread makes all calls, and they may block."""
+
+    label: str  # for messages: "Slurm"
+    poll_seconds: tuple[float, float]  # the shortest and longest time between polls
+
+    def submit(self, submission: Submission) -> dict[str, str]:
+        """Return the scheduler's id for each job that it took, which may be fewer than all.
+
+        Raises `TryLater` if it took none for now, and `StartupError` if it never will.
+        """
+
+    def poll(self, ids: Sequence[str]) -> list[JobStatus]:
+        """Return the state of these jobs, leaving out any that it can't tell yet.
+
+        Raises `TryLater` if the scheduler doesn't answer.
+        """
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        """End these jobs, which may have ended already. Raises `TryLater`."""
+
+    def log_tail(self, job: str) -> str:
+        """Return the last lines that a job, known by our name, printed."""
+
+    def close(self) -> None:
+        """Leave no job behind. Running launchers have been told to stop."""

@@ -1,0 +1,1 @@
+"""The one dispatcher behind `map`, `stream`, `submit` and `tiles`."""

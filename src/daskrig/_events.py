@@ -1,0 +1,289 @@
+"""What happens in a run, as plain data, and the bus on which the parts tell each other.
+
+Workers are known by name. A name is never reused, so a replacement has a new one. Times are
+seconds since the epoch on the driver's clock, and sizes are bytes.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+JobState = Literal[
+    "pending",
+    "held",
+    "running",
+    "completed",
+    "failed",
+    "cancelled",
+    "expired",
+    "preempted",
+    "node_failed",
+    "out_of_memory",
+    "gone",  # the scheduler no longer knows it, and can't say how it ended
+]
+LIVE_JOB_STATES = frozenset({"pending", "held", "running"})
+
+Cause = Literal[
+    "crash",  # a fault signal, or an exit of its own
+    "killed",  # a signal from outside, with no explanation
+    "memory",  # it passed its memory limit
+    "timeout",  # an item passed its time limit
+    "walltime",  # its job's time ran out
+    "evicted",  # its job was cancelled or pre-empted, or its node failed
+    "lost",  # it vanished, and nothing says what it was running
+    "recycled",  # replaced on purpose: lifetime, leaks, or to stop cancelled items
+    "retired",  # no longer needed, or the cluster closed
+    "setup",  # it failed before it could take work
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """The base of all events."""
+
+
+@dataclass(frozen=True, slots=True)
+class Notice(Event):
+    """Something that the user should read. It is shown even with `progress=False`."""
+
+    text: str
+    level: Literal["info", "warning"] = "warning"
+
+
+# Jobs and workers: from the back end.
+
+
+@dataclass(frozen=True, slots=True)
+class Scaled(Event):
+    """The number of workers that the back end is trying to keep has changed."""
+
+    workers: int
+    reason: str = ""  # why it is short of them, if no job says: "submit limit reached"
+
+
+@dataclass(frozen=True, slots=True)
+class JobChanged(Event):
+    """A job was submitted, or its state or reason changed. A local worker is a job too."""
+
+    job: str  # our name for it
+    id: str  # the scheduler's
+    state: JobState
+    reason: str = ""
+    workers: int = 1
+    cores: int = 1  # booked by the whole job
+    memory: int = 0  # booked by the whole job
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStarted(Event):
+    """A worker's process exists, and is being set up."""
+
+    worker: str
+    job: str
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerReady(Event):
+    """A worker is set up and registered, and takes items."""
+
+    worker: str
+    address: str  # Dask's
+    host: str
+    pid: int
+    threads: int
+    memory: int = 0  # its limit; 0 for none
+    deadline: float | None = None  # when its job ends; sent again if that changes
+    guarded: bool = True  # a parent process enforces timeouts, and reports how it died
+    replaceable: bool = True  # `RecycleWanted` works
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerDraining(Event):
+    """A worker takes no more items, and will end when its current ones do."""
+
+    worker: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Running:
+    """What one thread of a worker is running."""
+
+    batch: int
+    position: int  # within the batch
+    seconds: float
+    overdue: bool = False  # it passed its timeout
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerSampled(Event):
+    """A periodic look at a worker."""
+
+    worker: str
+    memory: int  # now, with its child processes
+    peak: int  # the most since the last sample
+    cpu_seconds: float  # in total so far
+    held: int = 0  # bytes of Dask results
+    running: tuple[Running, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerEnded(Event):
+    """A worker is gone. Each worker that started or was ready ends once."""
+
+    worker: str
+    cause: Cause
+    detail: str = ""  # "killed by SIGSEGV", "used 2.3 GiB, and its limit is 2 GiB"
+    running: tuple[Running, ...] | None = None  # None: not known
+    stack: str = ""  # Python's, as it died
+    peak: int = 0
+    cpu_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterFailed(Event):
+    """No work can be done. Waiting calls raise this; a later call tries again."""
+
+    error: Literal["StartupError", "SetupError"]
+    message: str
+
+
+# Requests: from the dispatcher to the back end.
+
+
+@dataclass(frozen=True, slots=True)
+class Demand(Event):
+    """How much one driver has to do. Each replaces the one before."""
+
+    driver: str
+    slots: int  # threads that it could keep busy now
+    larger: Mapping[int, int] = field(default_factory=dict)  # memory per worker: items that need it
+
+
+@dataclass(frozen=True, slots=True)
+class RecycleWanted(Event):
+    """Replace a worker with a fresh one."""
+
+    worker: str
+    reason: str
+    now: bool = False  # kill it, without waiting for its items
+
+
+# Calls and items: from the dispatcher.
+
+
+@dataclass(frozen=True, slots=True)
+class CallStarted(Event):
+    call: int
+    kind: Literal["map", "stream", "tiles", "submit"]
+    name: str  # the function's
+    total: int | None  # None: not known
+    grid: tuple[int, ...] = ()  # tiles along each tiled axis; indices run through it in C order
+
+
+@dataclass(frozen=True, slots=True)
+class ItemsRestored(Event):
+    """Items came from a checkpoint. They count towards the call's total."""
+
+    call: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class ItemsFinished(Event):
+    """Items succeeded, one after another from `start`, on one thread of a worker."""
+
+    call: int
+    worker: str
+    indices: Sequence[int]
+    start: float
+    seconds: Sequence[float]
+    attempts: Mapping[int, int] = field(default_factory=dict)  # by index, where not 1
+
+
+@dataclass(frozen=True, slots=True)
+class ItemFailed(Event):
+    """An attempt failed."""
+
+    call: int
+    index: int
+    item: str  # a short repr
+    kind: str  # as `TaskError.kind`
+    message: str  # one line
+    traceback: str
+    worker: str  # empty if it never reached one
+    seconds: float
+    attempt: int
+    final: bool  # False: it will be tried again
+
+
+@dataclass(frozen=True, slots=True)
+class SlowItem:
+    call: int
+    index: int
+    item: str  # a short repr
+    worker: str
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class ItemsRunning(Event):
+    """The items that have been running longest, longest first. Each replaces the one before."""
+
+    items: tuple[SlowItem, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class CallEnded(Event):
+    call: int
+    outcome: Literal["finished", "failed", "cancelled"]
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting(Event):
+    """`Cluster.wait` began to wait for this many workers, or ended (None)."""
+
+    workers: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class DaskTaskFinished(Event):
+    """A task sent through `cluster.client` ran."""
+
+    key: str
+    worker: str
+    start: float
+    seconds: float
+    failed: bool = False
+
+
+class Bus:
+    """Passes each event to every listener, on the thread that emits it.
+
+    Any thread may emit, so listeners must be quick and thread-safe. One that raises is logged,
+    and doesn't disturb the run.
+    """
+
+    def __init__(self) -> None:
+        self._listeners: tuple[Callable[[Event], None], ...] = ()
+        self._lock = threading.Lock()
+
+    def subscribe(self, listener: Callable[[Event], None]) -> None:
+        with self._lock:
+            self._listeners += (listener,)
+
+    def unsubscribe(self, listener: Callable[[Event], None]) -> None:
+        with self._lock:
+            self._listeners = tuple(other for other in self._listeners if other != listener)
+
+    def emit(self, event: Event) -> None:
+        for listener in self._listeners:
+            try:
+                listener(event)
+            except Exception:
+                logging.getLogger("daskrig").exception("Could not handle %s", type(event).__name__)
