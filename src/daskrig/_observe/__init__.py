@@ -1,0 +1,1 @@
+"""What a run shows and leaves: progress, the record, status, reports and advice."""

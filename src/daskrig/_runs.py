@@ -1,0 +1,162 @@
+"""Run folders: making one, finding them, telling whether a driver lives, and pruning."""
+
+import json
+import os
+import re
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from daskrig._errors import ConfigError
+
+KEEP_RUNS = 100
+KEEP_DAYS = 7
+# Generous, because two hosts' clocks differ and NFS caches file times.
+SILENCE_SECONDS = 600
+
+RECORD = "events.jsonl"
+SNAPSHOT = "status.json"
+_DRIVER = "driver.json"
+_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
+_OURS = re.compile(
+    r"driver\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log|jobs/[^/]+\.(sh|log)"
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run's folder."""
+
+    path: Path
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def is_alive(self) -> bool:
+        """Tell whether the driver still has this run open. In doubt, it has."""
+        try:
+            driver = json.loads((self.path / _DRIVER).read_bytes())
+            beating = time.time() - (self.path / _DRIVER).stat().st_mtime < SILENCE_SECONDS
+            if driver["machine"] != _machine():
+                return beating
+            born = _birth(driver["pid"])
+            # A younger process has reused the number, unless the clock was set since.
+            return born is not None and (born <= driver["started"] + 2 or beating)
+        except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+            return False
+        except OSError:
+            return True
+
+    def beat(self) -> None:
+        """Show other hosts that the driver lives."""
+        with suppress(OSError):
+            os.utime(self.path / _DRIVER)
+
+    def finish(self) -> None:
+        with suppress(OSError):
+            (self.path / _DRIVER).unlink()
+
+
+def create(runs_dir: Path) -> Run:
+    """Make a private folder for a new run, marked as live. Raises `OSError`."""
+    runs_dir = runs_dir.absolute()
+    runs_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
+    now = time.time()
+    while True:
+        # The fraction of the second keeps the names in order.
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(now))
+        path = runs_dir / f"{stamp}-{int(now % 1 * 0x10000):04x}"
+        with suppress(FileExistsError):
+            path.mkdir(mode=0o700)
+            break
+        now += 1 / 0x10000
+    driver = {"machine": _machine(), "pid": os.getpid(), "started": now}
+    (path / _DRIVER).write_text(json.dumps(driver))
+    for folder in ("workers", "jobs"):
+        (path / folder).mkdir(mode=0o700)
+    return Run(path)
+
+
+def all_runs(runs_dir: Path) -> list[Run]:
+    """List this user's runs, newest first."""
+    try:
+        paths = [path for path in runs_dir.absolute().iterdir() if _NAME.fullmatch(path.name)]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [Run(path) for path in sorted(paths, reverse=True) if _is_run(path)]
+
+
+def find(runs_dir: Path, wanted: str | None) -> Run:
+    """Find a run by its folder, its name or the start of its name; by default, the latest."""
+    if wanted and _is_run(path := Path(os.path.expanduser(wanted))):
+        return Run(path.resolve())
+    runs = all_runs(runs_dir)
+    matches = [run for run in runs if run.name.startswith(wanted or "")]
+    if matches and (not wanted or len(matches) == 1):
+        return matches[0]
+    if matches:
+        names = ", ".join(run.name for run in matches[:5])
+        raise ConfigError(f"{len(matches)} runs start with {wanted!r}: {names}. Give more of one.")
+    problem = f"There is no run {wanted!r} in" if wanted else "There are no runs in"
+    latest = f" The latest are {', '.join(run.name for run in runs[:3])}." if runs else ""
+    raise ConfigError(
+        f"{problem} {runs_dir}.{latest}\n"
+        "  If it is elsewhere, give its folder (`cluster.run_dir`) or the profile that it used."
+    )
+
+
+def prune(runs_dir: Path) -> list[Run]:
+    """Delete the runs that are neither among the newest nor recently written, and return them.
+
+    A run stays whole if it is live, may have left jobs, or holds a file that isn't ours.
+    """
+    pruned = []
+    for run in all_runs(runs_dir)[KEEP_RUNS:]:
+        with suppress(OSError):  # another driver may be pruning too
+            if _is_spent(run):
+                shutil.rmtree(run.path)
+                pruned.append(run)
+    return pruned
+
+
+def _is_spent(run: Run) -> bool:
+    recent = time.time() - KEEP_DAYS * 86400
+    if run.path.is_symlink() or run.path.stat().st_mtime > recent or run.is_alive():
+        return False
+    for path in run.path.rglob("*"):
+        name = path.relative_to(run.path).as_posix()
+        if path.is_symlink() or path.stat().st_mtime > recent:
+            return False
+        if name in ("workers", "jobs") or name.partition("/")[0] == "private":
+            continue
+        if not _OURS.fullmatch(name):  # as `ledger.jsonl`, which stays while jobs may be left
+            return False
+    return True
+
+
+def _is_run(path: Path) -> bool:
+    # Unlike Path.exists, this is False for a colleague's private folder.
+    return any(os.path.isfile(path / name) for name in (RECORD, _DRIVER, "ledger.jsonl"))
+
+
+def _machine() -> str:
+    """Name the space in which our process id means something. Containers have their own."""
+    try:
+        return f"{os.uname().nodename} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return os.uname().nodename
+
+
+def _birth(pid: int) -> float | None:
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time()
+    except psutil.NoSuchProcess:
+        return None
+    except psutil.AccessDenied:
+        return 0.0
