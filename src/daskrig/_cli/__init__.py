@@ -1,0 +1,50 @@
+"""The `daskrig` command."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import click
+
+from daskrig._errors import DaskrigError
+
+_COMMANDS = ("config", "script", "doctor", "run", "up", "status", "logs", "report", "clean")
+
+
+class _UserError(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    """Loads each command from the module of its name, when it is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for name in _COMMANDS if find_spec(f"{__name__}.{name}")]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = import_module(f"{__name__}.{cmd_name}").command
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        names = self.list_commands(ctx)
+        if args[0] not in names and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from daskrig._spec.mistakes import did_you_mean, quoted
+
+            ctx.fail(f"No such command {quoted(args[0])}.{did_you_mean(args[0], names)}")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except DaskrigError as error:
+            raise _UserError("\n".join([str(error), *getattr(error, "__notes__", ())])) from error
+
+
+@click.group("daskrig", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="daskrig", message="daskrig %(version)s")
+def main() -> None:
+    """Run maps and tiled arrays on Dask, with one script for a laptop and a cluster."""

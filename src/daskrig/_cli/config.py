@@ -1,0 +1,44 @@
+"""`daskrig config`."""
+
+import json
+
+import click
+
+from daskrig._cli.target import with_spec
+from daskrig._spec import Row, Spec, explain, notices
+from daskrig._spec.display import plain_value
+
+_WIDEST_VALUE = 32
+
+
+@click.command("config")
+@with_spec
+@click.option("--json", "as_json", is_flag=True, help="Print JSON: bytes, seconds and origins.")
+def command(spec: Spec, as_json: bool) -> None:
+    """Show the settings, and where each came from.
+
+    TARGET is a back end, a profile or a scheduler's address. Nothing is started.
+    """
+    rows = explain(spec)
+    if as_json:
+        settings = {
+            name: {"value": plain_value(spec, name), "text": text, "origin": origin, "used": used}
+            for name, text, origin, used in rows
+        }
+        click.echo(json.dumps(settings, indent=2))
+    else:
+        click.echo(_table(rows, spec.backend))
+    for notice in notices(spec):
+        click.echo(notice, err=True)
+
+
+def _table(rows: list[Row], backend: str) -> str:
+    shown = [row for row in rows if row.used or row.origin != "default"]
+    names = max(len(row.name) for row in shown)
+    values = max(len(row.text) for row in shown if len(row.text) <= _WIDEST_VALUE)
+    lines = [
+        f"{name:{names}}  {text:{values}}  {origin}" + ("" if used else f", unused by {backend}")
+        for name, text, origin, used in shown
+    ]
+    rest = ", ".join(row.name for row in rows if row not in shown)
+    return "\n".join([*lines, "", click.wrap_text(f"Not set, and not for {backend}: {rest}")])

@@ -1,0 +1,228 @@
+"""Find the files of profiles, and follow `extends`."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import platformdirs
+
+from daskrig._errors import ConfigError
+from daskrig._spec.layer import Entry, canonical, check
+from daskrig._spec.mistakes import did_you_mean, printable, quoted
+from daskrig._spec.spec import SETTINGS, Given
+from daskrig._spec.values import BACKENDS
+
+if TYPE_CHECKING:
+    from daskrig._spec.document import Table
+
+_FILE_NAMES = ("daskrig.yaml", "daskrig.yml")
+_SHIPPED = Path(__file__).with_name("shipped.yaml")
+
+
+class Profile(NamedTuple):
+    name: str
+    file: Path
+    entries: list[Entry]
+    parent: Entry | None
+    mistakes: list[str]
+
+
+class Profiles:
+    """The profiles of several files. Of two with one name, the one added first holds."""
+
+    def __init__(self, searched: list[str]) -> None:
+        self.searched = searched
+        self.default: tuple[str, str] | None = None
+        """The default target, and where it is named."""
+        self.mistakes: list[str] = []
+        """Those in the files' layout, outside any profile."""
+        self._by_name: dict[str, list[Profile]] = {}
+        self._has_shipped = False
+
+    @property
+    def names(self) -> list[str]:
+        self._add_shipped()
+        return sorted(same[0].name for same in self._by_name.values())
+
+    def find(self, name: str) -> Profile | None:
+        if name.lower() not in self._by_name and name.lower() not in BACKENDS:
+            self._add_shipped()
+        return next(iter(self._by_name.get(name.lower(), ())), None)
+
+    def settings(
+        self, profile: Profile | None, mistakes: list[str], notices: list[str]
+    ) -> dict[str, Given]:
+        """Merge a profile with those it extends. Mistakes in its neighbours don't stop a run."""
+        found = list(self.mistakes)
+        chain = self._chain(profile, found)
+        given: dict[str, Given] = {}
+        for link in reversed(chain):
+            found += link.mistakes
+            given |= check(link.entries, found)
+        elsewhere = self._neighbours_mistakes(chain)
+        if found:
+            mistakes += found + elsewhere
+        elif elsewhere:
+            more = f" (and {len(elsewhere) - 1} more)" if elsewhere[1:] else ""
+            notices.append(f"A profile that is not in use has a mistake{more}: {elsewhere[0]}")
+        return given
+
+    def _neighbours_mistakes(self, chain: list[Profile]) -> list[str]:
+        mistakes: list[str] = []
+        used = {(link.file, link.name) for link in chain}
+        for same in self._by_name.values():
+            for other in same:
+                if chain and other.file == chain[0].file and (other.file, other.name) not in used:
+                    mistakes += other.mistakes
+                    # Making a step looks at files and variables that only its own runs need.
+                    check((e for e in other.entries if canonical(e.name) != "setup"), mistakes)
+        return mistakes
+
+    def _chain(self, profile: Profile | None, mistakes: list[str]) -> list[Profile]:
+        chain: list[Profile] = []
+        seen = set()
+        while profile:
+            chain.append(profile)
+            seen.add(id(profile))
+            if not profile.parent:
+                break
+            name, origin = str(profile.parent.value).strip(), profile.parent.origin
+            profile = self._parent(profile, name)
+            if profile is None and name.lower() in BACKENDS:
+                mistakes.append(f"{origin}: extends: for a back end, write `backend: {name}`.")
+            elif profile is None:
+                advice = did_you_mean(name, set(self.names) - {chain[-1].name})
+                mistakes.append(f"{origin}: extends: there is no profile {quoted(name)}.{advice}")
+            elif id(profile) in seen:
+                circle = printable(" -> ".join(link.name for link in [*chain[-20:], profile]))
+                mistakes.append(f"{origin}: extends: this is a cycle: {circle}. Remove one link.")
+                break
+        return chain
+
+    def _parent(self, child: Profile, name: str) -> Profile | None:
+        if name.lower() != child.name.lower():
+            return self.find(name)
+        # A profile may extend the one that it hides, such as the site's.
+        self._add_shipped()
+        same = self._by_name[name.lower()]
+        return next(iter(same[same.index(child) + 1 :]), child)
+
+    def _add_shipped(self) -> None:
+        if not self._has_shipped:
+            self._has_shipped = True
+            self.add(_SHIPPED)
+
+    def add(self, file: Path) -> None:
+        from daskrig._spec.document import Table, read
+
+        data = read(file)
+        if data is None:
+            return
+        if not isinstance(data, Table):
+            raise ConfigError(f"{_place(file, 1)}: expected `profiles:`, then a mapping of them.")
+        self.mistakes += _repeats(data, file)
+        for key, value in data.items():
+            place = _place(file, data.lines[key])
+            if canonical(key) == "default" and isinstance(value, str | None):
+                self.default = self.default or ((value.strip(), place) if value else None)
+            elif canonical(key) == "profiles" and isinstance(value, Table):
+                self._add_profiles(value, file)
+            elif canonical(key) != "profiles" or value is not None:
+                self.mistakes.append(f"{place}: {_misplaced(key, value)}")
+
+    def _add_profiles(self, table: "Table", file: Path) -> None:
+        from daskrig._spec.document import Table
+
+        self.mistakes += _repeats(table, file)
+        for name, body in table.items():
+            if isinstance(body, Table | None):
+                profile = _profile(name, body or Table(), file)
+                self._by_name.setdefault(name.lower(), []).append(profile)
+            else:
+                self.mistakes.append(
+                    f"{_place(file, table.lines[name])}: {quoted(name)} stands where a profile "
+                    "belongs, but holds no `name: value` settings. Check the indentation, and the "
+                    "space after each colon."
+                )
+
+
+def _profile(name: str, body: "Table", file: Path) -> Profile:
+    label = "shipped profile" if file == _SHIPPED else "profile"
+    entries, parent, mistakes = [], None, _repeats(body, file)
+    for key, value in body.items():
+        origin = f"{_place(file, body.lines[key])} ({label} {printable(name[:80])})"
+        if canonical(key) in ("extend", "inherits", "inherit", "base", "parent"):
+            mistakes.append(f"{origin}: unknown setting {quoted(key)}. Did you mean 'extends'?")
+        elif canonical(key) != "extends":
+            entries.append(Entry(key, value, origin))
+        elif isinstance(value, str):
+            parent = Entry(key, value, origin)
+        elif value is not None:
+            mistakes.append(f"{origin}: extends: expected the name of one profile.")
+    return Profile(name, file, entries, parent, mistakes)
+
+
+def _misplaced(key: str, value: Any) -> str:
+    name = canonical(key)
+    if name == "default":
+        return "default: expected the name of a profile. Profiles go under `profiles:`."
+    if name == "profiles":
+        return "profiles: expected a mapping from names to settings, not a list or text."
+    if name == "jobqueue" and isinstance(value, dict):
+        return "this is dask-jobqueue's configuration. Keep it in ~/.config/dask, and set jobqueue."
+    if name in SETTINGS:
+        return f"{name}: a setting belongs in a profile, under `profiles:` and its name."
+    advice = did_you_mean(name, ("default", "profiles"))
+    return f"unknown key {quoted(key)}.{advice} The top level holds `default` and `profiles`."
+
+
+def _repeats(table: "Table", file: Path) -> list[str]:
+    repeats, seen = list(table.repeats), dict[str, int]()
+    for key, line in table.lines.items():
+        if key.lower() in seen:
+            repeats.append((key, seen[key.lower()]))
+        seen[key.lower()] = line
+    return [
+        f"{_place(file, table.lines[key])}: {quoted(key)} is also given on line {line}. Keep one."
+        for key, line in repeats
+    ]
+
+
+def _place(file: Path, line: int) -> str:
+    return f"{printable(str(file))}, line {line}"
+
+
+def _folders() -> Iterator[str]:
+    yield os.curdir
+    yield platformdirs.user_config_dir("daskrig")
+    yield from platformdirs.site_config_dir("daskrig", multipath=True).split(os.pathsep)
+
+
+def _file_in(folder: str) -> Path | None:
+    paths = (os.path.join(folder, name) for name in _FILE_NAMES)
+    files = [Path(path).absolute() for path in paths if os.path.isfile(path)]
+    if files[1:] and not files[0].samefile(files[1]):
+        raise ConfigError(f"Both {files[0]} and {files[1].name} exist. Keep one.")
+    return files[0] if files else None
+
+
+def _named_file(path: str) -> Path:
+    file = _file_in(path) if os.path.isdir(path) else Path(path).absolute()
+    if file is None or not os.path.exists(file):
+        raise ConfigError(
+            f"$DASKRIG_CONFIG names {printable(path)}, which is neither a file nor a folder with "
+            "a daskrig.yaml. Correct it, or unset it."
+        )
+    return file
+
+
+def read_profiles() -> Profiles:
+    named = os.path.expanduser(os.environ.get("DASKRIG_CONFIG", "").strip())
+    folders = list(_folders())
+    files = [_named_file(named) if named else None, *map(_file_in, folders)]
+    searched = [os.path.join(folder, _FILE_NAMES[0]) for folder in folders]
+    profiles = Profiles([named or "$DASKRIG_CONFIG (not set)", *searched])
+    for file in {file.resolve(): file for file in files if file}.values():
+        profiles.add(file)
+    return profiles
