@@ -148,10 +148,10 @@ class Profiles:
 
 
 def _profile(name: str, body: "Table", file: Path) -> Profile:
-    label = "shipped profile" if file == _SHIPPED else "profile"
     entries, parent, mistakes = [], None, _repeats(body, file)
     for key, value in body.items():
-        origin = f"{_place(file, body.lines[key])} ({label} {printable(name[:80])})"
+        origin = f"{_place(file, body.lines[key])} (profile {printable(name[:80])})"
+        origin = f"daskrig's own profile {name}" if file == _SHIPPED else origin
         if canonical(key) in ("extend", "inherits", "inherit", "base", "parent"):
             mistakes.append(f"{origin}: unknown setting {quoted(key)}. Did you mean 'extends'?")
         elif canonical(key) != "extends":

@@ -47,7 +47,7 @@ class Span(NamedTuple):
 
 
 def _typed(value: object) -> str:
-    """Give a number or a short text in one spelling, and anything else as one that nothing reads."""
+    """Give a number or a short text in one spelling, and anything else as empty text."""
     if isinstance(value, str):
         return " ".join(value.lower().split()) if len(value) <= 100 else ""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):

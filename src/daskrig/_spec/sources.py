@@ -44,7 +44,7 @@ def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
     if isinstance(target, Spec):
         return _finish(resolution_of(target).given | keywords, mistakes, [])
     notices: list[str] = []
-    variables = _variables(os.environ, mistakes, notices)
+    variables = _variables(os.environ, mistakes)
     profile: Layer = {}
     chosen: Layer = {}
     run = os.environ.get("DASKRIG_RUN")
@@ -146,7 +146,7 @@ def _address_of(target: object) -> str:
     )
 
 
-def _variables(environ: Mapping[str, str], mistakes: list[str], notices: list[str]) -> Layer:
+def _variables(environ: Mapping[str, str], mistakes: list[str]) -> Layer:
     entries = []
     for variable in sorted(name for name in environ if name.startswith(_PREFIX)):
         suffix, text = variable.removeprefix(_PREFIX), environ[variable]

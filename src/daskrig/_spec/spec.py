@@ -1,5 +1,7 @@
 """The settings, each declared once."""
 
+# ruff: noqa: RUF009 (`_setting` returns a dataclass field)
+
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields

@@ -62,7 +62,7 @@ def _as_text(value: object) -> str:
         raise ConfigError(f"expected text, not a value of type {kind}.{hint}")
     if re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):
         raise ConfigError("the text holds a NUL or a broken character. Remove it.")
-    return str.__str__(value)[:]
+    return str.__str__(value)
 
 
 def _one_line(value: object) -> str:

@@ -1,0 +1,103 @@
+"""Read dask-jobqueue's sections from Dask's configuration, without YAML's guesses at numbers."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from daskrig._errors import ConfigError
+from daskrig._spec.document import Table, read
+from daskrig._spec.layer import canonical
+from daskrig._spec.mistakes import printable
+from daskrig._spec.spec import Given
+
+IN_MEMORY = "dask.config"
+_PREFIX = "DASK_JOBQUEUE__"
+
+Section = dict[str, Given]
+
+
+def read_sections() -> dict[str, Section]:
+    """Merge files, variables and `dask.config.set`, in Dask's order. Names are canonical."""
+    sections: dict[str, Section] = {}
+    try:
+        found = [*_from_files(), *_from_variables(), *_from_memory()]
+    except ConfigError:
+        raise
+    except ValueError as error:
+        summary = str(error).partition(", original error")[0].partition("\n")[0]
+        raise ConfigError(f"Dask can't read its configuration. {printable(summary)}") from None
+    for name, key, (value, origin) in found:
+        section = sections.setdefault(canonical(name), {})
+        earlier = section.get(canonical(key), Given(None, origin)).value
+        if isinstance(earlier, Mapping) and isinstance(value, Mapping):
+            value = {**earlier, **value}
+        section[canonical(key)] = Given(value, origin)
+    return sections
+
+
+def search_paths() -> list[str]:
+    import dask.config
+
+    # Dask lists its paths once, on import.
+    later = [os.environ.get("DASK_CONFIG", "")]
+    return [path for path in dict.fromkeys([*dask.config.paths, *later]) if path]
+
+
+def _files() -> Iterator[Path]:
+    for path in map(Path, search_paths()):
+        try:
+            files = [path] if path.is_file() else sorted(path.iterdir())
+        except OSError:
+            continue
+        for file in files:
+            is_read = file == path or file.suffix.lower() in (".yaml", ".yml", ".json")
+            if is_read and os.access(file, os.R_OK) and file.is_file():
+                yield file
+
+
+def _from_files() -> Iterator[tuple[str, str, Given]]:
+    for file in _files():
+        # Files about other things may use any YAML that Dask takes.
+        data = read(file) if b"jobqueue" in file.read_bytes().replace(b"\0", b"") else None
+        sections = data.get("jobqueue") if isinstance(data, Table) else None
+        for name, section in sections.items() if isinstance(sections, Table) else ():
+            for key, value in section.items() if isinstance(section, Table) else ():
+                origin = printable(f"{file}, line {section.lines[key]} (jobqueue.{name})")
+                yield name, key, Given(value, origin)
+
+
+def _from_variables() -> Iterator[tuple[str, str, Given]]:
+    import dask.config
+
+    for variable, text in os.environ.items():
+        path = variable.removeprefix(_PREFIX).lower().split("__")
+        if variable.startswith(_PREFIX) and len(path) > 1:
+            value: Any = dask.config.collect_env({"DASK_VALUE": text})["value"]
+            value = text if type(value) in (int, float) else value
+            for key in reversed(path[2:]):
+                value = {key: value}
+            yield path[0], path[1], Given(value, f"${printable(variable)}")
+
+
+def _from_memory() -> Iterator[tuple[str, str, Given]]:
+    """Give the values that Dask holds, and did not get from its defaults, files or variables."""
+    import dask.config
+
+    loaded = [
+        _flat(dask.config.merge(*dask.config.defaults, dask.config.collect(env=env)))
+        for env in ({}, os.environ)
+    ]
+    for place, value in _flat(dask.config.config).items():
+        if not any(place in known and known[place] == value for known in loaded):
+            yield *place, Given(value, IN_MEMORY)
+
+
+def _flat(config: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
+    sections = config.get("jobqueue")
+    return {
+        (canonical(str(name)), canonical(str(key))): value
+        for name, section in (sections.items() if isinstance(sections, Mapping) else ())
+        if isinstance(section, Mapping)
+        for key, value in section.items()
+    }
