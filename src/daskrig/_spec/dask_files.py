@@ -84,9 +84,10 @@ def _from_memory() -> Iterator[tuple[str, str, Given]]:
     """Give the values that Dask holds, and did not get from its defaults, files or variables."""
     import dask.config
 
+    environments: list[Mapping[str, str]] = [{}, os.environ]
     loaded = [
         _flat(dask.config.merge(*dask.config.defaults, dask.config.collect(env=env)))
-        for env in ({}, os.environ)
+        for env in environments
     ]
     for place, value in _flat(dask.config.config).items():
         if not any(place in known and known[place] == value for known in loaded):

@@ -8,11 +8,11 @@ import platformdirs
 
 from daskrig._errors import ConfigError
 from daskrig._spec.machine import Machine, this_machine
+from daskrig._spec.mistakes import blame
 from daskrig._spec.quantities import Share, Span, parse_wanted
 from daskrig._spec.spec import SETTINGS, Given, Resolved, Spec, kind_of
 from daskrig._units import count_text, size_text
 
-KEYWORD = "keyword"
 _BATCH_MEMORY_PER_CORE = 2 * 2**30
 _LOCAL_MEMORY = Share(90)
 # An idle Dask worker with NumPy loaded takes most of this.
@@ -21,18 +21,13 @@ _LEAST_MEMORY = 128 * 2**20
 Workers = int | tuple[int, int]
 
 
-def blame(name: str, origin: str) -> str:
-    """Start a message about a setting."""
-    return f"{name}: " if origin == KEYWORD else f"{origin}: {name}: "
-
-
 def derive(given: Mapping[str, Given], machine: Machine, mistakes: list[str]) -> Resolved:
     """Fill in every setting. What can't be is added to `mistakes`."""
     values = {name: copy.copy(setting.default) for name, setting in SETTINGS.items()}
     origins = dict.fromkeys(SETTINGS, "default")
     for name, (value, origin) in given.items():
         if value is not None:
-            values[name], origins[name] = value, origin
+            values[name], origins[name] = copy.copy(value), origin
     kind = kind_of(values["backend"])
     notices: list[str] = []
 

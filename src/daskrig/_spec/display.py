@@ -65,6 +65,7 @@ def _masked(value: object, hide: bool = False) -> Any:
     is_text = isinstance(value, str) or hasattr(value, "__fspath__")
     text = str(value) if is_text else repr(value)
     text = re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=://)[^/\s:]+:[^\s@]{1,200}(?=@)", _MASK, text)
+    text = re.sub(r"^[\w.-]+:[^\s/]+(?=@)", _MASK, text)
     text = re.sub(r"(://[^\s?]{0,2000}\?)[^\s'\"]+", rf"\1{_MASK}", text)
     return _ASSIGNMENT.sub(rf"\1{_MASK}", text)
 

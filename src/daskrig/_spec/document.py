@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, NoReturn
 import yaml
 
 from daskrig._errors import ConfigError
-from daskrig._spec.mistakes import printable, quoted
+from daskrig._spec.mistakes import printable
 from daskrig._spec.values import MAX_DEPTH, Unquoted
 
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000
 _NULLS = ("", "~", "null", "Null", "NULL")
+_TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH}."
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -57,6 +58,8 @@ def parse(content: bytes, where: str) -> Node:
         ) from None
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_syntax_message(error, content, where)) from None
+    except ConfigError:
+        raise
     except (ValueError, OverflowError):
         raise ConfigError(f"{where}: an escape such as \\U names no character.") from None
 
@@ -64,10 +67,17 @@ def parse(content: bytes, where: str) -> Node:
 def _syntax_message(error: yaml.MarkedYAMLError, content: bytes, where: str) -> str:
     line = error.problem_mark.line if error.problem_mark else 0
     start = error.context_mark.line if error.context_mark else line
+    if "nesting depth" in str(error.problem):
+        return f"{where}, line {line + 1}: {_TOO_DEEP}"
     context = f", {error.context} from line {start + 1}" if start != line else ""
     text = b"".join(content.splitlines()[line : line + 1])
     if b"\t" in text[: len(text) - len(text.lstrip())]:
         advice = "Indent with spaces, not tabs."
+    elif text.startswith(b"```"):
+        advice = "Remove the ``` lines."
+    elif (at := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+        number = content.count(b"\n", 0, at) + 1
+        advice = f"Line {number} holds a no-break space, as pasted text may. Type a plain one."
     else:
         advice = "Check the indentation, brackets and quotes, and the space after each colon."
     return f"{where}, line {line + 1}: this is not valid YAML ({error.problem}{context}). {advice}"
@@ -117,7 +127,7 @@ class _Builder:
         self._values += node.values
         self._characters += node.characters
         if depth + node.depth > MAX_DEPTH:
-            self._refuse(event, f"values are nested deeper than the limit of {MAX_DEPTH}.")
+            self._refuse(event, _TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > 4 * MAX_BYTES:
             self._refuse(
                 event,
@@ -147,9 +157,10 @@ class _Builder:
                 self._refuse(event, "a key is a list or a mapping. Quote text that holds {{ }}.")
             name = str(getattr(event, "value", key.data))
             if name == "<<" and isinstance(key.data, Unquoted):
-                merged += value.data if isinstance(value.data, list) else [value.data]
-                if not all(isinstance(other, Table) for other in merged):
-                    self._refuse(event, f"{quoted(name)} merges only mappings.")
+                others = value.data if isinstance(value.data, list) else [value.data]
+                if not all(isinstance(other, Table) for other in others):
+                    self._refuse(event, "`<<` merges only mappings.")
+                merged += others
                 continue
             if name in table:
                 table.repeats.append((name, table.lines[name]))

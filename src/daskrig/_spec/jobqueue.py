@@ -11,9 +11,8 @@ from typing import Any
 from daskrig._errors import ConfigError
 from daskrig._spec import quantities as q
 from daskrig._spec import values as v
-from daskrig._spec.derive import KEYWORD, blame
 from daskrig._spec.layer import Entry, canonical, check
-from daskrig._spec.mistakes import did_you_mean, printable, quoted, refuse
+from daskrig._spec.mistakes import KEYWORD, blame, did_you_mean, printable, quoted, refuse
 from daskrig._spec.spec import SETTINGS, Given
 
 _SCHEDULER_IN_NAME = {"condor": "htcondor", "torque": "pbs"} | {name: name for name in v.BATCH}

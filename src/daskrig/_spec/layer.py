@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 from daskrig._errors import ConfigError
 from daskrig._spec import values as v
-from daskrig._spec.derive import KEYWORD, blame
-from daskrig._spec.mistakes import nearest, printable, quoted
+from daskrig._spec.mistakes import KEYWORD, MOST_SHOWN, blame, nearest, printable, quoted
 from daskrig._spec.spec import SETTINGS, Given
 
 # What Dask, dask-jobqueue, joblib and the schedulers call the same things.
@@ -39,7 +38,7 @@ _KNOWN_AS = {
 _CALL_OPTIONS = ("retries", "timeout", "errors", "checkpoint", "if_changed", "affinity")
 # Where these words can't be a name or a value, they mean "not set".
 _NOTHING = ("none", "null", "auto", "default")
-_TEXT_PARSERS = (v.parse_text, v.parse_path, v.parse_shell, v.parse_lines, v.parse_hosts)
+_TEXT_PARSERS = (v.parse_text, v.parse_path, v.parse_shell, v.parse_directives, v.parse_hosts)
 
 
 class Entry(NamedTuple):
@@ -67,8 +66,10 @@ def check(entries: Iterable[Entry], mistakes: list[str]) -> dict[str, Given]:
     given: dict[str, Given] = {}
     for written, value, origin in entries:
         name = canonical(written)
+        if len(mistakes) > MOST_SHOWN:
+            break
         if name not in SETTINGS:
-            mistakes.append(_unknown(written, origin, guess=len(mistakes) < 100))
+            mistakes.append(_unknown(written, origin))
         elif name in given:
             mistakes.append(f"{blame(name, origin)}given twice. Keep one.")
         else:
@@ -84,16 +85,18 @@ def _parse(name: str, value: object) -> object:
     word = value.strip().lower() if isinstance(value, str) else None
     if value is None or word == "":
         return None
-    if word in _NOTHING and parse not in _TEXT_PARSERS and name != "memory_request":
+    is_pythons_none = isinstance(value, v.Unquoted) and value == "None"
+    is_nothing = word in _NOTHING and (parse not in _TEXT_PARSERS or is_pythons_none)
+    if is_nothing and name != "memory_request":
         return None
     return parse(value)
 
 
-def _unknown(written: str, origin: str, guess: bool) -> str:
+def _unknown(written: str, origin: str) -> str:
     name = canonical(written)
     if name in _CALL_OPTIONS:
         advice = f"It is an option of each call: cluster.map(fn, items, {name}=…)."
-    elif guess and (match := nearest_setting(name)):
+    elif match := nearest_setting(name):
         advice = f"Did you mean '{match}'?"
     else:
         advice = "`daskrig config` lists the settings."

@@ -5,7 +5,13 @@ from collections.abc import Iterable, Sequence
 
 from daskrig._errors import ConfigError
 
-_MOST_SHOWN = 50
+KEYWORD = "keyword"
+MOST_SHOWN = 50
+
+
+def blame(name: str, origin: str) -> str:
+    """Start a message about a setting."""
+    return f"{name}: " if origin == KEYWORD else f"{origin}: {name}: "
 
 
 def quoted(value: object) -> str:
@@ -46,7 +52,5 @@ def refuse(mistakes: Sequence[str]) -> None:
     if len(unique) == 1:
         raise ConfigError(unique[0])
     if unique:
-        lines = unique[:_MOST_SHOWN]
-        if len(unique) > _MOST_SHOWN:
-            lines.append(f"… and {len(unique) - _MOST_SHOWN:,} more")
-        raise ConfigError("\n  ".join([f"{len(unique):,} mistakes in the settings:", *lines]))
+        count = len(unique) if len(unique) <= MOST_SHOWN else f"The first {MOST_SHOWN}"
+        raise ConfigError("\n  ".join([f"{count} mistakes in the settings:", *unique[:MOST_SHOWN]]))

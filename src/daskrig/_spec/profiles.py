@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _FILE_NAMES = ("daskrig.yaml", "daskrig.yml")
 _SHIPPED = Path(__file__).with_name("shipped.yaml")
+# These may name files and variables that exist only where their own profile is used.
+_SITUATED = ("setup", "runs_dir", "scheduler_file")
 
 
 class Profile(NamedTuple):
@@ -71,12 +73,10 @@ class Profiles:
     def _neighbours_mistakes(self, chain: list[Profile]) -> list[str]:
         mistakes: list[str] = []
         used = {(link.file, link.name) for link in chain}
-        for same in self._by_name.values():
-            for other in same:
-                if chain and other.file == chain[0].file and (other.file, other.name) not in used:
-                    mistakes += other.mistakes
-                    # Making a step looks at files and variables that only its own runs need.
-                    check((e for e in other.entries if canonical(e.name) != "setup"), mistakes)
+        for other in (profile for same in self._by_name.values() for profile in same):
+            if chain and other.file == chain[0].file and (other.file, other.name) not in used:
+                mistakes += other.mistakes
+                check((e for e in other.entries if canonical(e.name) not in _SITUATED), mistakes)
         return mistakes
 
     def _chain(self, profile: Profile | None, mistakes: list[str]) -> list[Profile]:

@@ -16,7 +16,7 @@ from daskrig._spec.values import BACKENDS, added_backends, find_backend
 _PREFIX = "DASKRIG_"
 _OTHER_VARIABLES = ("PROFILE", "CONFIG", "RUN")
 _TARGET = "target"
-_WAYS_TO_ATTACH = ("address", "scheduler_file", "name")
+_PLACES = ("address", "scheduler_file")
 
 Layer = dict[str, Given]
 
@@ -42,15 +42,13 @@ def resolve_typed(target: str | None, settings: Mapping[str, str], origin: str) 
 
 def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
     if isinstance(target, Spec):
-        return _finish(resolution_of(target).given | keywords, mistakes, [])
+        return _finish(_merge(resolution_of(target).given, keywords), mistakes, [])
     notices: list[str] = []
     variables = _variables(os.environ, mistakes)
     profile: Layer = {}
     chosen: Layer = {}
     run = os.environ.get("DASKRIG_RUN")
-    if target is None and run and not any(_value(keywords, n) for n in _WAYS_TO_ATTACH[:2]):
-        if _value(keywords, "backend") == "attach" and _value(keywords, "name"):
-            run = _value(keywords, "name")
+    if target is None and run and not any(_value(keywords, n) for n in ("backend", *_PLACES)):
         keywords = keywords | _attach("name", run, "$DASKRIG_RUN")
     elif target is None or isinstance(target, str):
         try:
@@ -59,7 +57,17 @@ def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
             refuse([str(error), *mistakes])
     else:
         chosen = _attach("address", _address_of(target), _TARGET)
-    return _finish(profile | variables | chosen | keywords, mistakes, notices)
+    return _finish(_merge(profile, variables, chosen, keywords), mistakes, notices)
+
+
+def _merge(*layers: Layer) -> Layer:
+    merged: Layer = {}
+    for layer in layers:
+        # An address and a scheduler file say the same thing, so either replaces both.
+        if any(_value(layer, name) for name in _PLACES):
+            merged = {name: given for name, given in merged.items() if name not in _PLACES}
+        merged |= layer
+    return merged
 
 
 def _value(layer: Layer, name: str) -> str:
@@ -67,7 +75,7 @@ def _value(layer: Layer, name: str) -> str:
 
 
 def _attach(name: str, value: str, origin: str) -> Layer:
-    layer = {other: Given(None, origin) for other in _WAYS_TO_ATTACH}
+    layer = {other: Given(None, origin) for other in (*_PLACES, "name")}
     return layer | {"backend": Given("attach", origin), name: Given(value, origin)}
 
 
@@ -186,8 +194,10 @@ def _unpack(entries: Sequence[Entry], mistakes: list[str]) -> list[Entry]:
 def _finish(given: Layer, mistakes: list[str], notices: list[str]) -> Resolved:
     implied: Layer = {}
     backend = _value(given, "backend")
-    ways = [name for name in _WAYS_TO_ATTACH[:2] if _value(given, name)]
-    if ways and not backend:
+    ways = [name for name in _PLACES if _value(given, name)]
+    if ways[1:] and backend in ("", "attach"):
+        mistakes.append("address and scheduler_file each name a scheduler. Keep one.")
+    elif ways and not backend:
         implied = {"backend": Given("attach", f"follows from {ways[0]}")}
     elif _value(given, "jobqueue") and (not backend or kind_of(backend) == "batch"):
         from daskrig._spec.jobqueue import import_section

@@ -137,7 +137,9 @@ class Spec:
     prologue: tuple[str, ...] = _setting(
         v.parse_shell, (), "Shell lines that run before the workers start", _REMOTE
     )
-    directives: tuple[str, ...] = _setting(v.parse_lines, (), "Raw scheduler directives", _BATCH)
+    directives: tuple[str, ...] = _setting(
+        v.parse_directives, (), "Raw scheduler directives", _BATCH
+    )
     scratch: str | None = _setting(
         v.parse_text, None, "A node-local folder; variables expand on the node", _REMOTE
     )

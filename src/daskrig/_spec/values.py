@@ -149,6 +149,12 @@ def parse_lines(value: object) -> tuple[str, ...]:
     return tuple(line for line in lines if line)
 
 
+def parse_directives(value: object) -> tuple[str, ...]:
+    if isinstance(value, list) and any(entry is None for entry in value):
+        raise ConfigError("an entry is empty. YAML takes #SBATCH for a comment, so quote the line.")
+    return parse_lines(value)
+
+
 def parse_arguments(value: object) -> tuple[str, ...]:
     if not isinstance(value, str):
         return tuple(_as_text(entry) for entry in _entries(value))

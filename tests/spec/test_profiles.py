@@ -1,0 +1,211 @@
+import contextlib
+from datetime import timedelta
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from daskrig import ConfigError, Spec
+from daskrig._spec import document, explain, notices
+
+SAMPLE = """\
+default: laptop
+profiles:
+  laptop: {workers: 50%}
+  hpc: {backend: SLURM, account: 0123, walltime: 12:00:00, memory: 7 GiB, qos: géo}
+  hpc-big:
+    extends: hpc
+    memory: 60GiB  # the large nodes
+    max-pending: 100
+    prologue: module load python
+"""
+
+
+@pytest.fixture(autouse=True, params=["libyaml", "python"])
+def _either_parser(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(document, "_LOADER", yaml.BaseLoader)
+
+
+@pytest.mark.parametrize(
+    ("content", "name"),
+    [
+        (SAMPLE.encode(), "daskrig.yaml"),
+        (SAMPLE.encode(), "daskrig.yml"),
+        (SAMPLE.replace("\n", "\r\n").encode("utf-8-sig"), "daskrig.yaml"),
+        (SAMPLE.encode("utf-16"), "daskrig.yaml"),
+        (f"---\n{SAMPLE}---\n".encode(), "daskrig.yaml"),
+    ],
+    ids=["plain", "yml", "windows", "utf-16", "dashes"],
+)
+def test_a_file_means_the_same_however_it_was_saved(write, content, name):
+    write(content, name)
+    spec = Spec.load("hpc-big")
+    assert (spec.backend, spec.account, spec.qos) == ("slurm", "0123", "géo")
+    assert (spec.walltime, spec.memory, spec.max_pending) == (timedelta(hours=12), 60 * 2**30, 100)
+    assert (type(spec.account), spec.prologue) == (str, ("module load python",))
+
+
+def test_later_sources_win_and_each_value_tells_its_origin(write, monkeypatch):
+    path = write(SAMPLE)
+    monkeypatch.setenv("DASKRIG_ACCOUNT", "variable")
+    monkeypatch.setenv("DASKRIG_QOS", "variable")
+    monkeypatch.setenv("DASKRIG_MEMORY", "")
+    monkeypatch.setenv("DASKRIG_WORKERS", "[2, 20]")
+    rows = {row.name: row[1:3] for row in explain(Spec.load("hpc-big", qos="mine"))}
+    assert rows["threads"] == ("1", "default")
+    assert rows["walltime"] == ("12 h", f"{path}, line 4 (profile hpc)")
+    assert rows["memory"] == ("60 GiB", f"{path}, line 7 (profile hpc-big)")
+    assert rows["account"] == ("variable", "$DASKRIG_ACCOUNT")
+    assert rows["workers"] == ("2-20", "$DASKRIG_WORKERS")
+    assert rows["qos"] == ("mine", "keyword")
+
+
+def test_the_target_wins_over_the_variable_and_that_over_the_default(write, monkeypatch):
+    write(SAMPLE)
+    assert Spec.load().workers == 4
+    assert Spec.load("local").workers == Spec().workers == 8
+    monkeypatch.setenv("DASKRIG_PROFILE", "hpc")
+    assert Spec.load().account == "0123"
+    assert Spec.load("laptop").account is None
+    monkeypatch.setenv("DASKRIG_PROFILE", "sge")
+    assert Spec.load().backend == "sge"
+
+
+def test_the_nearest_file_wins_and_parent_folders_are_not_read(write, monkeypatch, tmp_path):
+    for folder in ("site/daskrig", "user/daskrig", ".", "named"):
+        write(f"profiles: {{p: {{queue: {folder}}}}}", f"{folder}/daskrig.yaml")
+        if folder == "named":
+            monkeypatch.setenv("DASKRIG_CONFIG", str(tmp_path / "named/daskrig.yaml"))
+        assert Spec.load("p").queue == folder
+    monkeypatch.delenv("DASKRIG_CONFIG")
+    monkeypatch.chdir(tmp_path / "site")
+    assert Spec.load("p").queue == "user/daskrig"
+
+
+def test_a_profile_may_extend_the_one_it_hides(write):
+    assert Spec.load("janelia").cancel_args == ("-d",)
+    write("profiles: {janelia: {extends: janelia, account: lab, scratch: null}}")
+    spec = Spec.load("janelia")
+    assert (spec.backend, spec.rate, spec.account, spec.scratch) == ("lsf", 0.07, "lab", None)
+
+
+def test_a_profile_named_after_a_back_end_holds_its_defaults(write):
+    write("profiles: {slurm: {account: geo}}")
+    assert (Spec.load("slurm").backend, Spec.load("slurm").account) == ("slurm", "geo")
+
+
+def test_anchors_merge_and_dask_values_keep_their_types(write):
+    write("""
+        profiles:
+          a: &a {queue: None, qos: low, dask: {x: {spill: false, n: 3, f: 0.8, t: 1:30, s: "3"}}}
+          b: {qos: high, <<: *a}
+    """)
+    spec = Spec.load("b")
+    assert (spec.queue, spec.qos) == (None, "high")
+    assert spec.dask == {"x": {"spill": False, "n": 3, "f": 0.8, "t": "1:30", "s": "3"}}
+
+
+def test_all_mistakes_come_together_with_file_line_and_setting(write, refusal, monkeypatch):
+    path = write("""
+        defualt: a
+        profiles:
+          a:
+            walltme: 2h
+            memory: 4000
+          b: {workers: many}
+    """)
+    monkeypatch.setenv("DASKRIG_WORKER", "3")
+    message = refusal("a", threads=0)
+    assert "6 mistakes" in message
+    assert f"{path}, line 1: unknown key 'defualt'. Did you mean 'default'?" in message
+    assert "line 4 (profile a): unknown setting 'walltme'. Did you mean 'walltime'?" in message
+    assert f"{path}, line 5 (profile a): memory: '4000' has no unit" in message
+    assert "line 6 (profile b): workers: " in message
+    assert "$DASKRIG_WORKER is not a setting. Did you mean DASKRIG_WORKERS?" in message
+
+
+def test_a_mistake_in_another_profile_is_only_a_notice(write):
+    write("profiles: {a: {}, b: {wokers: 2}}")
+    assert "'wokers'" in notices(Spec.load("a"))[0]
+
+
+def test_variables_that_are_no_settings_are_left_alone(monkeypatch):
+    for name in ("DASKRIG_JOB", "DASKRIG_JOB_QUEUE", "DASKRIG_SOMETHING_ELSE"):
+        monkeypatch.setenv(name, "x")
+    assert Spec.load() == Spec()
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
+
+
+@pytest.mark.parametrize(
+    ("content", "advice"),
+    [
+        ("profiles: {a: {extends: b}, b: {extends: a}}", "a -> b -> a"),
+        ("profiles: {a: {extends: a}}", "a -> a"),
+        ("profiles: {a: {extends: bigg}, big: {}}", "Did you mean 'big'?"),
+        ("profiles: {a: {extends: slurm}}", "`backend: slurm`"),
+        ("profiles: {a: {queue:big}}", "space after the colon"),
+        ("profiles:\n  a:\n    queue: x\n    queue: y", "line 4: 'queue' is also given on line 3"),
+        ("profiles: {a: {max-pending: 1, max_pending: 2}}", "given twice"),
+        ("profiles:\n  a:\n    directives:\n      - #SBATCH --exclusive", "quote the line"),
+        ("profiles:\n  a:\n  queue: x", "Check the indentation"),
+        ("profiles:\n\ta: {}", "Indent with spaces"),
+        ("default:\xa0a\nprofiles: {a: {}}", "Line 1 holds a no-break space"),
+        ("workers: 4", "belongs in a profile"),
+        ("- a", "expected `profiles:`"),
+        ("profiles: {a: !!python/object/apply:os.getcwd []}", "tags"),
+        ("profiles: {a: {}}\n---\nprofiles: {}", "second YAML document"),
+        ("#\nprofiles: {a: {qos: géo}}".encode("latin-1"), "line 2: this is not UTF-8"),
+        pytest.param("#" * 300_000, "limit of 256 KiB", id="large"),
+        pytest.param("[" * 100_000, "limit of 20", id="deep"),
+        pytest.param(BOMB, "limit of 50,000 values", id="bomb"),
+        pytest.param(f"a: &a {'x' * 9999}\nb: [{'*a, ' * 999}]", "1 MiB", id="long-aliases"),
+        ("a: &a [*a]", "alias"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_the_cause(write, refusal, content, advice):
+    path = write(content)
+    message = refusal("a")
+    assert advice in message
+    assert str(path) in message
+
+
+def test_a_named_file_that_is_missing_or_doubled_is_an_error(write, refusal, monkeypatch):
+    monkeypatch.setenv("DASKRIG_CONFIG", "absent.yaml")
+    assert "$DASKRIG_CONFIG names absent.yaml" in refusal()
+    monkeypatch.delenv("DASKRIG_CONFIG")
+    write("", "daskrig.yaml")
+    assert Spec.load().backend == "local"
+    write("", "daskrig.yml")
+    assert "Keep one" in refusal()
+
+
+def test_a_syntax_error_does_not_quote_the_line(write, refusal):
+    write("profiles:\n  a:\n    setup: [{env: {TOKEN: 'hunter2}}]")
+    assert "hunter2" not in refusal("a")
+
+
+pieces = [
+    *"{}[]:,-&*!|>'\"#?%\n\t\\ ",
+    "<<: ",
+    "&a ",
+    "*a",
+    "\n  ",
+    "extends: ",
+    "\\U99999999",
+    "\0",
+]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.integers(0, len(SAMPLE)), st.integers(0, 9), st.sampled_from(pieces))))
+def test_any_damage_to_a_file_is_read_or_a_config_error(write, edits):
+    text = SAMPLE
+    for place, cut, piece in edits[:3]:
+        text = text[:place] + piece + text[place + cut :]
+    write(text.encode())
+    with contextlib.suppress(ConfigError):
+        assert explain(Spec.load("hpc-big"))
