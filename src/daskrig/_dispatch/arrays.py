@@ -20,10 +20,16 @@ def parts(value: Any) -> tuple[Any, ...] | None:
 def _numpy(np: Any, value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, np.dtype):
         return "dtype", str(value.descr if value.names else value.str)
+    if isinstance(value, np.vectorize):
+        return "vectorize", value.pyfunc, value.otypes, value.signature, value.excluded
+    if type(value) is type(np.mean):
+        return "numpy function", value.__module__, value.__name__
     if isinstance(value, np.generic):
         return "scalar", *_elements(np, np.asarray(value))
     if not isinstance(value, np.ndarray):
-        return None
+        # SciPy's distributions hold NumPy's shared generator, which each process seeds anew.
+        shared = getattr(sys.modules.get("numpy.random"), "rand", None)
+        return ("shared generator",) if shared and value is shared.__self__ else None
     plain = np.asarray(value)
     if type(value) in (np.ndarray, np.memmap, np.recarray):
         return "array", value.shape, *_elements(np, plain)

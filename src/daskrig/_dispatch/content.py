@@ -14,7 +14,7 @@ import struct
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, MappingView
 from fractions import Fraction
 from pathlib import PurePath
 from typing import Any
@@ -31,7 +31,7 @@ class Unnameable(Exception):
 
 
 def hash_of(data: bytes) -> bytes:
-    return hashlib.sha256(data).digest()[:16]
+    return hashlib.blake2b(data, digest_size=16).digest()
 
 
 def _bytes(data: bytes, tag: bytes = b"b") -> bytes:
@@ -154,6 +154,8 @@ def _standard_parts(value: Any) -> tuple[Any, ...] | None:
         return "fraction", value.numerator, value.denominator
     if isinstance(value, set | frozenset):
         return "subset", type(value), set(value), getattr(value, "__dict__", None)
+    if isinstance(value, MappingView):
+        return "view", type(value), list(value)  # type: ignore[call-overload]
     if type(value) is bytearray:
         return "bytearray", bytes(value)
     if type(value) is memoryview:
@@ -174,7 +176,8 @@ def _pickled_parts(value: Any) -> tuple[Any, ...]:
             return "wrapper", wrapped
         # NumPy's ufuncs have a module only in some versions.
         return "named", "" if module == "numpy" else module, reduced
-    build, arguments, state, members, entries = (*reduced, None, None, None)[:5]
+    padded: list[Any] = [*reduced, None, None, None]
+    build, arguments, state, members, entries = padded[:5]
     if build is getattr(copyreg, "__newobj__", None):
         build, *arguments = arguments
     if type(state) is dict:

@@ -1,6 +1,5 @@
 """Names for functions and items, by which a later process knows them again."""
 
-import hashlib
 import types
 from collections.abc import Callable
 from typing import Any
@@ -39,11 +38,13 @@ class Keys:
         if self._key is not None:
             args = (self._key(*args),)
         try:
-            text = b"".join([ATOMS[type(arg)](arg) for arg in args])
+            text = b""
+            for arg in args:
+                text += ATOMS[type(arg)](arg)
         except KeyError:
             text = self._spell_all(args)
         self._count += 1
-        name = hashlib.sha256(text).digest()[:16]
+        name = hash_of(text)
         earlier = self._occurrences.get(name, 0)
         self._occurrences[name] = earlier + 1
         return hash_of(b"*%d:%b" % (earlier, name)) if earlier else name

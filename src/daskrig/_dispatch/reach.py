@@ -228,7 +228,7 @@ class _Values(Speller):
         if not (inspect.isfunction(value) or isinstance(value, type) or _is_users(kind)):
             # Numba's dispatchers, `lru_cache` and the like: their own state is a cache.
             wrapped = inspect.getattr_static(value, "__wrapped__", None)
-            if inspect.isfunction(wrapped):
+            if inspect.isfunction(wrapped) and _is_users(inspect.unwrap(wrapped)):
                 return self.tagged("wrapper", wrapped)
         return super().compound(value)
 

@@ -97,7 +97,7 @@ def read(fd: int, start: int, end: int, key: bytes) -> bytes | None:
 
 def append(fd: int, marker: bytes, keys: Sequence[bytes], payloads: Sequence[bytes]) -> None:
     """Write records. If that fails part-way, the file ends with the last whole one."""
-    parts = []
+    parts: list[bytes] = []
     for key, payload in zip(keys, payloads, strict=True):
         parts += (head(marker, key, payload), payload)
     data = memoryview(b"".join(parts))

@@ -1,0 +1,113 @@
+"""One call at a time uses a checkpoint."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from waiting import is_running, until
+
+from daskrig import ConfigError, DaskrigError
+from daskrig._dispatch import claim
+from daskrig._dispatch.checkpoint import Checkpoint
+
+HOLD_AND_FORK = """
+import os, sys
+from daskrig._dispatch.checkpoint import Checkpoint
+kept = Checkpoint(sys.argv[1], {}, "error", print)
+if child := os.fork():
+    print(child, flush=True)
+sys.stdin.read()
+"""
+
+
+def opened(folder, notify=pytest.fail):
+    return Checkpoint(folder, {}, "error", notify)
+
+
+@pytest.fixture
+def quick_beats(monkeypatch):
+    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.02)
+
+
+def elsewhere(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(claim, "_machine", lambda: "another")
+        return opened(folder)
+
+
+def test_a_live_driver_blocks_and_a_dead_one_does_not_though_its_fork_lives(tmp_path):
+    command = [sys.executable, "-c", HOLD_AND_FORK, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
+        child = int(driver.stdout.readline())
+        with pytest.raises(ConfigError, match=f"in use by process {driver.pid} on "):
+            opened(tmp_path)
+        os.kill(driver.pid, signal.SIGKILL)
+        until(lambda: not is_running(driver.pid))  # A zombie: nobody has waited for it yet.
+        opened(tmp_path).close()
+        assert is_running(child)
+    assert not list(tmp_path.glob("lock.*"))
+
+
+def test_a_second_call_in_one_process_is_refused_until_the_first_ends(tmp_path):
+    with opened(tmp_path / "a"):
+        (tmp_path / "link").symlink_to(tmp_path / "a")
+        with pytest.raises(ConfigError, match="another call in this process"):
+            opened(tmp_path / "link")
+        shutil.copytree(tmp_path / "a", tmp_path / "copy")
+        opened(tmp_path / "copy").close()
+    opened(tmp_path / "a").close()
+
+
+def test_a_process_that_took_a_dead_drivers_id_does_not_block(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(claim, "_birth", lambda pid: 1)
+        dead = opened(tmp_path)
+    with dead:
+        opened(tmp_path).close()
+
+
+def test_of_calls_that_start_together_never_two_get_in(tmp_path):
+    barrier = threading.Barrier(4)
+
+    def attempt(_):
+        barrier.wait(60)
+        try:
+            return opened(tmp_path)
+        except ConfigError:
+            return None
+
+    with ThreadPoolExecutor(4) as pool:
+        winners = [kept for kept in pool.map(attempt, range(4)) if kept is not None]
+    assert len(winners) == 1
+    winners[0].close()
+
+
+def test_a_live_driver_on_another_machine_blocks(tmp_path, monkeypatch, quick_beats):
+    with elsewhere(tmp_path, monkeypatch), pytest.raises(ConfigError, match="in use by process"):
+        opened(tmp_path, print)
+
+
+def test_a_silent_driver_on_another_machine_is_replaced_and_stops_writing(
+    tmp_path, monkeypatch, quick_beats
+):
+    monkeypatch.setattr(claim.Claim, "_beat", lambda self: None)
+    with elsewhere(tmp_path, monkeypatch) as suspended:
+        monkeypatch.setattr(claim, "SILENCE_SECONDS", 0.3)
+        with opened(tmp_path, print):
+            until(lambda: time.time() - suspended._claim._confirmed > 0.1)
+            with pytest.raises(DaskrigError, match="no longer holds"):
+                suspended.add([bytes(16)], [b"late"])
+
+
+def test_a_driver_that_died_long_ago_on_another_machine_causes_no_wait(tmp_path):
+    lock = tmp_path / "lock.node7.4242.1.another.1.abcd"
+    lock.touch()
+    os.utime(lock, (time.time() - 60,) * 2)
+    opened(tmp_path).close()
+    assert not lock.exists()

@@ -1,0 +1,278 @@
+"""The checkpoint's files: damage, privacy, changes and full disks."""
+
+import errno
+import json
+import os
+import resource
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from waiting import until
+
+from daskrig import ConfigError, DaskrigError
+from daskrig._dispatch import checkpoint
+from daskrig._dispatch.checkpoint import Checkpoint, stored_identity
+from daskrig._dispatch.manifest import COPIES, RESULTS
+
+HEAD = 36
+
+
+def key(n):
+    return n.to_bytes(16, "big")
+
+
+def opened(folder, notices=None, if_changed="error", **identity):
+    notify = pytest.fail if notices is None else notices.append
+    return Checkpoint(folder, identity, if_changed, notify)
+
+
+def fill(folder, payloads, **identity):
+    with opened(folder, **identity) as kept:
+        kept.add([key(n) for n in range(len(payloads))], payloads)
+
+
+def contents(folder, count, notices=None, **options):
+    with opened(folder, notices, **options) as kept:
+        return [kept.get(key(n)) for n in range(count)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "deep" / "run.ckpt"
+
+
+def test_results_of_any_size_come_back(folder):
+    payloads = [b"", b"a", os.urandom(3_000_000), b"z"]
+    fill(folder, payloads)
+    assert contents(folder, 5) == [*payloads, None]
+    assert all(path.stat().st_mode & 0o077 == 0 for path in [folder, *folder.iterdir()])
+
+
+def test_files_stay_few_after_many_resumes(folder):
+    for n in range(30):
+        with opened(folder) as kept:
+            assert len(kept) == n
+            kept.add([key(n)], [b"%d" % n])
+    assert contents(folder, 30) == [b"%d" % n for n in range(30)]
+    assert sorted(os.listdir(folder)) == sorted([RESULTS, *COPIES])
+
+
+def test_the_newest_result_for_a_key_wins(folder):
+    fill(folder, [b"old", b"other"])
+    fill(folder, [b"new"])
+    with opened(folder) as kept:
+        assert (kept.get(key(0)), len(kept)) == (b"new", 2)
+
+
+def test_clearing_forgets_results_and_keeps_the_identity(folder):
+    fill(folder, [b"a", b"b"], grid="4")
+    with opened(folder, grid="4") as kept:
+        kept.clear()
+        assert (len(kept), kept.get(key(0))) == (0, None)
+        kept.add([key(1)], [b"c"])
+    assert contents(folder, 2, grid="4") == [None, b"c"]
+    assert stored_identity(folder) == {"grid": "4"}
+    assert stored_identity(folder / "nothing") is None
+
+
+def test_a_tail_torn_at_any_byte_is_dropped_quietly(folder):
+    fill(folder, [b"first", b"second"])
+    whole = (folder / RESULTS).read_bytes()
+    for size in range(len(whole)):
+        (folder / RESULTS).write_bytes(whole[:size])
+        with opened(folder) as kept:
+            kept.add([key(2)], [b"third"])
+        assert contents(folder, 3) == [b"first" if size >= HEAD + 5 else None, None, b"third"]
+
+
+def test_zeros_left_by_a_power_cut_are_dropped_quietly(folder):
+    fill(folder, [b"first"])
+    os.truncate(folder / RESULTS, 8192)
+    assert contents(folder, 1) == [b"first"]
+
+
+@settings(max_examples=120)
+@given(st.lists(st.binary(max_size=40), min_size=2, max_size=6), st.data())
+def test_damage_costs_only_the_items_it_touches_and_is_reported_once(payloads, data):
+    payloads = [*payloads, b"last"]
+    ends = [sum(HEAD + len(p) for p in payloads[: n + 1]) for n in range(len(payloads))]
+    start = data.draw(st.integers(0, ends[-2] - 1))
+    stop = data.draw(st.integers(start, min(start + 60, ends[-2])))
+    instead = data.draw(st.binary(max_size=60))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        fill(folder, payloads)
+        whole = (folder / RESULTS).read_bytes()
+        damaged = whole[:start] + instead + whole[stop:]
+        (folder / RESULTS).write_bytes(damaged)
+        notices = []
+        found = contents(folder, len(payloads), notices)
+        records = [whole[a:b] for a, b in zip([0, *ends], ends, strict=False)]
+        assert found == [
+            p if r in damaged else None for p, r in zip(payloads, records, strict=True)
+        ]
+        # Cutting out whole records leaves nothing to see.
+        assert len(notices) == (damaged != b"".join(r for r in records if r in damaged))
+        fill(folder, payloads)
+        assert contents(folder, len(payloads)) == payloads
+
+
+def test_damage_to_the_last_result_is_reported(folder):
+    fill(folder, [b"first", b"second"])
+    (folder / RESULTS).write_bytes((folder / RESULTS).read_bytes().replace(b"second", b"secoNd"))
+    notices = []
+    assert contents(folder, 2, notices) == [b"first", None]
+    assert "damaged in 1 place" in notices[0]
+
+
+def test_damage_after_opening_is_not_returned(folder):
+    fill(folder, [b"first"])
+    notices = []
+    with opened(folder, notices) as kept:
+        (folder / RESULTS).write_bytes((folder / RESULTS).read_bytes().replace(b"first", b"fiRst"))
+        assert kept.get(key(0)) is None
+    assert "damaged" in notices[0]
+
+
+def test_a_result_that_holds_another_checkpoint_is_not_mistaken_for_records(folder, tmp_path):
+    fill(tmp_path / "other", [b"foreign 0", b"foreign 1"])
+    fill(folder, [(tmp_path / "other" / RESULTS).read_bytes()])
+    with (folder / RESULTS).open("r+b") as file:
+        file.write(bytes(8))
+    assert contents(folder, 2, []) == [None, None]
+
+
+@pytest.mark.parametrize("name", COPIES)
+@pytest.mark.parametrize("text", [b"", b"\xff\x00", b"[1]", b'{"format": "1"}', "edited", None])
+def test_a_damaged_manifest_costs_nothing(folder, name, text):
+    fill(folder, [b"a"], scale="2")
+    if text == "edited":
+        text = (folder / name).read_bytes().replace(b'"2"', b'"3"')
+    (folder / name).unlink() if text is None else (folder / name).write_bytes(text)
+    notices = []
+    assert contents(folder, 1, notices, scale="2") == [b"a"]
+    assert name in notices[0]
+    assert contents(folder, 1, scale="2") == [b"a"]
+
+
+def test_results_can_be_kept_when_both_manifests_are_lost(folder):
+    fill(folder, [b"a"])
+    for name in COPIES:
+        (folder / name).unlink()
+    with pytest.raises(ConfigError, match="damaged or missing"):
+        opened(folder)
+    assert contents(folder, 1, [], if_changed="keep") == [b"a"]
+
+
+def test_a_change_is_refused_and_named_and_nothing_is_touched(folder):
+    fill(folder, [b"a"], scale="2", code="#aa", gone="1", same="5")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(ConfigError) as caught:
+        opened(folder, scale="3", code="#bb", extra="1", same="5")
+    assert [line.strip() for line in str(caught.value).splitlines()[1:-1]] == [
+        "scale changed from 2 to 3",
+        "code changed",
+        "extra is new",
+        "gone is no longer used",
+    ]
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_keep_adopts_the_results_for_the_new_code(folder):
+    fill(folder, [b"a"], scale="2")
+    assert contents(folder, 1, [], if_changed="keep", scale="3") == [b"a"]
+    assert contents(folder, 1, scale="3") == [b"a"]
+
+
+def test_restart_discards_only_stale_results(folder):
+    fill(folder, [b"a"], scale="2")
+    (folder / "notes.txt").write_text("mine")
+    assert contents(folder, 1, if_changed="restart", scale="2") == [b"a"]
+    assert contents(folder, 1, [], if_changed="restart", scale="3") == [None]
+    assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_checkpoint_with_no_results_takes_any_function(folder):
+    fill(folder, [], scale="2")
+    fill(folder, [b"a"], scale="3")
+    assert stored_identity(folder) == {"scale": "3"}
+
+
+def test_a_newer_format_is_refused_even_with_restart(folder):
+    fill(folder, [b"a"])
+    (folder / COPIES[0]).write_text(json.dumps({"format": 2}))
+    with pytest.raises(ConfigError, match="newer daskrig"):
+        opened(folder, if_changed="restart")
+    assert (folder / RESULTS).stat().st_size == HEAD + 1
+
+
+def test_a_folder_of_other_files_or_a_file_is_refused(tmp_path):
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(ConfigError, match=r"not a checkpoint.*thesis\.tex"):
+        opened(tmp_path, if_changed="restart")
+    with pytest.raises(ConfigError, match="is a file"):
+        opened(tmp_path / "thesis.tex")
+    with pytest.raises(ConfigError, match="Can't open"):
+        opened(tmp_path / "thesis.tex" / "below")
+    assert os.listdir(tmp_path) == ["thesis.tex"]
+
+
+@pytest.mark.parametrize("name", ["", RESULTS, COPIES[0]])
+@pytest.mark.parametrize("bit", [0o020, 0o002])
+def test_a_checkpoint_that_others_can_write_to_is_refused(folder, name, bit):
+    fill(folder, [b"a"])
+    (folder / name).chmod(0o700 | bit)
+    with pytest.raises(ConfigError, match=r"(?s)Other users can write.*pickle.*chmod"):
+        opened(folder)
+    (folder / name).chmod(0o755)
+    assert contents(folder, 1) == [b"a"]
+
+
+def test_a_checkpoint_of_another_user_is_refused(folder, monkeypatch):
+    fill(folder, [b"a"])
+    monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
+    with pytest.raises(ConfigError, match="belongs to another user"):
+        opened(folder)
+
+
+def test_a_checkpoint_may_be_moved_or_linked_to(folder, tmp_path):
+    fill(folder, [b"a"])
+    shutil.move(folder, tmp_path / "moved")
+    folder.symlink_to(tmp_path / "moved")
+    assert contents(folder, 1) == [b"a"]
+
+
+def test_a_write_that_runs_out_of_room_keeps_every_whole_result(folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with opened(folder) as kept:
+        with pytest.raises(DaskrigError, match="disk is full"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2500, limits[1]))
+            try:
+                kept.add([key(n) for n in range(4)], [bytes(1000)] * 4)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        kept.add([key(3)], [b"later"])
+    assert contents(folder, 4) == [bytes(1000), bytes(1000), None, b"later"]
+
+
+def test_results_are_synced_off_the_callers_thread_and_a_failure_is_raised(folder, monkeypatch):
+    threads = []
+
+    def over_quota(fd):
+        threads.append(threading.current_thread())
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr(checkpoint, "SYNC_SECONDS", 0.01)
+    kept = opened(folder)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", over_quota)
+        kept.add([key(0)], [b"a"])
+        assert until(lambda: threads)[0] is not threading.current_thread()
+        with pytest.raises(DaskrigError, match="quota"):
+            kept.close()
+    assert contents(folder, 1) == [b"a"]
