@@ -1,0 +1,1 @@
+"""Run a function over the tiles of arrays that may be larger than memory."""

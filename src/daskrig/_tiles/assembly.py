@@ -1,0 +1,222 @@
+"""The outputs of one call, from the first check to the last rename."""
+
+import contextlib
+import math
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+
+from daskrig._errors import ConfigError, DaskrigError
+from daskrig._tiles import journal
+from daskrig._tiles.formats.arrays import NewArray
+from daskrig._tiles.grid import Grid, Tile, Window
+from daskrig._tiles.locations import public
+from daskrig._tiles.output import FileOutput, Model, Output, Writer
+from daskrig._tiles.parcels import unpack
+from daskrig._tiles.results import Array, Form, Layout, disagreement
+from daskrig._tiles.resume import Resume, State
+from daskrig._tiles.work import Finished
+from daskrig._units import count_text, size_text
+
+SLOW_TO_ASSEMBLE = 512 << 20
+
+
+class Assembly:
+    """Takes finished tiles. With a checkpoint, it also takes up what an earlier call left.
+
+    Only data bound for a path stays on its stage. All other data is kept in the checkpoint
+    itself, because a script that runs again makes its arrays and opens its files afresh.
+    """
+
+    def __init__(
+        self,
+        outputs: Sequence[Output] | None,
+        grid: Grid,
+        model: Model,
+        overwrite: bool,
+        resume: Resume | None,
+        notify: Callable[[str], None],
+    ) -> None:
+        self.outputs = list(outputs or [])
+        self.form: Form | None = None
+        self._counted = outputs is not None
+        self._files = {n: o for n, o in enumerate(self.outputs) if isinstance(o, FileOutput)}
+        self._grid = grid
+        self._model = model
+        self._resume = resume
+        self._notify = notify
+        self._token = secrets.token_hex(16)
+        self._states: dict[int, State] = {}
+        self._replaceable = set(self._files) if overwrite else set()
+        self._recorder: journal.Recorder | None = None
+
+    def open(self) -> Sequence[int]:
+        """Claim the outputs, and list the tiles that are still to do."""
+        for output in self._files.values():
+            output.stage.claim()
+        left = self._take_up(self._resume) if self._resume else None
+        self._refuse_existing()
+        if left is None and self._resume is not None:
+            self._resume.forget()
+        for output in self._files.values():
+            output.stage.use(self._token)
+            output.stage.remove_others()
+        if self._resume is not None:
+            self._recorder = journal.Recorder(self._resume.checkpoint, self._flush_files)
+        return range(len(self._grid)) if left is None else left
+
+    def writers(self, local: bool) -> list[Writer | None]:
+        durable = self._resume is not None
+        return [
+            None if durable and n not in self._files else output.writer(self._grid, local, durable)
+            for n, output in enumerate(self.outputs)
+        ]
+
+    def take(self, tile: Tile, finished: Finished) -> None:
+        if self.form is None:
+            self._start(finished.form)
+        elif finished.form != self.form:
+            raise disagreement(tile, finished.form, self.form)
+        kept = []
+        for number, output, layout in self._results():
+            if (packed := finished.unwritten[number]) is not None:
+                data = unpack(packed)
+                with self._writing(output):
+                    output.write(layout.window(tile.write), data)
+                if number not in self._files:
+                    kept.append(data)
+        if self._resume is not None and self._recorder is not None:
+            self._recorder.add(self._resume.tile_key(tile.index), journal.encode_arrays(kept))
+
+    def publish(self) -> None:
+        if self._recorder is not None:
+            self._recorder.save()
+        self._refuse_existing()
+        assert self.form is not None
+        for number, layout in enumerate(self.form.layouts):
+            output = self.outputs[number]
+            if layout is None:
+                if not isinstance(output, NewArray):
+                    self._notify(f"Result {number} is None, so {output.name} was not written.")
+                continue
+            with self._writing(output):
+                if isinstance(output, FileOutput):
+                    self._publish(number, output, layout)
+                else:
+                    output.flush()
+
+    def close(self) -> None:
+        if self._recorder is not None:
+            self._recorder.close()
+        resumable = self._resume is not None and self._resume.plan is not None
+        for number, output in self._files.items():
+            output.stage.release(keep=resumable and self._states.get(number) != "published")
+
+    def _publish(self, number: int, output: FileOutput, layout: Layout) -> None:
+        state = self._states.get(number)
+        if state not in ("moved", "published"):
+            size = math.prod(layout.shape) * layout.dtype.itemsize
+            renamed = output.location.format in ("npy", "zarr") and not output.location.is_url
+            if size > SLOW_TO_ASSEMBLE and not renamed:
+                self._notify(f"Assembling {output.name} from {size_text(size)} of tiles.")
+            if self._resume is not None:
+                self._resume.note_publishing(number)
+            output.publish(layout, self._model, durable=self._resume is not None)
+        if state != "published":
+            output.tidy()
+            if self._resume is not None:
+                self._resume.note_published(number, output)
+        self._states[number] = "published"
+
+    def _take_up(self, resume: Resume) -> list[int] | None:
+        """Restore what can be used, and list what is left. None: start from nothing."""
+        plan = resume.plan
+        if plan is None:
+            return None
+        count = len(self.outputs) if self._counted else len(plan.paths)
+        if (plan.extent, plan.paths) != (self._grid.extent, self._paths(count)):
+            self._start_again("they belong to another array, or went to other outputs")
+            return None
+        states = {}
+        for number, output in self._files.items():
+            output.stage.use(plan.token)
+            if (layout := plan.form.layouts[number]) is not None:
+                states[number] = resume.state(number, output, layout)
+        self._replaceable |= {n for n, state in states.items() if state not in ("staged", "lost")}
+        if lost := [self._files[n].name for n, state in states.items() if state == "lost"]:
+            self._refuse_existing()
+            self._start_again(f"what was written for {lost[0]} has been removed or changed")
+            return None
+        self._refuse_existing()
+        self._token, self._states = plan.token, states
+        self._start(plan.form)
+        left = resume.restore(self._replay)
+        if left and {"moved", "published"} & set(states.values()):
+            self._start_again("some are missing, and the rest are no longer staged")
+            self._token, self._states, self.form = secrets.token_hex(16), {}, None
+            return None
+        return left
+
+    def _start_again(self, reason: str) -> None:
+        assert self._resume is not None
+        self._notify(
+            f"The tiles in the checkpoint {self._resume.checkpoint.folder} can't be used: "
+            f"{reason}. All of them will be computed again."
+        )
+
+    def _start(self, form: Form) -> None:
+        if not self._counted:
+            self.outputs = [NewArray() for _ in form.layouts]
+        if len(form.layouts) != len(self.outputs):
+            raise ConfigError(
+                f"The function returns {count_text(len(form.layouts), 'result')}, but `out` has "
+                f"{count_text(len(self.outputs), 'place')}. Give `out` a tuple with one for each; "
+                "a None there returns that result in memory."
+            )
+        self.form = form
+        for _, output, layout in self._results():
+            output.check(layout)
+        for number, output, layout in self._results():
+            if self._states.get(number) not in ("moved", "published"):
+                with self._writing(output):
+                    output.start(layout, self._grid, self._model)
+        if self._resume is not None:
+            self._resume.begin(self._token, self._paths(len(self.outputs)), form)
+
+    def _replay(self, window: Window, arrays: list[Array]) -> None:
+        held = [each for each in self._results() if each[0] not in self._files]
+        for (_, output, layout), data in zip(held, arrays, strict=True):
+            with self._writing(output):
+                output.write(layout.window(window), data)
+
+    def _refuse_existing(self) -> None:
+        for number, output in self._files.items():
+            if output.exists() and number not in self._replaceable:
+                raise ConfigError(
+                    f"{output.name} already exists. Pass overwrite=True to replace it once the "
+                    "new result is complete, or choose another path."
+                )
+
+    def _flush_files(self) -> None:
+        for output in self._files.values():
+            with self._writing(output):
+                output.flush()
+
+    def _paths(self, count: int) -> tuple[str | None, ...]:
+        """The outputs' names without their folders, so that a project can be moved."""
+        names = {n: public(file.stage.folder.rpartition("/")[2]) for n, file in self._files.items()}
+        return tuple(names.get(number) for number in range(count))
+
+    def _results(self) -> list[tuple[int, Output, Layout]]:
+        layouts = self.form.layouts if self.form else ()
+        return [(n, self.outputs[n], layout) for n, layout in enumerate(layouts) if layout]
+
+    @contextlib.contextmanager
+    def _writing(self, output: Output) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:
+            then = "run again: the checkpoint keeps the finished tiles" if self._resume else "retry"
+            raise DaskrigError(
+                public(f"Can't write {output.name}: {error.__cause__ or error}\n")
+                + f"  Check that there is room on its disk and in your quota, then {then}."
+            ) from error

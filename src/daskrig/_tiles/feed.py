@@ -1,0 +1,151 @@
+"""Sending tiles to the dispatcher, with the blocks that workers can't read for themselves."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from daskrig._dispatch.dispatcher import Dispatcher
+from daskrig._dispatch.options import Options
+from daskrig._dispatch.outcome import Outcome
+from daskrig._errors import ConfigError
+from daskrig._tiles.cache import ChunkCache, cache_capacity
+from daskrig._tiles.grid import Grid, Shape, Tile, widen
+from daskrig._tiles.locations import public
+from daskrig._tiles.parcels import discard, pack
+from daskrig._tiles.sizing import MIB, Load, Room, neighbour_order
+from daskrig._tiles.source import Reader, Source, appearance
+from daskrig._tiles.work import Input, Sent, Unseen, Work
+
+AHEAD_BYTES = 32 * MIB
+MOST_AHEAD = 4096
+DRIVER_CACHE_BYTES = 128 * MIB
+LARGEST_READER = 32 * MIB  # one that carries more data than this costs each worker too much
+
+
+class Feed:
+    """Runs tiles. If a worker can't read a source, the driver reads it from then on."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        options: Options,
+        sources: Sequence[tuple[Source, Shape]],
+        grid: Grid,
+        load: Load,
+        room: Room,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._options = options
+        self._sources = [source for source, _ in sources]
+        self._grid = grid
+        self._load = load
+        self._room = room
+        self._notify = notify
+        self._readers: dict[int, Reader] = {}  # for the sources that the driver reads
+        self._unreported: dict[int, str] = {}
+        self._chunked = max(1, sum(source.chunks is not None for source in self._sources))
+        self.inputs = tuple(self._input(source, axes) for source, axes in sources)
+        for number, each in enumerate(self.inputs):
+            if each.reader is None:
+                self._read_here(number)
+
+    def run(
+        self, work: Work, indices: Sequence[int], **display: Any
+    ) -> Generator[Outcome[Any], None, None]:
+        """Yield an outcome for each tile, never an `Unseen`. `display` is for the dispatcher."""
+        while len(indices):
+            returned = []
+            with self._stream(work, indices, display) as outcomes:
+                for outcome in outcomes:
+                    for block in outcome.args[1]:
+                        discard(block)
+                    if not isinstance(outcome.value, Unseen):
+                        yield outcome
+                        continue
+                    returned.append(outcome.index)
+                    number, reason = outcome.value.source, outcome.value.reason
+                    if number not in self._readers:
+                        self._read_here(number)
+                        self._unreported[number] = f"{outcome.worker}: {reason}"
+            if "restored" in display:
+                display["restored"] += len(indices) - len(returned)
+            indices = sorted(returned)
+
+    def _stream(self, work: Work, indices: Sequence[int], display: dict[str, Any]) -> Any:
+        ordered, affinity = self._order(indices)
+        block_bytes = max(1, math.prod(self._grid.block) * max(self._load.bytes, 8))
+        return self._dispatcher.stream(
+            work,
+            (ordered, self._blocks(work, ordered)),
+            dataclasses.replace(self._options, checkpoint=None, key=None, affinity=affinity),
+            kind="tiles",
+            total=len(ordered),
+            indices=ordered,
+            label=self._grid.label,
+            ahead=max(2 * self._room.slots + 2, min(MOST_AHEAD, AHEAD_BYTES // block_bytes)),
+            **display,
+        )
+
+    def _order(self, indices: Sequence[int]) -> tuple[Sequence[int], Callable[..., Any] | None]:
+        chosen, grid = self._options.affinity, self._grid
+        affinity = None if chosen is None else lambda index, _: chosen(grid.tile(index))
+        cached = {number for number, each in enumerate(self.inputs) if each.cache_capacity}
+        if not cached:
+            return indices, affinity
+        if affinity is not None or cached & set(self._readers):
+            one_lane = Room(8 * DRIVER_CACHE_BYTES, 1, 1)
+            return neighbour_order(grid, indices, self._load, one_lane)[0].tolist(), affinity
+        ordered, lanes = neighbour_order(grid, indices, self._load, self._room)
+        lane_of = np.zeros(len(grid), np.int32)
+        lane_of[ordered] = lanes
+        return ordered.tolist(), lambda index, _: int(lane_of[index])
+
+    def _blocks(self, work: Work, indices: Sequence[int]) -> Iterator[tuple[Sent, ...]]:
+        nothing = (None,) * len(self.inputs)
+        for index in indices:
+            if self._readers:
+                tile = work.tile(index)
+                yield tuple(self._block(n, tile, work.parcel_folder) for n in range(len(nothing)))
+            else:
+                yield nothing
+
+    def _block(self, number: int, tile: Tile, folder: str | None) -> Sent:
+        if number not in self._readers:
+            return None
+        source = self.inputs[number]
+        try:
+            block = self._readers[number](widen(tile.read, source.axes, source.shape))
+        except ConfigError as error:
+            return ConfigError(str(error))  # It fails only this tile, like any other fault.
+        if reason := self._unreported.pop(number, None):
+            self._notify(
+                f"A worker can't read {self._sources[number].name} ({public(reason)}), so its "
+                "data goes through the driver. That is slower than a path which all can see."
+            )
+        return pack(block, folder)
+
+    def _read_here(self, number: int) -> None:
+        source = self._sources[number]
+        budget = DRIVER_CACHE_BYTES // self._chunked
+        capacity = cache_capacity(source, self.inputs[number].axes, self._grid, budget)
+        self._readers[number] = source.read
+        if source.chunks is not None and capacity:
+            self._readers[number] = ChunkCache(source.read, source.shape, source.chunks, capacity)
+
+    def _input(self, source: Source, axes: Shape) -> Input:
+        reader = witness = None
+        if source.remote is not None and not self._dispatcher.in_process:
+            # What can't be sent, such as a Dask graph around an open file, is read here.
+            with contextlib.suppress(Exception):
+                witness = (source.witness, appearance(source.witness)) if source.witness else None
+                reader = cloudpickle.dumps(source.remote)
+        if reader is not None and len(reader) > LARGEST_READER:
+            reader = None
+        capacity = cache_capacity(source, axes, self._grid, self._room.cache_bytes // self._chunked)
+        return Input(source.shape, axes, reader, witness, source.chunks, capacity)

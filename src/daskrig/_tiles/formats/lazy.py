@@ -1,0 +1,142 @@
+"""Dask arrays and xarray's `DataArray`s, which are only ever loaded a window at a time."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskrig._errors import ConfigError
+from daskrig._tiles.formats.arrays import is_like
+from daskrig._tiles.grid import Window
+from daskrig._tiles.output import Model
+from daskrig._tiles.results import Array, Layout
+from daskrig._tiles.source import Coordinate, Labels, Source, file_version
+
+
+@dataclass(frozen=True, slots=True)
+class _DaskReader:
+    array: Any
+    scheduler: Any = "synchronous"
+
+    def __call__(self, window: Window) -> Array:
+        block: Array = np.array(self.array[window].compute(scheduler=self.scheduler), subok=True)
+        return block
+
+
+@dataclass(frozen=True, slots=True)
+class _VariableReader:
+    variable: Any
+
+    def __call__(self, window: Window) -> Array:
+        return np.array(self.variable[window].values)
+
+
+def open_dask(array: Any, name: str) -> Source:
+    from distributed import futures_of
+
+    if any(np.isnan(n) for n in array.shape):
+        raise ConfigError(f"The shape of {name} is unknown. Call its compute_chunk_sizes() first.")
+    # Only their own client can fetch the chunks of a persisted array.
+    futures = futures_of(array)
+    read = _DaskReader(array, futures[0].client.get if futures else "synchronous")
+    return Source(
+        name,
+        tuple(array.shape),
+        array.dtype,
+        read,
+        remote=None if futures else read,
+        chunks=tuple(max(1, n) for n in array.chunksize),
+        holder=array,
+        version=lambda: array.name,
+        costly=len(array.dask) > 8 * array.npartitions,
+    )
+
+
+def wrapped(array: Any) -> list[Any]:
+    """The objects that `from_array` and `from_zarr` put behind a Dask array."""
+    layers = array.dask.layers
+    return [
+        each for name in layers if name.startswith("original-") for each in layers[name].values()
+    ]
+
+
+def open_xarray(array: Any, name: str, open_data: Callable[[Any, str], Source]) -> Source:
+    variable = array.variable
+    # xarray has no public way to tell whether `data` would load the file.
+    if variable.chunks is not None or getattr(variable, "_in_memory", False):
+        source = open_data(variable.data, name)
+        lazy = is_like(variable.data, "dask", "Array")
+    else:
+        lazy = True
+        read = _VariableReader(variable)
+        preferred = array.encoding.get("preferred_chunks") or {}
+        chunks = tuple(preferred.get(dimension) for dimension in array.dims)
+        source = Source(
+            name,
+            array.shape,
+            array.dtype,
+            read,
+            remote=read,
+            chunks=chunks if all(isinstance(n, int) and n > 0 for n in chunks) else None,  # type: ignore[arg-type]
+        )
+    path = array.encoding.get("source")
+    if lazy and isinstance(path, str) and os.path.isfile(path):
+        path, graph = os.path.realpath(path), source.version
+
+        def version() -> object:
+            return file_version(path), graph() if graph else _describe(array)
+
+        place = (path, "" if path.lower().endswith((".tif", ".tiff")) else str(array.name))
+        source = dataclasses.replace(source, witness=path, version=version, place=place)
+    return dataclasses.replace(source, labels=_labels(array))
+
+
+def _describe(array: Any) -> object:
+    """Which part of its file a lazy array shows, as far as that can be seen."""
+    corner = array.variable[tuple(slice(0, 64) for _ in array.dims)].values
+    coordinates = {
+        str(name): value.values for name, value in array.coords.items() if value.ndim < 2
+    }
+    return str(array.name), array.dims, corner, coordinates
+
+
+def _labels(array: Any) -> Labels:
+    def coordinates() -> dict[str, Coordinate]:
+        from xarray.conventions import encode_cf_variable
+
+        named = [name for name in array.dims if name in array.coords]
+        encoded = {name: encode_cf_variable(array[name].variable) for name in named}
+        return {str(name): Coordinate(value.values, value.attrs) for name, value in encoded.items()}
+
+    labels = Labels(tuple(map(str, array.dims)), coordinates, xarray=array)
+    rio = getattr(array, "rio", None)  # there if the caller has imported rioxarray
+    if rio is None or rio.crs is None:
+        return labels
+    georeference = {"crs": rio.crs, "transform": rio.transform()}
+    return dataclasses.replace(labels, georeference=georeference, nodata=rio.nodata)
+
+
+def labelled(data: Array, layout: Layout, model: Model) -> Any:
+    """Give a result the coordinates and attributes of the source, if that was a `DataArray`."""
+    original = model.source.labels.xarray if model.source else None
+    if original is None:
+        return data
+    origins = model.origins(layout)
+    kept = {original.dims[origin] for origin in origins if origin is not None}
+    dimensions = []
+    for axis, origin in enumerate(origins):
+        name = f"dim_{axis}" if origin is None else original.dims[origin]
+        while origin is None and name in kept:
+            name += "_"
+        dimensions.append(name)
+    dropped = [name for name, value in original.coords.items() if not kept >= set(value.dims)]
+    return type(original)(
+        data,
+        coords=original.drop_vars(dropped).coords,
+        dims=dimensions,
+        name=original.name,
+        attrs=dict(original.attrs),
+    )

@@ -1,0 +1,135 @@
+"""NetCDF's conventions on top of HDF5: packed values, and named dimensions."""
+
+import posixpath
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskrig._tiles.results import Array, native
+from daskrig._tiles.source import Coordinate
+
+PACKING = ("scale_factor", "add_offset", "_FillValue", "missing_value")
+_ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
+_INTERNAL = ("CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "_Netcdf4", "bounds")
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """How stored numbers stand for real ones. It decodes as xarray does."""
+
+    stored: np.dtype[Any]
+    dtype: np.dtype[Any]
+    missing: tuple[Any, ...]
+    scale: Any
+    offset: Any
+
+    def decode(self, raw: Array) -> Array:
+        values = raw.astype(self.stored, copy=False).astype(self.dtype)
+        for value in self.missing:
+            values[raw == value] = np.nan
+        if self.scale is not None:
+            values *= self.scale
+        if self.offset is not None:
+            values += self.offset
+        return values
+
+    def __str__(self) -> str:
+        steps = [f"{value} becomes NaN" for value in self.missing]
+        steps += [] if self.scale is None else [f"the scale is {self.scale:g}"]
+        steps += [] if self.offset is None else [f"the offset is {self.offset:g}"]
+        return ", ".join(steps) or "it is unsigned"
+
+
+def read_packing(dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> Packing | None:
+    if dtype.kind not in "iuf":
+        return None
+    numbers = {}
+    for name in PACKING:
+        values = np.ravel(attributes.get(name, []))
+        numbers[name] = list(values if values.dtype.kind in "iuf" else values.astype(float))
+    scale, offset = (next(iter(numbers[name]), None) for name in PACKING[:2])
+    fills = numbers["_FillValue"] + numbers["missing_value"]
+    missing = tuple(dict.fromkeys(value for value in fills if not np.isnan(value)))
+    stored = native(dtype)
+    if dtype.kind == "i" and attributes.get("_Unsigned") in ("true", b"true"):
+        stored = np.dtype(f"u{dtype.itemsize}")
+    if scale is None and offset is None:
+        if not missing:
+            return None if stored == native(dtype) else Packing(stored, stored, (), None, None)
+        single = dtype.itemsize <= (4 if dtype.kind == "f" else 2)
+    elif offset is None:
+        single = isinstance(scale, np.float32)
+    else:
+        single = isinstance(scale, np.float32) and isinstance(offset, np.float32)
+        single = single and not (dtype.kind in "iu" and dtype.itemsize == 4)
+    return Packing(stored, np.dtype("float32" if single else "float64"), missing, scale, offset)
+
+
+def read_dimensions(dataset: Any) -> tuple[str, ...] | None:
+    if "DIMENSION_LIST" not in dataset.attrs or not all(len(axis) for axis in dataset.dims):
+        return None
+    return tuple(posixpath.basename(axis[0].name) for axis in dataset.dims)
+
+
+def read_coordinates(dataset: Any) -> dict[str, Coordinate]:
+    found = {}
+    for scale in (axis[0] for axis in dataset.dims if len(axis)):
+        if scale.ndim == 1 and _ONLY_A_DIMENSION not in str(scale.attrs.get("NAME")):
+            names = [name for name in scale.attrs if not name.startswith(_INTERNAL)]
+            attributes = {name: scale.attrs[name] for name in names}
+            found[posixpath.basename(scale.name)] = Coordinate(scale[()], attributes)
+    return found
+
+
+def attach_dimensions(
+    dataset: Any, names: Sequence[str], coordinates: Mapping[str, Coordinate]
+) -> None:
+    """Give each axis a dimension: the file's own if it has one that fits, or a new one."""
+    for axis, (name, length) in enumerate(zip(names, dataset.shape, strict=True)):
+        coordinate = coordinates.get(name)
+        if coordinate is not None and (
+            coordinate.values.shape != (length,) or coordinate.values.dtype.kind not in "iuf"
+        ):
+            coordinate = None
+        dataset.dims[axis].attach_scale(_dimension(dataset.parent, name, length, coordinate))
+
+
+def detach_dimensions(dataset: Any) -> None:
+    if "DIMENSION_LIST" in dataset.attrs:
+        for axis in dataset.dims:
+            for scale in axis.values():
+                axis.detach_scale(scale)
+
+
+def _dimension(group: Any, name: str, length: int, coordinate: Coordinate | None) -> Any:
+    while (found := _in_scope(group, name)) is not None:
+        if getattr(found, "is_scale", False) and _fits(found, length, coordinate):
+            return found
+        name += "_"
+    if coordinate is None:
+        scale = group.create_dataset(name, (length,), "f4", track_order=True)
+        scale.make_scale(f"{_ONLY_A_DIMENSION}{length:10}")
+        return scale
+    scale = group.create_dataset(name, data=coordinate.values, track_order=True)
+    scale.make_scale(name)
+    for key, value in coordinate.attributes.items():
+        if isinstance(value, str | bytes) or np.asarray(value).dtype.kind in "iuf":
+            scale.attrs[key] = value
+    return scale
+
+
+def _fits(scale: Any, length: int, coordinate: Coordinate | None) -> bool:
+    if _ONLY_A_DIMENSION in str(scale.attrs.get("NAME")):
+        # NetCDF keeps the length of an unlimited dimension in its variables.
+        return bool(scale.shape == (length,) or scale.maxshape == (None,))
+    if scale.shape != (length,):
+        return False
+    return coordinate is None or np.array_equal(scale[()], coordinate.values)
+
+
+def _in_scope(group: Any, name: str) -> Any:
+    while name not in group and group.name != "/":
+        group = group.parent
+    return group.get(name)

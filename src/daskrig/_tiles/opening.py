@@ -1,0 +1,160 @@
+"""From what the caller passed as `source` and `out`, to sources and outputs."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from daskrig._errors import ConfigError
+from daskrig._tiles.formats import arrays, geotiff, hdf5, lazy, npy, zarrs
+from daskrig._tiles.formats.arrays import is_like
+from daskrig._tiles.locations import Format, Location, locate
+from daskrig._tiles.output import FileOutput, Output
+from daskrig._tiles.source import Place, Source
+
+_READERS: dict[Format, Callable[[Location], Source]] = {
+    "npy": npy.open_path,
+    "zarr": zarrs.open_path,
+    "geotiff": geotiff.open_path,
+    "hdf5": hdf5.open_path,
+}
+_WRITERS: dict[Format, Callable[[Location], FileOutput]] = {
+    "npy": npy.NpyOutput,
+    "zarr": zarrs.ZarrOutput,
+    "geotiff": geotiff.GeoTiffOutput,
+    "hdf5": hdf5.Hdf5Output,
+}
+_RASTERS = ("DatasetBase",)
+
+
+def open_sources(given: Any) -> list[Source]:
+    if given is None:
+        return []
+    if isinstance(given, list) and not all(map(_is_path, given)):
+        raise ConfigError(
+            "`source` is a list. Pass a tuple for several sources, or numpy.asarray(it) for one."
+        )
+    return [open_source(value, name) for name, value in _named(given, "source")]
+
+
+def open_location(location: Location) -> Source:
+    return _READERS[location.format](location)
+
+
+def open_source(value: Any, name: str) -> Source:
+    if _is_path(value):
+        return open_location(locate(value))
+    if isinstance(value, np.ndarray):
+        return npy.open_memmap(value, name) or arrays.open_array(value, name, _mapped(value))
+    if is_like(value, "zarr", "Array"):
+        return zarrs.open_array(value, name)
+    if is_like(value, "h5py", "Dataset"):
+        return hdf5.open_dataset(value, name)
+    if is_like(value, "rasterio", *_RASTERS):
+        return geotiff.open_dataset(value, name)
+    if is_like(value, "xarray", "DataArray"):
+        return lazy.open_xarray(value, name, open_source)
+    if is_like(value, "dask", "Array"):
+        return lazy.open_dask(value, name)
+    if _is_array(value, "__getitem__"):
+        return arrays.open_array(value, name)
+    raise _not_an_array(value, name)
+
+
+def open_outputs(given: Any) -> list[Output] | None:
+    """The outputs, or None if the function's first result is to say how many there are."""
+    if given is None:
+        return None
+    return [_open_output(value, name) for name, value in _named(given, "output")]
+
+
+def _open_output(value: Any, name: str) -> Output:
+    if value is None:
+        return arrays.NewArray()
+    if _is_path(value):
+        location = locate(value)
+        return _WRITERS[location.format](location)
+    if is_like(value, "xarray", "DataArray"):
+        if not getattr(value.variable, "_in_memory", False):
+            raise ConfigError(f"{name} is a lazy DataArray, which can't be filled. Give a path.")
+        value = value.data
+    if isinstance(value, np.ndarray):
+        if not value.flags.writeable:
+            raise arrays.read_only(name)
+        return arrays.GivenArray(value, name, _mapped(value))
+    if is_like(value, "zarr", "Array"):
+        return zarrs.given_output(value, name)
+    if is_like(value, "h5py", "Dataset"):
+        return hdf5.given_output(value, name)
+    if is_like(value, "rasterio", *_RASTERS):
+        return geotiff.given_output(value, name)
+    if is_like(value, "dask", "Array"):
+        raise ConfigError(f"{name} is a Dask array, which can't be filled. Give a path.")
+    if _is_array(value, "__setitem__"):
+        return arrays.GivenArray(value, name)
+    raise _not_an_array(value, name)
+
+
+def refuse_overlaps(sources: Sequence[Source], outputs: Sequence[Output]) -> None:
+    for source, output in itertools.product(sources, outputs):
+        if any(_overlap(each, output) for each in (source, *_behind(source))):
+            raise ConfigError(
+                f"The output would overwrite its own source, {source.name}, while other tiles "
+                "still need it. Write the result somewhere else."
+            )
+    for first, second in itertools.combinations(outputs, 2):
+        if _overlap(first, second):
+            raise ConfigError(f"Two results would go to {first.name}. Give each its own output.")
+
+
+def _behind(source: Source) -> list[Source]:
+    found = []
+    if is_like(source.holder, "dask", "Array"):
+        for value in lazy.wrapped(source.holder):
+            with contextlib.suppress(ConfigError):
+                found.append(dataclasses.replace(open_source(value, source.name), holder=value))
+    return found
+
+
+def _overlap(a: Source | Output, b: Output) -> bool:
+    if isinstance(a.holder, np.ndarray) and isinstance(b.holder, np.ndarray):
+        if np.shares_memory(a.holder, b.holder):
+            return True
+        if npy.mapped_root(a.holder) is npy.mapped_root(b.holder):
+            return False
+    elif a.holder is not None and a.holder is b.holder:
+        return True
+    return a.place is not None and a.place == b.place
+
+
+def _mapped(array: Any) -> Place | None:
+    root = npy.mapped_root(array)
+    return None if root is None else (os.path.realpath(str(root.filename)), "")
+
+
+def _named(given: Any, noun: str) -> list[tuple[str, Any]]:
+    if not isinstance(given, tuple | list):
+        return [(f"the {noun}", given)]
+    if not given:
+        raise ConfigError(f"The tuple of {noun}s is empty.")
+    return [(f"{noun} {number}", value) for number, value in enumerate(given)]
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_array(value: Any, method: str) -> bool:
+    return all(hasattr(value, name) for name in ("shape", "dtype", method))
+
+
+def _not_an_array(value: Any, name: str) -> ConfigError:
+    several = is_like(value, "xarray", "Dataset") or any(
+        is_like(value, library, "Group") for library in ("zarr", "h5py")
+    )
+    fix = "Pass one of its arrays, as in data['name']." if several else "Pass an array or a path."
+    return ConfigError(f"{name.capitalize()} is a {type(value).__name__}. {fix}")

@@ -1,0 +1,104 @@
+"""What a function returned for one tile: checking it, cropping it, and describing the whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskrig._errors import TaskError
+from daskrig._tiles.axes import Axes
+from daskrig._tiles.grid import Shape, Tile, Window, lengths, tile_text, widen
+
+Array = NDArray[Any]
+
+
+class ResultError(TaskError, ValueError):
+    """A function returned something that can't be part of the result."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """One whole result, as any of its tiles reveals it."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    axes: Shape  # the tiled ones
+
+    def window(self, part: Window) -> Window:
+        return widen(part, self.axes, self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype} of shape {self.shape}"
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """Everything that a function returns."""
+
+    layouts: tuple[Layout | None, ...]
+    is_tuple: bool
+
+    def __str__(self) -> str:
+        text = ", ".join(map(str, self.layouts))
+        return f"({text})" if self.is_tuple else text
+
+
+def crop_results(
+    value: object, tile: Tile, axes: Axes, extent: Shape, block_shape: Shape
+) -> tuple[Form, list[Array | None]]:
+    """Check what the function returned for `tile`, and take the halo off."""
+    layouts: list[Layout | None] = []
+    arrays: list[Array | None] = []
+    for number, part in enumerate(value if isinstance(value, tuple) else (value,)):
+        if part is None and isinstance(value, tuple):
+            layouts.append(None)
+            arrays.append(None)
+            continue
+        where = f"For {tile_text(tile)}, the function returned"
+        if isinstance(value, tuple):
+            where += f", as result {number},"
+        array = _as_array(part, where)
+        places = axes.find(array.shape, lengths(tile.read))
+        if places is None:
+            raise ResultError(
+                f"{where} shape {array.shape} for a block of shape {block_shape}. The result "
+                f"must be {lengths(tile.read)} on the tiled axes, halo included: daskrig crops "
+                "it. If the tiled axes come first, as in a colour image, pass axes=(0, 1)."
+            )
+        shape = list(array.shape)
+        for place, length in zip(places, extent, strict=True):
+            shape[place] = length
+        layouts.append(Layout(tuple(shape), native(array.dtype), places))
+        arrays.append(array[widen(tile.crop, places, array.shape)])
+    return Form(tuple(layouts), isinstance(value, tuple)), arrays
+
+
+def _as_array(value: object, where: str) -> Array:
+    if not hasattr(value, "__array__"):
+        kind = "None" if value is None else f"a {type(value).__name__}"
+        raise ResultError(f"{where} {kind}. Return an array, or a tuple of arrays and Nones.")
+    if np.any(getattr(value, "_mask", False)):
+        raise ResultError(
+            f"{where} a masked array, whose mask would be lost. Return `result.filled(numpy.nan)`, "
+            "or the data and the mask as two results."
+        )
+    return np.asarray(value)
+
+
+def disagreement(tile: Tile, form: Form, earlier: Form) -> ResultError:
+    return ResultError(
+        f"For {tile_text(tile)}, the function returned part of {form}, but for another tile part "
+        f"of {earlier}. Return the same dtype and the same untiled axes for every tile.",
+        index=tile.index,
+        item=tile,
+    )
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def plain(array: Array) -> Array:
+    """The same values in C order and native byte order, copied only if they must be."""
+    return array.astype(native(array.dtype), order="C", copy=False)

@@ -1,0 +1,282 @@
+"""One call of `Cluster.tiles`, from its arguments to its result."""
+
+import contextlib
+import functools
+import math
+import pickle
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from daskrig._dispatch.checkpoint import Checkpoint
+from daskrig._dispatch.dispatcher import Dispatcher
+from daskrig._dispatch.failures import to_raise
+from daskrig._dispatch.options import Options
+from daskrig._errors import ConfigError, TaskError
+from daskrig._events import Notice
+from daskrig._tiles import resume, seams
+from daskrig._tiles.assembly import Assembly
+from daskrig._tiles.axes import Axes, read_arguments, whole_numbers
+from daskrig._tiles.feed import Feed
+from daskrig._tiles.formats.arrays import NewArray
+from daskrig._tiles.formats.lazy import labelled
+from daskrig._tiles.grid import Grid, Shape
+from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
+from daskrig._tiles.output import Model, Output, Writer
+from daskrig._tiles.parcels import discard
+from daskrig._tiles.results import ResultError
+from daskrig._tiles.sizing import Load, Room, choose_size, smaller_size
+from daskrig._tiles.source import Source
+from daskrig._tiles.work import Work, wants_tile
+
+MOST_TILES = 10_000_000
+ASSUMED_MEMORY = 2 << 30
+FAILURES_SHOWN = 10
+
+
+def run_tiles(
+    dispatcher: Dispatcher,
+    fn: Callable[..., Any],
+    source: Any,
+    out: Any,
+    *,
+    size: Any,
+    halo: Any,
+    axes: Any,
+    shape: Any,
+    overwrite: bool,
+    check_seams: bool,
+    options: Options,
+) -> Any:
+    def warn(text: str) -> None:
+        dispatcher.bus.emit(Notice(text))
+
+    def inform(text: str) -> None:
+        dispatcher.bus.emit(Notice(text, "info"))
+
+    if not callable(fn):
+        raise ConfigError(f"The first argument of `tiles` is a function, not {type(fn).__name__}.")
+    sources = open_sources(source)
+    first_shape = _first_shape(sources, shape)
+    tiled, size, halo = read_arguments(first_shape, axes, size, halo)
+    extent = tuple(first_shape[axis] for axis in tiled.places)
+    placed = [(each, _places(tiled, extent, each.name, each.shape)) for each in sources]
+    outputs = open_outputs(out)
+    refuse_overlaps(sources, outputs or [])
+    load, room = _load(placed, outputs or [], tiled, extent), _room(dispatcher)
+    if size is None and options.checkpoint is not None:
+        size = resume.stored_size(options.checkpoint, extent)
+    grid = _grid(extent, size or choose_size(extent, halo, load, room), halo)
+    model = Model(sources[0] if sources else None, tiled.places)
+    for text in (text for each in sources for text in each.notices):
+        warn(text)
+
+    with contextlib.ExitStack() as stack:
+        earlier = None
+        if options.checkpoint is not None:
+            identity = resume.identity(fn, grid, tiled.places, sources, outputs or [], inform)
+            checkpoint = Checkpoint(options.checkpoint, identity, options.if_changed, warn)
+            earlier = resume.Resume(stack.enter_context(checkpoint), grid, options.key)
+        assembly = Assembly(outputs, grid, model, overwrite, earlier, warn)
+        stack.callback(assembly.close)
+        left = assembly.open()
+        if left:
+            feed = Feed(dispatcher, options, placed, grid, load, room, warn)
+            tile_by = wants_tile(fn, len(sources)) or (None if sources else "position")
+            writers = assembly.writers(local=dispatcher.shared_folder is not None)
+            sent = tuple(None if dispatcher.in_process else _pickled(each) for each in writers)
+            parts = (fn, tile_by, grid, tiled, feed.inputs, sent, _parcel_folder(dispatcher, stack))
+            if check_seams:
+                # While jobs are queued, only a call's progress says what it is waiting for.
+                _check_seams(feed, seams.SeamCheck(*parts), options, bool(dispatcher.workers()))
+            _compute(feed, Work(*parts), left, assembly, options)
+        assembly.publish()
+    return _returned(out, assembly, model)
+
+
+def _compute(
+    feed: Feed, work: Work, left: Sequence[int], assembly: Assembly, options: Options
+) -> None:
+    grid, failures = work.grid, []
+    outcomes = feed.run(
+        work, left, name=_name(work.fn), grid=grid.counts, restored=len(grid) - len(left)
+    )
+    with contextlib.closing(outcomes):
+        for outcome in outcomes:
+            error = outcome.error
+            if error is None:
+                try:
+                    assembly.take(grid.tile(outcome.index), outcome.value)
+                except ResultError as wrong:
+                    error = wrong
+                for packed in outcome.value.unwritten:
+                    discard(packed)
+            if error is not None:
+                failures.append(_explained(error, grid, options))
+                if options.errors == "raise":
+                    raise _raised(error)
+    if failures:
+        raise _summary(failures, grid, options) from failures[0].__cause__
+
+
+def _check_seams(feed: Feed, check: seams.SeamCheck, options: Options, quiet: bool) -> None:
+    name = _name(check.fn)
+    outcomes = feed.run(check, seams.corners(check.grid), name=f"seams of {name}", quiet=quiet)
+    with contextlib.closing(outcomes):
+        for outcome in outcomes:
+            if outcome.error is not None and options.errors == "raise":
+                error = _raised(_explained(outcome.error, check.grid, options))
+                error.add_note("This was in `check_seams`, on a window around that tile's corner.")
+                raise error
+            if outcome.value is not None:
+                raise seams.seam_error(name, check.grid, outcome.value)
+
+
+def _explained(error: TaskError, grid: Grid, options: Options) -> TaskError:
+    """Name the tile, and suggest a size if it was too large."""
+    error.item = grid.tile(error.index)
+    cause = error.__cause__
+    if isinstance(cause, ResultError):
+        cause.index, cause.item, cause.attempts = error.index, error.item, error.attempts
+    if error.kind == "memory" or isinstance(cause, MemoryError):
+        smaller = smaller_size(grid)
+        advice = f"Tiles are {grid.size} with a halo of {grid.halo}. Try size={smaller}"
+        if options.checkpoint is not None:
+            advice += ', with if_changed="keep" to keep the finished tiles'
+        if smaller == grid.size:
+            advice = "Tiles can't be smaller. Tile more axes, or raise `memory`"
+        error.args = (f"{error}\n  {advice}.",)
+        if cause is not None:
+            cause.add_note(f"{advice}.")
+    return error
+
+
+def _raised(error: TaskError) -> BaseException:
+    return error if isinstance(error, ResultError) else to_raise(error)
+
+
+def _summary(failures: list[TaskError], grid: Grid, options: Options) -> TaskError:
+    failures.sort(key=lambda failure: failure.index)
+    lines = [f"{len(failures):,} of {len(grid):,} tiles failed, so the result is not complete."]
+    lines += ["  " + str(failure).partition("\n")[0] for failure in failures[:FAILURES_SHOWN]]
+    if len(failures) > FAILURES_SHOWN:
+        lines.append(f"  and {len(failures) - FAILURES_SHOWN:,} more: see `failures`.")
+    if any(each.kind == "memory" or isinstance(each.__cause__, MemoryError) for each in failures):
+        lines.append(f"  To use less memory, try size={smaller_size(grid)}.")
+    if options.checkpoint is None:
+        lines.append("  With `checkpoint=`, another run would repeat only the tiles that failed.")
+    else:
+        lines.append("  The checkpoint keeps the others: run again to repeat only these.")
+    first = failures[0]
+    return TaskError(
+        "\n".join(lines),
+        index=first.index,
+        item=first.item,
+        kind=first.kind,
+        attempts=first.attempts,
+        failures=failures,
+    )
+
+
+def _returned(out: Any, assembly: Assembly, model: Model) -> Any:
+    assert assembly.form is not None
+    if out is not None and not any(isinstance(each, NewArray) for each in assembly.outputs):
+        return out
+    values = []
+    for number, layout in enumerate(assembly.form.layouts):
+        output = assembly.outputs[number]
+        if isinstance(output, NewArray):
+            values.append(layout and labelled(output.holder, layout, model))
+        else:
+            values.append(out[number])
+    return tuple(values) if assembly.form.is_tuple or out is not None else values[0]
+
+
+def _first_shape(sources: Sequence[Source], shape: Any) -> Shape:
+    if shape is None:
+        if not sources:
+            raise ConfigError("`tiles` needs a source, or `shape=` for a function that has none.")
+        return sources[0].shape
+    numbers = whole_numbers("shape", shape, least=0)
+    numbers = numbers if isinstance(numbers, tuple) else (numbers,)
+    if sources and numbers != sources[0].shape:
+        raise ConfigError(
+            f"shape={numbers} is not the shape of {sources[0].name}, {sources[0].shape}. "
+            "With a source, leave `shape` out."
+        )
+    return numbers
+
+
+def _places(tiled: Axes, extent: Shape, name: str, shape: Shape) -> Shape:
+    places = tiled.find(shape, extent)
+    if places is None:
+        raise ConfigError(
+            f"The shape of {name} is {shape}, which is not {extent} on the tiled axes. "
+            "All sources and outputs must agree there: check them, and `axes`."
+        )
+    return places
+
+
+def _load(
+    sources: Sequence[tuple[Source, Shape]], outputs: Sequence[Output], tiled: Axes, extent: Shape
+) -> Load:
+    units, rows, values, size = [], [], 0, 0
+    for output in outputs:
+        if output.shape is not None:
+            places = _places(tiled, extent, output.name, output.shape)
+            units += [tuple(output.unit[axis] for axis in places)] if output.unit else []
+    for source, places in sources:
+        depth = math.prod(n for axis, n in enumerate(source.shape) if axis not in places)
+        values, size = values + depth, size + depth * source.dtype.itemsize
+        units += [tuple(source.chunks[axis] for axis in places)] if source.chunks else []
+        rows += [places.index(source.rows_along)] if source.rows_along in places else []
+    unit = units[0] if units else (1,) * len(extent)
+    return Load(max(1, values), size or 8, unit, rows[0] if rows else None)
+
+
+def _room(dispatcher: Dispatcher) -> Room:
+    workers = dispatcher.workers()
+    limits = [worker.memory for worker in workers if worker.memory]
+    return Room(
+        memory=min(limits, default=dispatcher.spec.memory or ASSUMED_MEMORY),
+        threads=max((worker.threads for worker in workers), default=dispatcher.spec.threads),
+        slots=max(1, dispatcher.slots()),
+    )
+
+
+def _grid(extent: Shape, size: Shape, halo: Shape) -> Grid:
+    sides = zip(extent, size, strict=True)
+    grid = Grid(
+        extent, tuple(max(1, min(n, step) if all(extent) else n) for n, step in sides), halo
+    )
+    if (count := math.prod(grid.counts)) > MOST_TILES:
+        raise ConfigError(
+            f"size={size} cuts {extent} into {count:,} tiles, and the limit is {MOST_TILES:,}. "
+            "Give a larger `size`."
+        )
+    return grid
+
+
+def _parcel_folder(dispatcher: Dispatcher, stack: contextlib.ExitStack) -> str | None:
+    if dispatcher.shared_folder is None or dispatcher.in_process:
+        return None
+    try:
+        folder = tempfile.mkdtemp(prefix="tiles-", dir=dispatcher.shared_folder)
+    except OSError:
+        return None
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+def _pickled(writer: Writer | None) -> bytes | None:
+    try:
+        return None if writer is None else pickle.dumps(writer)
+    except Exception:  # a store that holds an open connection; the driver writes instead
+        return None
+
+
+def _name(fn: Callable[..., Any]) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))

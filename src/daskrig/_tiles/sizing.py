@@ -1,0 +1,120 @@
+"""How large tiles should be, and in which order they should run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskrig._tiles.grid import Grid, Shape
+
+MIB = 1 << 20
+TILE_BYTES = 8 * MIB  # larger tiles run no faster, and miss the processor's caches
+IDLE_WORKER_BYTES = 150 * MIB
+WORKING_COPIES = 16  # of the block, as float64, that a function may hold at once
+TILES_PER_THREAD = 4
+HALOS_PER_TILE = 16  # in a narrower tile, computing the halo costs over an eighth more
+ROW_BYTES = 512  # starting on a new row of a plain file costs as much as processing this
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """What the sources hold for each position on the tiled axes."""
+
+    values: int
+    bytes: int
+    unit: Shape  # the storage's chunks
+    rows_along: int | None = None  # the tiled axis along which a plain file is contiguous
+
+
+@dataclass(frozen=True, slots=True)
+class Room:
+    """What the workers offer."""
+
+    memory: int  # of one worker
+    threads: int  # of one worker
+    slots: int  # threads in all
+
+    @property
+    def cache_bytes(self) -> int:
+        return min(self.memory // 8, 512 * MIB)
+
+    @property
+    def block_bytes(self) -> int:
+        free = self.memory - self.cache_bytes - IDLE_WORKER_BYTES
+        return max(free, self.memory // 8) // self.threads // WORKING_COPIES
+
+
+def choose_size(extent: Shape, halo: Shape, load: Load, room: Room) -> Shape:
+    """Halve the whole array until its tiles fit in memory, are many enough, and run fast.
+
+    Chunks are cut only for the first two reasons.
+    """
+    size = [max(1, n) for n in extent]
+    if not all(extent):
+        return tuple(size)
+    # A cut across an axis costs a halo on both sides, and on a plain file a seek for each row.
+    costs = [2.0 * width + 1 for width in halo]
+    if load.rows_along is not None:
+        costs[load.rows_along] += ROW_BYTES / max(1, load.bytes)
+    while True:
+        grid = Grid(extent, tuple(size), halo)
+        if math.prod(grid.block) * max(8 * load.values, load.bytes) > room.block_bytes:
+            floors, cut_chunks = [width // 2 for width in halo], True
+        elif len(grid) < TILES_PER_THREAD * room.slots:
+            floors, cut_chunks = list(halo), True
+        elif math.prod(size) * max(4 * load.values, load.bytes) > TILE_BYTES:
+            floors, cut_chunks = [HALOS_PER_TILE * width for width in halo], False
+        else:
+            return grid.size
+        halves = [_half(n, chunk) for n, chunk in zip(size, load.unit, strict=True)]
+        choices = [
+            (size[axis] > load.unit[axis], size[axis] / costs[axis], -axis)
+            for axis, half in enumerate(halves)
+            if floors[axis] <= half < size[axis] and (cut_chunks or size[axis] > load.unit[axis])
+        ]
+        if not choices:
+            return grid.size
+        axis = -max(choices)[2]
+        size[axis] = halves[axis]
+
+
+def _half(length: int, chunk: int) -> int:
+    step = chunk if length > chunk else 1
+    return -(-length // (2 * step)) * step
+
+
+def smaller_size(grid: Grid) -> Shape:
+    """A size whose blocks need at most a quarter of the memory, if the halo leaves room."""
+    size = list(grid.size)
+    while max(size) > 1:
+        size[size.index(max(size))] = -(-max(size) // 2)
+        if 4 * math.prod(Grid(grid.extent, tuple(size), grid.halo).block) <= math.prod(grid.block):
+            break
+    return tuple(size)
+
+
+def neighbour_order(
+    grid: Grid, indices: Sequence[int], load: Load, room: Room
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Order tiles so that each worker can walk through neighbours, and name each one's lane.
+
+    The grid is cut into bands, narrow enough that the chunks around one row of tiles are still
+    cached when the next row needs them. That walk is cut into a lane for each thread, and the
+    lanes take turns.
+    """
+    chosen = np.asarray(indices, dtype=np.int64)
+    if len(grid.extent) > 1:
+        around = math.prod(
+            min(n, step + 2 * chunk * -(-width // chunk))
+            for n, step, width, chunk in zip(
+                grid.extent[:-1], grid.size, grid.halo, load.unit, strict=False
+            )
+        )
+        columns = room.cache_bytes // max(1, around * load.bytes) - 2 * load.unit[-1]
+        band = max(1, max(columns, load.unit[-1]) // grid.size[-1])
+        chosen = chosen[np.argsort(chosen % grid.counts[-1] // band, kind="stable")]
+    lanes, turns = np.divmod(np.arange(len(chosen)), max(1, -(-len(chosen) // room.slots)))
+    order = np.argsort(turns, kind="stable")
+    return chosen[order], lanes[order]

@@ -1,0 +1,163 @@
+"""The folder beside an output in which it is built, so that it appears only when complete.
+
+    shade.tif.partial/lock           held while a driver uses the folder
+    shade.tif.partial/<token>/data   the tiles so far
+
+The token is new for each run that doesn't resume. A worker left over from another run therefore
+can't write here, and a worker that finds the path has found this very output.
+"""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import re
+import shutil
+from typing import Any
+
+from daskrig._errors import ConfigError
+from daskrig._tiles.locations import Location, library
+
+_TOKEN = re.compile(r"[0-9a-f]{32}")
+
+
+class Stage:
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        # A result in a group is staged outside it, where the group's readers don't look.
+        member = hashlib.sha256(location.member.encode()).hexdigest()[:8]
+        self.folder = location.path + (f".{member}" if location.member else "") + ".partial"
+        self._token = ""
+        self._lock: int | None = None
+
+    @property
+    def path(self) -> str:
+        return f"{self.folder}/{self._token}"
+
+    @property
+    def data(self) -> str:
+        return f"{self.path}/data"
+
+    def claim(self) -> None:
+        """Take the folder, or say why the output can't be written."""
+        if self._location.is_url:
+            return
+        try:
+            while self._lock is None:
+                os.makedirs(self.folder, exist_ok=True)
+                self._lock = _lock(f"{self.folder}/lock")
+        except BlockingIOError:
+            raise ConfigError(
+                f"Another run is writing {self._location.text}: it holds {self.folder}/lock. "
+                "Wait for it, or choose another path."
+            ) from None
+        except OSError as error:
+            raise ConfigError(
+                f"Can't write {self._location.text}: {error}. Choose a folder that you can write to."
+            ) from error
+
+    def use(self, token: str) -> None:
+        self._token = token
+
+    def remove_others(self) -> None:
+        """Remove what other runs left."""
+        for path in self._runs():
+            if path != self.path:
+                self._remove(path)
+
+    def create(self) -> None:
+        if not self._location.is_url:
+            os.makedirs(self.path, exist_ok=True)
+
+    def was_moved(self) -> bool:
+        """Whether the data has been renamed into place, and the rest is not yet removed."""
+        renamed = self._location.format in ("npy", "zarr")
+        return renamed and os.path.isdir(self.path) and not os.path.exists(self.data)
+
+    def release(self, keep: bool) -> None:
+        if self._token and not keep:
+            self._remove(self.path)
+            self._token = ""
+        if self._lock is not None:
+            with contextlib.suppress(OSError):
+                if not self._runs():
+                    os.unlink(f"{self.folder}/lock")
+            os.close(self._lock)
+            self._lock = None
+            with contextlib.suppress(OSError):
+                os.rmdir(self.folder)
+        elif self._location.is_url:
+            with contextlib.suppress(OSError):
+                if not self._runs():
+                    self._remove(self.folder)
+
+    def _runs(self) -> list[str]:
+        try:
+            if self._location.is_url:
+                files, folder = file_system(self.folder)
+                names = [name.rstrip("/").rpartition("/")[2] for name in files.ls(folder, False)]
+            else:
+                names = os.listdir(self.folder)
+        except FileNotFoundError:
+            return []
+        return [f"{self.folder}/{name}" for name in names if _TOKEN.fullmatch(name)]
+
+    def _remove(self, path: str) -> None:
+        if self._location.is_url:
+            files, path = file_system(path)
+            with contextlib.suppress(OSError):
+                files.rm(path, recursive=True)
+            return
+        # Renamed first, so that workers which are still writing lose their way to it, and so
+        # that a stage which is half removed can't be resumed.
+        doomed = f"{self.folder}/{os.urandom(16).hex()}"
+        with contextlib.suppress(OSError):
+            os.rename(path, doomed)
+        shutil.rmtree(doomed, ignore_errors=True)
+
+
+def _lock(path: str) -> int | None:
+    """Lock a file. Return None if its last holder removed it meanwhile."""
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    except FileNotFoundError:
+        return None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            # Lustre and NFS may be mounted without locks. Tokens still keep runs apart.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                return descriptor
+    except BaseException:
+        os.close(descriptor)
+        raise
+    os.close(descriptor)
+    return None
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    files, path = library("fsspec", "A URL").core.url_to_fs(url)
+    files.invalidate_cache()
+    return files, path
+
+
+def sync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def replace(finished: str, path: str, durable: bool) -> None:
+    """Rename a finished file into place. It gets the permissions of the one that it replaces."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.copymode(path, finished)
+    if durable:
+        sync(finished)
+    os.replace(finished, path)

@@ -1,0 +1,171 @@
+"""What a worker does with a tile: read its blocks, call the function, and store the results."""
+
+import functools
+import inspect
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from daskrig._tiles.axes import Axes
+from daskrig._tiles.cache import ChunkCache
+from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, widen
+from daskrig._tiles.parcels import Parcel, pack, unpack
+from daskrig._tiles.results import Array, Form, Layout, crop_results, plain
+from daskrig._tiles.source import Reader, appearance
+
+# What the driver sends for each source: the block, why it can't be read, or None to read it here.
+Sent = Array | Parcel | Exception | None
+TileBy = Literal["position", "keyword"] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """How a worker reads one source."""
+
+    shape: Shape
+    axes: Shape
+    # Pickled apart, so that a worker without the format's library can still take blocks.
+    reader: bytes | None
+    witness: tuple[str, tuple[int, int, int]] | None
+    chunks: Shape | None
+    cache_capacity: int
+
+
+@dataclass(frozen=True, slots=True)
+class Unseen:
+    """The worker can't read a source, so the driver must."""
+
+    source: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    form: Form
+    unwritten: list[Array | Parcel | None]
+
+
+@dataclass(frozen=True)
+class Work:
+    """The function that the dispatcher runs. Each worker has its own copy, with its own caches."""
+
+    fn: Callable[..., Any]
+    tile_by: TileBy
+    grid: Grid
+    axes: Axes
+    inputs: tuple[Input, ...]
+    writers: tuple[bytes | None, ...]
+    parcel_folder: str | None
+
+    def tile(self, index: int) -> Tile:
+        return self.grid.tile(index)
+
+    def __call__(self, index: int, sent: Sequence[Sent]) -> Any:
+        tile = self.tile(index)
+        blocks = []
+        for number, given in enumerate(sent):
+            block = self._read(number, tile) if given is None else _receive(given)
+            if isinstance(block, Unseen):
+                return block
+            blocks.append(block)
+        return self.process(tile, blocks)
+
+    def process(self, tile: Tile, blocks: list[Array]) -> Any:
+        form, results = self.compute(tile, blocks)
+        unwritten: list[Array | Parcel | None] = []
+        for number, (layout, result) in enumerate(zip(form.layouts, results, strict=True)):
+            if layout is None or result is None or self._write(number, layout, tile, result):
+                unwritten.append(None)
+            else:
+                # The function may use the same buffer again before the batch is sent.
+                packed = pack(result, self.parcel_folder)
+                unwritten.append(packed if isinstance(packed, Parcel) else packed.copy())
+        return Finished(form, unwritten)
+
+    def compute(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
+        block_shape = blocks[0].shape if blocks else lengths(tile.read)
+        if self.tile_by == "keyword":
+            value = self.fn(*blocks, tile=tile)
+        else:
+            value = self.fn(*blocks, tile) if self.tile_by else self.fn(*blocks)
+        return crop_results(value, tile, self.axes, self.grid.extent, block_shape)
+
+    @functools.cached_property
+    def _readers(self) -> dict[int, Reader]:
+        return {}
+
+    @functools.cached_property
+    def _writers(self) -> dict[int, Callable[[Layout, Window, Array], bool] | None]:
+        return {}
+
+    def _read(self, number: int, tile: Tile) -> Array | Unseen:
+        source = self.inputs[number]
+        window = widen(tile.read, source.axes, source.shape)
+        if read := self._readers.get(number):
+            return plain(read(window))
+        try:
+            read = _open(source)
+            block = plain(read(window))
+        except MemoryError:
+            raise
+        except Exception as error:
+            # If the fault is the file's, the driver will meet it too, and report it.
+            return Unseen(number, str(error).partition("\n")[0] or type(error).__name__)
+        self._readers.setdefault(number, read)
+        return block
+
+    def _write(self, number: int, layout: Layout, tile: Tile, result: Array) -> bool:
+        pickled = self.writers[number] if number < len(self.writers) else None
+        if pickled is None:
+            return False
+        # Whatever goes wrong, the driver writes the tile instead, or says why it can't.
+        try:
+            if number not in self._writers:
+                self._writers[number] = pickle.loads(pickled)
+            write = self._writers[number]
+            return write is not None and write(layout, layout.window(tile.write), result)
+        except (FileNotFoundError, ValueError):
+            return False  # The driver makes an output when the first result shows its dtype.
+        except Exception:
+            self._writers[number] = None
+            return False
+
+
+def _receive(given: Array | Parcel | Exception) -> Array:
+    if isinstance(given, Exception):
+        raise given
+    # Copied, because the function may change its block, and then be tried again.
+    return unpack(given) if isinstance(given, Parcel) else given.copy()
+
+
+def _open(source: Input) -> Reader:
+    assert source.reader is not None
+    if source.witness is not None:
+        path, expected = source.witness
+        if appearance(path) != expected:
+            raise FileNotFoundError(f"it has a different file at {path}")
+    read: Reader = pickle.loads(source.reader)
+    if source.chunks is None or not source.cache_capacity:
+        return read
+    return ChunkCache(read, source.shape, source.chunks, source.cache_capacity)
+
+
+def wants_tile(fn: Callable[..., Any], blocks: int) -> TileBy:
+    """How to pass the `Tile`, if a parameter named `tile` is left over after the blocks."""
+    if isinstance(fn, functools.partial) and "tile" in fn.keywords:
+        return None
+    try:
+        parameters = inspect.signature(fn).parameters
+    except (TypeError, ValueError):
+        return None
+    if "tile" not in parameters:
+        return None
+    kind, place = parameters["tile"].kind, list(parameters).index("tile")
+    if kind is inspect.Parameter.KEYWORD_ONLY:
+        return "keyword"
+    if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD) or place < blocks:
+        return None
+    if place == blocks:
+        return "position"
+    return "keyword" if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD else None
