@@ -1,5 +1,7 @@
 import contextlib
+import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -209,3 +211,16 @@ def test_any_damage_to_a_file_is_read_or_a_config_error(write, edits):
     write(text.encode())
     with contextlib.suppress(ConfigError):
         assert explain(Spec.load("hpc-big"))
+
+
+def test_setup_entries_reach_the_steps_as_text_and_are_not_echoed(write, refusal, monkeypatch):
+    def from_data(entry):
+        if "env" not in entry:
+            raise ConfigError("no such step")
+        return entry
+
+    monkeypatch.setitem(sys.modules, "daskrig._steps", SimpleNamespace(from_data=from_data))
+    write("profiles: {a: {setup: {env: {ID: 0123}}}, b: {setup: [{env: }, {evn: hunter2}]}}")
+    (step,) = Spec.load("a").setup
+    assert (step, type(step["env"]["ID"])) == ({"env": {"ID": "0123"}}, str)
+    assert refusal("b").endswith("line 1 (profile b): setup: step 2: no such step")
