@@ -89,10 +89,14 @@ def all_runs(runs_dir: Path) -> list[Run]:
     return [Run(path) for path in sorted(paths, reverse=True) if _is_run(path)]
 
 
+def at(folder: str) -> Run | None:
+    """Return the run in this folder, if it is one."""
+    path = Path(os.path.expanduser(folder))
+    return Run(path.resolve()) if _is_run(path) else None
+
+
 def find(runs_dir: Path, wanted: str | None) -> Run:
-    """Find a run by its folder, its name or the start of its name; by default, the latest."""
-    if wanted and _is_run(path := Path(os.path.expanduser(wanted))):
-        return Run(path.resolve())
+    """Find a run by its name or the start of it; by default, the latest."""
     runs = all_runs(runs_dir)
     matches = [run for run in runs if run.name.startswith(wanted or "")]
     if matches and (not wanted or len(matches) == 1):

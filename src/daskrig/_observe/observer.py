@@ -1,31 +1,141 @@
-"""Listens to a run, and shows its notices."""
+"""Listens to a run: keeps its record, and shows its progress and notices."""
 
-import sys
+import json
+import os
+import threading
+import time
+from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from contextlib import suppress
+from typing import Any
 
-from daskrig._events import Bus, Event, Notice
+from daskrig import _runs
+from daskrig._events import Bus, Demand, Event, Notice
+from daskrig._observe import context, notebook, wording
+from daskrig._observe.live import Live
+from daskrig._observe.progress import Progress
+from daskrig._observe.recorder import Recorder
+from daskrig._observe.schema import Snapshot
+from daskrig._observe.views import say
 from daskrig._runs import Run
+from daskrig._spec import Spec
 
-if TYPE_CHECKING:
-    from daskrig._spec import Spec
+_FLUSH_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 30
+_PATIENCE_AT_CLOSE = 5
 
 
 class Observer:
-    def __init__(self, spec: "Spec", run: Run, bus: Bus) -> None:
-        self._run = run
-        self._bus = bus
+    """Events only update counters and join a queue. A thread encodes and writes them, so that a
+    slow file system holds up nothing."""
+
+    def __init__(self, spec: Spec, run: Run, bus: Bus) -> None:
+        self._spec, self._run, self._bus = spec, run, bus
+        self._started = time.time()
+        self._lock = threading.RLock()  # a stream that is collected as garbage ends its call
+        self._live = Live(spec.backend, self._started)
+        self._queue: deque[tuple[Event, float]] = deque()
+        self._dask: deque[tuple[dict[str, Any], str]] = deque()
+        self._recording = True
+        self._closed = threading.Event()
+        self._progress = None
+        if spec.progress is not False:
+            self._progress = Progress(self._snapshot, insist=bool(spec.progress))
+        self._writer = threading.Thread(target=self._keep, name="daskrig-record", daemon=True)
+        self._writer.start()
         bus.subscribe(self._hear)
 
-    def _hear(self, event: Event) -> None:
-        if isinstance(event, Notice):
-            print(f"daskrig: {event.text}", file=sys.stderr)
-
     def describe(self, dask_config: Mapping[str, Any], address: str) -> None:
-        pass
+        """Record Dask's configuration and the versions in use."""
+        self._dask.append((context.without_secrets(dask_config), address))
 
     def html(self) -> str:
-        return self._run.name
+        state = self._snapshot()
+        title = f"{state['backend']}, {'closed' if state['closed'] else 'open'}"
+        rows = wording.state_rows(state, alive=not state["closed"])
+        return notebook.table([("Cluster", title), *rows, ("Run", str(self._run.path))])
 
     def close(self) -> None:
+        if self._closed.is_set():
+            return
         self._bus.unsubscribe(self._hear)
+        self._closed.set()
+        if self._progress:
+            self._progress.close()
+        if threading.current_thread() is not self._writer:
+            self._writer.join(_PATIENCE_AT_CLOSE)
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Demand):
+            return
+        now = time.time()
+        if self._recording:
+            self._queue.append((event, now))
+        with self._lock:
+            self._live.apply(event, now)
+        if isinstance(event, Notice):
+            say(wording.plain(event.text))
+        elif self._progress:
+            self._progress.hear(event)
+
+    def _snapshot(self) -> Snapshot:
+        with self._lock:
+            return self._live.snapshot(time.time(), self._closed.is_set())
+
+    def _keep(self) -> None:
+        try:
+            self._record()
+        except Exception as error:
+            self._recording = False
+            self._queue.clear()
+            say(
+                wording.plain(f"Could not write the record in {self._run.path}: {error}. ")
+                + "The run goes on, but its report will be incomplete. Check `runs_dir`."
+            )
+            while not self._closed.wait(_HEARTBEAT_SECONDS):
+                self._run.beat()
+
+    def _record(self) -> None:
+        recorder = Recorder(self._started)
+        recorder.write("run", 0, context.run_line(self._spec, self._started))
+        with open(self._run.path / _runs.RECORD, "ab", opener=_private) as file:
+            began = time.monotonic()
+            snapshot_due = beat_due = 0.0
+            last = False
+            while True:
+                file.write(self._lines(recorder, last).encode())
+                file.flush()
+                age = time.monotonic() - began
+                if last or age >= snapshot_due:
+                    snapshot_due = age + min(age / 30, 5)
+                    self._write_snapshot()
+                if last:
+                    return
+                if not beat_due:
+                    threading.Thread(target=self._prune, name="daskrig-prune", daemon=True).start()
+                if age >= beat_due:
+                    beat_due = age + _HEARTBEAT_SECONDS
+                    self._run.beat()
+                last = self._closed.wait(_FLUSH_SECONDS)
+
+    def _lines(self, recorder: Recorder, last: bool) -> str:
+        if self._dask:
+            age = max(time.time() - self._started, 0)
+            recorder.write("dask", age, context.dask_line(*self._dask.popleft()))
+        for _ in range(len(self._queue)):
+            recorder.add(*self._queue.popleft())
+        return recorder.flush(time.time(), last)
+
+    def _write_snapshot(self) -> None:
+        new = self._run.path / f"{_runs.SNAPSHOT}.new"
+        with open(new, "w", opener=_private) as file:
+            file.write(json.dumps(self._snapshot(), default=int))
+        new.replace(self._run.path / _runs.SNAPSHOT)
+
+    def _prune(self) -> None:
+        with suppress(OSError):
+            _runs.prune(self._run.path.parent)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)

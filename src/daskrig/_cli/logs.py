@@ -1,0 +1,91 @@
+"""`daskrig logs`."""
+
+import json
+
+import click
+
+from daskrig._cli.target import set_option
+from daskrig._cli.which_run import find_run, run_argument
+from daskrig._errors import ConfigError
+from daskrig._observe.logs import Log, all_logs, matching, read_logs
+from daskrig._observe.wording import one_line, plain
+from daskrig._runs import Run
+from daskrig._units import size_text
+
+_LINES_OF_EACH = 20
+
+
+@click.command("logs")
+@run_argument
+@set_option
+@click.option("-w", "--worker", metavar="NAME", help="Show this worker's log.")
+@click.option("-j", "--job", metavar="NAME", help="Show this job's log, by name or scheduler's id.")
+@click.option("-f", "--follow", is_flag=True, help="Go on printing until the run ends.")
+@click.option("-n", "--lines", type=click.IntRange(0), help="Show only so many last lines of each.")
+@click.option("--list", "as_list", is_flag=True, help="List the logs.")
+@click.option("--json", "as_json", is_flag=True, help="List the logs as JSON.")
+def command(
+    wanted: str | None,
+    assignments: tuple[str, ...],
+    worker: str | None,
+    job: str | None,
+    follow: bool,
+    lines: int | None,
+    as_list: bool,
+    as_json: bool,
+) -> None:
+    """Show what a run's workers and jobs printed.
+
+    RUN is a run's folder, its name or the start of its name; by default, the latest run.
+    Without --worker or --job, the last 20 lines of every log are shown.
+    """
+    run = find_run(wanted, assignments)
+    asked = [(kind, name) for kind, name in (("worker", worker), ("job", job)) if name]
+    logs = all_logs(run, with_ids=bool(job) or as_list or as_json)
+    chosen = [log for kind, name in asked for log in _named(run, logs, kind, name)]
+    if as_list or as_json:
+        _list(chosen or logs, as_json)
+        return
+    shown, ended = None, True
+    try:
+        for log, text in read_logs(
+            lambda: chosen or all_logs(run),
+            _LINES_OF_EACH if lines is None and not asked else lines,
+            lambda: follow and run.is_alive(),
+        ):
+            if log != shown and len(chosen) != 1:
+                gap = "" if shown is None else "\n" if ended else "\n\n"
+                click.echo(f"{gap}==> {log.kind} {one_line(log.name)} <==")
+            # Progress bars redraw with a carriage return.
+            click.echo(plain(text.replace("\r\n", "\n").replace("\r", "\n")), nl=False)
+            shown, ended = log, text.endswith("\n")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise ConfigError(f"A log can't be read: {error}.") from None
+    except KeyboardInterrupt:
+        return
+    if shown is None and lines != 0:
+        click.echo(f"Nothing was printed there, in run {one_line(run.name)}.", err=True)
+
+
+def _named(run: Run, logs: list[Log], kind: str, name: str) -> list[Log]:
+    if found := matching(logs, kind, name):
+        return found
+    names = [log.name + (f" ({log.id})" if log.id else "") for log in logs if log.kind == kind]
+    there = f"There are {', '.join(names[:8])}" + " and more" * (len(names) > 8)
+    raise ConfigError(
+        plain(f"Run {run.name} has no log of a {kind} {name!r}. ")
+        + (plain(there) if names else f"No {kind} has written one; a queued job has none yet")
+        + ". `daskrig logs --list` shows them all."
+    )
+
+
+def _list(logs: list[Log], as_json: bool) -> None:
+    if as_json:
+        rows = [{**vars(log), "path": str(log.path), "bytes": log.size} for log in logs]
+        click.echo(json.dumps(rows, indent=2))
+        return
+    for log in logs:
+        name = log.name + (f" ({log.id})" if log.id else "")
+        click.echo(plain(f"{log.kind:7}{name:24} {size_text(log.size):>10}  {log.path}"))

@@ -1,0 +1,55 @@
+"""`daskrig report`."""
+
+import json
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from daskrig._cli.target import set_option
+from daskrig._cli.which_run import find_run, run_argument
+from daskrig._errors import ConfigError
+
+_SUFFIXES = (".html", ".htm", ".csv", ".json")
+
+
+@click.command("report")
+@run_argument
+@set_option
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="Write a page (.html), or the items (.csv or .json).",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+def command(
+    wanted: str | None, assignments: tuple[str, ...], output: str | None, as_json: bool
+) -> None:
+    """Say what happened in a run, and what to ask for next time.
+
+    RUN is a run's folder, its name or the start of its name; by default, the latest run.
+    It may be finished, killed or still going.
+    """
+    from daskrig._observe.report import Report
+    from daskrig._observe.wording import plain
+
+    path = None if output is None else Path(os.path.expanduser(output))
+    if path and path.suffix.lower() not in _SUFFIXES:
+        raise ConfigError(f"-o {output!r}: the suffix picks the format. Use .html, .csv or .json.")
+    report = Report(find_run(wanted, assignments))
+    note = report.write(path) if path else ""
+    if as_json:
+        parts = {
+            "run": report.history.name,
+            "state": report.history.state,
+            "verdict": asdict(report.verdict),
+            "usage": asdict(report.usage),
+            "advice": asdict(report.advice),
+        }
+        click.echo(json.dumps(parts, indent=2))
+    else:
+        click.echo(report.summary())
+    if note:
+        click.echo(plain(note), err=True)

@@ -1,0 +1,95 @@
+"""Finds and reads the logs of a run's workers and jobs."""
+
+import codecs
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from daskrig._runs import RECORD, Run
+
+_CHUNK = 2**16
+
+
+@dataclass(frozen=True)
+class Log:
+    kind: str  # "worker" or "job"
+    name: str
+    id: str  # the scheduler's, for a job
+    path: Path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size
+
+
+def all_logs(run: Run, with_ids: bool = False) -> list[Log]:
+    ids = _job_ids(run) if with_ids else {}
+    return [
+        Log(kind, path.stem, ids.get(path.stem, "") if kind == "job" else "", path)
+        for kind in ("job", "worker")
+        for path in sorted((run.path / f"{kind}s").glob("*.log"), key=lambda p: (len(p.name), p))
+        if path.is_file()
+    ]
+
+
+def _job_ids(run: Run) -> dict[str, str]:
+    ids = {}
+    with suppress(OSError), open(run.path / RECORD, "rb") as file:
+        for line in file:
+            if line.startswith(b'{"type":"job"'):
+                with suppress(ValueError, LookupError, RecursionError):
+                    job = json.loads(line)
+                    ids[str(job["job"])] = str(job["id"])
+    return ids
+
+
+def matching(logs: list[Log], kind: str, wanted: str) -> list[Log]:
+    """Pick by name or job id, or failing that by the start of a name."""
+    logs = [log for log in logs if log.kind == kind]
+    exact = [log for log in logs if wanted in (log.name, log.id)]
+    return exact or [log for log in logs if log.name.startswith(wanted)]
+
+
+def start_of_last(path: Path, lines: int) -> int:
+    """Find where a file's last lines begin, without reading the rest."""
+    with open(path, "rb") as file:
+        end = file.seek(0, 2)
+        position = end - 1  # a line end there closes the last line, and opens none
+        while lines and position > 0:
+            start = file.seek(max(position - _CHUNK, 0))
+            data = file.read(position - start)
+            at = len(data)
+            while (at := data.rfind(b"\n", 0, at)) >= 0:
+                lines -= 1
+                if not lines:
+                    return start + at + 1
+            position = start
+        return 0 if lines else end
+
+
+def read_logs(
+    find: Callable[[], list[Log]], last: int | None, go_on: Callable[[], bool]
+) -> Iterator[tuple[Log, str]]:
+    """Yield the logs' text, and then what is added to them for as long as `go_on()`."""
+    places: dict[Path, int] = {}
+    decoders: dict[Path, codecs.IncrementalDecoder] = {}
+    while True:
+        again = go_on()  # asked first, so that the last words are read
+        for log in find():
+            if log.path not in places:
+                places[log.path] = 0 if last is None else start_of_last(log.path, last)
+                decoders[log.path] = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+            if log.size <= places[log.path]:
+                continue
+            with open(log.path, "rb") as file:
+                file.seek(places[log.path])
+                while data := file.read(_CHUNK):
+                    places[log.path] += len(data)
+                    yield log, decoders[log.path].decode(data)
+        if not again:
+            return
+        last = None
+        time.sleep(0.5)

@@ -1,0 +1,60 @@
+"""What one piece of progress looks like, and its plainest form: lines in a log."""
+
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+_LONGEST_SILENCE = 300
+
+
+@dataclass(frozen=True)
+class Panel:
+    """The progress of one call or wait. All text is safe to print."""
+
+    title: str
+    fraction: float | None  # None: no bar
+    figures: str
+    notes: tuple[str, ...] = ()
+    news: frozenset[str] = frozenset()  # a log speaks early when one of these is new to it
+
+    def __str__(self) -> str:
+        return "; ".join([f"{self.title}: {self.figures}", *self.notes])
+
+
+class View(Protocol):
+    """Shows one panel. It is made on the thread of the call, and updated from another."""
+
+    def update(self, panel: Panel, age: float) -> None: ...
+
+    def close(self, last: Panel | None) -> None:
+        """Leave `last` behind, or nothing."""
+
+
+def say(text: str) -> None:
+    # Standard error may be closed, missing, or a pipe that nobody reads any more.
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"daskrig: {text}\n")
+        sys.stderr.flush()
+
+
+class LogView:
+    """Prints a line when there is news, and otherwise less and less often."""
+
+    def __init__(self, insist: bool) -> None:
+        self._due = 2.0 if insist else 10.0
+        self._spoke = insist
+        self._quiet_until = 2.0
+        self._told: set[str] = set()
+
+    def update(self, panel: Panel, age: float) -> None:
+        if age >= self._due or (age >= self._quiet_until and panel.news - self._told):
+            say(str(panel))
+            self._spoke = True
+            self._told |= panel.news
+            self._due = age + min(max(age, 10), _LONGEST_SILENCE)
+            self._quiet_until = age + min(max(age / 4, 3), 60)
+
+    def close(self, last: Panel | None) -> None:
+        if last and self._spoke:
+            say(str(last))
