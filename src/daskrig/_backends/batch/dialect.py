@@ -1,0 +1,158 @@
+"""What daskrig needs to know about a scheduler. docs/dialects.md is the public side of this.
+
+A dialect only builds text and reads text. Dialects from other packages can't import this file,
+so they are given plain objects, return plain ones, and get these defaults mixed in.
+"""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+# One job as a scheduler lists it: `id`, `name`, and any fields of `JobStatus`.
+Row = Mapping[str, Any]
+
+ENDING = "ending"  # the reason of a running job that the scheduler is taking down
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings that are the same for all jobs of a run. None has a line break."""
+
+    backend: str
+    queue: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    memory_request: str = "job"
+    directives: Sequence[str] = ()
+    submit_args: Sequence[str] = ()
+    cancel_args: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one submit command asks for. The command runs in `folder`."""
+
+    name: str  # for the scheduler; no other command ever uses it
+    script: str
+    cores: int
+    gpus: int
+    memory: int
+    seconds: int
+    folder: str = ""  # which holds the script, and the logs
+    count: int = 1  # more than 1: an array, numbered from 1
+    submission: str = "job"
+    number: int = 1  # within the submission, unless it is an array
+
+    @property
+    def mebibytes(self) -> int:
+        return math.ceil(self.memory / 2**20)
+
+    @property
+    def mebibytes_per_core(self) -> int:
+        return math.ceil(self.mebibytes / self.cores)
+
+    def stem(self, index: str) -> str:
+        """Return our name for the job, given the scheduler's way to write an array index."""
+        return f"{self.submission}-{index if self.count > 1 else self.number}"
+
+
+class Dialect:
+    label = "the scheduler"
+    prefix = "#"  # of a directive
+    array_index = ""  # the shell variable that numbers an array's jobs; empty: no arrays
+    limit_words = r"(?!)"  # in a refusal: the queue is full for now
+    outage_words = r"timed? ?out|connection refused|try again"  # it may have been taken
+    version_command: Sequence[str] = ()
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    def for_version(self, text: str) -> "Dialect":
+        """Return the dialect that suits what `version_command` printed."""
+        return self
+
+    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Return the environment for the scheduler's commands, given the driver's."""
+        return dict(variables)
+
+    def directives(self, job: Job) -> list[str]:
+        """Return the job's requests, without `prefix`. The user's own are put after them."""
+        raise NotImplementedError
+
+    def check_command(self, job: Job) -> list[str]:
+        """Ask, once for a run, whether the job could ever start. It may fail."""
+        return []
+
+    def parse_check(self, text: str) -> str:
+        """Return why it could not, if that is certain."""
+        return ""
+
+    def submit_command(self, job: Job) -> list[str]:
+        raise NotImplementedError
+
+    def submit_input(self, job: Job, script: str) -> str:
+        return ""
+
+    def parse_submitted(self, job: Job, text: str) -> list[str]:
+        """Return the id of each of the `job.count` jobs in order, or none if it doesn't say."""
+        raise NotImplementedError
+
+    def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        """List at least the jobs with these names. `ids` are all of theirs, or else empty."""
+        raise NotImplementedError
+
+    def answered(self, exit_code: int, errors: str) -> bool:
+        """Tell whether `queue_command` listed all that there is."""
+        return exit_code == 0
+
+    def parse_queue(self, text: str) -> list[Row]:
+        raise NotImplementedError
+
+    def history_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        """Ask how jobs ended that the queue no longer lists. It may fail."""
+        return []
+
+    def parse_history(self, text: str) -> list[Row]:
+        return self.parse_queue(text)
+
+    def reason_command(self, id: str) -> list[str]:
+        """Ask why a job waits, where the queue doesn't say. It may fail."""
+        return []
+
+    def parse_reason(self, text: str) -> str:
+        return ""
+
+    def cancel_command(self, ids: Sequence[str]) -> list[str]:
+        raise NotImplementedError
+
+
+def user_gave(settings: Settings, pattern: str) -> bool:
+    """Tell whether the user's own directives or arguments have a word that starts like this."""
+    words = " ".join([*settings.directives, *settings.submit_args])
+    return re.search(rf"(?<![^\s,\"']){pattern}", words) is not None
+
+
+def name_pattern(names: Sequence[str]) -> str:
+    """Return a wildcard for these names, which within a run differ only in their number."""
+    return names[0].rstrip("0123456789") + "*"
+
+
+def is_plain(text: str) -> bool:
+    """Tell whether every scheduler reads this as one word, as it stands."""
+    return re.fullmatch(r"\w[\w@.,:/+=-]*", text, re.ASCII) is not None
+
+
+def clock_text(seconds: int) -> str:
+    """Write `HH:MM:SS`, with as many hours as it takes."""
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
+def clock_seconds(text: str) -> int | None:
+    """Read `[[D-]HH:]MM:SS`. Anything else, such as `UNLIMITED`, is None."""
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text.strip())
+    if not match:
+        return None
+    days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds

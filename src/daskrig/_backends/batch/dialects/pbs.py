@@ -1,0 +1,175 @@
+"""PBS Professional and OpenPBS, and Torque, which share the names of their commands."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+from daskrig._backends.batch.dialect import (
+    ENDING,
+    Dialect,
+    Job,
+    Row,
+    clock_seconds,
+    clock_text,
+    user_gave,
+)
+from daskrig._backends.batch.dialects.slurm import Slurm, output
+from daskrig._errors import StartupError
+
+STATES = {"Q": "pending", "W": "pending", "T": "pending", "M": "pending", "H": "held"}
+FINISHED = ("F", "X", "C")
+NOT_AN_ERROR = re.compile(r"Unknown Job Id|Job has finished", re.IGNORECASE)
+
+
+class PbsPro(Dialect):
+    label = "PBS"
+    prefix = "#PBS"
+    array_index = "PBS_ARRAY_INDEX"
+    limit_words = r"would exceed .*limit(?! on resource)|maximum number of jobs"
+    outage_words = r"cannot connect|connection refused|timed out|end of (file|message)|protocol"
+    version_command = ("qstat", "--version")
+    endings: Mapping[int, str] = {
+        -29: "expired",
+        -27: "out_of_memory",
+        -26: "out_of_memory",
+        -20: "node_failed",
+        -14: "node_failed",
+    }
+
+    def for_version(self, text: str) -> Dialect:
+        if re.search(r"\b(SGE|UGE|OGS|AGE|GE|OCS|GCS) \d|SGE_ROOT|invalid option argument", text):
+            raise StartupError(
+                "The `qsub` on your PATH belongs to Grid Engine, not to PBS.\n"
+                'Use the "sge" back end, or load the module that has PBS\'s commands.'
+            )
+        if re.search(r"^\s*version: \d", text, re.IGNORECASE | re.MULTILINE):
+            return Torque(self.settings)
+        if "Unknown option: version" in text:
+            return SlurmAsTorque(self.settings)
+        return self
+
+    def directives(self, job: Job) -> list[str]:
+        named = {"-q": self.settings.queue, "-A": self.settings.account}
+        lines = [f"{option} {shlex.quote(value)}" for option, value in named.items() if value]
+        lines.append(f"-l walltime={clock_text(job.seconds)}")
+        if self.settings.qos:  # one of Torque's resources, which some PBS Pro sites define too
+            lines.append(f"-l {shlex.quote(f'qos={_value(self.settings.qos)}')}")
+        # PBS refuses a job that describes its nodes in two ways.
+        if not user_gave(self.settings, r"(-l)?(select|nodes|ncpus)="):
+            lines += self._node(job)
+        return [*lines, "-j oe", *self._array(job)]
+
+    def _node(self, job: Job) -> list[str]:
+        chunk = f"-l select=1:ncpus={job.cores}"
+        if self.settings.memory_request != "none":
+            chunk += f":mem={job.mebibytes}mb"
+        return [chunk + (f":ngpus={job.gpus}" if job.gpus else "")]
+
+    def _array(self, job: Job) -> list[str]:
+        output = f"-o {job.stem('^array_index^')}.out"
+        # PBS refuses an array that may not be run again.
+        return [output, f"-J 1-{job.count}", "-r y"] if job.count > 1 else [output, "-r n"]
+
+    def submit_command(self, job: Job) -> list[str]:
+        return ["qsub", *self.settings.submit_args, "-N", job.name, job.script]
+
+    def parse_submitted(self, job: Job, text: str) -> list[str]:
+        found = re.findall(r"^(\d+)(\[\])?(?:\.\S+)?\s*$", text, re.MULTILINE)
+        if not found:
+            return []
+        # The server's name is left out, as `qstat` and `qsub` may spell it differently.
+        number, is_array = found[-1]
+        return [f"{number}[{index + 1}]" for index in range(job.count)] if is_array else [number]
+
+    def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        return ["qstat", "-f", *(["-t"] if self.array_index else []), *ids]
+
+    def answered(self, exit_code: int, errors: str) -> bool:
+        unknown_jobs_only = all(map(NOT_AN_ERROR.search, errors.strip().splitlines()))
+        return exit_code == 0 or (exit_code in (35, 153) and unknown_jobs_only)
+
+    def parse_queue(self, text: str) -> list[Row]:
+        rows = []
+        for block in re.split(r"^Job Id:\s*", text, flags=re.MULTILINE)[1:]:
+            id = re.split(r"[.\s]", block, maxsplit=1)[0]
+            # A long value goes on after a tab. Slurm's imitation starts every line with one.
+            unfolded = re.sub(r"\n\t(?![\w.]+ = )", "", block)
+            fields = dict(re.findall(r"^\s+([\w.]+) = (.*)$", unfolded, re.MULTILINE))
+            if not id.endswith("[]"):
+                rows.append(self._row(id, fields))
+        return rows
+
+    def _row(self, id: str, fields: Mapping[str, str]) -> Row:
+        letter, comment = fields.get("job_state", ""), fields.get("comment", "")
+        name = fields.get("Job_Name", "")
+        row = {"id": id, "name": name, "node": fields.get("exec_host", "").partition("/")[0]}
+        if letter in STATES:
+            return {**row, "state": STATES[letter], "reason": comment.removeprefix("Not Running: ")}
+        if letter not in FINISHED:
+            limit = clock_seconds(fields.get("Resource_List.walltime", ""))
+            used = clock_seconds(fields.get("resources_used.walltime", ""))
+            left = None if limit is None or used is None else limit - used
+            reason = {"E": ENDING, "S": "suspended", "U": "suspended"}.get(letter, "")
+            return {**row, "state": "running", "reason": reason, "seconds_left": left}
+        status = fields.get("Exit_status") or fields.get("exit_status")
+        code = int(status) if status else None
+        if code and code in self.endings:
+            return {**row, "state": self.endings[code]}
+        if "terminated" in comment or code == 271:  # 256 + SIGTERM
+            return {**row, "state": "cancelled"}
+        state = "gone" if code is None else "failed" if code else "completed"
+        return {**row, "state": state, "exit_code": code}
+
+    def history_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        return ["qstat", "-x", "-f", "-t", *ids]
+
+    def cancel_command(self, ids: Sequence[str]) -> list[str]:
+        return ["qdel", *self.settings.cancel_args, *ids]
+
+
+def _value(text: str) -> str:
+    """Keep a comma from starting another resource."""
+    quote = "'" if '"' in text else '"'
+    return f"{quote}{text}{quote}" if re.search(r"[,\s\"']", text) else text
+
+
+class Torque(PbsPro):
+    label = "Torque"
+    array_index = "PBS_ARRAYID"
+    endings: Mapping[int, str] = {-11: "expired", -10: "out_of_memory"}
+
+    def _node(self, job: Job) -> list[str]:
+        memory = {
+            "job": [f"-l mem={job.mebibytes}mb"],
+            "cpu": [f"-l pmem={job.mebibytes_per_core}mb"],
+        }
+        gpus = f":gpus={job.gpus}" if job.gpus else ""
+        return [f"-l nodes=1:ppn={job.cores}{gpus}", *memory.get(self.settings.memory_request, [])]
+
+    def _array(self, job: Job) -> list[str]:
+        if job.count > 1:  # Torque adds "-INDEX" to the file's name, and to the job's.
+            return [f"-o {job.submission}.out", f"-t 1-{job.count}", "-r n"]
+        return [f"-o {job.stem('')}.out", "-r n"]
+
+    def _row(self, id: str, fields: Mapping[str, str]) -> Row:
+        row = super()._row(id, fields)
+        return {**row, "name": row["name"].rpartition("-")[0]} if "[" in id else row
+
+    def history_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        return []  # Here -x means XML.
+
+
+class SlurmAsTorque(Torque):
+    """Slurm's own `qsub`, `qstat` and `qdel`, which can't list the jobs of an array."""
+
+    array_index = ""
+    limit_words = Slurm.limit_words
+    outage_words = Slurm.outage_words
+
+    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        return Slurm(self.settings).environment(variables)
+
+    def submit_command(self, job: Job) -> list[str]:
+        # It ignores the script's -o.
+        *start, script = super().submit_command(job)
+        return [*start, "-j", "oe", "-o", output(job, ".out"), script]

@@ -1,0 +1,156 @@
+"""Grid Engine and its descendants."""
+
+import os
+import pwd
+import re
+from collections.abc import Sequence
+from xml.etree import ElementTree
+
+from daskrig._backends.batch.dialect import (
+    ENDING,
+    Dialect,
+    Job,
+    Row,
+    clock_text,
+    is_plain,
+    name_pattern,
+    user_gave,
+)
+
+
+class GridEngine(Dialect):
+    label = "Grid Engine"
+    prefix = "#$"
+    array_index = "SGE_TASK_ID"
+    limit_words = r"jobs are allowed per|jobs are allowed .*cluster"
+    outage_words = r"unable to (contact|send message)|commlib error|failed receiving gdi|timeout"
+
+    def directives(self, job: Job) -> list[str]:
+        lines = [f"{option} {value}" for option, value in self._named() if is_plain(value)]
+        lines.append(f"-l h_rt={clock_text(job.seconds)}")
+        if job.cores > 1 and not user_gave(self.settings, r"-pe\b"):
+            lines.append(f"-pe smp {job.cores}")
+        # Requests are per slot. h_vmem would cap address space, which threads and maps eat up.
+        if self.settings.memory_request != "none":
+            lines.append(f"-l mem_free={job.mebibytes_per_core}M")
+        if job.gpus and not user_gave(self.settings, r"\w*gpu\w*="):
+            lines.append(f"-l gpu={job.gpus}")
+        if job.count > 1:
+            lines.append(f"-t 1-{job.count}")
+        # It would read a variable into the folder's name.
+        output = (
+            ["-o /dev/null"] if "$" in job.folder else ["-cwd", f"-o {job.stem('$TASK_ID')}.log"]
+        )
+        return [*lines, "-S /bin/bash", *output, "-j y", "-r n"]
+
+    def check_command(self, job: Job) -> list[str]:
+        # A job that no queue can run waits for ever. The check knows nothing of measured values,
+        # and would refuse any job that asks for one: mem_free, or perhaps the user's.
+        if user_gave(self.settings, r"-(l|pe|q|P|ar|@)\s"):
+            return []
+        named = [word for pair in self._named() for word in pair]
+        slots = ["-pe", "smp", str(job.cores)] if job.cores > 1 else []
+        time = ["-l", f"h_rt={clock_text(job.seconds)}"]
+        return ["qsub", "-w", "v", *named, *slots, *time, "-b", "y", "true"]
+
+    def parse_check(self, text: str) -> str:
+        lines = [line for line in text.splitlines() if "hard queue list" not in line]
+        return "\n".join(lines) if "no suitable queues" in text else ""
+
+    def _named(self) -> list[tuple[str, str]]:
+        named = {"-q": self.settings.queue, "-P": self.settings.account}
+        return [(option, value) for option, value in named.items() if value]
+
+    def submit_command(self, job: Job) -> list[str]:
+        # Directives have no way to quote every character, but an argument is always text.
+        odd = [word for pair in self._named() if not is_plain(pair[1]) for word in pair]
+        return ["qsub", *odd, *self.settings.submit_args, "-terse", "-N", job.name, job.script]
+
+    def parse_submitted(self, job: Job, text: str) -> list[str]:
+        found = re.findall(r"^(\d+)(?:\.\d+-\d+:\d+)?\s*$", text, re.MULTILINE)
+        if not found or job.count == 1:
+            return found[-1:]
+        return [f"{found[-1]}.{index}" for index in range(1, job.count + 1)]
+
+    def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        # A site's defaults may list everybody's jobs, or only the running ones.
+        user = pwd.getpwuid(os.getuid()).pw_name
+        return ["qstat", "-xml", "-g", "d", "-s", "prs", "-u", user]
+
+    def parse_queue(self, text: str) -> list[Row]:
+        jobs = ElementTree.fromstring(text[text.index("<") :]).iter("job_list")
+        return [_row({child.tag: child.text or "" for child in job}) for job in jobs]
+
+    def history_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        return ["qacct", "-j", names[0] if len(names) == 1 else name_pattern(names)]
+
+    def parse_history(self, text: str) -> list[Row]:
+        blocks = re.split(r"^=+$", text, flags=re.MULTILINE)[1:]
+        return [_ended(dict(re.findall(r"^(\w+) +(.*?) *$", b, re.MULTILINE))) for b in blocks]
+
+    def reason_command(self, id: str) -> list[str]:
+        return ["qstat", "-j", id.partition(".")[0]]
+
+    def parse_reason(self, text: str) -> str:
+        if error := re.search(r"^error reason[\s\d]*:\s*(?:.*?\]: )?(.*)", text, re.MULTILINE):
+            return error[1]
+        lines = [line.strip() for line in text.partition("scheduling info:")[2].splitlines()]
+        # It also says why the job can't use queues that it didn't ask for.
+        others = re.findall(r'queue "([^"]+)" because it is not contained in its hard queue', text)
+        useful = [
+            line
+            for line in lines
+            if line and "turned off" not in line and not any(f'"{q}' in line for q in others)
+        ]
+        return useful[-1] if useful else ""
+
+    def cancel_command(self, ids: Sequence[str]) -> list[str]:
+        return ["qdel", *self.settings.cancel_args, *ids]
+
+
+def _id(number: str, task: str) -> str:
+    return f"{number}.{task}" if task.isdigit() else number
+
+
+def _row(fields: dict[str, str]) -> Row:
+    letters = set(fields["state"])
+    state, reason = "running", ""
+    if "d" in letters:
+        reason = ENDING
+    elif "E" in letters or {"h", "q"} <= letters:
+        state = "held"
+    elif "q" in letters:
+        state = "pending"
+    elif letters & set("sST"):
+        reason = "suspended"
+    return {
+        "id": _id(fields["JB_job_number"], fields.get("tasks", "")),
+        "name": fields["JB_name"],
+        "state": state,
+        "reason": reason,
+        "node": fields.get("queue_name", "").partition("@")[2],
+    }
+
+
+def _ended(fields: dict[str, str]) -> Row:
+    failed, _, reason = (part.strip() for part in fields["failed"].partition(":"))
+    code = int(fields["exit_status"].split()[0])
+    state = "failed" if code or failed != "0" else "completed"
+    limit = re.search(r"h_rt=(\d+)", fields.get("category", ""))
+    used = re.match(r"\d+", fields.get("ru_wallclock", ""))
+    if failed in ("37", "44") or (code == 137 and limit and used and int(used[0]) >= int(limit[1])):
+        # 37 stands for every limit that it enforces.
+        early = limit and used and int(used[0]) < int(limit[1]) - 1
+        state = "out_of_memory" if early else "expired"
+    elif failed == "46":
+        state = "out_of_memory"
+    elif failed == "100" and code == 137:
+        state = "cancelled"
+    return {
+        "id": _id(fields["jobnumber"], fields["taskid"]),
+        "name": fields["jobname"],
+        "state": state,
+        "reason": reason if state == "failed" else "",
+        "exit_code": code if code or state == "completed" else None,
+        "node": fields["hostname"],
+    }

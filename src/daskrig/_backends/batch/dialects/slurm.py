@@ -1,0 +1,160 @@
+"""Slurm. Everything comes from `squeue`, since many sites have no `sacct`."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from daskrig._backends.batch.dialect import (
+    ENDING,
+    Dialect,
+    Job,
+    Row,
+    clock_seconds,
+    clock_text,
+    is_plain,
+    user_gave,
+)
+
+STATES = {
+    "PENDING": "pending",
+    "CONFIGURING": "pending",  # its node may take many minutes to boot
+    "REQUEUED": "pending",
+    "REQUEUE_FED": "pending",
+    "REQUEUE_HOLD": "held",
+    "RESV_DEL_HOLD": "held",
+    "SPECIAL_EXIT": "held",
+    "COMPLETED": "completed",
+    "FAILED": "failed",
+    "CANCELLED": "cancelled",
+    "DEADLINE": "cancelled",
+    "TIMEOUT": "expired",
+    "PREEMPTED": "preempted",
+    "NODE_FAIL": "node_failed",
+    "BOOT_FAIL": "node_failed",
+    "OUT_OF_MEMORY": "out_of_memory",
+}
+FIELDS = ("JobArrayID", "Name", "State", "exit_code", "TimeLeft", "NodeList", "Reason")
+HELD = re.compile(r"held|BadConstraints|DependencyNeverSatisfied", re.IGNORECASE)
+
+# These describe the driver's own job, or would filter the queue, or make a command wait.
+NOT_PASSED_ON = re.compile(
+    r"SLURM_(?!(CONF|CONF_SERVER|JWT|CLUSTERS)$)|SLURMD_|SRUN_|SQUEUE_|SCANCEL_"
+    r"|SBATCH_(ARRAY_INX|WAIT|OUTPUT|ERROR|REQUEUE|TIMELIMIT)$"
+)
+SET_FOR_A_JOB = ("TMPDIR", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
+
+class Slurm(Dialect):
+    label = "Slurm"
+    prefix = "#SBATCH"
+    array_index = "SLURM_ARRAY_TASK_ID"
+    limit_words = r"(Max|Grp)Submit|temporarily (unavailable|unable)"
+    outage_words = (
+        r"timed out|unable to contact|connection refused|zero bytes were transmitted"
+        r"|in standby mode|communication connection failure|unexpected message received"
+    )
+
+    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        # Slurm lets these variables overrule directives.
+        overruled = {
+            "SBATCH_PARTITION": self.settings.queue,
+            "SBATCH_ACCOUNT": self.settings.account,
+            "SBATCH_QOS": self.settings.qos,
+            "SBATCH_MEM_PER_NODE": self.settings.memory_request != "none",
+            "SBATCH_MEM_PER_CPU": self.settings.memory_request != "none",
+            **dict.fromkeys(SET_FOR_A_JOB, "SLURM_JOB_ID" in variables),
+        }
+        return {
+            name: value
+            for name, value in variables.items()
+            if not (NOT_PASSED_ON.match(name) or overruled.get(name))
+        }
+
+    def directives(self, job: Job) -> list[str]:
+        settings = self.settings
+        named = {"partition": settings.queue, "account": settings.account, "qos": settings.qos}
+        lines = [f"--{option}={_word(value)}" for option, value in named.items() if value]
+        lines += [f"--time={clock_text(job.seconds)}", "--nodes=1", "--ntasks=1"]
+        lines.append(f"--cpus-per-task={job.cores}")
+        if not user_gave(settings, r"--mem(-per-[cg]pu)?[= ]"):
+            if settings.memory_request == "job":
+                lines.append(f"--mem={job.mebibytes}M")
+            elif settings.memory_request == "cpu":
+                lines.append(f"--mem-per-cpu={job.mebibytes_per_core}M")
+        if job.gpus and not user_gave(settings, r"(--gpus|-G|(--gres=)?gpu:)"):
+            lines.append(f"--gres=gpu:{job.gpus}")
+        if job.count > 1:
+            lines.append(f"--array=1-{job.count}")
+        return [*lines, f"--output={output(job, '.log')}", "--open-mode=append", "--no-requeue"]
+
+    def submit_command(self, job: Job) -> list[str]:
+        own = ["--parsable", f"--job-name={job.name}", job.script]
+        return ["sbatch", *self.settings.submit_args, *own]
+
+    def parse_submitted(self, job: Job, text: str) -> list[str]:
+        found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", text, re.MULTILINE)
+        if not found or job.count == 1:
+            return found[-1:]
+        return [f"{found[-1]}_{index}" for index in range(1, job.count + 1)]
+
+    def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
+        return [
+            "squeue",
+            *self._cluster(),
+            *("--noheader", "--all", "--array", "--states=all"),
+            f"--user={os.getuid()}",
+            f"--name={','.join(names)}",
+            f"--Format={','.join(f'{field}:|' for field in FIELDS)}",
+        ]
+
+    def parse_queue(self, text: str) -> list[Row]:
+        lines = (line.strip().removesuffix("|") for line in text.splitlines())
+        rows = (line.split("|", len(FIELDS) - 1) for line in lines)
+        return [_row(*map(str.strip, fields)) for fields in rows if len(fields) == len(FIELDS)]
+
+    def cancel_command(self, ids: Sequence[str]) -> list[str]:
+        return ["scancel", *self._cluster(), *self.settings.cancel_args, *ids]
+
+    def _cluster(self) -> list[str]:
+        """Follow the jobs to another cluster, if they were sent to one."""
+        words = " ".join([*self.settings.directives, *self.settings.submit_args])
+        found = re.findall(r"(?<!\S)(?:-M\s*|--clusters?[= ]\s*)[\"']?([\w.,-]+)", words)
+        return [f"--clusters={name}" for name in found[-1:]]
+
+
+def output(job: Job, suffix: str) -> str:
+    """Name the file for Slurm's own messages. It reads patterns in the folder's name, too."""
+    return "/dev/null" if {"%", "\\"} & set(job.folder) else job.stem("%a") + suffix
+
+
+def _word(text: str) -> str:
+    return text if is_plain(text) else '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
+
+
+def _row(id: str, name: str, word: str, code: str, left: str, node: str, reason: str) -> Row:
+    state = STATES.get(word, "running")
+    reason = "" if reason == "None" else reason
+    if state == "pending" and HELD.search(reason):
+        state = "held"
+    if word in ("COMPLETING", "STAGE_OUT"):
+        reason = ENDING
+    elif word in ("SUSPENDED", "STOPPED"):
+        reason = "suspended"
+    return {
+        "id": id,
+        "name": name,
+        "state": state,
+        "reason": reason,
+        "node": node,
+        "exit_code": _exit_code(code) if state in ("completed", "failed") else None,
+        "seconds_left": clock_seconds(left) if word == "RUNNING" else None,
+    }
+
+
+def _exit_code(text: str) -> int | None:
+    """Read a wait status, or `code:signal`. A signal counts as in the shell."""
+    match = re.fullmatch(r"(\d+)(?::(\d+))?", text)
+    if not match:
+        return None
+    code, signal = map(int, match.groups()) if match[2] else divmod(int(match[1]), 256)
+    return 128 + signal % 128 if signal else code

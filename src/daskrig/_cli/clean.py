@@ -1,0 +1,55 @@
+"""`daskrig clean`."""
+
+import json
+
+import click
+
+from daskrig import _runs
+from daskrig._backends.batch.ledger import Ledger
+from daskrig._backends.batch.sweep import sweep
+from daskrig._backends.jobs import TryLater
+from daskrig._cli.target import with_spec
+from daskrig._errors import DaskrigError
+from daskrig._spec import Spec
+from daskrig._units import count_text
+
+
+@click.command("clean")
+@with_spec
+@click.option("--json", "as_json", is_flag=True, help="Print what was done as JSON.")
+def command(spec: Spec, as_json: bool) -> None:
+    """Cancel jobs left by dead drivers, and prune old runs.
+
+    The jobs of a run that is still going are never touched. TARGET matters only for its
+    `runs_dir`. The exit status is 1 if a scheduler could not be asked.
+    """
+    cancelled, problems, live = {}, {}, []
+    for run in _runs.all_runs(spec.runs_dir):
+        if run.is_alive():
+            live.append(run.name)
+        elif Ledger(run.path).path.exists():
+            try:
+                if ids := sweep(run.path):
+                    cancelled[run.name] = ids
+            except (TryLater, DaskrigError, OSError) as error:
+                problems[run.name] = str(error)
+    pruned = [run.name for run in _runs.prune(spec.runs_dir)]
+
+    if as_json:
+        done = {"cancelled": cancelled, "pruned": pruned, "live": live, "problems": problems}
+        click.echo(json.dumps(done, indent=2))
+    else:
+        for name, ids in cancelled.items():
+            listed = ", ".join(ids[:8]) + (", …" if ids[8:] else "")
+            click.echo(f"Cancelled {count_text(len(ids), 'job')} of run {name}: {listed}")
+        if not cancelled and not problems:
+            click.echo("No jobs were left behind.")
+        if live:
+            click.echo(f"Left {count_text(len(live), 'live run')} alone.")
+        if pruned:
+            click.echo(f"Removed {count_text(len(pruned), 'old run')} from {spec.runs_dir}.")
+    for name, problem in problems.items():
+        click.echo(f"Run {name} may have left jobs: {problem}", err=True)
+    if problems:
+        click.echo("Run `daskrig clean` again where its scheduler answers.", err=True)
+        raise SystemExit(1)
