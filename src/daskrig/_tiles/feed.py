@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
+import secrets
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
-import numpy as np
 
 from daskrig._dispatch.dispatcher import Dispatcher
 from daskrig._dispatch.options import Options
@@ -15,9 +16,10 @@ from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError
 from daskrig._tiles.cache import ChunkCache, cache_capacity
 from daskrig._tiles.grid import Grid, Shape, Tile, widen
+from daskrig._tiles.lanes import Lanes, walk
 from daskrig._tiles.locations import public
 from daskrig._tiles.parcels import discard, pack
-from daskrig._tiles.sizing import MIB, Load, Room, neighbour_order
+from daskrig._tiles.sizing import MIB, Load, Room
 from daskrig._tiles.source import Reader, Source, appearance
 from daskrig._tiles.work import Input, Sent, Unseen, Work
 
@@ -61,8 +63,10 @@ class Feed:
         """Yield an outcome for each tile, never an `Unseen`. `display` is for the dispatcher."""
         while len(indices):
             returned = []
-            with self._stream(work, indices, display) as outcomes:
+            lanes, apart = self._lanes(indices)
+            with self._stream(work, lanes, len(indices), apart, display) as outcomes:
                 for outcome in outcomes:
+                    lanes.finished(outcome.index)
                     for block in outcome.args[1]:
                         discard(block)
                     if not isinstance(outcome.value, Unseen):
@@ -77,36 +81,42 @@ class Feed:
                 display["restored"] += len(indices) - len(returned)
             indices = sorted(returned)
 
-    def _stream(self, work: Work, indices: Sequence[int], display: dict[str, Any]) -> Any:
-        ordered, affinity = self._order(indices)
-        block_bytes = max(1, math.prod(self._grid.block) * max(self._load.bytes, 8))
+    def _stream(
+        self, work: Work, lanes: Lanes, total: int, apart: bool, display: dict[str, Any]
+    ) -> Any:
+        chosen, call = self._options.affinity, secrets.token_hex(4)
+
+        def affinity(index: int, _: object) -> Any:
+            return (call, lanes.lane_of(index)) if chosen is None else chosen(work.tile(index))
+
+        options = dataclasses.replace(
+            self._options, checkpoint=None, key=None, affinity=affinity if apart or chosen else None
+        )
+        names, arguments, wanted = itertools.tee(lanes, 3)
+        block_bytes = max(1, math.prod(self._grid.block) * max(self._load.bytes, 4))
         return self._dispatcher.stream(
             work,
-            (ordered, self._blocks(work, ordered)),
-            dataclasses.replace(self._options, checkpoint=None, key=None, affinity=affinity),
+            (arguments, self._blocks(work, wanted)),
+            options,
             kind="tiles",
-            total=len(ordered),
-            indices=ordered,
+            total=total,
+            indices=names,
             label=self._grid.label,
-            ahead=max(2 * self._room.slots + 2, min(MOST_AHEAD, AHEAD_BYTES // block_bytes)),
+            ahead=max(3 * self._room.slots, min(MOST_AHEAD, AHEAD_BYTES // block_bytes)),
             **display,
         )
 
-    def _order(self, indices: Sequence[int]) -> tuple[Sequence[int], Callable[..., Any] | None]:
-        chosen, grid = self._options.affinity, self._grid
-        affinity = None if chosen is None else lambda index, _: chosen(grid.tile(index))
+    def _lanes(self, indices: Sequence[int]) -> tuple[Lanes, bool]:
+        """The order of the tiles, and whether each lane should keep to one worker."""
         cached = {number for number, each in enumerate(self.inputs) if each.cache_capacity}
         if not cached:
-            return indices, affinity
-        if affinity is not None or cached & set(self._readers):
-            one_lane = Room(8 * DRIVER_CACHE_BYTES, 1, 1)
-            return neighbour_order(grid, indices, self._load, one_lane)[0].tolist(), affinity
-        ordered, lanes = neighbour_order(grid, indices, self._load, self._room)
-        lane_of = np.zeros(len(grid), np.int32)
-        lane_of[ordered] = lanes
-        return ordered.tolist(), lambda index, _: int(lane_of[index])
+            return Lanes(indices, 1), False
+        if cached & set(self._readers):
+            return Lanes(walk(self._grid, indices, self._load, DRIVER_CACHE_BYTES), 1), False
+        order = walk(self._grid, indices, self._load, self._room.cache_bytes)
+        return Lanes(order, self._room.slots), True
 
-    def _blocks(self, work: Work, indices: Sequence[int]) -> Iterator[tuple[Sent, ...]]:
+    def _blocks(self, work: Work, indices: Iterator[int]) -> Iterator[tuple[Sent, ...]]:
         nothing = (None,) * len(self.inputs)
         for index in indices:
             if self._readers:

@@ -1,11 +1,7 @@
-"""How large tiles should be, and in which order they should run."""
+"""How large tiles should be."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
 
 from daskrig._tiles.grid import Grid, Shape
 
@@ -93,28 +89,3 @@ def smaller_size(grid: Grid) -> Shape:
         if 4 * math.prod(Grid(grid.extent, tuple(size), grid.halo).block) <= math.prod(grid.block):
             break
     return tuple(size)
-
-
-def neighbour_order(
-    grid: Grid, indices: Sequence[int], load: Load, room: Room
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Order tiles so that each worker can walk through neighbours, and name each one's lane.
-
-    The grid is cut into bands, narrow enough that the chunks around one row of tiles are still
-    cached when the next row needs them. That walk is cut into a lane for each thread, and the
-    lanes take turns.
-    """
-    chosen = np.asarray(indices, dtype=np.int64)
-    if len(grid.extent) > 1:
-        around = math.prod(
-            min(n, step + 2 * chunk * -(-width // chunk))
-            for n, step, width, chunk in zip(
-                grid.extent[:-1], grid.size, grid.halo, load.unit, strict=False
-            )
-        )
-        columns = room.cache_bytes // max(1, around * load.bytes) - 2 * load.unit[-1]
-        band = max(1, max(columns, load.unit[-1]) // grid.size[-1])
-        chosen = chosen[np.argsort(chosen % grid.counts[-1] // band, kind="stable")]
-    lanes, turns = np.divmod(np.arange(len(chosen)), max(1, -(-len(chosen) // room.slots)))
-    order = np.argsort(turns, kind="stable")
-    return chosen[order], lanes[order]

@@ -54,7 +54,7 @@ class Stage:
             ) from None
         except OSError as error:
             raise ConfigError(
-                f"Can't write {self._location.text}: {error}. Choose a folder that you can write to."
+                f"Can't write {self._location.text}: {error}. Choose a folder that is writable."
             ) from error
 
     def use(self, token: str) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import fcntl
-import math
 import os
 import posixpath
 import shutil
@@ -152,12 +151,12 @@ def _describe(dataset: Any, name: str, place: Place | None) -> Source:
 def given_output(dataset: Any, name: str) -> Output:
     if not dataset or dataset.file.mode == "r":
         raise read_only(name)
-    if packing := netcdf.read_packing(dataset.dtype, dataset.attrs):
-        if packing.scale is not None or packing.offset is not None:
-            raise ConfigError(
-                f"{name} is packed ({packing}), and results are written as they are. "
-                "Give a path, or a dataset without a scale and offset."
-            )
+    packing = netcdf.read_packing(dataset.dtype, dataset.attrs)
+    if packing and (packing.scale is not None or packing.offset is not None):
+        raise ConfigError(
+            f"{name} is packed ({packing}), and results are written as they are. "
+            "Give a path, or a dataset without a scale and offset."
+        )
     return GivenArray(dataset, name, _place(dataset))
 
 
@@ -243,7 +242,7 @@ class Hdf5Output(NpyOutput):
                 netcdf.detach_dimensions(group[name])
             del group[name]
         group[name] = dataset
-        if self.location.suffix == "nc" and math.prod(layout.shape):
+        if self.location.suffix == "nc" and all(layout.shape):
             names = model.dimensions(layout, f"{name}_dim")
             netcdf.attach_dimensions(group[name], names, coordinates)
         file.flush()

@@ -299,12 +299,14 @@ class ZarrOutput(FileOutput):
                 f"{self.name} is a Zarr group, which is never overwritten. "
                 f"Name an array in it, as in {self.name.rstrip('/') + '/result'!r}."
             )
-        if node is None and os.path.exists(self._path):
-            if not os.path.isdir(self._path) or os.listdir(self._path):
-                raise ConfigError(
-                    f"{self.name} exists and is no Zarr array, so it is never overwritten. "
-                    "Remove it, or choose another path."
-                )
+        in_the_way = (
+            os.listdir(self._path) if os.path.isdir(self._path) else os.path.exists(self._path)
+        )
+        if node is None and in_the_way:
+            raise ConfigError(
+                f"{self.name} exists and is no Zarr array, so it is never overwritten. "
+                "Remove it, or choose another path."
+            )
         return node is not None
 
     def start(self, layout: Layout, grid: Grid, model: Model) -> None:
