@@ -5,6 +5,8 @@ from hypothesis import HealthCheck, settings
 
 import daskrig
 
+pytest_plugins = ["services_plugin"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -100,6 +100,7 @@ class WorkerReady(Event):
     deadline: float | None = None  # when its job ends; sent again if that changes
     guarded: bool = True  # a parent process enforces timeouts, and reports how it died
     replaceable: bool = True  # `RecycleWanted` works
+    job: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +173,7 @@ class RecycleWanted(Event):
     worker: str
     reason: str
     now: bool = False  # kill it, without waiting for its items
+    job: bool = False  # replace its whole job, which has too little time left
 
 
 # Calls and items: from the dispatcher.
@@ -260,6 +262,13 @@ class DaskTaskFinished(Event):
     start: float
     seconds: float
     failed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class DaskTasksWaiting(Event):
+    """How many tasks sent through `cluster.client` are ready to run or running."""
+
+    count: int
 
 
 class Bus:

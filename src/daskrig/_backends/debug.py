@@ -1,0 +1,76 @@
+"""The `debug` back end: one Dask worker inside the driver, whose items run on the calling thread."""
+
+import os
+import shutil
+import socket
+import tempfile
+from contextlib import AbstractContextManager, suppress
+
+import dask.config
+from distributed import Worker
+
+from daskrig import _private_dask
+from daskrig._backends.backend import Backend
+from daskrig._backends.hub import Hub
+from daskrig._events import Notice, Scaled, WorkerEnded, WorkerReady, WorkerStarted
+from daskrig._spec.spec import resolution_of
+from daskrig._worker.child import security
+
+_NAME = "debug"
+
+
+class DebugBackend(Backend):
+    _hub: Hub | None = None
+    _worker: Worker | None = None
+    _scratch = ""
+
+    def start(self) -> None:
+        if resolution_of(self.spec).origins["memory"] != "default":
+            self.bus.emit(
+                Notice("`memory` is ignored under `debug`, where items run in the driver.")
+            )
+        self._hub = hub = Hub(self.spec, self.bus, self.run_dir)
+        hub.start("127.0.0.1")
+        self.client, self.dashboard = hub.client, hub.dashboard
+        self._scratch = tempfile.mkdtemp(prefix="daskrig-")
+        address = hub.thread.run(self._start_worker(hub))
+        host, pid = socket.gethostname(), os.getpid()
+        self.bus.emit(Scaled(1))
+        self.bus.emit(WorkerStarted(_NAME, "", host, pid))
+        self.bus.emit(WorkerReady(_NAME, address, host, pid, 1, guarded=False, replaceable=False))
+
+    def scale(self, workers: int | tuple[int, int]) -> None:
+        """There is always one worker."""
+
+    def as_worker(self) -> AbstractContextManager[None]:
+        assert self._worker is not None
+        return _private_dask.acting_as(self._worker)
+
+    def close(self) -> None:
+        if self._hub is None:
+            return
+        self._hub.close_client()
+        if self._worker is not None:
+            with suppress(TimeoutError):
+                self._hub.thread.run(self._worker.close(executor_wait=False, timeout=1), 10)
+            _private_dask.forget_log_handler(self._worker)
+            self.bus.emit(WorkerEnded(_NAME, "retired", "the cluster closed", ()))
+        self._hub.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+    async def _start_worker(self, hub: Hub) -> str:
+        with dask.config.set(distributed=hub.config["distributed"]):
+            self._worker = _private_dask.QuietWorker(
+                hub.scheduler.address,
+                name=_NAME,
+                nthreads=1,
+                memory_limit=0,
+                resources=dict(self.spec.resources) or None,
+                local_directory=self._scratch,
+                security=security(hub.key_file),
+                protocol=hub.scheduler.address.partition(":")[0],
+                host="127.0.0.1",
+            )
+            await self._worker
+        _private_dask.stop_watching_garbage_collection()
+        return self._worker.address

@@ -1,0 +1,184 @@
+"""The `local` back end: one launcher on this machine, in which each worker is a job."""
+
+import dataclasses
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from daskrig._backends.jobs import JobStatus, Provider, Submission
+from daskrig._backends.supervised import SupervisedBackend, thread_variables
+from daskrig._events import WorkerEnded, WorkerStarted
+from daskrig._worker import orders
+from daskrig._worker.__main__ import HASH_SEED
+
+if TYPE_CHECKING:
+    from daskrig._backends.fleet import Fleet
+
+# With -c, `multiprocessing` inside an item finds no main script to run again.
+_BOOT = (
+    "import sys; fd, *sys.path[:] = sys.argv[1:]; del sys.argv[1:]; "
+    "from daskrig._worker.__main__ import serve_driver; serve_driver(int(fd))"
+)
+
+
+class LocalBackend(SupervisedBackend):
+    prompt = True
+    remote = False
+    patience = 3.0
+    _scratch = ""
+
+    def make_provider(self) -> Provider:
+        with suppress(OSError):
+            self._scratch = tempfile.mkdtemp(prefix="daskrig-")
+            in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else self._scratch
+            self.shared_folder = Path(tempfile.mkdtemp(prefix="daskrig-", dir=in_memory))
+        environment = {"PYTHONHASHSEED": HASH_SEED, **os.environ, **thread_variables(self.spec)}
+        log = self.run_dir / "jobs" / "local.log"
+        return _LocalProvider(lambda: _Launcher(environment, log), self, log)
+
+    def settings(self) -> orders.Configure:
+        assert self.hub is not None
+        folders = (self._scratch, self.shared_folder, self.hub.private)
+        leftovers = tuple(str(folder) for folder in folders if folder)
+        return dataclasses.replace(
+            super().settings(), scratch=self._scratch or None, leftovers=leftovers
+        )
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            for folder in filter(None, (self.shared_folder, self._scratch)):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+class _Launcher:
+    """The launcher's process, and our end of its socket."""
+
+    def __init__(self, environment: dict[str, str], log: Path) -> None:
+        self.jobs: set[str] = set()
+        self.listening = False
+        self._pids: dict[str, int] = {}
+        self._lock = threading.Lock()
+        ours, theirs = socket.socketpair()
+        with theirs, open(log if os.access(log.parent, os.W_OK) else os.devnull, "ab") as output:
+            self.process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-c",
+                    _BOOT,
+                    str(theirs.fileno()),
+                    *map(os.path.abspath, sys.path),
+                ],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the driver, which decides what it means
+            )
+        self._connection = Connection(ours.detach())
+        self._reader: threading.Thread | None = None
+
+    def send(self, order: orders.Order) -> None:
+        with self._lock, suppress(OSError):
+            self._connection.send(order)
+
+    def listen(self, fleet: "Fleet") -> None:
+        self.listening = True
+        self._reader = threading.Thread(
+            target=self._read, args=[fleet], name="daskrig-launcher", daemon=True
+        )
+        self._reader.start()
+
+    def close(self) -> None:
+        self.send(orders.Stop())
+        with suppress(subprocess.TimeoutExpired):
+            if self._reader:
+                self._reader.join(5)
+                self.process.wait(1)
+        self.process.kill()
+        self.process.wait()
+        if self._reader:
+            self._reader.join(5)
+        with self._lock:
+            self._connection.close()
+
+    def _read(self, fleet: "Fleet") -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                match event := self._connection.recv():
+                    case WorkerStarted():
+                        self._pids[event.worker] = event.pid
+                    case WorkerEnded():
+                        self._pids.pop(event.worker, None)
+                    case orders.JobDone(evicted=False):
+                        self.jobs.discard(event.job)
+                fleet.heard(event)
+        for pid in self._pids.values():  # the launcher was killed, and can't end their children
+            with suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
+        self.process.wait()
+        for job in self.jobs.copy():
+            fleet.disconnected(job)
+
+
+class _LocalProvider:
+    label = "local"
+    poll_seconds = (0.1, 5.0)
+
+    def __init__(self, start: Callable[[], _Launcher], backend: LocalBackend, log: Path) -> None:
+        self._start, self._backend, self._log = start, backend, log
+        # Now, so that it imports Dask while the driver does.
+        self._launcher = start()
+        self._ended: dict[str, int] = {}
+
+    def submit(self, submission: Submission) -> dict[str, str]:
+        fleet = self._backend.fleet
+        assert fleet is not None
+        self._notice_death()
+        if self._launcher.listening and self._launcher.process.returncode is not None:
+            self._launcher.close()
+            self._launcher = self._start()
+        launcher = self._launcher
+        launcher.jobs.update(submission.jobs)
+        if not launcher.listening:
+            launcher.send(self._backend.settings())
+        for job in submission.jobs:
+            fleet.connected(job, socket.gethostname(), launcher.send)
+        if not launcher.listening:
+            launcher.listen(fleet)
+        return {job: job for job in submission.jobs}
+
+    def poll(self, ids: Sequence[str]) -> list[JobStatus]:
+        self._notice_death()
+        return [
+            JobStatus(job, "failed", exit_code=code)
+            if 0 < code < 128
+            else JobStatus(job, "cancelled", "the launcher was killed")
+            for job in ids
+            if (code := self._ended.get(job)) is not None
+        ]
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        """No local job waits in a queue."""
+
+    def log_tail(self, job: str) -> str:
+        return orders.log_tail(self._log)
+
+    def close(self) -> None:
+        self._launcher.close()
+
+    def _notice_death(self) -> None:
+        if (code := self._launcher.process.poll()) is not None:
+            self._ended |= dict.fromkeys(self._launcher.jobs.copy(), code)

@@ -1,0 +1,345 @@
+"""`Cluster`: the one place where the parts are wired together."""
+
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, overload
+
+from daskrig import _runs
+from daskrig._backends.choose import backend_class
+from daskrig._dispatch.options import Options, StreamOptions, read_options
+from daskrig._dispatch.roster import Roster
+from daskrig._errors import ConfigError, DaskrigError, TaskError
+from daskrig._events import Bus, Notice, Waiting
+from daskrig._observe.observer import Observer
+from daskrig._spec import Spec, notices, parse_duration, parse_workers
+from daskrig._units import count_text
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from daskrig._dispatch.call import Stream
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Cluster:
+    """A running Dask cluster, on this machine or through a batch scheduler.
+
+    ```python
+    with daskrig.Cluster(workers=2) as cluster:
+        squares = cluster.map(lambda x: x * x, range(10))
+    ```
+
+    Args:
+        target: A back end such as `"slurm"`, a profile's name, a scheduler's address, a `Spec`,
+            or a live Dask cluster or client. By default: the cluster of an enclosing
+            `daskrig run`, else `$DASKRIG_PROFILE`, else the profile file's `default`, else `local`.
+        **settings: Any settings of `Spec`. They win over the profile's.
+
+    The constructor does not wait for queued jobs: work begins when the first worker arrives.
+    Threads may share a cluster. While it is open, its client is Dask's default.
+    """
+
+    __module__ = "daskrig"
+
+    def __init__(self, target: Any = None, /, **settings: Any) -> None:
+        if sys.platform == "win32":
+            raise DaskrigError("daskrig runs on Linux and macOS. On Windows, run it inside WSL.")
+        self._spec = Spec.load(target, **settings)
+        self._bus, self._roster = Bus(), Roster()
+        self._bus.subscribe(self._roster.hear)
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._closers = ExitStack()
+        self._closed = False
+        try:
+            self._start(target)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def spec(self) -> Spec:
+        """The resolved settings."""
+        return self._spec
+
+    @property
+    def run_dir(self) -> Path:
+        """This run's folder, with its record and logs."""
+        return self._run.path
+
+    @property
+    def client(self) -> "Client":
+        """The real `distributed.Client`, for `dask.delayed`, arrays, xarray and joblib."""
+        return self._backend.client
+
+    @property
+    def dashboard(self) -> str | None:
+        """The link to Dask's dashboard, if there is one."""
+        return self._backend.dashboard
+
+    @overload
+    def map(
+        self,
+        fn: Callable[..., T],
+        /,
+        *iterables: Iterable[Any],
+        errors: Literal["raise"] = "raise",
+        **options: Unpack[StreamOptions],
+    ) -> list[T]: ...
+
+    @overload
+    def map(
+        self,
+        fn: Callable[..., T],
+        /,
+        *iterables: Iterable[Any],
+        errors: Literal["return"],
+        **options: Unpack[StreamOptions],
+    ) -> list[T | TaskError]: ...
+
+    def map(
+        self, fn: Callable[..., Any], /, *iterables: Iterable[Any], **options: Any
+    ) -> list[Any]:
+        """Run `fn` on each item, and return the results in order.
+
+        ```python
+        sums = cluster.map(lambda x, y: x + y, [1, 2], [10, 20], retries=1, timeout="10m")
+        ```
+
+        Args:
+            fn: Any callable. Give it constant arguments through `functools.partial` or a closure:
+                whatever it carries is sent once per worker.
+            *iterables: One for each argument of `fn`, all of one length.
+            **options: `retries`, `timeout`, `errors`, `checkpoint`, `key`, `if_changed`, `affinity`.
+
+        Raises:
+            TaskError: An item crashed, timed out, ran out of memory or can't be pickled. An
+                item's own exception is raised as itself. With `errors="return"`, a `TaskError`
+                takes the place of the result instead.
+        """
+        return self._dispatcher.map(fn, iterables, read_options("map", options))
+
+    def stream(
+        self, fn: Callable[..., T], /, *iterables: Iterable[Any], **options: Unpack[StreamOptions]
+    ) -> "Stream[T]":
+        """Run `fn` on each item, and yield an `Outcome` for each as it ends.
+
+        ```python
+        for outcome in cluster.stream(abs, range(-3, 3)):
+            print(outcome.index, outcome.error or outcome.value)
+        ```
+
+        The input is read lazily, and may be endless. Closing or dropping the iterator, which is
+        also a context manager, cancels the rest. It takes the options of `map`, except `errors`.
+        """
+        return self._dispatcher.stream(
+            fn, iterables, read_options("stream", options, without=["errors"])
+        )
+
+    def executor(
+        self, retries: int = 0, timeout: float | str | timedelta | None = None
+    ) -> Executor:
+        """Return a standard executor. Shutting it down leaves the cluster open.
+
+        ```python
+        with cluster.executor(retries=2) as executor:
+            futures = [executor.submit(pow, 2, n) for n in range(5)]
+        ```
+        """
+        from daskrig._dispatch.executor import ClusterExecutor
+
+        self._dispatcher.check_open()
+        return ClusterExecutor(
+            self._submissions, read_options("executor", {"retries": retries, "timeout": timeout})
+        )
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Run one call, and return a standard future.
+
+        ```python
+        assert cluster.submit(pow, 2, 10).result() == 1024
+        ```
+        """
+        return self._submissions.submit(fn, args, kwargs, Options())
+
+    def tiles(
+        self,
+        fn: Callable[..., Any],
+        source: Any = None,
+        out: Any = None,
+        *,
+        size: int | Sequence[int] | None = None,
+        halo: int | Sequence[int] = 0,
+        axes: int | Sequence[int] | None = None,
+        shape: Sequence[int] | None = None,
+        overwrite: bool = False,
+        check_seams: bool = False,
+        errors: Literal["raise", "return"] = "raise",
+        **options: Unpack[StreamOptions],
+    ) -> Any:
+        """Run `fn` on the tiles of an array, and put the results together.
+
+        ```python
+        smooth = cluster.tiles(lambda block: uniform_filter(block, 5), image, halo=2)
+        ```
+
+        Args:
+            fn: Gets one NumPy block per source, halo included, and returns an array, or a tuple
+                of arrays and `None`s, as large on the tiled axes. A further parameter named
+                `tile` gets the `Tile`.
+            source: An array or a path, or a tuple of them that agree on the tiled axes.
+            out: An array or a path, or a tuple of them, which is returned. By default, new arrays.
+            size: Of a tile, on all tiled axes or on each. By default it is chosen for you.
+            halo: How far `fn` looks around each pixel.
+            axes: The tiled axes. By default the last `len(size)` or `len(halo)`, else the last two.
+            shape: With no source, the shape to tile. `fn` then gets only the `Tile`.
+            overwrite: Replace an `out` that exists, once the new one is complete.
+            check_seams: First test, on a few windows, that `halo` is large enough.
+            errors: With `"return"`, finish every other tile before raising.
+            **options: As for `map`.
+        """
+        from daskrig._tiles.run import run_tiles
+
+        self._dispatcher.check_open()
+        return run_tiles(
+            self._dispatcher,
+            fn,
+            source,
+            out,
+            size=size,
+            halo=halo,
+            axes=axes,
+            shape=shape,
+            overwrite=overwrite,
+            check_seams=check_seams,
+            options=read_options("tiles", {**options, "errors": errors}),
+        )
+
+    def scale(self, workers: int | str | tuple[int, int]) -> None:
+        """Change the number of workers, or the range to adapt in. It does not wait for them."""
+        self._dispatcher.check_open()
+        self._backend.scale(parsed := parse_workers(self._spec, workers))
+        self._workers = parsed
+
+    def wait(
+        self, workers: int | None = None, timeout: float | str | timedelta | None = None
+    ) -> None:
+        """Wait, showing progress, until workers are ready: by default, all that were asked for.
+
+        Raises:
+            StartupError: They can't start, or `timeout` has passed. The message says why.
+        """
+        self._dispatcher.check_open()
+        seconds = (
+            None
+            if timeout is None
+            else 0.0
+            if timeout == 0
+            else parse_duration(timeout).total_seconds()
+        )
+        low, high = self._workers if isinstance(self._workers, tuple) else (self._workers,) * 2
+        if self._spec.backend == "debug":
+            return
+        if self._spec.backend == "attach":
+            low, high = max(1, self._roster.wanted), sys.maxsize
+        workers = max(low, min(1, high)) if workers is None else workers
+        if not isinstance(workers, int) or workers < 0:
+            raise ConfigError(f"`wait` takes a number of workers, not {workers!r}.")
+        if workers > high and seconds is None:
+            raise ConfigError(
+                f"`wait({workers})` would never end: the cluster has at most {count_text(high, 'worker')}. "
+                f"Call `scale({workers})` first."
+            )
+        self._wait(workers, seconds)
+
+    def close(self) -> None:
+        """Stop whatever this cluster started. Calls that are still running fail."""
+        with self._lock:
+            if os.getpid() == self._pid:
+                self._closed = True
+                self._closers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = (
+            "closed" if self._closed else f"{count_text(len(self._roster.ready()), 'worker')} ready"
+        )
+        return f"<daskrig.Cluster {self._spec.backend}, {state}>"
+
+    def _repr_html_(self) -> str:
+        return self._observer.html()
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a Cluster stays in the driver, so the function and its items must not refer to it"
+        )
+
+    def _start(self, target: Any) -> None:
+        from daskrig import _exits
+
+        spec, bus, on_close = self._spec, self._bus, self._closers.callback
+        _exits.remember(self.close)
+        on_close(_exits.forget, self.close)
+        self._run, problems = _create_run(spec)
+        on_close(self._run.finish)
+        self._observer = Observer(spec, self._run, bus)
+        on_close(self._observer.close)
+        for text in (*notices(spec), *problems):
+            bus.emit(Notice(text))
+        self._workers = spec.workers
+        self._backend = backend = backend_class(spec.backend)(spec, bus, self._run.path, target)
+        on_close(backend.close)
+        on_close(self._roster.close)
+        backend.start()
+        _exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
+
+        from daskrig._dispatch.dispatcher import Dispatcher
+        from daskrig._dispatch.executor import Submissions
+
+        self._dispatcher = Dispatcher(
+            spec,
+            bus,
+            self._roster,
+            backend.client,
+            backend.direct,
+            backend.shared_folder,
+            backend.as_worker,
+        )
+        self._submissions = Submissions(self._dispatcher)
+        on_close(self._submissions.close)
+        on_close(self._dispatcher.close)
+        self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr]
+        self._roster.raise_unreported_failure()
+        if backend.prompt and self._roster.wanted:
+            self._wait(self._roster.wanted, None)
+
+    def _wait(self, workers: int, seconds: float | None) -> None:
+        self._roster.raise_unreported_failure()
+        self._bus.emit(Waiting(workers))
+        try:
+            self._roster.wait(workers, seconds)
+        finally:
+            self._bus.emit(Waiting(None))
+
+
+def _create_run(spec: Spec) -> tuple[_runs.Run, list[str]]:
+    try:
+        return _runs.create(spec.runs_dir), []
+    except OSError as error:
+        run = _runs.create(Path(tempfile.mkdtemp(prefix="daskrig-runs-")))
+        return run, [
+            f"{spec.runs_dir} can't be written ({error.strerror}), so this run's folder is {run.path}. Set `runs_dir`."
+        ]

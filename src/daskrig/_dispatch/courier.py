@@ -1,0 +1,217 @@
+"""Take batches to their workers as Dask tasks, and bring the reports back."""
+
+import asyncio
+import os
+import pickle
+import uuid
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol
+
+from distributed import Client, KilledWorker
+
+from daskrig import _private_dask
+from daskrig._dispatch.work import Work
+from daskrig._events import WorkerReady
+from daskrig._worker import batch as worker_side
+from daskrig._worker import parcels
+from daskrig._worker.batch import KEY_PREFIX, Batch, Report
+from daskrig._worker.parcels import Parcel
+
+_INLINE_BYTES = 2**20  # larger batches bypass the scheduler
+_PIECE_BYTES = 16 * 2**20
+_PIECES_AT_ONCE = 8
+_PRIORITY = 100  # above a user's graph: a batch waits for one worker, and the graph for any
+
+
+class Listener(Protocol):
+    """Called on Dask's event loop."""
+
+    def submitted(self, batch: int) -> None: ...
+    def reported(self, batch: int, report: Report) -> None: ...
+    def broken(self, batch: int, error: BaseException) -> None: ...
+    def unreachable(self, worker: WorkerReady, error: BaseException) -> None: ...
+
+
+def make_parcel(name: str, frames: Sequence[bytes | memoryview], folder: Path | None) -> Parcel:
+    """Write the frames to the folder that the workers share, if there is one and it has room."""
+    parcel = Parcel(name, tuple(len(frame) for frame in frames))
+    if folder is not None:
+        path = folder / name
+        try:
+            with open(path, "wb") as file:
+                for frame, offset in zip(frames, parcel.offsets, strict=False):
+                    file.seek(offset)
+                    file.write(frame)
+            return Parcel(name, parcel.sizes, str(path))
+        except OSError:
+            path.unlink(missing_ok=True)
+    return parcel
+
+
+class Courier:
+    """Its public methods may be called from any thread, and return at once."""
+
+    def __init__(
+        self, client: Client, direct: bool, folder: Path | None, listener: Listener
+    ) -> None:
+        self._client, self._direct, self._folder, self._listener = client, direct, folder, listener
+        self._trips: dict[int, tuple[asyncio.Task[None], WorkerReady]] = {}
+        self._shipments: dict[str, dict[str, asyncio.Task[None]]] = {}
+        self._visited: dict[str, dict[str, WorkerReady]] = {}
+        self._errands: dict[str, set[asyncio.Task[None]]] = {}
+        self._pieces = asyncio.Semaphore(_PIECES_AT_ONCE)
+        self._gone: set[str] = set()
+
+    def send(self, batch: Batch, worker: WorkerReady, work: Work) -> None:
+        data = pickle.dumps(batch, 5)
+        payload: bytes | Parcel = data
+        if len(data) > _INLINE_BYTES:
+            payload = make_parcel(f"batch-{uuid.uuid4().hex}", [data], self._folder)
+            data = b"" if payload.path else data
+
+        def start() -> None:
+            self._visited.setdefault(work.function.id, {})[worker.worker] = worker
+            trip = self._spawn(worker, self._travel(batch.id, payload, data, worker, work))
+            self._trips[batch.id] = (trip, worker)
+
+        self._soon(start)
+
+    def recall(self, batch: int) -> None:
+        async def ask(worker: WorkerReady) -> None:
+            if report := await self._insist(worker, worker_side.recall, batch):
+                self._listener.reported(batch, report)
+
+        def start() -> None:
+            if batch in self._trips:
+                worker = self._trips[batch][1]
+                self._spawn(worker, ask(worker))
+
+        self._soon(start)
+
+    def drop(self, batch: int) -> None:
+        self._soon(lambda: batch in self._trips and self._trips.pop(batch)[0].cancel())
+
+    def forget(self, work: Work) -> None:
+        """Free a call's function, wherever it went."""
+        function = work.function
+
+        def start() -> None:
+            for shipment in self._shipments.pop(function.id, {}).values():
+                shipment.cancel()
+            for worker in self._visited.pop(function.id, {}).values():
+                self._errand(worker, worker_side.forget, function.id)
+
+        self._soon(start)
+
+    def worker_ended(self, name: str) -> None:
+        def start() -> None:
+            self._gone.add(name)
+            for task in self._errands.pop(name, ()):
+                task.cancel()
+
+        self._soon(start)
+
+    def close(self) -> None:
+        for name in list(self._errands):
+            self.worker_ended(name)
+
+    def _soon(self, callback: Callable[[], object]) -> None:
+        if (loop := self._client.loop) is not None:
+            with suppress(RuntimeError):  # the loop has stopped
+                loop.add_callback(lambda: (callback(), None)[1])
+
+    def _spawn(
+        self, worker: WorkerReady, coroutine: Coroutine[Any, Any, None]
+    ) -> asyncio.Task[None]:
+        task = asyncio.create_task(coroutine)
+        tasks = self._errands.setdefault(worker.worker, set())
+        tasks.add(task)
+        task.add_done_callback(tasks.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
+
+    def _errand(self, worker: WorkerReady, fn: Callable[..., None], *args: Any) -> None:
+        if worker.worker not in self._gone:
+            self._spawn(
+                worker, _private_dask.run_on(self._client, worker.address, self._direct, fn, *args)
+            )
+
+    async def _travel(
+        self, batch: int, payload: bytes | Parcel, data: bytes, worker: WorkerReady, work: Work
+    ) -> None:
+        future = None
+        try:
+            code = work.function.code
+            if isinstance(code, Parcel) and not code.path:
+                shipments = self._shipments.setdefault(code.name, {})
+                if worker.worker not in shipments:
+                    shipments[worker.worker] = self._spawn(
+                        worker, self._ship(code, work.frames, worker)
+                    )
+                await asyncio.shield(shipments[worker.worker])
+            if isinstance(payload, Parcel) and not payload.path:
+                await self._ship(payload, [data], worker)
+            # Pinned to its worker, the task is not run again behind our back when that one dies.
+            key = f"{KEY_PREFIX}-{uuid.uuid4().hex}"
+            future = self._client.submit(
+                worker_side.run_batch,
+                payload,
+                key=key,
+                workers=[worker.address],
+                priority=_PRIORITY,
+            )
+            self._listener.submitted(batch)
+            error = await _private_dask.settled(future)
+            if error is None:
+                self._listener.reported(batch, await self._fetch(key, worker))
+            elif not isinstance(error, KilledWorker):  # a death is reported with its cause
+                self._listener.broken(batch, error)
+        except Exception as error:
+            self._listener.broken(batch, error)
+        finally:
+            if future is not None:
+                future.release()
+            if isinstance(payload, Parcel) and payload.path:
+                with suppress(OSError):
+                    os.unlink(payload.path)
+            elif isinstance(payload, Parcel):
+                self._errand(worker, parcels.discard, payload.name)
+
+    async def _ship(self, parcel: Parcel, frames: Sequence[bytes], worker: WorkerReady) -> None:
+        *offsets, total = parcel.offsets
+        for frame, offset in zip(frames, offsets, strict=True):
+            for start in range(0, len(frame), _PIECE_BYTES):
+                async with self._pieces:
+                    piece = frame[start : start + _PIECE_BYTES]
+                    await self._insist(
+                        worker, parcels.receive, parcel.name, total, offset + start, piece
+                    )
+
+    async def _fetch(self, key: str, worker: WorkerReady) -> Any:
+        address = worker.address if self._direct else None
+        return await self._keep_trying(
+            worker, lambda: _private_dask.fetch(self._client, key, address)
+        )
+
+    async def _insist(self, worker: WorkerReady, fn: Callable[..., Any], *args: Any) -> Any:
+        return await self._keep_trying(
+            worker,
+            lambda: _private_dask.run_on(self._client, worker.address, self._direct, fn, *args),
+        )
+
+    async def _keep_trying(
+        self, worker: WorkerReady, attempt: Callable[[], Coroutine[Any, Any, Any]]
+    ) -> Any:
+        """Until the worker answers or ends. One whose item holds the GIL can't answer for now."""
+        loop = asyncio.get_running_loop()
+        complain_at = loop.time() + 20
+        while True:
+            try:
+                return await attempt()
+            except (OSError, KeyError) as error:
+                if loop.time() > complain_at:
+                    complain_at = float("inf")
+                    self._listener.unreachable(worker, error)
+            await asyncio.sleep(0.5)

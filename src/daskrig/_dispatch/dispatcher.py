@@ -1,0 +1,227 @@
+"""Begin calls."""
+
+import os
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from itertools import count
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Literal
+
+from distributed import Client
+
+from daskrig._dispatch.call import Call, Stream
+from daskrig._dispatch.checkpoint import Checkpoint
+from daskrig._dispatch.courier import make_parcel
+from daskrig._dispatch.fingerprint import fingerprint
+from daskrig._dispatch.options import Options
+from daskrig._dispatch.pump import NO_GUARD, Pump
+from daskrig._dispatch.roster import Roster
+from daskrig._dispatch.work import Message, Work
+from daskrig._errors import ConfigError, DaskrigError, TaskError
+from daskrig._events import Bus, CallStarted, ItemsRestored, Notice, WorkerReady
+from daskrig._spec import Spec
+from daskrig._worker import parcels
+from daskrig._worker.batch import Function
+from daskrig._worker.exceptions import summary
+from daskrig._worker.orders import own_import_path
+from daskrig._worker.packing import Packer
+
+Kind = Literal["map", "stream", "tiles", "submit"]
+
+_INLINE_BYTES = 16 * 1024  # a function this small rides in every batch, and is loaded once
+
+
+def name_of(fn: Any) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        spec: Spec,
+        bus: Bus,
+        roster: Roster,
+        client: Client,
+        direct: bool,
+        shared_folder: Path | None,
+        as_worker: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self.spec, self.bus, self.roster, self.client = spec, bus, roster, client
+        self.shared_folder, self._as_worker = shared_folder, as_worker
+        self.id = uuid.uuid4().hex[:12]
+        self.in_process = spec.backend == "debug"
+        self.pump = Pump(spec, bus, roster, self.id, client, direct, shared_folder)
+        self._calls = count(1)
+        self._open = True
+        self._pid = os.getpid()
+        roster.forward_to(self.pump.hear)
+
+    def workers(self) -> list[WorkerReady]:
+        return self.roster.ready()
+
+    def slots(self) -> int:
+        present = sum(worker.threads for worker in self.workers())
+        return max(1, present, self.roster.wanted * self.spec.threads)
+
+    def map(
+        self, fn: Callable[..., Any], iterables: Sequence[Iterable[Any]], options: Options
+    ) -> list[Any]:
+        return self._begin(fn, iterables, options, kind="map").collect(options.errors)
+
+    def stream(
+        self,
+        fn: Callable[..., Any],
+        iterables: Sequence[Iterable[Any]],
+        options: Options,
+        **details: Any,
+    ) -> Stream[Any]:
+        """See `_begin` for the details."""
+        call = self._begin(fn, iterables, options, **{"kind": "stream", **details})
+        stream: Stream[Any] = Stream(call)
+        call.read_ahead()
+        return stream
+
+    def pack(self, fn: Callable[..., Any], name: str) -> tuple[Packer, list[memoryview]]:
+        packer = Packer(self.in_process)
+        try:
+            return packer, packer.function(fn)
+        except Exception as error:
+            raise TaskError(
+                f"The function {name} can't be pickled ({summary(error)}).\n"
+                "  Something that it carries or refers to can't be sent to workers. Open files, "
+                "locks and connections inside the function, or build them with `Preload`.",
+                kind="pickle",
+                attempts=0,
+            ) from error
+
+    def make_work(
+        self,
+        name: str,
+        packer: Packer,
+        frames: list[memoryview],
+        options: Options,
+        inbox: SimpleQueue[Message],
+    ) -> Work:
+        number = next(self._calls)
+        id = f"function-{self.id}-{number}"
+        code: bytes | parcels.Parcel
+        pieces: list[bytes] = []
+        if len(frames) == 1 and len(frames[0]) <= _INLINE_BYTES:
+            code = bytes(frames[0])
+        else:
+            code = make_parcel(id, frames, self.shared_folder)
+            if self.in_process:
+                for frame, offset in zip(frames, code.offsets, strict=False):
+                    parcels.receive(id, code.offsets[-1], offset, frame)
+            elif not code.path:
+                pieces = [bytes(frame) for frame in frames]
+        try:
+            folder = os.getcwd()
+        except OSError:
+            folder = ""
+        function = Function(id, code, self.id, folder, own_import_path())
+        return Work(number, name, options, packer, function, pieces, inbox)
+
+    def check(self, fn: Any, options: Options) -> None:
+        """Raise whatever stands in the way of a call."""
+        self.check_open()
+        if not callable(fn):
+            raise TypeError(
+                f"The first argument must be the function to run, not a {type(fn).__name__}."
+            )
+        self.roster.raise_unreported_failure()
+        if options.timeout and self.in_process:
+            self.bus.emit(
+                Notice("`timeout` is ignored under `debug`, where items run in the driver.")
+            )
+        elif (
+            options.timeout and (workers := self.workers()) and not any(w.guarded for w in workers)
+        ):
+            raise ConfigError(NO_GUARD)
+
+    def check_open(self) -> None:
+        if not self._open:
+            raise DaskrigError(
+                "The cluster is closed. Make the call inside its `with` block, or start another."
+            )
+        if os.getpid() != self._pid:
+            raise DaskrigError(
+                "A cluster can't be used from a forked process. Use threads, or start another."
+            )
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self.pump.close()
+
+    def _begin(
+        self,
+        fn: Callable[..., Any],
+        iterables: Sequence[Iterable[Any]],
+        options: Options,
+        *,
+        kind: Kind,
+        name: str | None = None,
+        total: int | None = None,  # items in the input, where it has no length
+        grid: tuple[int, ...] = (),
+        restored: int = 0,  # items that the caller has left out of the input
+        indices: Sequence[int] | None = None,  # of the items, if not 0, 1, 2...
+        label: Callable[[int], str] | None = None,  # names an item in messages
+        quiet: bool = False,  # keep it out of progress and the record
+        ahead: int | None = None,  # the most items to have read and not yet yielded
+    ) -> Call:
+        self.check(fn, options)
+        total = _length(kind, iterables) if total is None else total
+        rows = zip(*iterables, strict=True)
+        items = enumerate(rows) if indices is None else zip(indices, rows, strict=True)
+        name = name or name_of(fn)
+        packer, frames = self.pack(fn, name)
+        checkpoint = None
+        if options.checkpoint:
+            self.pump.settle()
+            notify = lambda text: self.bus.emit(Notice(text))  # noqa: E731
+            checkpoint = Checkpoint(options.checkpoint, fingerprint(fn), options.if_changed, notify)
+        work = self.make_work(name, packer, frames, options, SimpleQueue())
+        work.checkpoint, work.label, work.quiet = checkpoint, label, quiet
+        work.halt = kind == "map" and options.errors == "raise"
+        may_block = kind == "stream" and total is None and not self.in_process
+        call = Call(
+            self.pump,
+            self.bus,
+            work,
+            items,
+            total=total,
+            may_block=may_block,
+            ahead=ahead,
+            as_worker=self._as_worker,
+        )
+        if not quiet:
+            self.bus.emit(
+                CallStarted(work.id, kind, name, None if total is None else total + restored, grid)
+            )
+            if restored:
+                self.bus.emit(ItemsRestored(work.id, restored))
+        self.pump.open(work, resumed=bool(restored or (checkpoint is not None and len(checkpoint))))
+        return call
+
+
+def _length(method: str, iterables: Sequence[Iterable[Any]]) -> int | None:
+    if not iterables:
+        raise TypeError(f"`{method}` needs the function's inputs: `cluster.{method}(fn, items)`.")
+    lengths = []
+    for iterable in iterables:
+        try:
+            lengths.append(len(iterable))  # type: ignore[arg-type]
+        except (TypeError, OverflowError):
+            continue
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"The inputs of `{method}` have different lengths: {', '.join(map(str, lengths))}. "
+            "For a constant argument, use `functools.partial`."
+        )
+    return lengths[0] if len(lengths) == len(iterables) else None

@@ -1,0 +1,64 @@
+"""Turn an item's failure into the error that the user sees."""
+
+import reprlib
+import textwrap
+from typing import Any
+
+from daskrig._errors import TaskError
+from daskrig._worker.exceptions import Failure, restore, summary
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 100
+
+
+def short_repr(args: tuple[Any, ...]) -> str:
+    try:
+        text = ", ".join(_short.repr(arg) for arg in args)
+    except Exception:
+        text = ", ".join(f"<{type(arg).__name__}>" for arg in args)
+    return textwrap.shorten(text, 200, placeholder=" ...") if "\n" in text else text[:200]
+
+
+def task_error(
+    failure: Failure, *, index: int, item: Any, name: str, attempts: int, worker: str
+) -> TaskError:
+    """`name` is how the item is called: "Item 3, simulate(0.5),"."""
+    kind, message, cause = failure.kind, failure.message, None
+    try:
+        cause = restore(failure)
+    except Exception as problem:
+        kind = "pickle"
+        message += f", which can't be unpickled in the driver ({summary(problem)})"
+    where = f" on worker {worker}" if worker else ""
+    tries = f", on the last of {attempts} attempts" if attempts > 1 else ""
+    lines = [f"{name} {message}".rstrip(".") + "."]
+    if cause is not None:
+        note = f"{name} raised this{where}{tries}."
+        object.__setattr__(cause, "__notes__", [*getattr(cause, "__notes__", ()), note])
+    elif failure.text:
+        lines.append(failure.text.rstrip())
+    if cause is None and worker:
+        lines.append(f"That was{where}{tries}.")
+    if kind in _FIXES:
+        lines.append(_FIXES[kind])
+    text = "\n".join([lines[0], *(textwrap.indent(line, "  ") for line in lines[1:])])
+    error = TaskError(text, index=index, item=item, kind=kind, attempts=attempts)
+    error.__cause__ = cause
+    return error
+
+
+def to_raise(error: TaskError) -> BaseException:
+    """What `errors="raise"` raises: the item's own exception, if it is an ordinary one."""
+    cause = error.__cause__
+    # In the driver, SystemExit would end the script and StopIteration the user's loop.
+    if isinstance(cause, Exception) and not isinstance(cause, StopIteration):
+        return cause
+    return error
+
+
+_FIXES = {
+    "memory": "Raise `memory`, or set `max_memory` to retry such items on larger workers.",
+    "timeout": "Raise `timeout` if the item needs longer.",
+    "walltime": "Raise `walltime`, or split the item.",
+    "pickle": "Pass and return plain data, and open files or connections inside the function.",
+}

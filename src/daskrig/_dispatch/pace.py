@@ -1,0 +1,44 @@
+"""How long a call's items take, and so how many go in a batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+MOST_ITEMS = 20_000
+MOST_BYTES = 8 * 2**20
+_BATCH_SECONDS = 0.2
+_SHORTEST_BATCH_SECONDS = 0.02
+# A Dask task costs the one scheduler 2 to 3 ms, so batches lengthen as workers are added.
+_BATCHES_PER_SECOND = 100
+
+
+def batch_seconds(slots: int) -> float:
+    return max(_BATCH_SECONDS, slots / _BATCHES_PER_SECOND)
+
+
+@dataclass
+class Pace:
+    seconds: float | None = None  # per item, lately; None until one has finished
+    longest: float = 0.0  # a recent slow one
+    argument_bytes: float = 0.0  # per item
+    result_bytes: float = 0.0
+
+    def observe(self, seconds: Sequence[float], result_bytes: int) -> None:
+        """Believe bad news at once, and good news over a few batches."""
+        mean = max(sum(seconds) / len(seconds), 1e-7)
+        self.seconds = max(mean, min(self.seconds or 0.0, _BATCH_SECONDS) / 16)
+        self.longest = max(max(seconds), self.longest * 0.95)
+        self.result_bytes = max(result_bytes / len(seconds), self.result_bytes / 2)
+
+    def full_batch(self, slots: int) -> int:
+        if self.seconds is None:
+            return 1
+        by_bytes = MOST_BYTES / max(self.argument_bytes, self.result_bytes, 1)
+        return max(1, int(min(batch_seconds(slots) / self.seconds, by_bytes, MOST_ITEMS)))
+
+    def next_batch(self, slots: int, left: int) -> int:
+        """Batches shrink towards the end, so that the workers finish together."""
+        if self.seconds is None:
+            return 1
+        shortest = batch_seconds(slots) * _SHORTEST_BATCH_SECONDS / _BATCH_SECONDS
+        share = min(max(left / (2 * slots), shortest / self.seconds), -(-left // slots))
+        return max(1, min(self.full_batch(slots), int(share)))

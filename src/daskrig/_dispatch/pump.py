@@ -1,0 +1,434 @@
+"""The dispatcher's thread: feed the planner, and carry out its commands."""
+
+import heapq
+import os
+import pickle
+import random
+import threading
+import time
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from distributed import Client
+
+from daskrig._dispatch import state
+from daskrig._dispatch.courier import Courier
+from daskrig._dispatch.planner import Planner
+from daskrig._dispatch.roster import Roster, error_for
+from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
+from daskrig._errors import ConfigError, DaskrigError, TaskError
+from daskrig._events import (
+    Bus,
+    ClusterFailed,
+    Demand,
+    Event,
+    ItemFailed,
+    ItemsFinished,
+    ItemsRunning,
+    Notice,
+    RecycleWanted,
+    Running,
+    Scaled,
+    SlowItem,
+    WorkerDraining,
+    WorkerEnded,
+    WorkerReady,
+    WorkerSampled,
+)
+from daskrig._spec import Spec
+from daskrig._worker import batch as worker_side
+from daskrig._worker.batch import Batch, Report
+from daskrig._worker.exceptions import summary
+from daskrig._worker.parcels import Parcel
+
+UNCONSUMED_BYTES = 64 * 2**20  # of one call's results; beyond this it is sent no more batches
+NO_GUARD = (
+    "`timeout` can't be enforced on this cluster: its workers have no parent process that could "
+    "stop an item. Start them with a nanny, as `dask worker` does by default, or leave `timeout` out."
+)
+_TICK = 0.025
+_LAST_RESULTS_SECONDS = 0.5  # for a cancelled call's finished items to reach its checkpoint
+
+
+class Pump:
+    """Public methods post to the thread and return at once, so even a finalizer may call them."""
+
+    def __init__(
+        self,
+        spec: Spec,
+        bus: Bus,
+        roster: Roster,
+        driver: str,
+        client: Client,
+        direct: bool,
+        folder: Path | None,
+    ) -> None:
+        self._bus, self._roster, self._driver, self._threads = bus, roster, driver, spec.threads
+        self._in_process = spec.backend == "debug"
+        self._planner = Planner(
+            memory=spec.memory or 0,
+            max_memory=spec.max_memory or 0,
+            # Several drivers may share workers. A marker holds 53 bits.
+            first_id=random.SystemRandom().randrange(1, 2**20) << 32,
+            in_process=self._in_process,
+        )
+        self._courier = Courier(client, direct, folder, self)
+        self._works: dict[int, Work] = {}
+        self._closing: dict[Work, float] = {}
+        self._last_failure: dict[int, ItemError] = {}
+        self._running: dict[str, tuple[Running, ...]] = {}
+        self._slow: tuple[SlowItem, ...] = ()
+        self._demand = Demand(driver, 0)
+        self._next_review = self._next_slow = 0.0
+        self._stopped: DaskrigError | None = None
+        self._posts: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="daskrig-dispatcher", daemon=True)
+        self._thread.start()
+
+    @property
+    def slots(self) -> int:
+        return self._planner.slots
+
+    def hear(self, event: Event) -> None:
+        self._posts.put(partial(self._hear, event))
+
+    def open(self, work: Work, resumed: bool = False) -> None:
+        self._posts.put(partial(self._open, work, resumed))
+        if self._stopped:
+            work.inbox.put(Aborted(work, self._stopped))
+
+    def add(
+        self, work: Work, indices: list[int], labels: list[Hashable] | None, size: int, unread: int
+    ) -> None:
+        self._posts.put(partial(self._add, work, indices, labels, size, unread))
+
+    def consumed(self, work: Work) -> None:
+        self._posts.put(partial(self._throttle, work))
+
+    def cancel(self, work: Work, last_words: Event | None = None) -> None:
+        self._posts.put(partial(self._cancel, work, last_words))
+
+    def settle(self) -> None:
+        """Wait until the calls that were cancelled have released their checkpoints."""
+        closing: SimpleQueue[list[Work]] = SimpleQueue()
+        self._posts.put(lambda: closing.put(list(self._closing)))
+        with suppress(Empty):
+            for work in closing.get(timeout=30):
+                work.closed.wait(30)
+
+    def close(self) -> None:
+        self._posts.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(30)
+
+    # From the courier.
+
+    def submitted(self, batch: int) -> None:
+        self._posts.put(lambda: self._planner.submitted(batch, time.time()))
+
+    def reported(self, batch: int, report: Report) -> None:
+        self._posts.put(partial(self._reported, batch, report))
+
+    def broken(self, batch: int, error: BaseException) -> None:
+        self._posts.put(partial(self._broken, batch, error))
+
+    def unreachable(self, worker: WorkerReady, error: BaseException) -> None:
+        if not self._running.get(worker.worker):
+            text = (
+                f"Worker {worker.worker} on {worker.host} does not answer at {worker.address} "
+                f"({summary(error)}). Still trying. If a firewall is in the way, set `ports` or `worker_interface`."
+            )
+            self._bus.emit(Notice(text))
+
+    # On the thread.
+
+    def _run(self) -> None:
+        error = DaskrigError("The cluster was closed before the call had finished.")
+        try:
+            while self._step():
+                pass
+        except BaseException as cause:
+            error = DaskrigError(
+                f"daskrig's dispatcher failed with {summary(cause)}. Please report this."
+            )
+            error.__cause__ = cause
+        self._stopped = error
+        with suppress(Empty):
+            while True:  # calls that were being opened
+                post = self._posts.get_nowait()
+                if isinstance(post, partial) and post.func == self._open:
+                    self._works[post.args[0].id] = post.args[0]
+        for work in list(self._works.values()):
+            work.inbox.put(Aborted(work, error))
+            self._release(work)
+        self._courier.close()
+
+    def _step(self) -> bool:
+        busy = (
+            self._planner.batches
+            or self._demand.slots
+            or self._demand.larger
+            or self._closing
+            or self._slow
+        )
+        with suppress(Empty):
+            post = self._posts.get(timeout=_TICK if busy else None)
+            for left in reversed(range(100)):
+                if post is None:
+                    return False
+                post()
+                self._obey()
+                post = self._posts.get_nowait() if left else None
+        now = time.time()
+        self._planner.plan(now)
+        self._obey()
+        self._review(now, force=not busy)
+        return True
+
+    def _hear(self, event: Event) -> None:
+        planner = self._planner
+        match event:
+            case WorkerReady():
+                planner.worker_ready(event, time.time())
+                if not self._in_process and not any(
+                    w.ready.guarded for w in planner.workers.values()
+                ):
+                    for work in [work for work in self._works.values() if work.options.timeout]:
+                        self._abort(work, ConfigError(NO_GUARD))
+            case WorkerDraining():
+                planner.worker_draining(event.worker)
+            case WorkerSampled():
+                planner.worker_sampled(event.running)
+                self._running[event.worker] = event.running
+            case WorkerEnded():
+                self._running.pop(event.worker, None)
+                self._courier.worker_ended(event.worker)
+                planner.worker_ended(event, time.time())
+            case Scaled():
+                planner.wanted_slots = event.workers * self._threads
+            case ClusterFailed():
+                for call in list(planner.calls.values()):
+                    if call.unfinished:
+                        self._roster.failure_was_reported()
+                        self._abort(self._works[call.id], error_for(event))
+
+    def _open(self, work: Work, resumed: bool) -> None:
+        self._works[work.id] = work
+        call = self._planner.open(work.id, time.time(), labelled=work.options.affinity is not None)
+        call.retries, call.succeeded = work.options.retries, resumed
+        call.needs_guard = bool(work.options.timeout) and not self._in_process
+
+    def _add(
+        self, work: Work, indices: list[int], labels: list[Hashable] | None, size: int, unread: int
+    ) -> None:
+        if (call := self._planner.calls.get(work.id)) and not call.cancelled:
+            call.unread = unread
+            if indices:
+                call.pace.argument_bytes = size / len(indices)
+                self._planner.add(call, indices, labels)
+
+    def _throttle(self, work: Work) -> None:
+        if call := self._planner.calls.get(work.id):
+            self._planner.pause(call, work.delivered_bytes - work.consumed_bytes > UNCONSUMED_BYTES)
+
+    def _cancel(self, work: Work, last_words: Event | None = None) -> None:
+        if last_words:
+            self._bus.emit(last_words)
+        if (call := self._planner.calls.get(work.id)) and not call.cancelled:
+            self._closing[work] = time.time() + _LAST_RESULTS_SECONDS
+            self._planner.cancel(call, time.time())
+
+    def _abort(self, work: Work, error: BaseException) -> None:
+        work.inbox.put(Aborted(work, error))
+        self._cancel(work)
+
+    def _broken(self, id: int, cause: BaseException) -> None:
+        if batch := self._planner.batches.get(id):
+            worker = batch.worker.ready.worker
+            error = DaskrigError(
+                f"Dask could not run a batch of items on worker {worker}: {summary(cause)}"
+            )
+            error.__cause__ = cause
+            self._abort(self._works[batch.call.id], error)
+            self._planner.reported(id, Report(end=0, final=True), time.time())
+
+    def _reported(self, batch: int, report: Report) -> None:
+        self._planner.reported(batch, report, time.time())
+        self._obey(report)
+
+    def _obey(self, report: Report | None = None) -> None:
+        while commands := self._planner.commands():
+            for command in commands:
+                match command:
+                    case state.Send():
+                        self._send(command, self._works[command.call])
+                    case state.Recall(batch) if self._in_process:
+                        if answer := worker_side.recall(batch):
+                            self.reported(batch, answer)
+                    case state.Recall(batch):
+                        self._courier.recall(batch)
+                    case state.Drop(batch):
+                        self._courier.drop(batch)
+                    case state.Succeeded():
+                        assert report is not None
+                        self._deliver(command, self._works[command.call], report)
+                    case state.Failed():
+                        self._fail(command, self._works[command.call])
+                    case state.GiveUp(call, deaths):
+                        self._give_up(self._works[call], deaths)
+                    case state.Closed(call):
+                        self._last_failure.pop(call, None)
+                        self._release(work := self._works.pop(call))
+                        self._courier.forget(work)
+                    case RecycleWanted():
+                        self._bus.emit(command)
+
+    def _send(self, send: state.Send, work: Work) -> None:
+        if work.claim:
+            work.claim(work, send.indices)
+        items = list(map(work.packed.__getitem__, send.indices))
+        timeout = work.options.timeout or 0.0
+        batch = Batch(
+            send.batch,
+            work.function,
+            work.packer.definitions,
+            items,
+            send.budget,
+            timeout,
+            work.halt,
+        )
+        if self._in_process:
+            work.inbox.put(RunHere(batch))
+        else:
+            self._courier.send(batch, send.worker, work)
+
+    def _deliver(self, done: state.Succeeded, work: Work, report: Report) -> None:
+        span = slice(done.start, done.start + len(done.indices))
+        values, seconds = report.values[span], report.seconds[span]
+        for index in done.indices:
+            del work.packed[index]
+        if work.checkpoint is not None:
+            payloads = [
+                value if type(value) is bytes else pickle.dumps(value, 5) for value in values
+            ]
+            try:
+                work.checkpoint.add(list(map(work.keys.pop, done.indices)), payloads)
+            except DaskrigError as error:
+                self._abort(work, error)
+                self._release(work)
+                return
+        if work in self._closing or work.closed.is_set():
+            return
+        if not work.quiet:
+            start = time.time() - sum(report.seconds[done.start :])
+            self._bus.emit(
+                ItemsFinished(work.id, done.worker, done.indices, start, seconds, done.attempts)
+            )
+        size = report.size * len(values) // len(report.values)
+        work.delivered_bytes += size
+        work.batch_items = self._planner.calls[work.id].pace.full_batch(self.slots)
+        work.inbox.put(
+            Results(work, done.indices, values, seconds, done.worker, done.attempts, size)
+        )
+        if size:
+            self._throttle(work)
+
+    def _fail(self, failed: state.Failed, work: Work) -> None:
+        error = ItemError(
+            work, failed.index, failed.failure, failed.seconds, failed.worker, failed.attempts
+        )
+        announce_failure(self._bus, error, failed.final)
+        if failed.final:
+            del work.packed[failed.index]
+            work.keys.pop(failed.index, None)
+            self._last_failure[work.id] = error
+            if call := self._planner.calls.get(work.id):
+                work.batch_items = call.pace.full_batch(self.slots)
+            work.inbox.put(error)
+
+    def _give_up(self, work: Work, deaths: int) -> None:
+        last = work.error(self._last_failure[work.id])
+        message = f"Stopped early, because {deaths} items in a row killed their workers. The last:\n{last}"
+        self._abort(
+            work,
+            TaskError(
+                message, index=last.index, item=last.item, kind=last.kind, attempts=last.attempts
+            ),
+        )
+
+    def _release(self, work: Work) -> None:
+        self._closing.pop(work, None)
+        checkpoint, work.checkpoint = work.checkpoint, None
+        try:
+            if checkpoint is not None:
+                checkpoint.close()
+        except DaskrigError as error:
+            self._bus.emit(Notice(str(error)))
+        if (
+            work.id not in self._works
+            and isinstance(code := work.function.code, Parcel)
+            and code.path
+        ):
+            with suppress(OSError):
+                os.unlink(code.path)
+        if self._in_process:
+            worker_side.forget(work.function.id)
+        work.closed.set()
+
+    def _review(self, now: float, force: bool) -> None:
+        for work in [work for work, deadline in self._closing.items() if now > deadline]:
+            self._release(work)
+        if now < self._next_review and not force and self._planner.calls:
+            return
+        self._next_review = now + 0.1
+        if (demand := Demand(self._driver, *self._planner.demand())) != self._demand:
+            self._demand = demand
+            self._bus.emit(demand)
+        if now >= self._next_slow or not self._planner.batches:
+            self._next_slow = now + 1
+            if (slow := self._slow_items()) or self._slow:
+                self._slow = slow
+                self._bus.emit(ItemsRunning(slow))
+
+    def _slow_items(self) -> tuple[SlowItem, ...]:
+        batches = self._planner.batches
+        running = (
+            item for items in self._running.values() for item in items if item.batch in batches
+        )
+        slow = []
+        for item in heapq.nlargest(5, running, key=lambda item: item.seconds):
+            batch = batches[item.batch]
+            if (
+                item.seconds >= 1
+                and batch.done <= item.position < len(batch.indices)
+                and not batch.call.cancelled
+            ):
+                work, index = self._works[batch.call.id], batch.indices[item.position]
+                slow.append(
+                    SlowItem(
+                        work.id,
+                        index,
+                        work.describe(index),
+                        batch.worker.ready.worker,
+                        item.seconds,
+                    )
+                )
+        return tuple(slow)
+
+
+def announce_failure(bus: Bus, error: ItemError, final: bool = True) -> None:
+    work, failure = error.work, error.failure
+    if not work.quiet:
+        item = work.describe(error.index)
+        details = (
+            failure.kind,
+            failure.message,
+            failure.text,
+            error.worker,
+            error.seconds,
+            error.attempts,
+        )
+        bus.emit(ItemFailed(work.id, error.index, item, *details, final))

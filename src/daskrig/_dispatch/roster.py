@@ -1,0 +1,119 @@
+"""Which workers are ready, for any thread to ask or wait on."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from daskrig._errors import DaskrigError, SetupError, StartupError
+from daskrig._events import (
+    ClusterFailed,
+    Event,
+    JobChanged,
+    Scaled,
+    WorkerDraining,
+    WorkerEnded,
+    WorkerReady,
+    WorkerSampled,
+)
+from daskrig._units import count_text, time_text
+
+_HEARD = (
+    WorkerReady,
+    WorkerDraining,
+    WorkerEnded,
+    WorkerSampled,
+    JobChanged,
+    Scaled,
+    ClusterFailed,
+)
+
+
+def error_for(failure: ClusterFailed) -> DaskrigError:
+    return (SetupError if failure.error == "SetupError" else StartupError)(failure.message)
+
+
+class Roster:
+    def __init__(self) -> None:
+        self.wanted = 0
+        self._ready: dict[str, WorkerReady] = {}
+        self._queued: dict[str, str] = {}
+        self._shortfall = ""
+        self._failure: ClusterFailed | None = None
+        self._unreported = False
+        self._changed = threading.Condition()
+        self._forward: Callable[[Event], None] = lambda event: None
+
+    def hear(self, event: Event) -> None:
+        if not isinstance(event, _HEARD):
+            return
+        with self._changed:
+            match event:
+                case WorkerReady():
+                    self._ready[event.worker] = event
+                case WorkerDraining() | WorkerEnded():
+                    self._ready.pop(event.worker, None)
+                case JobChanged(state="pending" | "held"):
+                    self._queued[event.job] = event.reason
+                case JobChanged():
+                    self._queued.pop(event.job, None)
+                case Scaled():
+                    self.wanted, self._shortfall = event.workers, event.reason
+                case ClusterFailed():
+                    self._failure, self._unreported = event, True
+            self._forward(event)
+            self._changed.notify_all()
+
+    def forward_to(self, listener: Callable[[Event], None]) -> None:
+        """Tell the listener the present state, and then of every change."""
+        with self._changed:
+            self._forward = listener
+            for event in (Scaled(self.wanted), *self._ready.values()):
+                listener(event)
+
+    def close(self) -> None:
+        """End the waits of other threads."""
+        self.hear(ClusterFailed("StartupError", "The cluster was closed."))
+
+    def ready(self) -> list[WorkerReady]:
+        with self._changed:
+            return list(self._ready.values())
+
+    def failure_was_reported(self) -> None:
+        self._unreported = False
+
+    def raise_unreported_failure(self) -> None:
+        """A failure that came while no call was waiting belongs to the next one."""
+        with self._changed:
+            unreported, self._unreported = self._unreported, False
+            if unreported and self._failure:
+                raise error_for(self._failure)
+
+    def wait(self, workers: int, timeout: float | None) -> None:
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with self._changed:
+            before = self._failure
+            self.raise_unreported_failure()
+            while len(self._ready) < workers:
+                left = None if deadline is None else deadline - time.monotonic()
+                if left is not None and left <= 0:
+                    raise StartupError(self._why_short(workers, timeout or 0))
+                self._changed.wait(left)
+                if self._failure and self._failure is not before:
+                    self._unreported = False
+                    raise error_for(self._failure)
+
+    def _why_short(self, workers: int, seconds: float) -> str:
+        lines = [
+            f"{len(self._ready)} of {count_text(workers, 'worker')} ready after {time_text(seconds)}."
+        ]
+        for reason, jobs in Counter(self._queued.values()).most_common(3):
+            lines.append(
+                f"{count_text(jobs, 'job')} pending" + (f" ({reason})." if reason else ".")
+            )
+        if self._shortfall:
+            lines.append(self._shortfall)
+        lines.append(
+            "Give `wait` a longer `timeout`, or start the work: it begins with the first worker."
+        )
+        return "\n  ".join(lines)

@@ -1,0 +1,124 @@
+"""What the dispatcher's planner knows, and the commands that it gives."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from daskrig._dispatch.backlog import Backlog
+from daskrig._dispatch.blame import History
+from daskrig._dispatch.pace import Pace
+from daskrig._events import RecycleWanted, WorkerReady
+from daskrig._worker.exceptions import Failure
+
+
+@dataclass(eq=False)
+class CallState:
+    id: int
+    backlog: Backlog
+    opened: float
+    retries: int = 0
+    needs_guard: bool = False  # it has a timeout
+    unread: int = 0  # items known to be still to come
+    unfinished: int = 0  # items read
+    paused: bool = False  # its results are not being consumed
+    cancelled: bool = False
+    succeeded: bool = False  # some item has, perhaps in an earlier run
+    deaths_in_a_row: int = 0
+    patience: float = 0.05  # seconds allowed for a batch to reach its worker
+    pace: Pace = field(default_factory=Pace)
+    history: dict[int, History] = field(default_factory=dict)
+    # Pieces of batches that died with no known culprit. They are sent as they are.
+    pieces: deque[list[int]] = field(default_factory=deque)
+    batches: set["BatchState"] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class WorkerState:
+    ready: WorkerReady
+    born: float  # when its job's first worker was ready
+    idle_since: float
+    batches: dict[int, "BatchState"] = field(default_factory=dict)
+    used: bool = False
+    leaving: bool = False
+
+
+@dataclass(eq=False)
+class BatchState:
+    id: int
+    call: CallState
+    worker: WorkerState
+    indices: list[int]
+    sent: float
+    expected: float  # seconds from `sent` to its end
+    queued: bool  # behind another of ours
+    alone: bool
+    first: bool  # the first on its worker
+    young: bool  # its worker's job had just begun
+    done: int = 0  # items collected
+    stolen: bool = False
+    recalled: bool = False
+    seen_running: bool = False
+    kill_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Send:
+    batch: int
+    call: int
+    worker: WorkerReady
+    indices: list[int]
+    budget: float
+
+
+@dataclass(frozen=True)
+class Recall:
+    """Ask for a batch's results so far, and for the items that it has not begun."""
+
+    batch: int
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Nothing more is wanted of this batch."""
+
+    batch: int
+
+
+@dataclass(frozen=True)
+class Succeeded:
+    """These items are at `start` and onward in the report that was just given."""
+
+    call: int
+    worker: str
+    indices: list[int]
+    start: int
+    attempts: Mapping[int, int]
+
+
+@dataclass(frozen=True)
+class Failed:
+    call: int
+    worker: str
+    index: int
+    failure: Failure
+    seconds: float
+    attempts: int
+    final: bool
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    """So many items in a row have killed their workers that the call is hopeless."""
+
+    call: int
+    deaths: int
+
+
+@dataclass(frozen=True)
+class Closed:
+    """A cancelled call has nothing left on any worker."""
+
+    call: int
+
+
+Command = Send | Recall | Drop | Succeeded | Failed | GiveUp | Closed | RecycleWanted

@@ -1,0 +1,99 @@
+"""What the thread that makes a call shares with the dispatcher's thread."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+from daskrig._dispatch.checkpoint import Checkpoint
+from daskrig._dispatch.failures import short_repr, task_error
+from daskrig._dispatch.options import Options
+from daskrig._errors import TaskError
+from daskrig._worker.batch import Batch, Function
+from daskrig._worker.exceptions import Failure
+from daskrig._worker.packing import Packer
+
+
+@dataclass(eq=False)
+class Work:
+    """The caller adds an item to the mappings before it posts the item's index."""
+
+    id: int
+    name: str
+    options: Options
+    packer: Packer
+    function: Function
+    frames: list[bytes]  # of a function that goes to each worker in pieces
+    inbox: SimpleQueue["Message"]
+    halt: bool = False  # the first failure ends the call
+    quiet: bool = False
+    label: Callable[[int], str] | None = None
+    claim: Callable[["Work", list[int]], None] | None = None  # told of items as they are sent
+    checkpoint: Checkpoint | None = None
+    args: dict[int, tuple[Any, ...]] = field(default_factory=dict)
+    packed: dict[int, bytes] = field(default_factory=dict)
+    keys: dict[int, bytes] = field(default_factory=dict)
+    closed: threading.Event = field(default_factory=threading.Event)
+    # Written by the dispatcher.
+    batch_items: int = 1
+    delivered_bytes: int = 0
+    # Written by the caller.
+    consumed_bytes: int = 0
+
+    def describe(self, index: int) -> str:
+        return (
+            self.label(index)
+            if self.label
+            else f"{self.name}({short_repr(self.args.get(index, ()))})"
+        )
+
+    def error(self, failed: "ItemError") -> TaskError:
+        text = self.describe(failed.index)
+        return task_error(
+            failed.failure,
+            index=failed.index,
+            item=self.args.get(failed.index),
+            name=text[:1].upper() + text[1:] if self.label else f"Item {failed.index}, {text},",
+            attempts=failed.attempts,
+            worker=failed.worker,
+        )
+
+
+@dataclass(frozen=True)
+class Results:
+    work: Work
+    indices: list[int]
+    values: list[Any]  # atoms and pickles
+    seconds: Sequence[float]
+    worker: str
+    attempts: Mapping[int, int]  # by index, where not 1
+    size: int
+
+
+@dataclass(frozen=True)
+class ItemError:
+    work: Work
+    index: int
+    failure: Failure
+    seconds: float = 0.0
+    worker: str = ""
+    attempts: int = 1
+
+
+@dataclass(frozen=True)
+class Aborted:
+    """The whole call has failed."""
+
+    work: Work
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class RunHere:
+    """Under `debug`, the caller runs the batch."""
+
+    batch: Batch
+
+
+Message = Results | ItemError | Aborted | RunHere | None  # None only wakes the caller

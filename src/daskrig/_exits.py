@@ -1,0 +1,60 @@
+"""Close open clusters when the driver exits, or is told to end."""
+
+import atexit
+import os
+import signal
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_CLOSE_SECONDS = 30
+
+_closers: list[Callable[[], None]] = []
+
+
+def remember(close: Callable[[], None]) -> None:
+    """Signals that the program handles or ignores itself are left to it."""
+    _closers.append(close)
+    atexit.unregister(_close_all)
+    atexit.register(_close_all)  # last in, so that it runs before Dask's own handlers
+    with suppress(ValueError):  # only the main thread may set handlers
+        for number in _SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, _close_and_die)
+
+
+def forget(close: Callable[[], None]) -> None:
+    _closers[:] = [other for other in _closers if other != close]
+    if not _closers:
+        _restore_signals()
+
+
+def _restore_signals() -> None:
+    with suppress(ValueError):
+        for number in _SIGNALS:
+            if signal.getsignal(number) is _close_and_die:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _close_all() -> None:
+    for close in _closers[::-1]:
+        close()
+
+
+def _close_and_die(number: int, frame: object) -> None:
+    _restore_signals()
+    # The signal may have come while this thread held a lock that closing needs.
+    closing = threading.Thread(target=_close_all, daemon=True)
+    closing.start()
+    closing.join(_CLOSE_SECONDS)
+    os.kill(os.getpid(), number)
+
+
+def _disown() -> None:
+    """A forked child must not close its parent's clusters."""
+    _closers.clear()
+    _restore_signals()
+
+
+os.register_at_fork(after_in_child=_disown)

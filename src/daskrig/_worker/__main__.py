@@ -1,0 +1,56 @@
+"""The entry point of every launcher: `python -m daskrig._worker LAUNCH_FILE JOB`."""
+
+import gc
+import json
+import os
+import sys
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+# Dask's shuffles need every worker to hash alike.
+HASH_SEED = "6640"
+
+
+def serve_driver(fd: int) -> NoReturn:
+    """Run local workers for the parent process, which holds the other end of this socket."""
+    gc.disable()
+    os.set_inheritable(fd, False)
+    _serve(Connection(fd), standing=True)
+
+
+def serve_job(launch_file: str, job: str) -> NoReturn:
+    """Run the workers of one job."""
+    gc.disable()
+    try:
+        with open(launch_file, encoding="utf-8") as file:
+            launch = json.load(file)
+    except OSError as error:
+        if os.path.isdir(os.path.dirname(os.path.dirname(launch_file))) and error.errno == 2:
+            print("daskrig: this job's run has ended, so it has nothing to do.")
+            sys.exit(0)
+        sys.exit(
+            f"daskrig: {os.uname().nodename} can't read the run folder: {error}. Set `runs_dir` to a shared folder."
+        )
+    os.environ.update(launch["environment"])  # before NumPy loads
+    if "PYTHONHASHSEED" not in os.environ:
+        # -P: files in the current folder must not stand in for the modules that Dask imports.
+        command = [sys.executable, "-P", "-m", "daskrig._worker", launch_file, job]
+        home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        safe = command if home != os.getcwd() else [*command[:1], *command[2:]]
+        os.execve(sys.executable, safe, {**os.environ, "PYTHONHASHSEED": HASH_SEED})
+
+    from daskrig._worker.link import open_link
+
+    _serve(open_link(launch["scheduler"], launch["key_file"], job), standing=False)
+
+
+def _serve(driver: Connection, standing: bool) -> NoReturn:
+    from daskrig._worker.launcher import Launcher
+
+    status = Launcher(driver, standing).run()
+    sys.stdout.flush()
+    os._exit(status)  # tearing down Dask's modules takes longer than all the rest
+
+
+if __name__ == "__main__":
+    serve_job(*sys.argv[1:])

@@ -1,0 +1,277 @@
+"""Run a batch of items on one thread of a worker."""
+
+import os
+import pickle
+import sys
+import threading
+import time
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from daskrig._worker import parcels
+from daskrig._worker.exceptions import Failure, capture, summary
+from daskrig._worker.marker import BATCH, DRAINING, POSITION, STARTED, TIMEOUT, Marker
+from daskrig._worker.packing import ATOMS, load_definition, pack
+from daskrig._worker.parcels import Parcel
+
+KEY_PREFIX = "daskrig-batch"
+MOST_RESULT_BYTES = 16 * 2**20
+_KEPT_FUNCTIONS = 64
+_KEPT_BATCH_IDS = 4096
+
+current_driver: ContextVar[str | None] = ContextVar("current_driver", default=None)
+
+
+@dataclass(frozen=True)
+class Function:
+    """What the batches of one call have in common."""
+
+    id: str
+    code: bytes | Parcel
+    driver: str
+    folder: str
+    import_path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    id: int
+    function: Function
+    definitions: dict[str, bytes]
+    items: list[bytes]
+    budget: float  # seconds, after which the rest is handed back
+    timeout: float  # per item; 0 for none
+    halt: bool  # hand the rest back after a failure
+
+
+@dataclass
+class Report:
+    """The results of a batch's first items."""
+
+    end: int  # items from this position on will not be run
+    final: bool = False
+    values: list[Any] = field(default_factory=list)  # atoms and pickles; None for a failure
+    seconds: "array[float]" = field(default_factory=lambda: array("d"))
+    failures: dict[int, Failure] = field(default_factory=dict)  # by position
+    size: int = 0  # of the pickles
+    elapsed: float = 0.0
+
+
+@dataclass
+class Guard:
+    """What a worker's parent process provides."""
+
+    marker: Marker
+    is_full: Callable[[], bool] | None = None  # asked between items
+    follows_driver: bool = False  # in its folder and import path
+
+    def __post_init__(self) -> None:
+        self.free = list(self.marker.slots)
+
+
+@dataclass
+class _Loaded:
+    fn: Any = None
+    classes: dict[str, type] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+guard: Guard | None = None
+_lock = threading.Lock()
+_functions: OrderedDict[str, _Loaded] = OrderedDict()
+_running: dict[int, Report] = {}
+_closed: OrderedDict[int, None] = OrderedDict()  # batches that have finished or been recalled
+
+
+def run_batch(payload: bytes | Parcel) -> Report:
+    """The Dask task. Its argument is opaque, so the scheduler never imports the user's code."""
+    if isinstance(payload, Parcel):
+        batch = pickle.loads(payload.open()[0])
+        parcels.discard(payload.name)
+        return run(batch)
+    return run(pickle.loads(payload))
+
+
+def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
+    """Run items until the batch, or its time, is used up. `escapes` are raised, not reported."""
+    report = Report(end=len(batch.items))
+    with _lock:
+        if batch.id in _closed:
+            return Report(end=0, final=True)
+        _running[batch.id] = report
+    token = current_driver.set(batch.function.driver)
+    try:
+        with _slot(batch) as (header, slot):
+            if not header[DRAINING]:
+                _load_and_run(batch, report, header, slot, escapes)
+    finally:
+        current_driver.reset(token)
+        with _lock:
+            del _running[batch.id]
+            _close(batch.id)
+    report.end, report.final = len(report.values), True
+    return report
+
+
+def recall(batch: int) -> Report | None:
+    """Start no more of a batch's items, and report those done. `None` if it has finished."""
+    with _lock:
+        if batch in _closed:
+            return None
+        report = _running.get(batch)
+        if report is None:
+            _close(batch)
+            return Report(end=0, final=True)
+        # No item can start while `end` is 0, so the count is at most one short.
+        # A batch that sees that 0 stops, and its final report says so.
+        end, report.end = report.end, 0
+        done = len(report.values)
+        report.end = min(end, done + 1)
+    failures = {at: failure for at, failure in report.failures.copy().items() if at < done}
+    return Report(
+        report.end, False, report.values[:done], report.seconds[:done], failures, report.size
+    )
+
+
+def forget(function: str) -> None:
+    """Free the function of a call that has ended."""
+    with _lock:
+        _functions.pop(function, None)
+    parcels.discard(function)
+
+
+def apply(fn: Callable[..., Any], args: tuple[Any, ...] | None, kwargs: dict[str, Any]) -> Any:
+    """Run one `submit`. It has no `args` if it was cancelled."""
+    return None if args is None else fn(*args, **kwargs)
+
+
+def _close(batch: int) -> None:
+    _closed[batch] = None
+    if len(_closed) > _KEPT_BATCH_IDS:
+        _closed.popitem(last=False)
+
+
+@contextmanager
+def _slot(batch: Batch) -> Iterator[tuple[Any, Any]]:
+    # An item that secedes from Dask's thread pool can leave no slot free.
+    with _lock:
+        owner = guard if guard and guard.free else Guard(Marker(1))
+        slot: Any = owner.free.pop()
+    slot[POSITION], slot[STARTED], slot[TIMEOUT] = 0, time.monotonic(), 0
+    slot[BATCH] = batch.id
+    try:
+        yield owner.marker.header, slot
+    finally:
+        slot[BATCH] = 0
+        owner.free.append(slot)
+
+
+def _load_and_run(
+    batch: Batch, report: Report, header: Any, slot: Any, escapes: tuple[type[BaseException], ...]
+) -> None:
+    try:
+        loaded = _load(batch)
+    except escapes:
+        raise
+    except BaseException as error:
+        message = f"could not be run: the function can't be loaded on the worker ({summary(error)})"
+        report.failures[0] = Failure("pickle", message, capture(error).text)
+        report.seconds.append(0.0)
+        report.values.append(None)
+        return
+    slot[STARTED] = began = time.monotonic()
+    slot[TIMEOUT] = batch.timeout
+    _run_items(loaded.fn, batch, report, header, slot, escapes)
+    report.elapsed = time.monotonic() - began
+
+
+def _load(batch: Batch) -> _Loaded:
+    function = batch.function
+    if guard and guard.follows_driver:
+        _follow(function)
+    with _lock:
+        loaded = _functions.setdefault(function.id, _Loaded())
+        _functions.move_to_end(function.id)
+        if len(_functions) > _KEPT_FUNCTIONS:
+            _functions.popitem(last=False)
+    with loaded.lock:
+        if loaded.fn is None:
+            code = function.code
+            frames = code.open() if isinstance(code, Parcel) else [code]
+            loaded.fn, loaded.classes = load_definition(frames)
+        for token, definition in batch.definitions.items():
+            if token not in loaded.classes:
+                loaded.classes.update(load_definition([definition])[1])
+    return loaded
+
+
+def _follow(function: Function) -> None:
+    sys.path[:0] = [folder for folder in function.import_path if folder not in sys.path]
+    with suppress(OSError):
+        os.chdir(function.folder)
+
+
+def _run_items(
+    fn: Callable[..., Any],
+    batch: Batch,
+    report: Report,
+    header: Any,
+    slot: Any,
+    escapes: tuple[type[BaseException], ...],
+) -> None:
+    clock, loads = time.monotonic, pickle.loads
+    keep_value, keep_seconds = report.values.append, report.seconds.append
+    is_full = guard.is_full if guard else None
+    started = next_look = clock()
+    stop_at = started + batch.budget
+    for position, packed in enumerate(batch.items):
+        if position >= report.end or header[DRAINING]:
+            return
+        slot[STARTED] = started
+        slot[POSITION] = position
+        stage = "argument"
+        try:
+            args = loads(packed)
+            stage = "call"
+            value = fn(*args)
+            stage = "result"
+            if type(value) not in ATOMS:
+                value = pack(value)
+                report.size += len(value)
+                if report.size > MOST_RESULT_BYTES:
+                    stop_at = 0
+        except escapes:
+            raise
+        except BaseException as error:
+            report.failures[position] = _failure(stage, error, value if stage == "result" else None)
+            value = None
+            if batch.halt:
+                stop_at = 0
+        args = None
+        now = clock()
+        keep_seconds(now - started)
+        keep_value(value)
+        if now > next_look and is_full:
+            slot[STARTED] = now
+            if is_full():
+                return
+            now = clock()
+            next_look = now + 0.005
+        if now > stop_at:
+            return
+        started = now
+
+
+def _failure(stage: str, error: BaseException, value: object) -> Failure:
+    if stage == "call":
+        return capture(error)
+    if stage == "argument":
+        message = f"has an argument that can't be unpickled on the worker ({summary(error)})"
+    else:
+        message = f"returned a result of type {type(value).__name__} that can't be pickled ({summary(error)})"
+    return Failure("pickle", message)

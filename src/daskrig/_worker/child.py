@@ -1,0 +1,211 @@
+"""The life of one worker process: set up, register with Dask, work, drain, exit."""
+
+import asyncio
+import atexit
+import gc
+import os
+import random
+import sys
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import ForkingPickler
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import psutil
+from distributed import Security, Worker
+from distributed.comm import get_address_host
+from distributed.utils import get_ip
+
+from daskrig import _private_dask
+from daskrig._errors import SetupError, StartupError
+from daskrig._worker import batch, processes
+from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
+from daskrig._worker.orders import Configure
+
+_FETCH_SECONDS = 120  # for the driver to fetch a draining worker's last results
+_HANDOVER_SECONDS = 120  # for other workers to take over its Dask results
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What distinguishes one worker from the launcher's others."""
+
+    name: str
+    memory: int
+    scratch: str
+
+
+def security(key_file: str | None) -> Security:
+    """Mutual TLS in which every party shows the cluster's one certificate, and trusts only that."""
+    roles = ("client", "scheduler", "worker")
+    files = {f"tls_{role}_{part}": key_file for role in roles for part in ("cert", "key")}
+    return Security(require_encryption=key_file is not None, tls_ca_file=key_file, **files)
+
+
+def interface_address(name: str, setting: str) -> str:
+    """The IPv4 address of a network interface of this machine."""
+    known = {
+        interface: entry.address
+        for interface, entries in psutil.net_if_addrs().items()
+        for entry in reversed(entries)
+        if entry.family.name == "AF_INET"
+    }
+    if name not in known:
+        listed = ", ".join(f"{interface} ({address})" for interface, address in known.items())
+        raise StartupError(
+            f"{os.uname().nodename} has no network interface {name!r}. It has {listed}. "
+            f"Set `{setting}` to one of these."
+        )
+    return known[name]
+
+
+def serve(settings: Configure, seat: Seat, marker: Marker, parent: Connection) -> None:
+    """Run until the worker is told to end. `parent` hears ("ready" | "idle" | "failed", ...)."""
+    atexit._clear()
+    if "numpy.random" in sys.modules:  # else every fork would draw the same numbers
+        sys.modules["numpy.random"].seed()
+    ForkingPickler.reducer_override = _script_code_travels_whole  # type: ignore[method-assign]
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    try:
+        worker = loop.run_until_complete(_register(settings, seat, marker))
+    except BaseException as error:
+        ours = isinstance(error, SetupError | StartupError)
+        traceback.print_exc()
+        text = str(error) if ours else traceback.format_exc()
+        parent.send(("failed", text, isinstance(error, SetupError)))
+    else:
+        parent.send(("ready", worker.address))
+        loop.run_until_complete(_work(worker, marker, parent))
+    atexit._run_exitfuncs()
+
+
+async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
+    if settings.interface:
+        host = interface_address(settings.interface, "worker_interface")
+    else:
+        host = get_ip(get_address_host(settings.scheduler))
+    leaks = _Leaks(seat.memory, marker)
+    batch.guard = batch.Guard(marker, leaks.is_full if seat.memory else None, follows_driver=True)
+    ports = [0]
+    if settings.ports:
+        ports = list(range(settings.ports[0], settings.ports[1] + 1))
+        random.shuffle(ports)  # so that a replacement seldom has a dead worker's address
+    worker = _private_dask.QuietWorker(
+        settings.scheduler,
+        name=seat.name,
+        nthreads=settings.threads,
+        memory_limit=seat.memory,
+        resources=settings.resources or None,
+        local_directory=seat.scratch,
+        security=security(settings.key_file),
+        protocol=settings.scheduler.partition(":")[0],
+        host=host,
+        port=ports,
+    )
+    await worker
+    _private_dask.send_at_once(worker)
+    return worker
+
+
+async def _work(worker: Worker, marker: Marker, parent: Connection) -> None:
+    orders: asyncio.Queue[str] = asyncio.Queue()
+
+    def read_order() -> None:
+        try:
+            orders.put_nowait(parent.recv())
+        except (EOFError, OSError):  # the launcher is dead
+            processes.kill_family(os.getpid())
+
+    async def note_held_bytes() -> None:
+        while True:
+            marker.header[HELD] = _private_dask.held_bytes(worker)
+            await asyncio.sleep(0.5)
+
+    async def notice_closing() -> None:
+        await worker.finished()
+        orders.put_nowait("stop")
+
+    asyncio.get_running_loop().add_reader(parent.fileno(), read_order)
+    tasks = [asyncio.create_task(note_held_bytes()), asyncio.create_task(notice_closing())]
+    while await orders.get() == "drain":
+        tasks.append(asyncio.create_task(_drain(worker, parent, orders)))
+    for task in tasks:
+        task.cancel()
+    with suppress(OSError):
+        parent.send(("closing",))
+    for name in list(worker.plugins):
+        await worker.plugin_remove(name)
+
+
+async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str]) -> None:
+    _private_dask.pause(worker)
+    while _private_dask.is_executing(worker):
+        await asyncio.sleep(0.02)
+    deadline = time.monotonic() + _FETCH_SECONDS
+    while time.monotonic() < deadline and any(
+        str(key).startswith(batch.KEY_PREFIX) for key in list(worker.data)
+    ):
+        await asyncio.sleep(0.02)
+    parent.send(("idle",))
+    # The replacement, which starts now, may be the only worker that can take this one's data.
+    with suppress(Exception):
+        async with asyncio.timeout(_HANDOVER_SECONDS):
+            for _ in range(20):
+                options = {
+                    "close_workers": False,
+                    "remove": False,
+                    "stimulus_id": f"drain-{time.time()}",
+                }
+                if not worker.data or await worker.scheduler.retire_workers(
+                    workers=[worker.address], **options
+                ):
+                    break
+                _private_dask.pause(worker)
+                await asyncio.sleep(0.5)
+            # Leaving properly keeps Dask from holding this exit against the tasks queued here.
+            await worker.scheduler.unregister(
+                address=worker.address,
+                expected=True,
+                close=False,
+                stimulus_id=f"drain-{time.time()}",
+            )
+    orders.put_nowait("stop")
+
+
+class _Leaks:
+    """Decides, between items, whether what they left behind has filled the worker."""
+
+    def __init__(self, limit: int, marker: Marker) -> None:
+        self._limit, self._header = limit, marker.header
+        self._floor = self._last = 0
+
+    def is_full(self) -> bool:
+        used = self._used()
+        # What the first item leaves is usually imports and caches, which a new worker needs too.
+        self._floor = self._floor or used
+        ceiling = self._floor + 0.6 * (self._limit - self._floor)
+        if self._last:
+            ceiling = min(ceiling, self._limit - 1.2 * (used - self._last))
+        if used > ceiling:
+            gc.collect()
+            used = self._used()
+        self._last = used
+        if used > ceiling and not self._header[DRAINING]:
+            self._header[DRAINING] = FULL
+        return used > ceiling
+
+    def _used(self) -> int:
+        return max(1, processes.memory_of(os.getpid()) - int(self._header[HELD]))
+
+
+def _script_code_travels_whole(_: Any, obj: Any) -> Any:
+    """Let an item give `multiprocessing` the script's functions, which it can't import here."""
+    if isinstance(obj, FunctionType | type) and obj.__module__ == "__main__":
+        return cloudpickle.loads, (cloudpickle.dumps(obj),)
+    return NotImplemented

@@ -1,0 +1,126 @@
+"""Carry an item's exception to the driver as itself, with its traceback and its causes."""
+
+import pickle
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import tblib
+
+from daskrig._worker.packing import pack
+
+_MOST_CAUSES = 10
+_MOST_FRAMES = 100
+
+
+@dataclass(frozen=True)
+class _Link:
+    """One exception in a chain."""
+
+    pickled: bytes | None
+    summary: str
+    frames: dict[str, Any] | None
+    explicit: bool  # the next link is its `__cause__`, not just its `__context__`
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why an attempt failed."""
+
+    kind: str  # as `TaskError.kind`
+    message: str  # follows the item's name: "raised ValueError: no"
+    text: str = ""  # the traceback or stack
+    chain: tuple[_Link, ...] = ()
+
+
+def summary(error: BaseException) -> str:
+    """Name an exception in one short line."""
+    try:
+        text = str(error).strip().partition("\n")[0]
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text[:500]}" if text else type(error).__name__
+
+
+def capture(error: BaseException) -> Failure:
+    """Describe an exception that an item raised."""
+    if error.__traceback__ is not None:
+        error.__traceback__ = error.__traceback__.tb_next  # the first frame is ours
+    text = "".join(traceback.format_exception(error))[-20_000:]
+    chain = []
+    link: BaseException | None = error
+    while link is not None and len(chain) < _MOST_CAUSES:
+        try:
+            pickled = _pickled(link)
+        except Exception as problem:
+            if link is error:
+                message = f"raised {summary(error)}, which can't be pickled ({summary(problem)})"
+                return Failure("pickle", message, text)
+            pickled = None
+        chain.append(_Link(pickled, summary(link), _frames(link), link.__cause__ is not None))
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return Failure("exception", f"raised {summary(error)}", text, tuple(chain))
+
+
+def restore(failure: Failure) -> BaseException | None:
+    """Rebuild the exception of a failure, if it has one. Raises whatever unpickling raises."""
+    cause: BaseException | None = None
+    for link in reversed(failure.chain):
+        error: BaseException = Exception(link.summary)
+        if link is failure.chain[0] and link.pickled:
+            error = pickle.loads(link.pickled)
+        elif link.pickled:
+            with suppress(Exception):
+                error = pickle.loads(link.pickled)
+        # Some exceptions are frozen dataclasses.
+        if link.frames:
+            error = error.with_traceback(tblib.Traceback.from_dict(link.frames).as_traceback())
+        if cause is not None:
+            object.__setattr__(error, "__cause__" if link.explicit else "__context__", cause)
+        cause = error
+    return cause
+
+
+def _frames(error: BaseException) -> dict[str, Any] | None:
+    entry = error.__traceback__
+    for _ in range(sum(1 for _ in traceback.walk_tb(entry)) - _MOST_FRAMES):
+        entry = entry and entry.tb_next
+    return tblib.Traceback(entry).to_dict() if entry else None
+
+
+def _pickled(error: BaseException) -> bytes:
+    # Pickle calls the constructor with `args`, which fails or changes the message
+    # when the constructor takes other arguments than it stores.
+    with suppress(Exception):
+        data = pack(error)
+        copy = pickle.loads(data)
+        if type(copy) is type(error) and str(copy) == str(error):
+            return data
+    data = pack(_WithoutConstructor(error))
+    pickle.loads(data)
+    return data
+
+
+class _WithoutConstructor:
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        builtin = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
+        state = dict(vars(error))
+        for cls in type(error).__mro__:
+            slots = vars(cls).get("__slots__", ())
+            for name in [slots] if isinstance(slots, str) else slots:
+                if not name.startswith("__") and hasattr(error, name):
+                    state[name] = getattr(error, name)
+        return _rebuild, (type(error), builtin, builtin.__reduce__(error)[1], state)  # type: ignore[arg-type]
+
+
+def _rebuild(cls: Any, builtin: Any, args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    error = builtin.__new__(cls, *args)
+    builtin.__init__(error, *args)
+    for name, value in state.items():
+        object.__setattr__(error, name, value)
+    return error

@@ -1,0 +1,127 @@
+"""Fork one worker from the launcher."""
+
+import gc
+import glob
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from os import _exit
+from typing import IO, Any
+
+from daskrig._worker import child, processes
+from daskrig._worker.marker import Marker
+from daskrig._worker.orders import Configure, log_tail
+from daskrig._worker.watch import Watch, record_stacks
+
+
+class Forked:
+    """A worker process, as its parent holds it."""
+
+    def __init__(
+        self, watch: Watch, pipe: Connection, stacks: IO[bytes], log: str, scratch: str
+    ) -> None:
+        self.name, self.pid = watch.worker, watch.pid
+        self.watch, self.pipe = watch, pipe
+        self._stacks, self._log, self._scratch = stacks, log, scratch
+
+    def send(self, order: str) -> None:
+        with suppress(OSError):
+            self.pipe.send(order)
+
+    def receive(self) -> Any:
+        try:
+            return self.pipe.recv()
+        except (EOFError, OSError):
+            self.pipe.close()
+            return None
+
+    def log_tail(self) -> str:
+        return log_tail(self._log)
+
+    def close(self) -> None:
+        with suppress(OSError), open(self._log, "ab") as log:
+            log.write(os.pread(self._stacks.fileno(), 1 << 20, 0))
+        self.pipe.close()
+        self._stacks.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def gpu_variables(environment: Mapping[str, str], gpus: int, place: int) -> dict[str, str]:
+    """Give the worker at `place` its own GPUs. They are shared only if there are too few."""
+    if not gpus:
+        return {}
+    names = [
+        name for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if environment.get(name)
+    ]
+    name = names[-1] if names else "CUDA_VISIBLE_DEVICES"
+    installed = len(glob.glob("/dev/nvidia[0-9]*")) or (place + 1) * gpus
+    devices = (
+        environment[name].split(",") if names else [str(number) for number in range(installed)]
+    )
+    own = dict.fromkeys(
+        devices[(place * gpus + step) % len(devices)].strip() for step in range(gpus)
+    )
+    # With both set, CUDA's numbers count within the devices that ROCR leaves visible.
+    within = (
+        {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(own))))} if len(names) == 2 else {}
+    )
+    return {name: ",".join(own), **within}
+
+
+def fork_worker(
+    settings: Configure, seat: child.Seat, place: int, inherited: Iterable[Connection]
+) -> Forked:
+    """Start a worker that leads its own process group. It closes the `inherited` connections."""
+    marker = Marker(settings.threads)
+    os.makedirs(seat.scratch, exist_ok=True)
+    stacks = tempfile.TemporaryFile(dir=seat.scratch)  # noqa: SIM115
+    log = os.path.join(settings.log_folder, f"{seat.name}.log")
+    ours, theirs = Pipe()
+    sys.stdout.flush()
+    if pid := os.fork():
+        theirs.close()
+        with suppress(OSError):
+            os.setpgid(pid, pid)
+        return Forked(
+            Watch(seat.name, pid, marker, stacks.fileno(), seat.memory),
+            ours,
+            stacks,
+            log,
+            seat.scratch,
+        )
+    status = 1
+    try:
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        os.setpgid(0, 0)
+        processes.die_with_parent()
+        for connection in (ours, *inherited):
+            connection.close()
+        os.environ.update(gpu_variables(os.environ, settings.gpus, place))
+        _write_output_to(log)
+        record_stacks(stacks.fileno())
+        gc.enable()
+        child.serve(settings, seat, marker, theirs)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            sys.stdout.flush()
+        _exit(status)
+
+
+def _write_output_to(log: str) -> None:
+    with suppress(OSError):  # without the run folder, output goes where the launcher's does
+        fd = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        os.dup2(fd, 1)
+        os.dup2(fd, 2)
+        os.close(fd)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

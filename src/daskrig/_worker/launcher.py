@@ -1,0 +1,333 @@
+"""The parent of every worker that daskrig starts.
+
+It imports Dask once and forks workers from itself, so it must stay single-threaded, with no
+event loop. It replaces workers that end, tells the driver why they did, and dies with the driver.
+"""
+
+import dataclasses
+import gc
+import os
+import random
+import select
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+from multiprocessing.connection import Connection, wait
+
+import dask.config
+
+from daskrig._events import Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
+from daskrig._worker import orders, processes
+from daskrig._worker.child import Seat
+from daskrig._worker.fork import Forked, fork_worker
+from daskrig._worker.marker import ASKED, DRAINING, FULL
+
+_TICK = 0.05
+_MOST_KILLS_WHILE_STARTING = 20
+_LAST_SECONDS = 2.0  # before a job's end, to report what was still running
+_STOP_SECONDS = 10.0  # for a stopping worker to close what its setup opened
+_BUSY_STOP_SECONDS = 0.3  # for a worker that is running an item to begin to stop
+
+
+@dataclass
+class _Job:
+    name: str
+    memory: int
+    deadline: float | None = None
+    margin: float = 0.0
+    leaving: tuple[Cause, str] | None = None  # set once its workers are not to be replaced
+    done: orders.JobDone | None = None
+    false_starts: int = 0
+
+
+@dataclass
+class _Worker:
+    process: Forked
+    job: _Job
+    place: int  # which of the machine's GPUs are its own
+    ready: bool = False
+    closing: bool = False
+    replaced: bool = False
+    expires: float | None = None
+    kill_at: float | None = None
+    leaving: tuple[Cause, str] | None = None
+
+
+class Launcher:
+    """Serves one batch job, or with `standing` any number of local ones."""
+
+    def __init__(self, driver: Connection, standing: bool) -> None:
+        self._driver: Connection | None = driver
+        self._standing = standing
+        self._parent = os.getppid()
+        self._jobs: dict[str, _Job] = {}
+        self._workers: dict[int, _Worker] = {}
+        self._numbers: dict[str, count[int]] = {}
+        self._settings: orders.Configure | None = None
+        self._scratch = ""
+        self._signal: int | None = None
+        self._stopping = False
+        self._status = 0
+        self._next_sample = 0.0
+
+    def run(self) -> int:
+        """Return the exit status."""
+        processes.adopt_orphans()
+        wakeup, wake = socket.socketpair()
+        wake.setblocking(False)
+        signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda number, _: setattr(self, "_signal", number))
+        try:
+            while self._workers or not self._stopping:
+                pipes = {
+                    w.process.pipe: w for w in self._workers.values() if not w.process.pipe.closed
+                }
+                for source in wait([wakeup, *filter(None, [self._driver]), *pipes], _TICK):
+                    if source is wakeup:
+                        wakeup.recv(4096)
+                    elif source is self._driver:
+                        self._read_order()
+                    elif source in pipes:
+                        self._listen(pipes[source])  # type: ignore[index]
+                self._notice_the_end()
+                self._reap()
+                self._patrol(time.monotonic())
+        finally:
+            self._clean_up()
+        return self._status
+
+    def _read_order(self) -> None:
+        assert self._driver is not None
+        try:
+            order = self._driver.recv()
+        except (EOFError, OSError):
+            self._lose_driver()
+            return
+        match order:
+            case orders.Configure():
+                self._configure(order)
+            case orders.StartJob(name, workers, memory) if not self._stopping:
+                self._jobs[name] = job = _Job(name, memory)
+                self._numbers[name] = count(1)
+                for _ in range(workers):
+                    self._start(job)
+            case orders.SetDeadline(name, seconds_left) if name in self._jobs:
+                job = self._jobs[name]
+                job.deadline = time.monotonic() + seconds_left
+                job.margin = job.margin or orders.drain_margin(seconds_left)
+            case orders.RetireJob(name) if name in self._jobs:
+                self._retire(self._jobs[name], "retired", "no longer needed")
+            case orders.Recycle(name, reason, now):
+                for worker in self._workers.values():
+                    if worker.process.name == name and now:
+                        worker.process.watch.kill("recycled", reason)
+                    elif worker.process.name == name:
+                        self._drain(worker, "recycled", reason)
+            case orders.Stop():
+                self._stop()
+
+    def _configure(self, settings: orders.Configure) -> None:
+        self._settings = settings
+        dask.config.update(dask.config.config, settings.dask)
+        with suppress(OSError):
+            os.chdir(settings.folder)
+        sys.path[:0] = [folder for folder in settings.import_path if folder not in sys.path]
+        if parent := os.environ.get("DASKRIG_JOB_SCRATCH") or settings.scratch:
+            os.makedirs(parent, exist_ok=True)
+        self._scratch = tempfile.mkdtemp(prefix="daskrig-", dir=parent)
+        gc.freeze()  # so that collections in the workers don't copy the pages that they share
+
+    def _start(self, job: _Job, place: int | None = None) -> None:
+        assert self._settings is not None
+        if place is None:
+            taken = {worker.place for worker in self._workers.values()}
+            place = next(number for number in count() if number not in taken)
+        name = f"{job.name}.{next(self._numbers[job.name])}"
+        seat = Seat(name, job.memory, os.path.join(self._scratch, name))
+        inherited = [
+            *filter(None, [self._driver]),
+            *(w.process.pipe for w in self._workers.values()),
+        ]
+        process = fork_worker(self._settings, seat, place, inherited)
+        self._workers[process.pid] = _Worker(process, job, place)
+        self._tell(WorkerStarted(name, job.name, socket.gethostname(), process.pid))
+
+    def _listen(self, worker: _Worker) -> None:
+        assert self._settings is not None
+        process, job = worker.process, worker.job
+        match process.receive():
+            case ("ready", address):
+                worker.ready, job.false_starts = True, 0
+                if self._settings.lifetime:
+                    worker.expires = time.monotonic() + self._settings.lifetime * random.uniform(
+                        1, 1.25
+                    )
+                if not worker.leaving:
+                    host, threads = socket.gethostname(), self._settings.threads
+                    self._tell(
+                        WorkerReady(
+                            process.name,
+                            address,
+                            host,
+                            process.pid,
+                            threads,
+                            job.memory,
+                            job=job.name,
+                        )
+                    )
+            case ("idle",):
+                self._replace(worker)
+            case ("closing",):
+                worker.closing = True
+                worker.leaving = worker.leaving or ("recycled", "Dask closed it")
+                worker.kill_at = time.monotonic() + _STOP_SECONDS
+            case ("failed", problem, in_setup):
+                worker.leaving = ("setup", problem)
+                worker.kill_at = time.monotonic() + _STOP_SECONDS
+                self._give_up(job, problem, in_setup)
+
+    def _notice_the_end(self) -> None:
+        # Processes that the driver forked keep its end of our socket open after it dies.
+        if self._standing and self._driver and os.getppid() != self._parent:
+            self._lose_driver()
+        if self._signal and not self._stopping:
+            self._stopping, self._status = True, 128 + self._signal
+            reason = f"its job was ended with {signal.Signals(self._signal).name}"
+            for job in self._jobs.values():
+                job.leaving = ("evicted", reason)
+            for worker in self._workers.values():
+                worker.process.watch.kill("evicted", reason)
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            if worker := self._workers.get(pid):
+                self._bury(
+                    worker, os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
+                )
+
+    def _bury(self, worker: _Worker, exit_code: int, cpu_seconds: float) -> None:
+        process, job = worker.process, worker.job
+        worker.replaced, replaced = True, worker.replaced
+        while not process.pipe.closed and process.pipe.poll():
+            self._listen(worker)
+        worker.replaced = replaced
+        del self._workers[process.pid]
+        ended = process.watch.ended(exit_code, cpu_seconds)
+        process.close()
+        if exit_code == -signal.SIGTERM and not self._standing:
+            time.sleep(0.2)  # a scheduler that ends a job signals its processes one by one
+            self._notice_the_end()
+        if self._signal and job.leaving:
+            ended = dataclasses.replace(ended, cause=job.leaving[0], detail=job.leaving[1])
+        elif worker.leaving and (worker.closing or not worker.ready):
+            ended = dataclasses.replace(ended, cause=worker.leaving[0], detail=worker.leaving[1])
+        elif not worker.ready:
+            job.false_starts += 1
+            if ended.cause != "killed" or job.false_starts > _MOST_KILLS_WHILE_STARTING:
+                what = "ran out of memory" if ended.cause == "memory" else "died"
+                self._give_up(
+                    job, f"A worker {what} while starting: {ended.detail}.\n{process.log_tail()}"
+                )
+        self._tell(ended)
+        self._replace(worker)
+        if not any(other.job is job for other in self._workers.values()):
+            del self._jobs[job.name], self._numbers[job.name]
+            self._tell(job.done or orders.JobDone(job.name, evicted=self._signal is not None))
+            self._stopping = self._stopping or not self._standing
+
+    def _replace(self, worker: _Worker) -> None:
+        if not worker.replaced and not worker.job.leaving:
+            worker.replaced = True
+            self._start(worker.job, worker.place)
+
+    def _patrol(self, now: float) -> None:
+        for job in self._jobs.values():
+            if job.deadline and now > job.deadline - job.margin:
+                self._retire(job, "retired", "its job's walltime is nearly over")
+        for worker in self._workers.values():
+            watch, job = worker.process.watch, worker.job
+            watch.check()
+            if job.deadline and now > job.deadline - min(_LAST_SECONDS, job.margin / 2):
+                watch.kill("walltime", "its job's walltime ended")
+            elif worker.kill_at and now > worker.kill_at:
+                watch.kill(*(worker.leaving or ("retired", "")))
+            elif watch.marker.header[DRAINING] == FULL:
+                self._drain(worker, "recycled", "memory that items left behind was filling it")
+            elif worker.expires and now > worker.expires:
+                self._drain(worker, "recycled", "its lifetime ended")
+        if self._settings and self._driver and now > self._next_sample:
+            self._next_sample = now + self._settings.sample_seconds
+            for worker in self._workers.values():
+                # A suspended driver must not block us: limits are still to be enforced.
+                if select.select([], [self._driver], [], 0)[1]:
+                    self._tell(worker.process.watch.sample())
+
+    def _drain(self, worker: _Worker, cause: Cause, reason: str) -> None:
+        if worker.leaving:
+            return
+        worker.leaving = (cause, reason)
+        if not worker.ready:
+            worker.process.watch.kill(cause, reason)
+            return
+        worker.process.watch.marker.header[DRAINING] = ASKED
+        worker.process.send("drain")
+        self._tell(WorkerDraining(worker.process.name, reason))
+
+    def _retire(self, job: _Job, cause: Cause, reason: str) -> None:
+        job.leaving = job.leaving or (cause, reason)
+        for worker in self._workers.values():
+            if worker.job is job:
+                self._drain(worker, cause, reason)
+
+    def _give_up(self, job: _Job, problem: str, in_setup: bool = False) -> None:
+        print(problem, file=sys.stderr, flush=True)
+        job.done = job.done or orders.JobDone(job.name, problem, in_setup)
+        self._status = 0 if self._standing else 1
+        self._retire(job, "retired", "another worker of its job could not start")
+
+    def _stop(self) -> None:
+        self._stopping = True
+        for job in self._jobs.values():
+            job.leaving = ("retired", "the cluster closed")
+        for worker in self._workers.values():
+            worker.leaving = worker.leaving or ("retired", "the cluster closed")
+            worker.process.watch.marker.header[DRAINING] = ASKED
+            worker.process.send("stop")
+            patience = _BUSY_STOP_SECONDS if worker.process.watch.marker.running() else 2.0
+            worker.kill_at = worker.kill_at or time.monotonic() + (patience if worker.ready else 0)
+
+    def _lose_driver(self) -> None:
+        self._driver = None
+        self._stop()
+
+    def _tell(self, event: Event) -> None:
+        if self._driver is not None:
+            with suppress(OSError):  # reading will notice
+                self._driver.send(event)
+
+    def _clean_up(self) -> None:
+        if self._driver is not None and not self._standing:
+            # The link exits once it has passed on our last words.
+            with suppress(OSError, EOFError):
+                self._driver.send_bytes(b"")
+                while self._driver.poll(5):
+                    self._driver.recv_bytes()
+        for pid in processes.descendants(os.getpid()):
+            processes.send_signal(pid, signal.SIGKILL)
+        leftovers = self._settings.leftovers if self._settings and self._driver is None else ()
+        for folder in filter(None, [self._scratch, *leftovers]):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,44 @@
+"""A few shared numbers in which a worker notes what it is running.
+
+Its parent reads them without the worker's help: while an item holds the GIL, and after a crash.
+"""
+
+import mmap
+import time
+
+from daskrig._events import Running
+
+# The header.
+DRAINING = 0  # 0, or why the worker is to take no more items
+HELD = 1  # bytes of Dask results
+ASKED, FULL = 1.0, 2.0  # values of DRAINING
+
+# One slot for each thread.
+BATCH = 0  # 0 when idle
+POSITION = 1
+STARTED = 2  # on the monotonic clock, which a machine's processes share
+TIMEOUT = 3  # 0 for none
+
+_WIDTH = 4
+
+
+class Marker:
+    """Shared with forked children, or through the file `fd`, which has `Marker.size` bytes."""
+
+    def __init__(self, threads: int, fd: int = -1) -> None:
+        numbers = memoryview(mmap.mmap(fd, self.size(threads))).cast("d")
+        rows = [numbers[row * _WIDTH : (row + 1) * _WIDTH] for row in range(threads + 1)]
+        self.header, *self.slots = rows
+
+    @staticmethod
+    def size(threads: int) -> int:
+        return 8 * _WIDTH * (threads + 1)
+
+    def running(self) -> tuple[Running, ...]:
+        now = time.monotonic()
+        rows = [slot.tolist() for slot in self.slots]
+        return tuple(
+            Running(int(batch), int(position), now - started, 0 < timeout < now - started)
+            for batch, position, started, timeout in rows
+            if batch
+        )

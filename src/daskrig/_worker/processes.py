@@ -1,0 +1,97 @@
+"""Measure and end a process together with its descendants."""
+
+import ctypes
+import mmap
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_LINUX = sys.platform == "linux"
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def memory_of(pid: int) -> int:
+    """Resident bytes, without mapped files, which the system can drop. 0 if the process is gone."""
+    try:
+        if not _LINUX:
+            return int(psutil.Process(pid).memory_info().rss)
+        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+            _, resident, shared, *_ = file.read(200).split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+    except (OSError, ValueError, psutil.Error):
+        return 0
+
+
+def shared_out_memory_of(pid: int) -> int:
+    """As `memory_of`, with pages that forked processes share divided between them. It is slow."""
+    with suppress(OSError):
+        for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines():
+            if line.startswith("Pss_Anon:"):
+                return int(line.split()[1]) * 1024
+    return memory_of(pid)
+
+
+def cpu_seconds_of(pids: Iterable[int]) -> float:
+    total = 0.0
+    for pid in pids:
+        with suppress(psutil.Error):
+            total += sum(psutil.Process(pid).cpu_times()[:4])
+    return total
+
+
+def descendants(pid: int) -> list[int]:
+    if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+        try:  # this reads the whole process table
+            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        except psutil.Error:
+            return []
+    found = [pid]
+    for parent in found:
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                with suppress(OSError), open(f"/proc/{parent}/task/{thread}/children") as file:
+                    found += map(int, file.read().split())
+    return found[1:]
+
+
+def send_signal(pid: int, number: int) -> None:
+    """Signal a process, or a group if `pid` is negative, unless it is gone."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def kill_family(pid: int) -> None:
+    """Kill a process, its descendants, and the group that it leads."""
+    for target in [*descendants(pid), -pid, pid]:
+        send_signal(target, signal.SIGKILL)
+
+
+def die_with_parent() -> None:
+    if _LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of descendants whose own parent dies, so that they can be found."""
+    if _LINUX:
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed for memory in this control group."""
+    with suppress(OSError, ValueError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = {"": f"{group}/memory.events", "memory": f"/memory{group}/memory.oom_control"}
+            if (
+                controllers in name
+                and (path := Path(f"/sys/fs/cgroup{name[controllers]}")).exists()
+            ):
+                counts = dict(row.split() for row in path.read_text().splitlines())
+                return int(counts.get("oom_kill", 0))
+    return 0
