@@ -21,7 +21,8 @@ SNAPSHOT = "status.json"
 _DRIVER = "driver.json"
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 _OURS = re.compile(
-    r"driver\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log|jobs/[^/]+\.(sh|log)"
+    r"driver\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log"
+    r"|jobs/[^/]+\.(sh|log|out(-\d+)?)"
 )
 
 

@@ -1,5 +1,6 @@
 """`daskrig report`."""
 
+import gc
 import json
 import os
 from dataclasses import asdict
@@ -38,6 +39,8 @@ def command(
     path = None if output is None else Path(os.path.expanduser(output))
     if path and path.suffix.lower() not in _SUFFIXES:
         raise ConfigError(f"-o {output!r}: the suffix picks the format. Use .html, .csv or .json.")
+    gc.disable()  # a long record is millions of objects, and none of them is garbage
+    click.get_current_context().call_on_close(gc.enable)
     report = Report(find_run(wanted, assignments))
     note = report.write(path) if path else ""
     if as_json:

@@ -5,14 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 import numpy as np
 import yaml
 
 from daskrig._errors import ConfigError
 from daskrig._observe.context import LEFT_OUT
-from daskrig._observe.history import History
+from daskrig._observe.history import History, Table
 from daskrig._observe.usage import Usage, busy_seconds, cores_of, covered, typical_seconds
 from daskrig._observe.verdict import expired_jobs, is_complete
 from daskrig._observe.wording import item_text, one_line, plain
@@ -23,6 +22,7 @@ _LEAST_WORK = 5  # seconds
 _LEAST_ITEMS = 4
 _MEMORY_MARGIN = 1.3
 _MIB = 2**20
+_INTERVAL = np.dtype([("start", "f8"), ("end", "f8")])
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,11 @@ def advise(history: History, usage: Usage) -> Advice:
     if enough:
         if not tips:
             tips += _memory(history, usage)
-        tips += [*_cores(history), *_workers(history, usage), *_idleness(history)]
+        tips += (fewer_cores := list(_cores(history)))
+        # Idle threads can be cut from each worker, or by having fewer workers, but not both.
+        if not fewer_cores or all(worker.threads == 1 for worker in history.workers.values()):
+            tips += _workers(history, usage)
+        tips += _idleness(history)
     tips += _walltime(history, math.prod(tip.slowdown for tip in tips), enough)
     if enough:
         tips += [*_queue(history), *_stragglers(history)]
@@ -125,12 +129,9 @@ def _cores(history: History) -> Iterator[Tip]:
     busy = busy_seconds(history)
     at_once = sum(busy[worker.number] for worker in workers) / active
     # An average would hide a short phase that does use the cores.
-    rates = [
-        (after.cpu - before.cpu) / (after.time - before.time)
-        for worker in workers
-        for before, after in pairwise(worker.samples)
-        if after.time - before.time >= 0.5
-    ]
+    cpu = np.concatenate([np.diff(worker.samples["cpu"]) for worker in workers])
+    time = np.concatenate([np.diff(worker.samples["time"]) for worker in workers])
+    rates = cpu[time >= 0.5] / time[time >= 0.5]
     used = max(sum(w.cpu for w in workers) / active, float(np.quantile([0, *rates], 0.95)))
     needed = max(math.ceil(used * 1.1 - 0.25), 1)
     if needed > 0.75 * cores:
@@ -162,7 +163,10 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
     longest = max(float(call.items["seconds"].max(initial=0)) for call in history.calls.values())
     # No order of the items can take longer than an even share plus the longest one.
     at_most = max(work / (needed * threads) + longest * (1 - 1 / (needed * threads)), active)
-    if needed <= 0.75 * had:
+    # Workers that came late or died lower the average too, and they were no waste.
+    ready = _ready_spans(history)
+    present = float((ready["end"] - ready["start"]).sum()) - had * (covered(ready) - active)
+    if needed <= 0.75 * had and work / threads < 0.7 * present:
         text = (
             f"Of {had:,} workers, {at_once:,.1f} were busy on average while items ran. With "
             f"{needed:,}, the items should take "
@@ -174,9 +178,13 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
         yield Tip("Workers", text, {"workers": needed}, at_most / active)
 
 
-def _idleness(history: History) -> Iterator[Tip]:
+def _ready_spans(history: History) -> Table:
     ready = [(w.ready, history.end_of(w)) for w in history.workers.values() if w.ready is not None]
-    up = covered(np.array(ready, [("start", "f8"), ("end", "f8")]))
+    return np.array(ready, _INTERVAL)
+
+
+def _idleness(history: History) -> Iterator[Tip]:
+    up = covered(_ready_spans(history))
     idle = up - covered(history.spans)
     unset = history.uses("idle_timeout") and "idle_timeout" not in history.run["profile"]
     if unset and history.uses("queue") and idle > max(900, up / 2):
@@ -214,8 +222,7 @@ def _queue(history: History) -> Iterator[Tip]:
     jobs = history.jobs.values()
     running = [(job.started, history.end_of(job)) for job in jobs if job.started is not None]
     waiting = [(j.submitted, history.end_of(j)) for j in jobs]
-    shape = [("start", "f8"), ("end", "f8")]
-    lost = covered(np.array(waiting, shape)) - covered(np.array(running, shape))
+    lost = covered(np.array(waiting, _INTERVAL)) - covered(np.array(running, _INTERVAL))
     never = [job for job in jobs if job.started is None and job.queue_reason]
     reasons = Counter(job.queue_reason for job in never or jobs if job.queue_reason)
     why = f" ({one_line(reasons.most_common(1)[0][0])})" if reasons else ""

@@ -199,13 +199,15 @@ def memory(history: History) -> Plot | None:
     for worker in workers:
         first, last = column(worker.started), column(history.end_of(worker))
         own = np.zeros((2, _COLUMNS))
-        for sample in worker.samples:  # each tells of the time since the one before
-            until = column(sample.time)
-            part = own[:, min(first, until) : until + 1]
-            np.maximum(part, [[float(sample.peak)], [float(sample.held)]], out=part)
-            first = until + 1
-        if worker.samples:
-            own[0, first : last + 1] = float(worker.samples[-1].peak)
+        if len(samples := worker.samples):
+            # Each sample tells of the time since the one before.
+            columns = (samples["time"] * _COLUMNS / seconds).clip(0, _COLUMNS - 1).astype(int)
+            following = np.searchsorted(columns, np.arange(first, last + 1)).clip(
+                0, len(samples) - 1
+            )
+            for row, name in enumerate(("peak", "held")):
+                own[row, first : last + 1] = samples[name][following]
+                np.maximum.at(own[row], columns, samples[name])
         if own[0].max() < worker.peak:
             own[0, last] = float(worker.peak)
         np.maximum(highest, own[0], out=highest)

@@ -13,6 +13,8 @@ ITEM = np.dtype(
     [("index", "i8"), ("worker", "i4"), ("start", "f8"), ("seconds", "f8"), ("attempts", "i8")]
 )
 SPAN = np.dtype([("worker", "i4"), ("start", "f8"), ("end", "f8"), ("busy", "f8")])
+# "running" is the age of the worker's oldest item.
+SAMPLE = np.dtype([(name, "f8") for name in ("time", "peak", "cpu", "held", "running")])
 Table = NDArray[Any]
 
 
@@ -30,14 +32,6 @@ class Job:
     exit_code: int | None = None
     started: float | None = None
     ended: float | None = None
-
-
-class Sample(NamedTuple):
-    time: float
-    peak: int
-    cpu: float
-    held: int
-    running: float  # for how long its current item had run
 
 
 @dataclass
@@ -58,7 +52,7 @@ class Worker:
     peak: int = 0
     cpu: float = 0.0
     interrupted: list[float] = field(default_factory=list)  # the ages of its items as it ended
-    samples: list[Sample] = field(default_factory=list)
+    samples: Table = field(default_factory=lambda: np.zeros(0, SAMPLE))
 
 
 @dataclass

@@ -5,7 +5,7 @@ import math
 import struct
 import zlib
 from base64 import b64encode
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -72,6 +72,7 @@ class ItemLines:
     def __init__(self) -> None:
         self._budget = ITEM_BYTES
         self._exact: dict[int, schema.ItemsLine] = {}
+        self._seconds: dict[int, bytearray] = defaultdict(bytearray)
         self._totals: dict[int, _Totals] = {}
         self._work: dict[str, tuple[str, float, float, float]] = {}
         self._pace = Pace(5)
@@ -93,11 +94,15 @@ class ItemLines:
             return
         if self.is_exact:
             runs = index_runs(indices)
-            times = b64encode(struct.pack(f"<{len(seconds)}f", *seconds)).decode()
-            self._budget -= len(times) + len(worker) + 8 * len(runs) + 12 * len(attempts) + 20
+            self._budget -= 16 * len(seconds) // 3 + len(worker) + 5 * len(runs) + 17
+            self._budget -= 12 * len(attempts)
             line = self._line(call)
-            line["batches"].append((worker, round(start, 4), runs, times))
+            line["workers"].append(worker)
+            line["starts"].append(round(start, 4))
+            line["sizes"].append(len(indices))
+            line["indices"] += runs
             line["attempts"] += attempts.items()
+            self._seconds[call] += struct.pack(f"<{len(seconds)}f", *seconds)
             return
         total = sum(seconds)
         self._sum_up(call, worker, indices, start, seconds, attempts, total)
@@ -110,8 +115,17 @@ class ItemLines:
 
     def _line(self, call: int) -> schema.ItemsLine:
         if call not in self._exact:
-            self._budget -= 80
-            self._exact[call] = schema.ItemsLine(call=call, batches=[], attempts=[], names=[])
+            self._budget -= 110
+            self._exact[call] = schema.ItemsLine(
+                call=call,
+                workers=[],
+                starts=[],
+                sizes=[],
+                indices=[],
+                seconds="",
+                attempts=[],
+                names=[],
+            )
         return self._exact[call]
 
     def _sum_up(
@@ -147,8 +161,9 @@ class ItemLines:
 
     def flush(self, now: float, last: bool) -> Iterator[str]:
         exact, self._exact = self._exact, {}
-        for line in exact.values():
-            yield encode("items", now, {name: value for name, value in line.items() if value != []})
+        for call, line in exact.items():
+            line["seconds"] = b64encode(self._seconds.pop(call, b"")).decode()
+            yield encode("items", now, {name: value for name, value in line.items() if value})
         if self._work and (last or self._pace.is_due(now)):
             yield self._pace.spend("".join(self._sums(now)), now)
 

@@ -1,6 +1,7 @@
 """The report as one HTML page, with no scripts and nothing to fetch."""
 
 import json
+from functools import cache
 from importlib.resources import files
 
 import jinja2
@@ -22,8 +23,8 @@ def _shown(value: object) -> object:
     return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def page(history: History, verdict: Verdict, usage: Usage, advice: Advice) -> str:
-    folder = files(__package__)
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True,
         finalize=_shown,
@@ -34,9 +35,14 @@ def page(history: History, verdict: Verdict, usage: Usage, advice: Advice) -> st
     environment.filters.update(
         time=time_text, size=size_text, cores=core_time_text, count=count_text, number="{:,}".format
     )
+    folder = files(__package__)
+    style = Markup((folder / "report.css").read_text("utf-8"))
+    return environment.from_string((folder / "report.html").read_text("utf-8"), {"style": style})
+
+
+def page(history: History, verdict: Verdict, usage: Usage, advice: Advice) -> str:
     lanes, hidden_lanes = charts.timeline(history)
-    return environment.from_string((folder / "report.html").read_text("utf-8")).render(
-        style=Markup((folder / "report.css").read_text("utf-8")),
+    return _template().render(
         history=history,
         heading=summary.heading(history),
         verdict=verdict,

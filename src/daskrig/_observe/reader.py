@@ -13,7 +13,7 @@ import numpy as np
 from daskrig._errors import ConfigError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._observe import schema
-from daskrig._observe.history import ITEM, SPAN, Call, Failure, History, Job, Sample, Table, Worker
+from daskrig._observe.history import ITEM, SAMPLE, SPAN, Call, Failure, History, Job, Table, Worker
 from daskrig._observe.snapshots import read_snapshot
 from daskrig._runs import RECORD, Run
 
@@ -91,6 +91,7 @@ class _Reader:
         self._history = history
         self._now = 0.0
         self._batches: dict[int, _Batches] = defaultdict(_Batches)
+        self._samples: dict[str, list[tuple[float, ...]]] = defaultdict(list)
         self._spans: list[tuple[int, float, float, float]] = []
 
     def take(self, text: bytes, packed: bool = False) -> None:
@@ -172,10 +173,8 @@ class _Reader:
         worker.interrupted = line["running"]
 
     def _on_samples(self, line: schema.SamplesLine) -> None:
-        for name, time, peak, cpu, held, running in line["rows"]:
-            worker = self._worker(name)
-            worker.samples.append(Sample(time, peak * 1024, cpu, held * 1024, running))
-            worker.peak, worker.cpu = max(worker.peak, peak * 1024), max(worker.cpu, cpu)
+        for row in line["rows"]:
+            self._samples[self._worker(row[0]).name].append(row[1:])
 
     def _on_call(self, line: schema.CallLine) -> None:
         call = self._call(line["call"])
@@ -191,18 +190,22 @@ class _Reader:
         self._call(line["call"]).restored += max(line["count"], 0)
 
     def _on_items(self, line: schema.ItemsLine) -> None:
+        seconds, runs, sizes = b64decode(line["seconds"]), line["indices"], line["sizes"]
+        if not (
+            len(line["workers"]) == len(line["starts"]) == len(sizes)
+            and len(seconds) == 4 * sum(sizes) == 4 * sum(runs[1::2])
+            and len(runs) % 2 == 0
+            and min(runs + sizes, default=0) >= 0
+        ):
+            raise ValueError("the columns don't match")
         self._call(line["call"]).names.update(line["names"])
         batches = self._batches[line["call"]]
         batches.attempts.update(line["attempts"])
-        for worker, start, runs, text in line["batches"]:
-            seconds = b64decode(text)
-            if len(runs) % 2 or min(runs) < 0 or 4 * sum(runs[1::2]) != len(seconds):
-                raise ValueError("indices and times don't match")
-            batches.workers.append(self._worker(worker).number)
-            batches.starts.append(start)
-            batches.sizes.append(len(seconds) // 4)
-            batches.runs += runs
-            batches.seconds += seconds
+        batches.workers += [self._worker(name).number for name in line["workers"]]
+        batches.starts += line["starts"]
+        batches.sizes += sizes
+        batches.runs += runs
+        batches.seconds += seconds
 
     def _on_totals(self, line: schema.TotalsLine) -> None:
         call = self._call(line["call"])
@@ -235,6 +238,13 @@ class _Reader:
         history = self._history
         if history.snapshot and history.state != "closed":
             history.seconds = max(history.seconds, history.snapshot["seconds"])
+        for name, rows in self._samples.items():
+            worker = history.workers[name]
+            worker.samples = np.array(rows, SAMPLE)
+            worker.samples["peak"] *= 1024
+            worker.samples["held"] *= 1024
+            worker.peak = max(worker.peak, int(worker.samples["peak"].max()))
+            worker.cpu = max(worker.cpu, float(worker.samples["cpu"].max()))
         spans = [self._unpack(history.calls[n], batches) for n, batches in self._batches.items()]
         self._add_unfinished_work(np.concatenate([*spans, np.array(self._spans, SPAN)]))
         history.spans = np.concatenate([*spans, np.array(self._spans, SPAN)])
@@ -260,10 +270,10 @@ class _Reader:
             if worker.ended is not None and worker.name not in blamed:
                 for seconds in worker.interrupted:
                     self._add_span(worker, worker.ended, seconds)
-            elif worker.ended is None and worker.samples and worker.samples[-1].running:
-                sample = worker.samples[-1]
-                since = max(sample.time - sample.running, latest[worker.number])
-                if since < sample.time:
+            elif worker.ended is None and len(worker.samples):
+                time, *_, running = worker.samples[-1].tolist()
+                since = max(time - running, latest[worker.number])
+                if since < time:
                     self._add_span(worker, history.seconds, max(history.seconds - since, 0))
 
     def _time_jobs(self) -> None:

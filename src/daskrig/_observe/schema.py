@@ -5,9 +5,11 @@ ignore what they don't know, and fill in what is missing. Anything else needs a 
 """
 
 import json
-from collections.abc import Callable, Mapping
-from functools import cache
-from types import UnionType
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from itertools import chain, islice
+from types import NoneType, UnionType
 from typing import Any, TypedDict, TypeVar, get_args, get_origin, is_typeddict
 
 FORMAT = 1
@@ -111,7 +113,11 @@ class RestoredLine(TypedDict):
 
 class ItemsLine(TypedDict):
     call: int
-    batches: list[tuple[str, float, list[int], str]]  # worker, start, index runs, seconds
+    workers: list[str]  # for each batch
+    starts: list[float]
+    sizes: list[int]
+    indices: list[int]  # for all batches: the first and the length of each run of indices
+    seconds: str  # base64 of little-endian 32-bit floats
     attempts: list[tuple[int, int]]  # index, attempts
     names: list[tuple[int, str]]  # index, name
 
@@ -247,48 +253,58 @@ def _number(value: Any) -> object:
 
 def conform(shape: type[T], value: object) -> T:
     """Check parsed JSON against one of the types above. Raises `ValueError`."""
-    checked: T = _checker(shape)(value)  # type: ignore[arg-type]
+    checked: T = _checker(shape)([value])[0]  # type: ignore[arg-type]
     return checked
 
 
-def _expect(kind: type | tuple[type, ...], value: Any) -> Any:
-    if not isinstance(value, kind):
+_Check = Callable[[Sequence[Any]], Sequence[Any]]
+_RANGES = {int: (-256, 2**53), float: (0, 1e11)}  # a signal's exit code is negative
+
+
+def _filled(values: Sequence[Any], kind: type) -> Sequence[Any]:
+    """Check the values' type, and turn missing ones into empty ones."""
+    found = set(map(type, values))
+    if not found <= {kind, NoneType, int if kind is float else kind}:
         raise ValueError(f"not {kind}")
-    return value
+    if NoneType in found:
+        values = [kind() if value is None else value for value in values]
+    if kind in _RANGES and values:
+        low, high = _RANGES[kind]
+        if not low <= min(values) <= max(values) <= high or math.isnan(sum(values)):
+            raise ValueError("out of range")
+    return values
 
 
 @cache
-def _checker(shape: Any) -> Callable[[Any], Any]:
-    """Make a function that checks a value, and turns a missing one into an empty one."""
+def _checker(shape: Any) -> _Check:
+    """Make a function that checks many values of one type. Whole columns are much quicker."""
     origin = get_origin(shape)
     parts = [_checker(part) for part in get_args(shape)]
+
+    def rows(values: Sequence[Any]) -> Sequence[Any]:
+        if min(map(len, _filled(values, list)), default=len(parts)) < len(parts):
+            raise ValueError("a short row")
+        columns = zip(parts, zip(*values, strict=False), strict=False)
+        return list(zip(*[check(column) for check, column in columns], strict=True))
+
+    def lists(values: Sequence[Any]) -> Sequence[Any]:
+        values = _filled(values, list)
+        entries = iter(parts[0](list(chain.from_iterable(values))))
+        return [list(islice(entries, len(value))) for value in values]
+
     if is_typeddict(shape):
         fields = {name: _checker(part) for name, part in shape.__annotations__.items()}
-        return lambda value: {
-            name: check(_expect(dict, value).get(name)) for name, check in fields.items()
-        }
+        return lambda values: [
+            {name: check([value.get(name)])[0] for name, check in fields.items()}
+            for value in _filled(values, dict)
+        ]
     if origin is UnionType:
-        return lambda value: None if value is None else parts[0](value)
-    if origin is list:
-        return lambda value: [parts[0](entry) for entry in _expect(list, value or [])]
+        return lambda values: [None if value is None else parts[0]([value])[0] for value in values]
     if origin is dict:
-        return lambda value: {k: parts[1](v) for k, v in _expect(dict, value or {}).items()}
-    if origin is tuple:
-        return lambda value: tuple(
-            [check(v) for check, v in zip(parts, _expect(list, value)[: len(parts)], strict=True)]
-        )
-    if shape in (str, bool):
-        return lambda value: shape() if value is None else _expect(shape, value)
-    if shape is int:
-        return lambda value: _within(value, int, -256, 2**53)  # a signal's exit code is negative
-    if shape is float:
-        return lambda value: float(_within(value, (int, float), 0, 1e11))
-    return lambda value: value
-
-
-def _within(value: Any, kind: type | tuple[type, ...], low: float, high: float) -> Any:
-    if value is None:
-        return 0
-    if not low <= _expect(kind, value) <= high:
-        raise ValueError("not a number in range")
-    return value
+        return lambda values: [
+            dict(zip(value, parts[1](list(value.values())), strict=True))
+            for value in _filled(values, dict)
+        ]
+    if origin in (list, tuple):
+        return lists if origin is list else rows
+    return (lambda values: values) if shape is Any else partial(_filled, kind=shape)

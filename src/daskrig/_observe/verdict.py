@@ -167,7 +167,7 @@ def _failures(history: History) -> Iterator[Finding]:
 
 
 def _attempt(history: History, failure: Failure) -> str:
-    where = f" on {_where(history, failure.worker)}" if failure.worker else ""
+    where = f" on worker {_where(history, failure.worker)}" if failure.worker else ""
     return (
         f"{item_text(failure.position, failure.item)}, attempt {failure.attempt}, after "
         f"{time_text(failure.seconds)}{where}: {one_line(failure.message)}"

@@ -1,0 +1,91 @@
+from datetime import timedelta
+
+import pytest
+import yaml
+from made_up_runs import GIB, MIB, Story, bad_night, steady
+
+from daskrig import Spec
+from daskrig import _events as ev
+
+
+def changes(story, state="closed"):
+    tips = story.report(state).advice.tips
+    return {name: value for tip in tips for name, value in tip.settings.items()}
+
+
+def test_a_run_that_asked_for_what_it_needed_gets_no_advice(tmp_path):
+    report = steady(tmp_path).report()
+    assert (report.advice.tips, report.advice.profile) == ([], "")
+    assert report.verdict.headline == "All 80 items finished in 20 min 1 s"
+    assert report.usage.booked == 4 * 1201
+    assert report.usage.working == report.usage.cpu == 4 * 1200
+
+
+@pytest.mark.parametrize(
+    ("waste", "advice"),
+    [
+        ({"memory": "16GiB"}, {"memory": "1408MiB"}),
+        ({"peak": 1500 * MIB}, {"memory": "2GiB"}),
+        ({"walltime": "12h"}, {"walltime": "35min"}),
+        ({"workers": 10, "busy": 4}, {"workers": 5}),
+        ({"cores": 8}, {"cores": 1}),
+        ({"cores": 8, "cpu": 3.9}, {"cores": 5}),
+        ({"cores": 8, "cpu": 7.0}, {}),
+        ({"threads": 8}, {"cores": 1, "threads": 2}),
+    ],
+)
+def test_each_kind_of_waste_changes_only_its_own_setting(tmp_path, waste, advice):
+    assert changes(steady(tmp_path, **waste)) == advice
+
+
+def test_time_in_the_queue_and_stragglers_are_named(tmp_path):
+    queue, straggler = steady(tmp_path, queued=900, longest=600).report().advice.tips
+    assert "For 15 min of 44 min 1 s" in queue.text
+    assert "(Priority)" in queue.text
+    assert "item 76 of simulate, took 10 min, and a typical one 1 min" in straggler.text
+
+
+def test_workers_that_sat_unused_for_hours_get_an_idle_timeout(tmp_path):
+    story = steady(tmp_path)
+    story.at(4 * 3600, *(ev.WorkerEnded(name, "retired") for name in "1234"))
+    assert changes(story)["idle_timeout"] == "5min"
+
+
+@pytest.mark.parametrize("state", ["killed", "running"])
+def test_an_unfinished_run_never_argues_for_less(tmp_path, state):
+    assert changes(steady(tmp_path, memory="16GiB", cores=8), state) == {}
+
+
+def test_a_moment_of_work_is_too_little_evidence(tmp_path):
+    story = Story(tmp_path, memory="16GiB", cores=8, walltime="12h")
+    story.worker(0, "1")
+    story.at(1, ev.CallStarted(1, "map", "f", 100), ev.WorkerSampled("1", MIB, MIB, 0.1))
+    story.items("1", range(100), 1, 0.001)
+    assert story.report().advice.tips == []
+
+
+def test_running_out_of_memory_or_time_argues_for_more_even_in_a_failed_run(tmp_path):
+    story = Story(tmp_path, memory="2GiB", max_memory="2GiB", walltime="10min")
+    story.worker(0, "1")
+    story.at(1, ev.CallStarted(1, "map", "f", 100))
+    story.failure(5, 0, "memory")
+    story.failure(600, 1, "walltime")
+    story.at(600, ev.WorkerEnded("1", "memory", peak=2 * GIB), ev.CallEnded(1, "failed"))
+    advised = yaml.safe_load(story.report().advice.profile)["profiles"]["advised"]
+    assert Spec(**advised).memory == 4 * GIB
+    assert Spec(**advised).walltime == timedelta(minutes=40)
+
+
+def test_the_advised_profile_loads_and_keeps_the_other_settings(tmp_path, monkeypatch):
+    settings = {"account": "0123", "queue": "no: 'way'", "prologue": ["module load é"], "rate": 0.5}
+    settings |= {"ports": "9000-9100", "python": ["apptainer", "exec", "a b.sif", "python"]}
+    story = steady(tmp_path, memory="16GiB", dask={"a.password": "hunter2"}, **settings)
+    profile = story.report().advice.profile
+    (tmp_path / "daskrig.yaml").write_text(profile)
+    monkeypatch.chdir(tmp_path)
+    assert Spec.load("advised") == Spec.load(story.spec, memory="1408MiB", dask=None)
+    assert "# Add as before: dask" in profile
+
+
+def test_workers_that_died_are_not_taken_for_waste(tmp_path):
+    assert "workers" not in changes(bad_night(tmp_path))
