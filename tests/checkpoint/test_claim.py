@@ -13,12 +13,11 @@ import pytest
 from waiting import is_running, until
 
 from daskrig import ConfigError, DaskrigError
-from daskrig._dispatch import claim
-from daskrig._dispatch.checkpoint import Checkpoint
+from daskrig._checkpoint import Checkpoint, claim
 
 HOLD_AND_FORK = """
 import os, sys
-from daskrig._dispatch.checkpoint import Checkpoint
+from daskrig._checkpoint import Checkpoint
 kept = Checkpoint(sys.argv[1], {}, "error", print)
 if child := os.fork():
     print(child, flush=True)

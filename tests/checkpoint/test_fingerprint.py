@@ -7,8 +7,7 @@ import textwrap
 
 import pytest
 
-from daskrig._dispatch.fingerprint import fingerprint
-from daskrig._dispatch.identity import changes
+from daskrig._checkpoint import changes, fingerprint
 
 IMPORTS = "import argparse, collections, dataclasses, enum, functools, logging, threading, typing\n"
 IMPORTS += "import numpy as np\n"
@@ -32,6 +31,8 @@ NOTICED = [
     ("the global P changed", "P = {'dt': «1|2»}\ndef fn(k, v):\n P[k] = v\n return str(P)"),
     ("the global P changed", "P = {'dt': «1|2»}\ndef fn(x):\n P.update(x)\n return str(P)"),
     ("the global P changed", "P = {'a': «1|2»}\ndef fn(x):\n if x in P: P[x] = 0\n return P['a']"),
+    ("the global S changed", "import struct\nS = struct.Struct('«f|d»')\nfn = lambda: S.size"),
+    ("the global B changed", "import io\nB = io.BytesIO(b'«1|2»')\nfn = lambda: B.getvalue()"),
     ("the global f changed", "f = np.«sin|cos»\ndef fn(x): return f(x)"),
     ("the global rng changed", "rng = np.random.default_rng(«1|2»)\nfn = lambda x: rng.random()"),
     ("the global A.dt changed", "A = argparse.Namespace(dt=«1|2»)\ndef fn(x): return A.dt"),

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from daskrig import ConfigError
-from daskrig._dispatch.fingerprint import Keys, digest
+from daskrig._checkpoint import Keys, digest
 
 
 @dataclasses.dataclass
@@ -70,7 +70,7 @@ def test_values_that_a_function_could_tell_apart_differ():
         *(Path("1"), Path("/1"), decimal.Decimal(1), fractions.Fraction(1), range(1), slice(1)),
         *(Point(1), Point(1.0), Slotted(1), Slotted(2), Node(1), Pair(1, 2), (1, 2), Bag({1})),
         *(Colour.RED, Colour.GREEN, Point, Slotted, np.sin, np.cos, np.mean, len, "a".upper),
-        *(lambda: 1, lambda: 2, constant(1), constant(2), {1: 2}.keys(), {1: 2}.values()),
+        *(lambda: 1, lambda: 2, constant(1), constant(2)),
         *(functools.partial(pow, 1), functools.partial(pow, 2)),
         *(collections.OrderedDict(a=1, b=2), collections.OrderedDict(b=2, a=1)),
         *(collections.deque([1]), collections.deque([2]), collections.Counter("a")),
@@ -92,6 +92,7 @@ def test_values_that_a_function_could_tell_apart_differ():
     ]
     for (a, one), (b, other) in itertools.combinations([(v, digest(v)) for v in distinct], 2):
         assert one != other, (a, b)
+    assert digest({1: 2}.keys()) != digest({1: 2}.values()) == digest({3: 2}.values())
     assert [digest(copy.deepcopy(v)) for v in distinct] == [digest(v) for v in distinct]
 
 

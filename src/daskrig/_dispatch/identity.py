@@ -1,27 +1,5 @@
-"""What a checkpoint's results came from, as named parts, and how two such accounts differ."""
+"""Moved to `daskrig._checkpoint`."""
 
-from collections.abc import Mapping
+from daskrig._checkpoint import changes, hashed
 
-_SHOWN = 8
-
-
-def hashed(*digests: bytes) -> str:
-    """A part known only by digests. It is unchanged as long as any one of them is."""
-    return " ".join(f"#{digest.hex()}" for digest in digests)
-
-
-def changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    """One line for each part that differs, or for the first few of many."""
-    lines = []
-    for name, now in new.items():
-        was = old.get(name, now)
-        if was.startswith("#") or now.startswith("#"):
-            if set(was.split()).isdisjoint(now.split()):
-                lines.append(f"{name} changed")
-        elif was != now:
-            lines.append(f"{name} changed from {was} to {now}")
-    lines += [f"{name} is new" for name in new if name not in old]
-    lines += [f"{name} is no longer used" for name in old if name not in new]
-    if len(lines) > _SHOWN:
-        lines[_SHOWN - 1 :] = [f"and {len(lines) - _SHOWN + 1} more"]
-    return lines
+__all__ = ["changes", "hashed"]

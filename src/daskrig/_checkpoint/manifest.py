@@ -9,7 +9,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from daskrig._dispatch import claim
+from daskrig._checkpoint import claim
 from daskrig._errors import ConfigError
 
 FORMAT = 1

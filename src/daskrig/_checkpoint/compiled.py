@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from daskrig._dispatch.content import Speller, hash_of
+from daskrig._checkpoint.content import Speller, hash_of
 
 # These come and go with line breaks, or with whether a name was imported in the same file or cell.
 _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "RESUME", "NOT_TAKEN"}

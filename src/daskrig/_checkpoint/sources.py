@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from daskrig._dispatch.compiled import code_digest, nested
-from daskrig._dispatch.content import Speller, hash_of
+from daskrig._checkpoint.compiled import code_digest, nested
+from daskrig._checkpoint.content import Speller, hash_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)

@@ -19,7 +19,7 @@ from fractions import Fraction
 from pathlib import PurePath
 from typing import Any
 
-from daskrig._dispatch import arrays
+from daskrig._checkpoint import arrays
 
 _FLOAT = struct.Struct("<cd")
 _LONG = 256
@@ -156,6 +156,8 @@ def _standard_parts(value: Any) -> tuple[Any, ...] | None:
         return "subset", type(value), set(value), getattr(value, "__dict__", None)
     if isinstance(value, MappingView):
         return "view", type(value), list(value)  # type: ignore[call-overload]
+    if type(value) is struct.Struct:
+        return "struct", value.format
     if type(value) is bytearray:
         return "bytearray", bytes(value)
     if type(value) is memoryview:

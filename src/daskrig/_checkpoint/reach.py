@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import io
 import itertools
 import os
 import sys
@@ -14,9 +15,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from daskrig._dispatch import sources
-from daskrig._dispatch.compiled import Use, code_digest, reads
-from daskrig._dispatch.content import (
+from daskrig._checkpoint import sources
+from daskrig._checkpoint.compiled import Use, code_digest, reads
+from daskrig._checkpoint.content import (
     ATOMS,
     Speller,
     Unnameable,
@@ -24,7 +25,7 @@ from daskrig._dispatch.content import (
     is_module_function,
     public_name,
 )
-from daskrig._dispatch.identity import hashed
+from daskrig._checkpoint.identity import hashed
 
 # Objects from these packages are plumbing: they differ from run to run, and are no input.
 _PLUMBING = {
@@ -215,6 +216,8 @@ class _Values(Speller):
 
     def compound(self, value: Any) -> bytes:
         kind = type(value)
+        if kind is io.BytesIO and not value.closed:
+            return self.tagged("buffer", value.getvalue())
         if str(kind.__module__).partition(".")[0] in _PLUMBING or value is os.environ:
             return self.tagged("plumbing")
         if kind.__name__ == "memmap" and getattr(value, "filename", None):

@@ -1,0 +1,234 @@
+"""Checkpoints as users meet them: through `map` and `stream`, in scripts that get killed."""
+
+import fractions
+import functools
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import chaos
+import pytest
+from waiting import until
+
+from daskrig import ConfigError, TaskError
+from daskrig._checkpoint import Checkpoint, Keys, stored_identity
+
+FROZEN = Path(__file__).parent / "frozen"
+
+SCRIPT = """
+import dataclasses, os, sys, time
+import daskrig
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    number: int
+    tags: frozenset = frozenset({"north", "coast", "rock"})
+
+@dataclasses.dataclass
+class Fit:
+    value: int
+
+SCALE = 2
+
+def scaled(number):
+    return number * SCALE
+
+def fit(site):
+    with open("ran", "a") as file:
+        print(site.number, file=file)
+    while site.number >= 30 and os.path.exists("hold") and "north" in {"north", "south"}:
+        time.sleep(0.01)
+    return Fit(scaled(site.number))
+
+with daskrig.Cluster(workers=1, progress=False) as cluster:
+    for outcome in cluster.stream(fit, map(Site, range(40)), checkpoint="fits.ckpt"):
+        assert isinstance(outcome.value, Fit) and outcome.value == Fit(outcome.index * 2)
+        print(outcome.index, flush=True)
+"""
+
+FILLS_THE_DISK = """
+import os, resource, sys
+import daskrig
+
+def blob(n):
+    return bytes([n]) * 100_000
+
+with daskrig.Cluster(workers=1, progress=False) as cluster:
+    cluster.wait()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1_050_000, limits[1]))
+    try:
+        cluster.map(blob, range(30), checkpoint="c")
+    except daskrig.DaskrigError as error:
+        print(error)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    outcomes = list(cluster.stream(blob, range(30), checkpoint="c"))
+    assert len(outcomes) == 30 and all(o.value == blob(o.index) for o in outcomes)
+    print("kept", sum(not o.attempts for o in outcomes))
+"""
+
+
+def start(folder, *arguments, seed=0):
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=folder,
+        env=os.environ | {"PYTHONHASHSEED": str(seed)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    out, err = process.communicate(timeout=150)
+    assert process.returncode == status, err
+    return out if status == 0 else err
+
+
+def rerun(cluster, fn, items, folder, **options):
+    """The values in input order, and the items that had to be run."""
+    outcomes = sorted(
+        cluster.stream(fn, items, checkpoint=folder, **options), key=lambda o: o.index
+    )
+    return [o.value for o in outcomes], [o.args[0] for o in outcomes if o.attempts]
+
+
+@pytest.mark.slow
+def test_a_killed_script_resumes_and_shuts_out_a_second_driver_meanwhile(tmp_path):
+    script = tmp_path / "fit.py"
+    script.write_text(SCRIPT)
+    (tmp_path / "hold").touch()
+    with start(tmp_path, script, seed=1) as first:
+        try:
+            finished = {int(first.stdout.readline()) for _ in range(30)}
+            assert f"in use by process {first.pid}" in finish(start(tmp_path, script), 1)
+        finally:
+            first.kill()
+    (tmp_path / "hold").unlink()
+    (tmp_path / "ran").unlink()
+
+    script.write_text(SCRIPT.replace("SCALE = 2", "SCALE = 3"))
+    assert "the global SCALE changed from 2 to 3" in finish(start(tmp_path, script), 1)
+
+    moved = tmp_path / "renamed.py"
+    moved.write_text("# Everything is further down now.\n\n" + SCRIPT)
+    assert sorted(map(int, finish(start(tmp_path, moved, seed=2)).split())) == list(range(40))
+    assert set(map(int, (tmp_path / "ran").read_text().split())) == set(range(40)) - finished
+
+
+def test_the_list_may_grow_and_be_reordered(cluster, tmp_path):
+    assert cluster.map(str, [1, 2, 3], checkpoint=str(tmp_path)) == ["1", "2", "3"]
+    values, run = rerun(cluster, str, [4, 3, 1.0, 1, True], tmp_path)
+    assert (values, run) == (["4", "3", "1.0", "1", "True"], [4, 1.0, True])
+    assert rerun(cluster, str, [2, 4], tmp_path) == (["2", "4"], [])
+
+
+def test_equal_items_keep_their_own_results(cluster, tmp_path):
+    first = cluster.map(os.urandom, [8] * 5, checkpoint=tmp_path)
+    values, run = rerun(cluster, os.urandom, [8] * 7, tmp_path)
+    assert (values[:5], run, len(set(values))) == (first, [8, 8], 7)
+
+
+def test_a_result_of_none_is_kept_too(cluster, tmp_path):
+    for expected in ([1], []):
+        assert rerun(cluster, {}.get, [1], tmp_path) == ([None], expected)
+
+
+@pytest.mark.parametrize("errors", ["raise", "return"])
+def test_failed_items_are_run_again(cluster, tmp_path, errors):
+    paths = [tmp_path / name for name in "abc"]
+    paths[0].write_text("a")
+    folder = tmp_path / "c.ckpt"
+    cluster.map(Path.read_text, paths[:1], checkpoint=folder)
+    if errors == "raise":
+        with pytest.raises(FileNotFoundError):
+            cluster.map(Path.read_text, paths, checkpoint=folder)
+    else:
+        results = cluster.map(Path.read_text, paths, checkpoint=folder, errors="return")
+        assert [type(result) for result in results] == [str, TaskError, TaskError]
+    for path in paths:
+        path.write_text(path.name)
+    assert rerun(cluster, Path.read_text, paths, folder) == (list("abc"), paths[1:])
+
+
+def test_a_stream_that_is_left_early_keeps_what_it_yielded_and_frees_the_folder(cluster, tmp_path):
+    with cluster.stream(abs, range(10**9), checkpoint=tmp_path) as stream:
+        seen = [next(stream).args[0] for _ in range(20)]
+        with pytest.raises(ConfigError, match="another call in this process"):
+            cluster.map(abs, [1], checkpoint=tmp_path)
+    assert rerun(cluster, abs, seen, tmp_path) == (seen, [])
+    dropped = cluster.stream(abs, range(10**9), checkpoint=tmp_path)
+    next(dropped)
+    del dropped
+    until(lambda: not list(tmp_path.glob("lock.*")))
+
+
+def test_key_names_items_whose_content_varies(cluster, tmp_path):
+    def first(name, token):
+        return name, token
+
+    options = {"checkpoint": tmp_path, "key": lambda name, token: name}
+    cluster.map(first, "ab", [1, 2], **options)
+    assert cluster.map(first, "cb", [3, 4], **options) == [("c", 3), ("b", 2)]
+
+
+def test_an_item_with_no_content_asks_for_a_key_and_frees_the_folder(cluster, tmp_path):
+    with pytest.raises(ConfigError, match="key="):
+        cluster.map(bool, [1, object()], checkpoint=tmp_path)
+    assert cluster.map(bool, [object()], checkpoint=tmp_path, key=lambda _: "it") == [True]
+
+
+def test_if_changed_refuses_keeps_or_restarts(cluster, tmp_path):
+    def times(k):
+        return functools.partial(lambda x, k: x * k, k=k)
+
+    assert cluster.map(times(2), [1], checkpoint=tmp_path) == [2]
+    with pytest.raises(ConfigError, match="the bound argument k changed from 2 to 3"):
+        cluster.map(times(3), [1], checkpoint=tmp_path)
+    assert cluster.map(times(3), [1, 2], checkpoint=tmp_path, if_changed="keep") == [2, 6]
+    assert cluster.map(times(4), [1, 2], checkpoint=tmp_path, if_changed="restart") == [4, 8]
+    with pytest.raises(ConfigError, match="if_changed"):
+        cluster.map(times(4), [1], checkpoint=tmp_path, if_changed="ignore")
+
+
+def test_damage_is_reported_and_only_its_item_is_redone(cluster, tmp_path, capfd, caplog):
+    words = [f"word {n}" for n in range(50)]
+    cluster.map(str.upper, words, checkpoint=tmp_path)
+    results = tmp_path / "daskrig-results.bin"
+    results.write_bytes(results.read_bytes().replace(b"WORD 17", b"WORD 71"))
+    assert rerun(cluster, str.upper, words, tmp_path) == ([w.upper() for w in words], ["word 17"])
+    until(lambda: "is damaged in 1 place" in capfd.readouterr().err + caplog.text)
+
+
+def test_a_result_that_no_longer_loads_is_run_again(cluster, tmp_path):
+    cluster.map(fractions.Fraction, [1, 2], checkpoint=tmp_path)
+    with Checkpoint(tmp_path, stored_identity(tmp_path), "error", print) as kept:
+        key = Keys(None)((2,))
+        kept.add([key], [kept.get(key).replace(b"fractions", b"gone_away")])
+    assert rerun(cluster, fractions.Fraction, [1, 2], tmp_path) == ([1, 2], [2])
+
+
+@pytest.mark.slow
+def test_a_full_disk_is_a_clear_error_and_the_run_resumes(tmp_path):
+    out = finish(start(tmp_path, "-c", FILLS_THE_DISK))
+    assert "The disk is full" in out
+    assert "kept 10" in out
+
+
+@pytest.mark.slow
+def test_the_frozen_sample_still_opens_with_every_item(tmp_path):
+    folder = tmp_path / "sample"
+    folder.mkdir(0o700)
+    for path in (FROZEN / "format-1").iterdir():
+        shutil.copyfile(path, folder / path.name).chmod(0o600)
+    found = json.loads(finish(start(tmp_path, FROZEN / "sample.py", folder, seed="random")))
+    assert found == {"items": 53, "run": []}
+
+
+@pytest.mark.slow
+def test_random_kills_of_workers_and_driver_leave_the_answer_right(tmp_path):
+    landed, _ = chaos.run(tmp_path, count=6000, kills=3, seed=1)
+    assert sum(landed.values()) > 0
