@@ -58,8 +58,8 @@ class Story:
         times = array("d", seconds if isinstance(seconds, list) else [seconds] * len(indices))
         self.at(start + sum(times), ev.ItemsFinished(call, worker, indices, START + start, times))
 
-    def failure(self, time, index, kind="exception", message="ValueError: no", **fields):
-        defaults = {"item": f"{index}", "traceback": "", "worker": "1", "seconds": 1.0}
+    def failure(self, time, index, kind="exception", message="raised ValueError: no", **fields):
+        defaults = {"item": f"f({index})", "traceback": "", "worker": "1", "seconds": 1.0}
         fields = defaults | {"attempt": 1, "final": True} | fields
         self.at(time, ev.ItemFailed(1, index, kind=kind, message=message, **fields))
 
@@ -116,12 +116,12 @@ def bad_night(runs_dir, text="scene"):
             story.items(name, [3 * turn + number], 61 + 40 * turn, 20 + 3 * turn + number)
             story.at(101 + 40 * turn, ev.WorkerSampled(name, GIB, GIB, 25.0 * turn, MIB))
     trace = f'Traceback (most recent call last):\n  File "a.py", line 3, in f\nValueError: {text}'
-    story.failure(310, 18, message=f"ValueError: {text}", traceback=trace, item=f"={text}")
-    story.failure(320, 19, "crash", "killed by SIGSEGV", worker="1", item=text)
+    story.failure(310, 18, message=f"raised ValueError: {text}", traceback=trace, item=f"={text}")
+    story.failure(320, 19, "crash", "crashed its worker with SIGSEGV", worker="1", item=text)
     story.at(
         320, ev.WorkerEnded("1", "crash", f"SIGSEGV {text}", (), 'File "a.py", line 9 in boom')
     )
-    story.failure(330, 20, "memory", "used 2.3 GiB, and its limit is 2 GiB", worker="2")
+    story.failure(330, 20, "memory", "ran out of memory: the limit is 2 GiB", worker="2")
     story.at(330, ev.WorkerEnded("2", "memory", "used 2.3 GiB", peak=int(2.3 * GIB)))
     story.at(600, ev.ItemsRunning((ev.SlowItem(1, 21, text, "3", 200),)))
     story.at(660, ev.WorkerEnded("3", "walltime", running=(ev.Running(1, 0, 260),)))

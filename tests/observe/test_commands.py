@@ -16,9 +16,9 @@ from daskrig._observe import logs
 def test_the_summary_explains_a_crash_a_memory_death_and_an_expired_job(tmp_path):
     text = " ".join(command("report", bad_night(tmp_path).end().path).stdout.split())
     assert text.startswith("22 of 25 items finished, 3 failed.")
-    assert "1 item of scene crashed the worker. Item 19 (scene): killed by SIGSEGV." in text
-    assert "1 item of scene ran out of memory. Item 20" in text
-    assert "1 job expired at the walltime of 10 min. This cut off 1 item, and 4 min 20 s" in text
+    assert "1 item of scene crashed the worker. scene (item 19) crashed its worker with" in text
+    assert "1 item of scene ran out of memory. f(20) (item 20)" in text
+    assert "1 job expired at the walltime of 10 min. This cut off 1 item after 4 min 20 s" in text
 
 
 def test_the_report_of_a_run_that_never_started_leads_with_the_error(tmp_path):
@@ -45,14 +45,14 @@ def test_status_shows_progress_the_queue_long_items_and_failures(tmp_path):
         story.worker(3600, str(number))
     story.items("1", range(99), 3601, 100 / 99)
     story.failure(3701, 99)
-    story.at(3701, ev.ItemsRunning((ev.SlowItem(1, 7, "'b.h5'", "2", 95),)))
+    story.at(3701, ev.ItemsRunning((ev.SlowItem(1, 7, "fit('b.h5')", "2", 95),)))
     story.end("running")
     text = command("status", "--set", f"runs_dir={tmp_path}").stdout
     assert "alive: process" in text
     assert "35 workers, 40 wanted" in text
     assert "35 running, 5 pending (QOSMaxJobsPerUserLimit)" in text
     assert "fit: 99/400 (24%), 1 failed, 1/s, 5 min left" in text
-    assert "item 7 of fit ('b.h5') has run for 1 min 35 s" in text
+    assert "fit('b.h5') (item 7) has run for 1 min 35 s" in text
     assert "ValueError: no" in text
     story.run.finish()
     text = command("status", story.run.path).stdout
@@ -131,6 +131,7 @@ def test_a_log_is_found_by_worker_job_name_or_the_schedulers_id(tmp_path):
     assert command("logs", run.path, "--job", "882").stdout.count("jobs/j-2") == 30
     assert command("logs", run.path, "--job", "j-2").stdout.count("jobs/j-2") == 30
     assert command("logs", run.path).stdout.count("workers/10 ") == 20
+    assert command("logs", "882", "--set", f"runs_dir={tmp_path}").stdout.count("jobs/j-2") == 30
     result = command("logs", run.path, "--job", "7")
     assert (result.exit_code, "There are j-2 (882)" in result.stderr) == (2, True)
 

@@ -90,12 +90,14 @@ def test_every_failure_of_a_flood_is_kept(tmp_path, monkeypatch):
     story = Story(tmp_path)
     story.at(0, ev.CallStarted(1, "map", "f", 20_001))
     for index in range(20_000):
-        message = f"KeyError: {index}"
+        message = f"raised KeyError: {index}"
         story.failure(index / 100, index, message=message, traceback=f'  File "a.py"\n{message}')
-    story.failure(200, 20_000, message="OSError: late", traceback='  File "b.py"\nOSError: late')
+    story.failure(
+        200, 20_000, message="raised OSError: late", traceback='  File "b.py"\nOSError: late'
+    )
     report = story.report()
     assert [f.message for f in report.history.failures[:-1]] == [
-        f"KeyError: {index}" for index in range(20_000)
+        f"raised KeyError: {index}" for index in range(20_000)
     ]
     assert [(found.title, found.trace.split()[1]) for found in report.verdict.findings] == [
         ("20,000 items of f raised KeyError", '"a.py"'),

@@ -37,10 +37,18 @@ def command(
     """Show what a run's workers and jobs printed.
 
     RUN is a run's folder, its name or the start of its name; by default, the latest run.
+    It may also name a worker or job of the latest run.
     Without --worker or --job, the last 20 lines of every log are shown.
     """
-    run = find_run(wanted, assignments)
     asked = [(kind, name) for kind, name in (("worker", worker), ("job", job)) if name]
+    try:
+        run = find_run(wanted, assignments)
+    except ConfigError:
+        run = find_run(None, assignments)
+        named = [log for log in all_logs(run, with_ids=True) if wanted in (log.name, log.id)]
+        if not named:
+            raise
+        asked += [(log.kind, log.name) for log in named]
     logs = all_logs(run, with_ids=bool(job) or as_list or as_json)
     chosen = [log for kind, name in asked for log in _named(run, logs, kind, name)]
     if as_list or as_json:

@@ -278,5 +278,6 @@ def _outgrown(history: History, changes: dict[str, object]) -> bool:
 
 def _typed(value: object) -> object:
     """Write 8 and not '8', but leave an account such as '0123' as it is."""
-    is_number = isinstance(value, str) and re.fullmatch("[1-9][0-9]{0,8}", value)
-    return int(str(value)) if is_number else value
+    if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,8}|0\.[0-9]{0,3}[1-9]", value):
+        return float(value) if "." in value else int(value)
+    return value

@@ -30,7 +30,7 @@ def run_line(spec: Spec, started: float) -> schema.RunLine:
     for name, text, origin, used in rows:
         if name == "backend" or (used and origin != "default"):
             value = plain_value(spec, name)
-            is_whole = isinstance(value, list | dict) and name not in ("workers", "ports")
+            is_whole = isinstance(value, list | dict | bool) and name not in ("workers", "ports")
             profile[name] = LEFT_OUT if name == "setup" else value if is_whole else text
     return schema.RunLine(
         format=schema.FORMAT,

@@ -93,6 +93,8 @@ class Live:
                     self._ended.append(ended.state(now, event.outcome))
             case events.DaskTaskFinished():
                 self._dask_done += 1
+            case events.DaskTasksWaiting():
+                self._dask_waiting = event.count
             case events.JobChanged():
                 self._change_job(event)
             case events.Scaled():

@@ -135,7 +135,7 @@ class Recorder:
         self._dask_tasks += 1
         start, seconds = max(event.start - self._started, 0), max(event.seconds, 0)
         if event.failed:
-            message = "A Dask task raised an exception, which its future holds"
+            message = "raised an exception: its future holds it"
             failure = (event.key, "exception", message, "", event.worker, seconds, 1, True)
             self._failures.add(call, events.ItemFailed(call, index, *failure), now)
             return

@@ -146,11 +146,9 @@ def _failures(history: History) -> Iterator[Finding]:
         lost = [failure for key, failure in items.items() if key in final]
         examples = (lost or list(items.values()))[:_EXAMPLES]
         first = examples[0]
-        what = _KINDS.get(kind, f"failed ({one_line(kind)})")
-        if kind == "exception":
-            what = f"raised {one_line(raised, 60)}" if raised.isidentifier() else "raised an error"
+        what = one_line(raised, 60) or _KINDS.get(kind, f"failed ({one_line(kind)})")
         which = item_text(first.position, first.item)
-        text = f"{which[0].upper()}{which[1:]}: {one_line(first.message, 300).rstrip('.')}."
+        text = f"{which} {one_line(first.message, 300).rstrip('.')}."
         if retried := len(items) - len(lost):
             text += f" {retried:,} of them" if len(items) > 1 else " It"
             text += f" {'was' if retried == 1 else 'were'} tried again, and did not fail for good."
@@ -169,8 +167,8 @@ def _failures(history: History) -> Iterator[Finding]:
 def _attempt(history: History, failure: Failure) -> str:
     where = f" on worker {_where(history, failure.worker)}" if failure.worker else ""
     return (
-        f"{item_text(failure.position, failure.item)}, attempt {failure.attempt}, after "
-        f"{time_text(failure.seconds)}{where}: {one_line(failure.message)}"
+        f"{item_text(failure.position, failure.item)} {one_line(failure.message).rstrip('.')}. "
+        f"Attempt {failure.attempt}, after {time_text(failure.seconds)}{where}."
     )
 
 
@@ -184,7 +182,8 @@ def _cost(workers: list[Worker]) -> str:
     ages = [seconds for worker in workers for seconds in worker.interrupted]
     if not ages:
         return "No running item is known to have been lost."
-    return f"This cut off {count_text(len(ages), 'item')}, and {time_text(sum(ages))} of work."
+    items = count_text(len(ages), "item")
+    return f"This cut off {items} after {time_text(sum(ages))} of work, at no cost in attempts."
 
 
 def _jobs(history: History) -> Iterator[Finding]:
@@ -227,13 +226,15 @@ def _about_jobs(history: History, title: str, text: str, jobs: list[Job]) -> Fin
 def _workers(history: History) -> Iterator[Finding]:
     """Tell of the workers whose end no item's failure explains."""
     blamed = {f.worker for f in history.failures if f.kind not in ("exception", "pickle")}
+    kinds = {failure.kind for failure in history.failures}
     for cause, what in _WORKER_ENDS.items():
         workers = [w for w in history.workers.values() if w.cause == cause and w.name not in blamed]
         if workers:
             detail = one_line(workers[0].detail, 300).rstrip(".")
+            noun = "more worker" if cause in kinds else "worker"
             yield Finding(
                 "warning",
-                f"{count_text(len(workers), 'worker')} {what}",
+                f"{count_text(len(workers), noun)} {what}",
                 f"{_where(history, workers[0].name)}: {detail or what}. {_cost(workers)}",
                 tuple(
                     f"{_where(history, worker.name)}, {time_text(history.end_of(worker))} into the "

@@ -89,8 +89,9 @@ def is_queued(state: Snapshot) -> bool:
 
 
 def item_text(index: int, item: str, name: str = "") -> str:
-    text = f"item {index:,}" + (f" of {one_line(name, 40)}" if name else "")
-    return text + (f" ({one_line(item, 60)})" if item else "")
+    if item:
+        return f"{one_line(item, 70)} (item {index:,})"
+    return f"item {index:,}" + (f" of {one_line(name, 40)}" if name else "")
 
 
 def running_text(item: ItemState) -> str:
@@ -101,7 +102,7 @@ def running_text(item: ItemState) -> str:
 
 def failure_text(failure: FailureState) -> str:
     which = item_text(failure["index"], failure["item"], failure["name"])
-    return f"{which}: {one_line(failure['message'])}" + ("" if failure["final"] else " (retried)")
+    return f"{which} {one_line(failure['message'])}" + ("" if failure["final"] else " (retried)")
 
 
 def state_rows(state: Snapshot, alive: bool = True) -> list[tuple[str, str]]:
