@@ -12,18 +12,27 @@ from daskrig._spec import Spec
 if TYPE_CHECKING:
     from distributed import Client
 
+_LOOPBACK = ("127.", "localhost:", "[::1]")
+
 
 class Backend(ABC):
     """It emits `Scaled` and the events of workers and jobs, and obeys `Demand` and `RecycleWanted`."""
 
     client: "Client"
     dashboard: str | None = None
+    owned = True  # the scheduler is ours, and runs in this process
     direct = True  # the driver can connect to the workers
     prompt = False  # the workers come within moments, so the constructor waits for them
     shared_folder: Path | None = None  # in memory, private, and seen by every worker
 
     def __init__(self, spec: Spec, bus: Bus, run_dir: Path, target: object = None) -> None:
         self.spec, self.bus, self.run_dir, self.target = spec, bus, run_dir, target
+
+    @property
+    def private(self) -> bool:
+        """Whether nobody on the network can read what is sent: TLS, or loopback only."""
+        scheme, _, place = self.client.scheduler.address.partition("://")  # type: ignore[union-attr]
+        return scheme in ("tls", "wss", "gateway", "inproc") or place.startswith(_LOOPBACK)
 
     @abstractmethod
     def start(self) -> None:
