@@ -20,7 +20,8 @@ from distributed.comm import Comm
 from daskrig import _private_dask
 from daskrig._backends.hub import Hub
 from daskrig._backends.jobs import Provider, Submission, TryLater
-from daskrig._backends.supervisor import LOG, Cancel, Explain, Poll, Submit, Supervisor, Tell
+from daskrig._backends.rules import LOG, Cancel, Explain, Poll, Submit, Tell
+from daskrig._backends.supervisor import Supervisor
 from daskrig._backends.versions import compare
 from daskrig._errors import DaskrigError
 from daskrig._events import (
@@ -86,11 +87,17 @@ class Fleet:
         self._hub.thread.call(self._stop_launchers)
         self._quiet.wait(_STOP_SECONDS)
         self._errands.put(None)
-        if self._thread.is_alive():
-            self._thread.join()  # a provider's commands have deadlines
+        notice = Notice(f"Waiting for the last {self._provider.label} jobs to end.", "info")
+        reminder = threading.Timer(10, self._bus.emit, [notice])
+        reminder.daemon = True
         try:
+            with suppress(RuntimeError):  # no thread can start while Python exits
+                reminder.start()
+            if self._thread.is_alive():
+                self._thread.join()  # a provider's commands have deadlines
             self._provider.close()
         finally:
+            reminder.cancel()
             self._hub.thread.call(self._tell, self._supervisor.close)
 
     # Any thread may call these three, in this order, for each job.

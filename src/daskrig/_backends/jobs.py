@@ -6,6 +6,8 @@ from typing import Protocol
 
 from daskrig._events import JobState
 
+ENDING = "ending"  # the reason of a running job that the scheduler is taking down
+
 
 @dataclass(frozen=True)
 class Submission:
@@ -46,7 +48,9 @@ class Provider(Protocol):
     def submit(self, submission: Submission) -> dict[str, str]:
         """Return the scheduler's id for each job that it took, which may be fewer than all.
 
-        Raises `TryLater` if it took none for now, and `StartupError` if it never will.
+        The rest are asked for again at once, as a new submission. Raises `StartupError` if it
+        will never take any, and `TryLater` if it took none for now, or may have: then the same
+        submission comes again, unless it is no longer needed.
         """
 
     def poll(self, ids: Sequence[str]) -> list[JobStatus]:

@@ -4,374 +4,310 @@ There is no I/O and no clock here. Tell the supervisor what happened, call `plan
 its commands. Events among the commands are to be emitted.
 """
 
-from collections import Counter
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import count
 
-from daskrig._backends.jobs import JobStatus, Submission
+from daskrig._backends import complaints
+from daskrig._backends.jobbook import CAUSES, Job, JobBook
+from daskrig._backends.jobs import ENDING, JobStatus, Submission
+from daskrig._backends.pacing import Backoff, PollPace
+from daskrig._backends.rules import Cancel, Command, Explain, Poll, Rules, Submit, Tell
 from daskrig._backends.sizing import Sizing
 from daskrig._events import (
     LIVE_JOB_STATES,
-    Cause,
     ClusterFailed,
     Event,
-    JobChanged,
     JobState,
     Notice,
     RecycleWanted,
-    Running,
     Scaled,
     WorkerDraining,
     WorkerEnded,
     WorkerReady,
-    WorkerSampled,
-    WorkerStarted,
 )
-from daskrig._units import count_text, size_text, time_text
 from daskrig._worker import orders
 
-_FAILURES_IN_A_ROW = 3
+__all__ = ["Rules", "Supervisor"]
+
 _VERDICT_SECONDS = 15.0  # for the scheduler to say why a job fell silent
-_CAUSES: dict[JobState, Cause] = {
-    "cancelled": "evicted",
-    "preempted": "evicted",
-    "node_failed": "evicted",
-    "expired": "walltime",
-    "out_of_memory": "memory",
-}
-
-
-@dataclass(frozen=True)
-class Rules:
-    label: str  # "Slurm"
-    memory: int  # per worker
-    cores: int = 1  # per worker
-    workers_per_job: int = 1
-    walltime: float | None = None
-    max_pending: int | None = None
-    start_timeout: float = 300.0
-    queue_timeout: float | None = None
-    poll_seconds: tuple[float, float] = (1.0, 30.0)
-
-
-@dataclass(frozen=True)
-class Submit:
-    submission: Submission
-
-
-@dataclass(frozen=True)
-class Poll:
-    ids: list[str]
-
-
-@dataclass(frozen=True)
-class Cancel:
-    ids: list[str]
-
-
-@dataclass(frozen=True)
-class Tell:
-    job: str
-    order: orders.Order
-
-
-@dataclass(frozen=True)
-class Explain:
-    """Emit the event, after putting the end of the job's log in place of `LOG` in its text."""
-
-    event: ClusterFailed | Notice
-    job: str
-
-
-LOG = "\0"
-Command = Submit | Poll | Cancel | Tell | Explain | Event
-
-
-@dataclass(eq=False)
-class Job:
-    name: str
-    memory: int
-    submitted: float
-    id: str = ""  # until the scheduler has answered
-    state: JobState = "pending"
-    reason: str = ""
-    node: str = ""
-    running_since: float | None = None
-    connected: float | None = None
-    silent_since: float | None = None  # its launcher has gone, and we don't know why yet
-    deadline: float | None = None
-    worked: bool = False  # one of its workers has been ready
-    leaving: bool = False
-    workers: dict[str, WorkerReady | None] = field(default_factory=dict)
-    running: dict[str, tuple[Running, ...]] = field(default_factory=dict)
+_TRUST_SECONDS = 120.0  # a launcher that was heard this lately outweighs a queue that lacks its job
+_STALE_SECONDS = 180.0  # PBS reports time used only every two minutes
+_TROUBLE_SECONDS = 60.0  # between tries, while other jobs carry the run
 
 
 class Supervisor:
     def __init__(self, rules: Rules, sizing: Sizing) -> None:
         self.rules, self.sizing = rules, sizing
-        self.jobs: dict[str, Job] = {}  # those that may be alive
+        self._book = JobBook(rules)
+        self.jobs = self._book.jobs  # those that may be alive
         self.halted = False
-        self._by_id: dict[str, Job] = {}
-        self._by_worker: dict[str, Job] = {}
+        shortest, longest = rules.poll_seconds
+        self._polls = PollPace(shortest, longest)
+        self._backoff = Backoff(shortest / 2, longest)
         self._names = count(1)
-        self._submitting = self._polling = False
-        self._submit_at = self._poll_at = 0.0
-        self._submit_pause = 0.0
-        self._poll_pause = rules.poll_seconds[0]
-        self._to_cancel: list[str] = []
+        self._submitting = False
+        self._delayed: Submission | None = None  # The scheduler may have it all the same.
         self._failures = 0.0
+        self._bad_nodes: set[str] = set()
+        self._said: set[str] = set()
         self._queue_wait = 0.0
-        self._shortfall = ""
+        self._submit_problem = self._poll_problem = ""
         self._scaled: Scaled | None = None
-        self._out: list[Command] = []
 
     def commands(self) -> list[Command]:
-        out, self._out = self._out, []
+        out, self._book.out = self._book.out, []
         return out
 
     def resume(self) -> None:
         """Somebody wants workers anew, so try again after a failure."""
         if self.halted:
-            self.halted, self._failures, self._submit_at = False, 0, 0.0
+            self.halted, self._failures = False, 0
+            self._backoff.reset()
 
     # From the provider.
 
     def submitted(
         self, submission: Submission, ids: Mapping[str, str], now: float, delay: str = ""
     ) -> None:
-        """Jobs without an id were not taken, for the reason `delay`."""
-        self._submitting = False
-        for job in filter(None, map(self.jobs.get, submission.jobs)):
-            if job.name in ids:
-                job.id = ids[job.name]
-                self._by_id[job.id] = job
-                self._announce(job)
-                if job.leaving and not job.connected:
-                    self._cancel(job, "no longer needed", now)
-            elif not job.connected:
-                del self.jobs[job.name]
-        self._shortfall = delay
-        if len(ids) < submission.count:
-            self._pause_submitting(now)
-        else:
-            self._submit_pause = self._submit_pause if self._failures else 0.0
-        self._poll_soon(now)
+        """With `delay`, none was taken, for that reason. Otherwise some were."""
+        book = self._book
+        self._submitting, self._submit_problem = False, delay
+        if not ids:
+            self._delayed = submission
+            self._backoff.setback(now)
+            return
+        for name, id in ids.items():
+            if job := self.jobs.get(name):
+                job.id, book.by_id[id] = id, job
+                book.announce(job)
+                if job.retired and not job.connected:
+                    book.cancel(job, "no longer needed", now)
+            else:
+                book.to_cancel.append(id)
+        self._forget_untaken(submission)
+        if not self._failures and self._backoff.pause < _TROUBLE_SECONDS:
+            self._backoff.reset()
+        self._polls.hurry(now)
 
     def rejected(self, submission: Submission, message: str, now: float) -> None:
-        self.submitted(submission, {}, now)
-        if submission.memory > self.rules.memory:
-            needed = f"An item needs a worker with {size_text(submission.memory)}. Lower `max_memory` if the site has none."
-            self._out.append(ClusterFailed("StartupError", f"{needed}\n  {message}"))
+        self._submitting = False
+        self._forget_untaken(submission)
+        self._backoff.setback(now)
+        if any(job.memory == submission.memory and not job.leaving for job in self.jobs.values()):
+            # It has taken such jobs, so this is a limit, in words that we don't know.
+            self._submit_problem = f"{self.rules.label} takes no more jobs for now"
+            self._say_once("rejected", f"{message}\n  The jobs that it has taken carry on.")
+        elif submission.memory > self.rules.memory:
+            problem = complaints.too_large(submission.memory, message)
+            self._book.out.append(ClusterFailed("StartupError", problem))
         else:
             self._trouble(message, now)
 
     def polled(self, statuses: Sequence[JobStatus], now: float, problem: str = "") -> None:
-        self._polling = False
-        self._poll_pause = min(self._poll_pause * 1.5, self.rules.poll_seconds[1])
-        self._poll_at = now + self._poll_pause
-        if problem or not self._submit_pause:
-            self._shortfall = problem
-        for status in statuses:
-            if job := self._by_id.get(status.id):
+        self._polls.answered(now)
+        self._poll_problem = problem
+        # Deaths last: what one means depends on how the other jobs are doing.
+        for status in sorted(statuses, key=lambda status: status.state not in LIVE_JOB_STATES):
+            if job := self._book.by_id.get(status.id):
                 self._update(job, status, now)
 
     def not_cancelled(self, ids: Sequence[str]) -> None:
-        self._to_cancel += ids
+        self._book.to_cancel += ids
 
     # From launchers.
 
     def connected(self, name: str, host: str, age: float, now: float) -> bool:
         """Returns whether the job is wanted. It has been running for `age` seconds."""
-        job = self.jobs.get(name)
+        book, job = self._book, self.jobs.get(name)
         if job is None or job.leaving or job.connected:
             return False
-        job.connected, job.node, job.state, job.reason = now, host, "running", ""
+        job.connected = job.heard = now
+        job.node, job.state, job.reason = host, "running", ""
         self._queue_wait = max(now - job.submitted, self._queue_wait / 2)
-        self._announce(job)
-        self._out.append(Tell(name, orders.StartJob(name, self.rules.workers_per_job, job.memory)))
-        if self.rules.walltime:
-            self._set_deadline(
-                job, min(job.deadline or float("inf"), now + self.rules.walltime - age), now
-            )
-        elif job.deadline:
-            self._set_deadline(job, job.deadline, now)
+        book.announce(job)
+        book.out.append(Tell(name, orders.StartJob(name, self.rules.workers_per_job, job.memory)))
+        deadline = min(job.deadline or math.inf, now + (self.rules.walltime or math.inf) - age)
+        if job.deadline is None and self.rules.walltime:
+            self._polls.hurry(now)  # The site may have given it less time than it asked for.
+        if deadline < math.inf:
+            book.set_deadline(job, deadline, now)
         return True
 
     def refused(self, name: str, message: str, now: float) -> None:
         """A launcher can't work with this driver."""
-        if job := self.jobs.get(name):
-            self._end(job, "failed", message, now)
+        if (job := self.jobs.get(name)) and not job.connected:
+            self._book.end(job, "failed", message, now)
             self._trouble(message, now)
 
     def disconnected(self, name: str, now: float) -> None:
         if (job := self.jobs.get(name)) and job.silent_since is None:
-            job.silent_since, job.leaving = now, True
-            self._out += [WorkerDraining(worker, "its job fell silent") for worker in job.workers]
-            self._poll_pause, self._poll_at = (
-                self.rules.poll_seconds[0],
-                min(self._poll_at, now + self.rules.poll_seconds[0] / 4),
-            )
+            job.silent_since = now
+            self._book.out += [WorkerDraining(name, "its job fell silent") for name in job.workers]
+            self._polls.hurry(now, self.rules.poll_seconds[0] / 4)
 
     def heard(self, event: Event, now: float) -> None:
-        match event:
-            case orders.JobDone():
-                self._done(event, now)
-                return
-            case WorkerStarted() if job := self.jobs.get(event.job):
-                job.workers[event.worker] = None
-                self._by_worker[event.worker] = job
-            case WorkerReady() if job := self._by_worker.get(event.worker):
-                if not any(other.worked for other in self.jobs.values()):
-                    self.sizing.last_busy = now  # time in the queue is not idleness
-                job.workers[event.worker] = event = replace(event, deadline=job.deadline)
-                job.worked, self._failures = True, 0
-            case WorkerSampled() if job := self._by_worker.get(event.worker):
-                job.running[event.worker] = event.running
-            case WorkerEnded() if job := self._by_worker.pop(event.worker, None):
-                del job.workers[event.worker]
-                job.running.pop(event.worker, None)
-            case WorkerStarted() | WorkerReady() | WorkerSampled() | WorkerEnded():
-                return  # of a job that we have given up on
-        self._out.append(event)
+        if isinstance(event, orders.JobDone):
+            self._done(event, now)
+            return
+        if isinstance(event, WorkerReady) and (job := self._book.by_worker.get(event.worker)):
+            if not any(other.worked for other in self.jobs.values()):
+                self.sizing.last_busy = now  # time in the queue is not idleness
+            if not job.worked:
+                self._failures = 0
+                self._bad_nodes.discard(job.node)
+        self._book.follow_worker(event, now)
 
     # From the dispatcher.
 
     def recycle(self, request: RecycleWanted, now: float) -> None:
-        if (job := self._by_worker.get(request.worker)) and request.job:
-            self._retire(job, now)
+        if (job := self._book.by_worker.get(request.worker)) and request.job:
+            self._book.retire(job, now)
         elif job:
-            self._out.append(
-                Tell(job.name, orders.Recycle(request.worker, request.reason, request.now))
-            )
+            order = orders.Recycle(request.worker, request.reason, request.now)
+            self._book.out.append(Tell(job.name, order))
 
     def plan(self, now: float) -> None:
+        book, rules = self._book, self.rules
         for job in list(self.jobs.values()):
-            self._check_patience(job, now)
-        per_job = self.rules.workers_per_job
-        wanted = {
-            **self.sizing.larger(self.rules.memory),
-            self.rules.memory: self.sizing.wanted(now),
+            if job.name in self.jobs:
+                self._check_patience(job, now)
+        workers = {**self.sizing.larger(rules.memory), rules.memory: self.sizing.wanted(now)}
+        wanted = {memory: -(-number // rules.workers_per_job) for memory, number in workers.items()}
+        staying = defaultdict(list)
+        for job in self.jobs.values():
+            if not job.leaving:
+                staying[job.memory].append(job)
+        lacking = {
+            memory: self._trim(staying[memory], wanted.get(memory, 0), now)
+            for memory in [*wanted, *(staying.keys() - wanted.keys())]
         }
-        wanted = {memory: -(-workers // per_job) for memory, workers in wanted.items()}
-        scaled = Scaled(wanted[self.rules.memory] * per_job, self._shortfall)
+        if not self._submitting:
+            self._submit(lacking, now)
+        problem = self._submit_problem or (self._poll_problem if book.by_id else "")
+        scaled = Scaled(wanted[rules.memory] * rules.workers_per_job, problem)
         if scaled != self._scaled:
             self._scaled = scaled
-            self._out.append(scaled)
-        staying = [job for job in self.jobs.values() if not job.leaving]
-        lasting = [job for job in staying if not self._is_expiring(job, now)]
-        have = Counter(job.memory for job in lasting)
-        for memory, jobs in have.items():
-            if (surplus := jobs - wanted.get(memory, 0)) > 0:
-                spare = [job for job in lasting if job.memory == memory]
-                spare.sort(
-                    key=lambda job: (bool(job.connected), any(job.running.values()), -job.submitted)
-                )
-                for job in spare[:surplus]:
-                    self._retire(job, now)
-        for job in staying:
-            if not wanted.get(job.memory):
-                self._retire(job, now)
-        for memory, jobs in wanted.items():
-            self._submit(jobs - have[memory], memory, now)
-        if not self._polling and now >= self._poll_at and self._by_id:
-            self._polling = True
-            self._out.append(Poll(list(self._by_id)))
-        if self._to_cancel:
-            self._out.append(Cancel(self._to_cancel))
-            self._to_cancel = []
+            book.out.append(scaled)
+        if book.to_cancel:
+            book.out.append(Cancel(book.to_cancel))
+            book.to_cancel = []
+        if book.by_id and self._polls.take_turn(now):
+            book.out.append(Poll(list(book.by_id)))
 
     def close(self, now: float) -> None:
         """Account for whatever has not reported its own end."""
         for job in list(self.jobs.values()):
             for worker in list(job.workers):
                 self.heard(WorkerEnded(worker, "retired", "the cluster closed"), now)
-            self._end(job, "completed" if job.connected else "cancelled", "the cluster closed", now)
+            state: JobState = "completed" if job.connected else "cancelled"
+            self._book.end(job, state, "the cluster closed", now)
 
-    def _submit(self, jobs: int, memory: int, now: float) -> None:
-        if jobs <= 0 or self.halted or self._submitting or now < self._submit_at:
-            return
-        if self.rules.max_pending:
-            jobs = min(
-                jobs,
-                self.rules.max_pending - sum(job.state != "running" for job in self.jobs.values()),
-            )
-        if jobs > 0:
-            submission = Submission(f"j{next(self._names)}", jobs, memory)
-            self.jobs |= {name: Job(name, memory, now) for name in submission.jobs}
-            self._submitting = True
-            self._out.append(Submit(submission))
+    def _trim(self, jobs: list[Job], wanted: int, now: float) -> int:
+        """Retire the jobs of one size that are too many, and return how many are lacking."""
+        lasting, expiring = list[Job](), list[Job]()
+        for job in jobs:
+            (expiring if self._is_expiring(job, now) else lasting).append(job)
+        spare = []
+        if len(lasting) > wanted:
+            spare = sorted(lasting, key=_worth)[: len(lasting) - wanted]
+        # One that is about to expire makes way as soon as its replacement works.
+        overlap = len(expiring) + min(wanted, sum(job.worked for job in lasting)) - wanted
+        spare += sorted(expiring, key=lambda job: job.deadline or 0)[: max(0, overlap)]
+        for job in spare:
+            self._book.retire(job, now)
+        return max(0, wanted - len(lasting))
 
     def _is_expiring(self, job: Job, now: float) -> bool:
         """Whether a replacement that is submitted now would be in time, and no sooner."""
-        if job.deadline is None or job.connected is None:
+        if job.deadline is None or job.connected is None or not job.worked:
             return False
         span = job.deadline - job.connected
-        return job.deadline - now < min(
-            span / 2, orders.drain_margin(span) + 1.2 * self._queue_wait
-        )
+        lead = orders.drain_margin(span) + 1.2 * self._queue_wait + 3
+        return job.deadline - now < min(0.9 * span, lead)
+
+    def _submit(self, lacking: Mapping[int, int], now: float) -> None:
+        if submission := self._delayed:
+            jobs = [self.jobs[name] for name in submission.jobs if name in self.jobs]
+            overtaken = any(lacking[memory] for memory in lacking if memory > submission.memory)
+            outdated = overtaken or any(job.retired for job in jobs) or len(jobs) < submission.count
+            if not any(job.connected for job in jobs) and (self.halted or outdated):
+                self._forget_untaken(submission)
+                self._delayed, self._submit_problem = None, ""
+            elif now >= self._backoff.until:
+                self._delayed, self._submitting = None, True
+                self._book.out.append(Submit(submission))
+            return
+        if not any(lacking.values()):
+            self._submit_problem = ""
+        if self.halted or now < self._backoff.until:
+            return
+        for memory, number in lacking.items():
+            if number and self.rules.max_pending:
+                queued = sum(job.state != "running" for job in self.jobs.values())
+                number = min(number, self.rules.max_pending - queued)
+            if number > 0:
+                submission = Submission(f"j{next(self._names)}", number, memory)
+                self.jobs.update({name: Job(name, memory, now) for name in submission.jobs})
+                self._submitting = True
+                self._book.out.append(Submit(submission))
+                return
+
+    def _forget_untaken(self, submission: Submission) -> None:
+        for job in filter(None, map(self.jobs.get, submission.jobs)):
+            if not (job.id or job.connected):
+                del self.jobs[job.name]
 
     def _update(self, job: Job, status: JobStatus, now: float) -> None:
+        book = self._book
         job.node = job.node or status.node
         if status.state not in LIVE_JOB_STATES:
             self._ended_by_itself(job, status, now)
-        elif status.state == "held":
-            reason = f"{self._call(job)} is held, and will not start: {status.reason or 'no reason is given'}."
-            self._cancel(job, status.reason, now)
-            self._trouble(
-                f"{reason}\n  Correct what the reason names, then try `daskrig doctor`.", now
-            )
-        elif (
-            job.silent_since is not None and status.state == "pending"
-        ):  # requeued under its old name
-            self._cancel(job, "pre-empted", now, "preempted")
-        elif not job.connected and (job.state, job.reason) != (status.state, status.reason):
-            job.state, job.reason = status.state, status.reason
-            job.running_since = now if status.state == "running" else None
-            self._announce(job)
-            if job.running_since:
-                self._poll_soon(now)
-        if status.state == "running" and status.seconds_left is not None and job.name in self.jobs:
-            deadline = now + status.seconds_left
-            # The answer took time to come, so only a clear difference is news.
-            if job.deadline is None or not -3 < deadline - job.deadline < 60:
-                self._set_deadline(job, deadline, now)
-
-    def _set_deadline(self, job: Job, deadline: float, now: float) -> None:
-        job.deadline = deadline
-        if job.connected:
-            self._out.append(Tell(job.name, orders.SetDeadline(job.name, deadline - now)))
-            self._out += [
-                replace(ready, deadline=deadline)
-                for ready in job.workers.values()
-                if ready and not job.leaving
-            ]
+        elif job.silent_since is not None:
+            job.runs_in_silence = status.state == "running" and status.reason != ENDING
+            if status.state != "running":  # requeued under its old name
+                book.cancel(job, status.reason or "it was requeued", now, "preempted")
+        elif status.state == "held" and not job.connected:
+            book.cancel(job, status.reason, now)
+            self._trouble(complaints.held(self.rules, job, status.reason), now)
+        elif not job.connected or status.state == "running":  # or else the answer is stale
+            if status.state != job.state:
+                job.running_since = now if status.state == "running" else None
+                self._polls.hurry(now)
+            if (job.state, job.reason) != (status.state, status.reason):
+                job.state, job.reason = status.state, status.reason
+                book.announce(job)
+            if status.state == "running" and status.seconds_left is not None:
+                deadline = now + status.seconds_left
+                # The answer took time to come, so only a clear difference is news.
+                if job.deadline is None or not -3 < deadline - job.deadline < _STALE_SECONDS:
+                    book.set_deadline(job, deadline, now)
 
     def _ended_by_itself(self, job: Job, status: JobStatus, now: float) -> None:
         if job.connected and job.silent_since is None:
-            self.disconnected(job.name, now)  # its launcher's last words may be on their way
+            if status.state != "gone" or now - job.heard > _TRUST_SECONDS:
+                self.disconnected(job.name, now)  # its launcher's last words may be on their way
             return
-        self._end(job, status.state, status.reason, now, status.exit_code)
-        if job.worked:
+        self._book.end(job, status.state, status.reason, now, status.exit_code)
+        self._count_death(job, status, now)
+
+    def _count_death(self, job: Job, status: JobStatus, now: float) -> None:
+        if job.worked or job.retired:
             return
         # A job that somebody else ended says little about the next one.
-        self._failures += 0.1 if _CAUSES.get(status.state) == "evicted" else 1
-        self._pause_submitting(now)
-        code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
-        why = f" ({status.reason})" if status.reason else ""
-        how = f"{self._call(job)} ended as {status.state.replace('_', ' ')}{code}{why}.{LOG}"
-        fix = (
-            "Set `interface` to a network that the nodes can reach, or `ports` to a range that the firewall allows"
-            if status.exit_code == orders.UNREACHABLE
-            else "Check `python`, `prologue` and `runs_dir`, which the nodes must be able to use"
-        )
-        if self._failures >= _FAILURES_IN_A_ROW:
-            what = f"{count_text(_FAILURES_IN_A_ROW, f'{self.rules.label} job')} in a row ended before a worker connected."
-            self._trouble(f"{what}\n  {how}\n  {fix}, then try `daskrig doctor`.", now, job)
-        elif status.exit_code == orders.UNREACHABLE and self._is_working():
-            self._out.append(
-                Explain(Notice(f"{how}\n  It is replaced, and the others carry on."), job.name)
+        self._failures += 0.1 if CAUSES.get(status.state) == "evicted" else 1
+        self._bad_nodes.add(job.node)
+        self._backoff.setback(now)
+        elsewhere = (other for other in self.jobs.values() if other.node not in self._bad_nodes)
+        hopeful = job.node and any(other.node and not other.worked for other in elsewhere)
+        if self._failures >= complaints.FAILURES_IN_A_ROW and not hopeful:
+            self._trouble(complaints.died_in_a_row(self.rules, job, status), now, job)
+        elif status.exit_code == orders.UNREACHABLE:
+            text = (
+                f"{complaints.ending(self.rules, job, status)}\n  Another job will take its place."
             )
+            self._say_once(f"unreachable from {job.node}", text, job)
 
     def _done(self, done: orders.JobDone, now: float) -> None:
         if (job := self.jobs.get(done.job)) is None:
@@ -379,59 +315,50 @@ class Supervisor:
         if done.evicted:
             self.disconnected(job.name, now)
             return
-        self._end(job, "failed" if done.problem else "completed", "", now)
+        self._book.end(job, "failed" if done.problem else "completed", "", now)
         if done.in_setup:
             self._halt(ClusterFailed("SetupError", done.problem), now)
         elif done.problem:
             self._failures += 1
-            self._pause_submitting(now)
-            if self._failures >= _FAILURES_IN_A_ROW:
-                where = f" on {job.node}" if job.node else ""
-                self._trouble(
-                    f"No worker could start, {_FAILURES_IN_A_ROW} times in a row. The last{where}:\n  {done.problem}",
-                    now,
-                )
+            self._backoff.setback(now)
+            if self._failures >= complaints.FAILURES_IN_A_ROW:
+                self._trouble(complaints.no_worker_started(job, done.problem), now)
+        elif job.deadline is not None:
+            reason = "its walltime ended before a worker was ready"
+            self._count_death(job, JobStatus(job.id, "expired", reason), now)
 
     def _check_patience(self, job: Job, now: float) -> None:
-        rules = self.rules
+        rules, book = self.rules, self._book
         if job.silent_since is not None:
             if now - job.silent_since > _VERDICT_SECONDS:
-                self._cancel(job, "it lost its connection to the driver", now, "gone")
-        elif job.connected or not job.id:
+                # A job that still runs has lost its node or its network. One that died would end.
+                state: JobState = "node_failed" if job.runs_in_silence else "gone"
+                status = JobStatus(job.id, state, "it lost its connection to the driver")
+                book.cancel(job, status.reason, now, status.state)
+                self._count_death(job, status, now)
+        elif job.connected or job.retired:
             return
-        elif job.running_since is not None and now - job.running_since > rules.start_timeout:
-            self._cancel(job, "it never connected", now)
-            what = f"{self._call(job)} has run for {time_text(rules.start_timeout)} without connecting.{LOG}"
-            self._trouble(
-                f"{what}\n  If it is only slow, raise `start_timeout`. Otherwise try `daskrig doctor`.",
-                now,
-                job,
-            )
-        elif (
-            job.state == "pending"
-            and rules.queue_timeout
-            and now - job.submitted > rules.queue_timeout
-            and not self._is_working()
-        ):
-            reason = f" ({job.reason})" if job.reason else ""
-            what = f"{self._call(job)} is still pending after {time_text(rules.queue_timeout)}{reason}."
-            self._trouble(
-                f"{what}\n  Ask for less, choose another `queue`, or raise `queue_timeout`.", now
-            )
+        elif job.running_since is not None:
+            if now - job.running_since > rules.start_timeout:
+                book.cancel(job, "it never connected", now)
+                self._trouble(complaints.never_connected(rules, job), now, job)
+        elif now - job.submitted > (rules.queue_timeout or math.inf) and not self._has_workers():
+            reason = job.reason or self._submit_problem or self._poll_problem
+            self._trouble(complaints.still_pending(rules, job, reason), now)
+
+    def _has_workers(self) -> bool:
+        """Whether any job works, or is about to."""
+        return any(job.state == "running" and not job.leaving for job in self.jobs.values())
 
     def _trouble(self, message: str, now: float, job: Job | None = None) -> None:
         """Stop the run, unless other jobs are carrying it."""
         if self.halted:
             return
-        if self._is_working():
-            if self._submit_pause < 60:
-                self._out.append(
-                    Explain(
-                        Notice(f"{message}\n  The other workers carry on."), job.name if job else ""
-                    )
-                )
-            self._submit_pause = max(self._submit_pause, 60.0)
-            self._pause_submitting(now)
+        if self._book.is_working():
+            if self._backoff.pause < _TROUBLE_SECONDS:
+                notice = Notice(f"{message}\n  The other workers carry on.")
+                self._book.out.append(Explain(notice, job.name if job else ""))
+            self._backoff.setback(now, _TROUBLE_SECONDS)
         else:
             self._halt(ClusterFailed("StartupError", message), now, job)
 
@@ -439,65 +366,16 @@ class Supervisor:
         if not self.halted:
             self.halted = True
             for other in [other for other in self.jobs.values() if not other.worked]:
-                self._retire(other, now)
-            self._out.append(Explain(failure, job.name if job else ""))
+                self._book.retire(other, now)
+            self._book.out.append(Explain(failure, job.name if job else ""))
 
-    def _is_working(self) -> bool:
-        return any(job.worked and not job.leaving for job in self.jobs.values())
+    def _say_once(self, topic: str, text: str, job: Job | None = None) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            self._book.out.append(Explain(Notice(text), job.name if job else ""))
 
-    def _retire(self, job: Job, now: float) -> None:
-        if not job.leaving:
-            job.leaving = True
-            if job.connected:
-                self._out.append(Tell(job.name, orders.RetireJob(job.name)))
-            elif job.id:
-                self._cancel(job, "no longer needed", now)
 
-    def _cancel(self, job: Job, reason: str, now: float, state: JobState = "cancelled") -> None:
-        self._to_cancel += filter(None, [job.id])
-        self._end(job, state, reason, now)
-
-    def _end(
-        self, job: Job, state: JobState, reason: str, now: float, exit_code: int | None = None
-    ) -> None:
-        detail = f"its job ended as {state.replace('_', ' ')}" + (f" ({reason})" if reason else "")
-        expired = job.deadline is not None and (job.silent_since or now) > job.deadline - 5
-        cause = "walltime" if expired else _CAUSES.get(state, "lost")
-        for worker in list(job.workers):
-            self.heard(
-                WorkerEnded(
-                    worker, cause, detail, job.running.get(worker) if cause == "walltime" else None
-                ),
-                now,
-            )
-        job.state, job.reason = state, reason
-        del self.jobs[job.name]
-        self._by_id.pop(job.id, None)
-        self._announce(job, exit_code)
-
-    def _announce(self, job: Job, exit_code: int | None = None) -> None:
-        if job.id or job.connected:
-            workers = self.rules.workers_per_job
-            booked = (workers, workers * self.rules.cores, workers * job.memory)
-            self._out.append(
-                JobChanged(job.name, job.id, job.state, job.reason, *booked, exit_code)
-            )
-
-    def _call(self, job: Job) -> str:
-        return f"{self.rules.label} job {job.id}" + (f" on {job.node}" if job.node else "")
-
-    def _poll_soon(self, now: float) -> None:
-        self._poll_pause = self.rules.poll_seconds[0]
-        self._poll_at = (
-            min(self._poll_at, now + self._poll_pause)
-            if self._poll_at > now
-            else now + self._poll_pause
-        )
-
-    def _pause_submitting(self, now: float) -> None:
-        shortest, longest = self.rules.poll_seconds
-        if now >= self._submit_at:
-            self._submit_pause = min(
-                max(2 * self._submit_pause, shortest / 2), max(longest, self._submit_pause)
-            )
-            self._submit_at = now + self._submit_pause
+def _worth(job: Job) -> tuple[bool, bool, bool, bool, float]:
+    """Order jobs so that the one to do without comes first."""
+    busy = any(job.running.values())
+    return bool(job.connected), job.state == "running", bool(job.id), busy, -job.submitted

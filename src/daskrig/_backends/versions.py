@@ -12,7 +12,7 @@ _MUST_MATCH = ("daskrig", "distributed", "dask")
 def compare(
     theirs: Mapping[str, str], host: str, ours: Mapping[str, str] | None = None
 ) -> tuple[str, str]:
-    """Describe the differences that stop a worker from working, and the others. Either may be empty."""
+    """Describe the fatal differences, and the others. Either may be empty."""
     ours = ours or _driver_versions()
     fatal, lesser = [], []
     for name, version in ours.items():

@@ -13,8 +13,6 @@ from typing import Any
 # One job as a scheduler lists it: `id`, `name`, and any fields of `JobStatus`.
 Row = Mapping[str, Any]
 
-ENDING = "ending"  # the reason of a running job that the scheduler is taking down
-
 
 @dataclass(frozen=True)
 class Settings:

@@ -240,7 +240,7 @@ class BatchProvider:
                 text = file.read().decode(errors="replace").rstrip()
                 text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
                 return "\n".join(text.split("\n")[-15:])
-        return f"(It wrote no log. Jobs must be able to see and write to {self._folder}.)"
+        return ""
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # Without it, a job that starts now exits at once.

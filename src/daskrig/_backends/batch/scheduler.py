@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from daskrig._backends.batch.dialect import ENDING, Job, Row, Settings
+from daskrig._backends.batch.dialect import Job, Row, Settings
 from daskrig._backends.batch.dialects import dialect_for
-from daskrig._backends.jobs import TryLater
+from daskrig._backends.jobs import ENDING, TryLater
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
 
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 COMMAND_SECONDS = 45.0
 EXTRA_SECONDS = 10.0  # for what a run can do without: history and reasons
-IDS_PER_COMMAND = 2000  # far below the limit on a command's length
+IDS_PER_COMMAND = 2000  # or names: below the limit on an argument's length
 
 
 class Refused(Exception):
@@ -107,8 +107,9 @@ class Scheduler:
     def find(self, names: Collection[str], ids: Sequence[str] = ()) -> list[Row]:
         """Return the jobs with these names that the scheduler knows. Raises `TryLater`."""
         commands = {
-            tuple(self.dialect.queue_command(sorted(names), some)): None
-            for some in (_chunks(ids) if ids else [ids])
+            tuple(self.dialect.queue_command(some_names, some_ids)): None
+            for some_names in _chunks(sorted(names))
+            for some_ids in (_chunks(ids) if ids else [ids])
         }
         rows: list[Row] = []
         for command in commands:

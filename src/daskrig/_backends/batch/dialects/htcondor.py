@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from daskrig._backends.batch.dialect import ENDING, Dialect, Job, Row, is_plain
+from daskrig._backends.batch.dialect import Dialect, Job, Row, is_plain
+from daskrig._backends.jobs import ENDING
 
 ATTRIBUTES = (
     "ClusterId,ProcId,DaskrigName,JobStatus,ExitCode,ExitSignal,HoldReason,"

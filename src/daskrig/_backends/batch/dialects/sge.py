@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from daskrig._backends.batch.dialect import (
-    ENDING,
     Dialect,
     Job,
     Row,
@@ -16,6 +15,7 @@ from daskrig._backends.batch.dialect import (
     name_pattern,
     user_gave,
 )
+from daskrig._backends.jobs import ENDING
 
 
 class GridEngine(Dialect):

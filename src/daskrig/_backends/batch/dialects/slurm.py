@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 
 from daskrig._backends.batch.dialect import (
-    ENDING,
     Dialect,
     Job,
     Row,
@@ -14,6 +13,7 @@ from daskrig._backends.batch.dialect import (
     is_plain,
     user_gave,
 )
+from daskrig._backends.jobs import ENDING
 
 STATES = {
     "PENDING": "pending",
