@@ -8,18 +8,26 @@ if TYPE_CHECKING:
     from daskrig._dispatch.outcome import Outcome
     from daskrig._errors import ConfigError, DaskrigError, SetupError, StartupError, TaskError
     from daskrig._spec import Spec
+    from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload, preloaded
     from daskrig._tiles.grid import Tile
 
-__all__ = [
+__all__ = [  # noqa: RUF022
     "Cluster",
-    "ConfigError",
-    "DaskrigError",
-    "Outcome",
-    "SetupError",
     "Spec",
-    "StartupError",
-    "TaskError",
+    "Outcome",
     "Tile",
+    "Env",
+    "Upload",
+    "Secret",
+    "Aws",
+    "Install",
+    "Preload",
+    "preloaded",
+    "DaskrigError",
+    "ConfigError",
+    "StartupError",
+    "SetupError",
+    "TaskError",
 ]
 
 # Names load on first use, so that workers and `daskrig --help` import only what they need.
@@ -33,6 +41,8 @@ _HOMES = {
     "StartupError": "_errors",
     "TaskError": "_errors",
     "Tile": "_tiles.grid",
+    **dict.fromkeys(["Aws", "Env", "Install", "Preload", "Secret", "Upload"], "_steps"),
+    "preloaded": "_steps",
 }
 
 if not TYPE_CHECKING:
