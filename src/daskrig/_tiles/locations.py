@@ -42,8 +42,6 @@ class Location:
 
 def locate(given: str | os.PathLike[str]) -> Location:
     typed = os.fspath(given)
-    if isinstance(given, os.PathLike) and "://" in str(given):
-        typed = str(given)
     text = public(typed)
     match = _NAMED.fullmatch(typed) or _PLAIN.fullmatch(typed) or _IN_GROUP.fullmatch(typed)
     if match is None:
@@ -55,8 +53,8 @@ def locate(given: str | os.PathLike[str]) -> Location:
     parts = [part for part in match.groupdict().get("member", "").split("/") if part]
     if {".", ".."} & set(parts):
         raise ConfigError(f"{text!r} has '.' or '..' in the name of its dataset. Spell it out.")
-    if path.startswith("file://"):
-        path = path.removeprefix("file://")
+    if path.startswith(("file://", "local://")):
+        path = path.partition("://")[2]
         path = path if os.path.exists(os.path.dirname(path)) else unquote(path)
     if not is_url(path):
         path = os.path.realpath(os.path.expanduser(path))

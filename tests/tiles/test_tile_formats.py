@@ -1,0 +1,416 @@
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import dask.array as da
+import h5py
+import netCDF4
+import numpy as np
+import pytest
+import rasterio
+import xarray as xr
+import zarr
+from tile_files import FILES, assert_same, blur, fail_late, field, load, notices, save
+
+from daskrig import ConfigError
+from daskrig._tiles.formats import hdf5
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+ARRAY = field(37, 45)
+BLURRED = blur(ARRAY)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run(cluster):
+    def run(source, out=None, fn=blur, **options):
+        return cluster.tiles(fn, source, out, **{"size": (16, 20), "halo": 1, **options})
+
+    return run
+
+
+@pytest.mark.parametrize("source", FILES)
+def test_workers_read_any_source_for_any_output(cluster, run, source):
+    save(source, ARRAY, chunks=(7, 11))
+    outs = tuple(name.replace("a.", "résumé 1/b c.") for name in FILES)
+    with notices(cluster) as texts:
+        assert run(source, outs, lambda block: (blur(block),) * len(outs)) == outs
+    for out in outs:
+        assert_same(load(out), BLURRED)
+    assert texts == []
+    assert sorted(os.listdir("résumé 1")) == sorted(Path(out.split(":")[0]).name for out in outs)
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "options"),
+    [
+        ("a.NPY", np.asfortranarray(ARRAY), {}),
+        ("a.npy", ARRAY.astype(">f4"), {}),
+        ("a.HDF5:/x", ARRAY.astype(">f4"), {"compression": "gzip"}),
+        ("a.Zarr", ARRAY.astype(">f4"), {"zarr_format": 2, "order": "F", "chunks": (5, 50)}),
+        ("a.TIF", ARRAY, {"blockysize": 3, "compress": "lzw"}),
+        ("a.tiff", ARRAY, {"endianness": "big", "tiled": True, "blockxsize": 16, "blockysize": 16}),
+        ("a.tif", np.stack([ARRAY, -ARRAY]), {"interleave": "pixel"}),
+    ],
+)
+def test_odd_files_give_clean_blocks(run, name, array, options):
+    def fn(block):
+        assert block.flags.c_contiguous and block.flags.writeable and block.dtype.isnative
+        return blur(block)
+
+    assert_same(run(save(name, array, **options), fn=fn), blur(array.astype("float32")))
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("array", [ARRAY > 50, ARRAY * 1j, ARRAY[:1], ARRAY[:0], ARRAY * -0.0])
+def test_odd_arrays_survive_being_written_and_read(run, name, array):
+    if name.endswith("tif") and not array.size:
+        with pytest.raises(ConfigError, match="no empty axis"):
+            run(array, name, np.copy)
+        return
+    run(array, name, np.copy)
+    stored = array.astype("uint8") if name.endswith("tif") and array.dtype == bool else array
+    assert_same(run(name, fn=np.copy, size=None), stored)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_truncated_or_missing_file_is_named(run, name):
+    with pytest.raises(ConfigError, match=r"Can't open .*a\."):
+        run(name)
+    save(name, ARRAY, chunks=(16, 16))
+    victim = "a.zarr/c/1/1" if name.endswith("zarr") else name.partition(":")[0]
+    os.truncate(victim, os.path.getsize(victim) // 2)
+    with pytest.raises(ConfigError, match=r"(?s)Can't read .*a\..*truncated"):
+        run(name)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_an_output_appears_only_when_complete_and_replaces_only_when_asked(run, name):
+    with pytest.raises(ZeroDivisionError):
+        run(ARRAY, name, fail_late)
+    assert os.listdir() == []
+    save(name, ARRAY[:5])
+    with pytest.raises(ConfigError, match="overwrite=True"):
+        run(ARRAY, name)
+    with pytest.raises(ZeroDivisionError):
+        run(ARRAY, name, fail_late, overwrite=True)
+    assert_same(load(name), ARRAY[:5])
+    run(ARRAY, name, overwrite=True)
+    assert_same(load(name), BLURRED)
+    assert len(os.listdir()) == 1
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_output_onto_the_source_is_refused_by_any_path(run, name):
+    save(name, ARRAY)
+    os.symlink(".", "here")
+    with pytest.raises(ConfigError, match="its own source"):
+        run(name, f"here/{name}", overwrite=True)
+    with pytest.raises(ConfigError, match="Two results"):
+        run(ARRAY, (name, f"here/{name}"), overwrite=True)
+
+
+def test_two_runs_cannot_write_one_output(cluster, run):
+    def intrude(tile):
+        with pytest.raises(ConfigError, match="Another run is writing"):
+            run(ARRAY, "a.npy")
+
+    run(ARRAY, "a.npy", affinity=intrude)
+    assert_same(load("a.npy"), BLURRED)
+
+
+def test_a_missing_extra_is_named(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "rasterio", None)
+    with pytest.raises(ConfigError, match=r"daskrig\[geotiff\]"):
+        run(ARRAY, "a.tif")
+
+
+def test_open_objects_are_sources(cluster, run):
+    for name in FILES:
+        save(name, ARRAY, chunks=(7, 11))
+    np.save("wide.npy", np.stack([ARRAY, ARRAY[::-1]], axis=-1))
+    with h5py.File("a.h5", "r+") as hdf, rasterio.open("a.tif") as tif, notices(cluster) as texts:
+        for source in (
+            np.load("a.npy", mmap_mode="r"),
+            np.load("wide.npy", mmap_mode="r+")[::-1, :, 1],
+            zarr.open_array("a.zarr"),
+            zarr.array(ARRAY, chunks=(7, 11)),
+            hdf["group/values"],
+            tif,
+            da.from_zarr("a.zarr"),
+            da.from_array(hdf["group/values"], chunks=10),
+            da.from_array(ARRAY, chunks=30).persist(),
+        ):
+            assert_same(run(source), BLURRED)
+    assert texts == []
+
+
+def test_an_open_object_counts_even_if_its_file_holds_something_else(run):
+    for name in FILES:
+        save(name, ARRAY)
+    edited = np.load("a.npy", mmap_mode="c")
+    edited *= 2
+    assert_same(run(edited), blur(ARRAY * 2))
+    with h5py.File("a.h5") as hdf, rasterio.open("a.tif") as tif:
+        sources = [np.load("a.npy", mmap_mode="r"), hdf["group/values"], tif]
+        for name in ("a.npy", "a.h5:/group/values", "a.tif"):
+            os.unlink(name.partition(":")[0])
+            save(name, -ARRAY)
+        for source in sources:
+            assert_same(run(source), BLURRED)
+
+
+def test_open_objects_are_outputs(run):
+    for name in FILES:
+        save(name, ARRAY * 0, chunks=(8, 10))
+    with h5py.File("a.h5", "r+") as hdf, rasterio.open("a.tif", "r+") as tif:
+        outs = (
+            np.load("a.npy", mmap_mode="r+"),
+            zarr.open_array(Path("a.zarr").absolute()),
+            hdf["group/values"],
+            tif,
+            zarr.array(ARRAY * 0, chunks=(8, 10)),
+            xr.DataArray(ARRAY * 0),
+        )
+        assert run(ARRAY, outs, lambda block: (blur(block),) * 6) is outs
+        for source, out in ((da.from_zarr(outs[1]), outs[1]), ("a.npy", outs[0]), (tif, "a.tif")):
+            with pytest.raises(ConfigError, match="its own source"):
+                run(source, out, overwrite=True)
+    for result in (*map(load, FILES[:4]), outs[4][...], outs[5].values):
+        assert_same(result, BLURRED)
+
+
+# Zarr
+
+
+@pytest.mark.parametrize("shards", [None, (32, 48)])
+def test_workers_never_race_on_a_chunk_or_shard(run, shards):
+    settings = {"shape": ARRAY.shape, "dtype": "f4", "chunks": (16, 16), "shards": shards}
+    out = zarr.create_array(Path("a.zarr").absolute(), **settings)
+    run(ARRAY, out, size=(7, 9))
+    assert_same(out[...], BLURRED)
+    run("a.zarr", "b.zarr", size=(7, 9))
+    assert_same(load("b.zarr"), blur(BLURRED))
+
+
+def test_a_zarr_output_is_stored_like_its_source(run):
+    save("two.zarr", ARRAY, chunks=(4, 5), zarr_format=2)
+    zarr.create_array("three.zarr", data=ARRAY, chunks=(4, 5), shards=(8, 10))
+    two = zarr.open_array(run("two.zarr", "a.zarr"))
+    three = zarr.open_array(run("three.zarr", "b.zarr"))
+    assert (two.metadata.zarr_format, two.chunks) == (2, (4, 5))
+    assert (three.metadata.zarr_format, three.chunks, three.shards) == (3, (4, 5), (16, 20))
+    assert_same(two[...], three[...])
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_result_goes_beside_its_source_in_a_zarr_group_that_xarray_still_opens(run, version):
+    data = xr.Dataset({"height": (("y", "x"), ARRAY)}, {"x": np.arange(45)})
+    data.to_zarr("a.zarr", zarr_format=version, consolidated=True)
+    run("a.zarr", "a.zarr/smooth")
+    run("a.zarr:/smooth", "a.zarr:/more/zero", np.zeros_like)
+    assert xr.open_zarr("a.zarr").compute().equals(data.assign(smooth=(("y", "x"), BLURRED)))
+    assert_same(zarr.open_group("a.zarr")["more/zero"][...], ARRAY * 0)
+    with pytest.raises(ConfigError, match="/height, /more/zero, /smooth"):
+        run("a.zarr")
+    with pytest.raises(ConfigError, match="is a Zarr group"):
+        run(ARRAY, "a.zarr", overwrite=True)
+
+
+def test_a_folder_that_is_no_zarr_array_is_never_overwritten(run):
+    os.makedirs("a.zarr/thesis")
+    with pytest.raises(ConfigError, match="never overwritten"):
+        run(ARRAY, "a.zarr", overwrite=True)
+
+
+@pytest.mark.parametrize("prefix", ["memory://", "file://"])
+def test_zarr_urls_are_sources_and_outputs(run, tmp_path, prefix):
+    first, second = f"{prefix}{tmp_path}/a.zarr", f"{prefix}{tmp_path}/b.zarr/x"
+    run(ARRAY, first)
+    run(ARRAY[:, ::-1], second, size=10)
+    with pytest.raises(ConfigError, match="overwrite=True"):
+        run(first, second)
+    run(first, second, overwrite=True)
+    assert_same(zarr.open_array(second, mode="r")[...], blur(BLURRED))
+    assert zarr.open_array(second, mode="r").nchunks_initialized == 9
+    assert not list(tmp_path.glob("*.partial"))
+
+
+# HDF5 and NetCDF
+
+
+def test_the_only_dataset_needs_no_name_and_several_are_listed(run):
+    save("a.h5:/deep/one", ARRAY)
+    assert run("a.h5", "b.h5") == "b.h5"
+    assert_same(load("b.h5:/data"), BLURRED)
+    save("a.h5:/two", ARRAY)
+    for source, out in (("a.h5", None), ("a.h5:/three", None), (ARRAY, "a.h5")):
+        with pytest.raises(ConfigError, match="/deep/one, /two"):
+            run(source, out)
+    with pytest.raises(ConfigError, match="is a group"):
+        run(ARRAY, "a.h5:/deep", overwrite=True)
+
+
+@pytest.mark.parametrize("largest_copy", [hdf5.LARGEST_COPY, 0])
+@pytest.mark.parametrize("held", [None, "r", "r+"])
+def test_a_result_goes_beside_its_source_in_an_hdf5_file(run, monkeypatch, held, largest_copy):
+    monkeypatch.setattr(hdf5, "LARGEST_COPY", largest_copy)
+    save("a.h5:/x", ARRAY, chunks=(7, 11))
+    with h5py.File("a.h5", "a") as file:
+        file.attrs["title"] = "survey"
+    os.chmod("a.h5", 0o640)
+    file = held and h5py.File("a.h5", held)
+    run(file["x"] if held else "a.h5:/x", ("a.h5:/new/y", "a.h5:/z"), lambda b: (blur(b), -b))
+    if held == "r+":
+        file["later"] = [1]
+    if held:
+        file.close()
+    with h5py.File("a.h5") as file:
+        assert file.attrs["title"] == "survey"
+        assert ("later" in file) == (held == "r+")
+        assert_same(file["x"][...], ARRAY)
+        assert_same(file["new/y"][...], BLURRED)
+        assert_same(file["z"][...], -ARRAY)
+    assert os.stat("a.h5").st_mode & 0o777 == 0o640
+
+
+def netcdf(name="a.nc", dtype="i2", **attributes):
+    with netCDF4.Dataset(name, "w") as file:
+        for dimension, length in {"time": None, "y": 37, "x": 45}.items():
+            file.createDimension(dimension, length)
+        file.createVariable("x", "f8", "x")[:] = np.arange(45) / 2
+        file["x"].units = "km"
+        fill = attributes.pop("_FillValue", None)
+        values = file.createVariable("t", dtype, ("time", "y", "x"), zlib=True, fill_value=fill)
+        values[:] = (field(3, 37, 45) - 50).astype(dtype)
+        values.setncatts(attributes)
+    return name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "attributes"),
+    [
+        ("i2", {"scale_factor": 0.01, "add_offset": 273.15, "_FillValue": -9}),
+        ("i2", {"scale_factor": np.float32(0.1), "add_offset": np.float32(1)}),
+        ("i4", {"missing_value": 7}),
+        ("i1", {"_Unsigned": "true", "_FillValue": -1, "scale_factor": np.float32(2)}),
+        ("f4", {"_FillValue": np.nan}),
+    ],
+)
+def test_netcdf_is_decoded_as_xarray_does_it(cluster, run, dtype, attributes):
+    with xr.open_dataset(netcdf(dtype=dtype, **attributes)) as data:
+        expected = data["t"].values
+    with notices(cluster) as texts:
+        assert_same(run("a.nc", fn=np.copy), expected)
+    assert len(texts) == (dtype != "f4")
+
+
+def test_a_netcdf_result_has_the_dimensions_of_its_source(run):
+    netcdf()
+    for _ in range(2):
+        outs = ("a.nc:/copy", "a.nc:/highest", "b.nc:/highest")
+        run("a.nc:/t", outs, lambda b: (b, b.max(axis=0), b.max(axis=0)), overwrite=True)
+    with xr.open_dataset("a.nc") as same, xr.open_dataset("b.nc") as other:
+        assert same["copy"].equals(same["t"])
+        assert same["highest"].equals(same["t"].max("time"))
+        assert other["highest"].identical(same["highest"])
+    with netCDF4.Dataset("b.nc", "a") as file:
+        file.title = "still writable"
+
+
+def test_netcdf_3_is_told_apart_from_damage(run):
+    netCDF4.Dataset("a.nc", "w", format="NETCDF3_CLASSIC").close()
+    with pytest.raises(ConfigError, match="NetCDF-3"):
+        run("a.nc")
+
+
+# GeoTIFF
+
+
+@pytest.mark.parametrize(
+    ("dtype", "nodata"), [("float32", -9999), ("int16", -9999), ("uint8", None), ("bool", None)]
+)
+def test_a_geotiff_keeps_its_place_on_earth_and_its_nodata_where_that_fits(run, dtype, nodata):
+    save("a.tif", ARRAY, nodata=-9999)
+    run("a.tif", "b.tif", lambda block: block.astype(dtype))
+    with rasterio.open("a.tif") as source, rasterio.open("b.tif") as result:
+        assert (result.crs, result.transform) == (source.crs, source.transform)
+        assert result.nodata == nodata
+        assert result.block_shapes == [(256, 256)]
+        assert result.compression is not None
+
+
+def test_channels_become_bands(run):
+    image = field(37, 45, 3, dtype="uint8")
+    assert_same(load(run(image, "a.tif", np.copy, axes=(0, 1))), np.moveaxis(image, 2, 0))
+
+
+# xarray and Dask
+
+
+@pytest.mark.parametrize("opened", ["loaded", "lazy", "dask"])
+def test_a_data_array_comes_back_with_its_coordinates_and_attributes(cluster, run, opened):
+    netcdf(scale_factor=0.5, units="K")
+    with xr.open_dataset("a.nc", chunks={"y": 9} if opened == "dask" else None) as data:
+        array = data["t"].assign_coords(time=[1, 2, 3], height=2.0)
+        array = array.load() if opened == "loaded" else array
+        with notices(cluster) as texts:
+            same, highest = run(array, fn=lambda block: (blur(block), block.max(axis=0)))
+        assert texts == []
+        assert array.variable._in_memory == (opened == "loaded")
+        assert same.identical(array.copy(data=blur(array.values)))
+        assert highest.identical(array.max("time", keep_attrs=True))
+
+
+def test_a_dask_array_larger_than_memory_is_only_computed_near_each_tile(run):
+    def chunk(block_info):
+        (top, _), (left, _) = block_info[None]["array-location"]
+        Path(folder, f"{top}-{left}-{os.getpid()}").touch()
+        return np.ones((200, 200))
+
+    folder = os.getcwd()
+    lazy = da.map_blocks(chunk, chunks=((200,) * 4, (200,) * 4), meta=np.empty((0, 0)))
+    with pytest.raises(ZeroDivisionError):
+        run(lazy, fn=lambda block: 1 / 0, size=100, halo=0)
+    assert 0 < len(os.listdir()) < 16
+    assert not any(name.endswith(f"-{os.getpid()}") for name in os.listdir())
+
+
+# Workers that see other files than the driver
+
+
+@pytest.mark.parametrize("name", FILES[:4])
+@pytest.mark.parametrize("there", ["nothing", "another file"])
+def test_data_goes_through_the_driver_if_workers_cannot_see_it(
+    cluster, run, monkeypatch, name, there
+):
+    # For each process, /proc/self is its own folder.
+    if not os.path.exists("/proc/self/cwd"):
+        pytest.skip("needs /proc")
+    os.mkdir("theirs")
+    save(name, ARRAY, chunks=(7, 11))
+    if there == "another file":
+        save(f"theirs/{name}", -ARRAY[::-1], chunks=(11, 7))
+    theirs = os.path.abspath("theirs")
+    monkeypatch.setattr(os.path, "realpath", os.path.abspath)
+    out = name.replace("a.", "b.")
+
+    class InTheirFolder:
+        def __call__(self, block):
+            return blur(block)
+
+        def __reduce__(self):
+            return (lambda: os.chdir(theirs) or blur), ()
+
+    with notices(cluster) as texts:
+        run(f"/proc/self/cwd/{name}", f"/proc/self/cwd/{out}", InTheirFolder())
+    assert_same(load(out), BLURRED)
+    assert ["through the driver" in text for text in texts] == [True]
+    assert not [each for each in os.listdir("theirs") if each.startswith("b.")]
+    shutil.rmtree("theirs")

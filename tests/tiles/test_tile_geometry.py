@@ -1,0 +1,164 @@
+import math
+from collections import Counter, deque
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from daskrig._tiles import seams
+from daskrig._tiles.cache import ChunkCache
+from daskrig._tiles.formats.npy import RawFile
+from daskrig._tiles.grid import Grid, slabs
+from daskrig._tiles.lanes import Lanes, walk
+from daskrig._tiles.locations import locate
+from daskrig._tiles.sizing import MIB, WORKING_COPIES, Load, Room, choose_size
+
+
+@st.composite
+def grids(draw, most=12):
+    def each(low, high):
+        return tuple(draw(st.integers(low, high)) for _ in range(count))
+
+    count = draw(st.integers(1, 3))
+    return Grid(each(0, most), each(1, most), each(0, most))
+
+
+@given(grids())
+def test_every_position_is_written_by_exactly_one_tile(grid):
+    writes = np.zeros(grid.extent, int)
+    places = np.arange(writes.size).reshape(grid.extent)
+    tiles = {grid.tile(index) for index in range(len(grid))}
+    for tile in tiles:
+        writes[tile.write] += 1
+        assert np.array_equal(places[tile.read][tile.crop], places[tile.write])
+    assert len(tiles) == len(grid)
+    assert (writes == 1).all()
+
+
+@given(grids(), st.integers(0, 200))
+def test_slabs_cover_an_array_once(grid, elements):
+    visits = np.zeros(grid.extent, int)
+    for window in slabs(grid.extent, grid.size, elements):
+        visits[window] += 1
+    assert (visits == 1).all()
+
+
+@given(grids(), st.sampled_from("CF"), st.sampled_from(["<f4", ">i2", "?", "M8[s]"]))
+def test_windows_of_a_plain_file_read_and_write_as_in_numpy(tmp_path_factory, grid, order, dtype):
+    path = str(tmp_path_factory.getbasetemp() / "windows.npy")
+    array = np.arange(math.prod(grid.extent)).reshape(grid.extent).astype(dtype, order=order)
+    tiles = [grid.tile(index) for index in range(len(grid))]
+    np.save(path, array)
+    file = RawFile.of_npy(path)
+    assert all(np.array_equal(file(tile.read), array[tile.read]) for tile in tiles)
+    np.save(path, np.zeros(array.shape, array.dtype.newbyteorder("=")))
+    file = RawFile.of_npy(path)
+    for tile in tiles:
+        file.write(tile.write, array[tile.write])
+    assert np.array_equal(np.load(path), array)
+
+
+@given(
+    st.tuples(st.integers(1000, 200_000), st.integers(1000, 200_000)),
+    st.integers(0, 30),
+    st.sampled_from([1, 300]),
+    st.sampled_from([(1, 1), (256, 256), (1000, 1000), (1, 200_000), (200_000, 200_000)]),
+    st.sampled_from([512 * MIB, 8192 * MIB]),
+    st.integers(1, 40),
+)
+def test_automatic_tiles_fit_in_memory_and_each_worker_gets_several(
+    extent, halo, depth, chunks, memory, slots
+):
+    halos, room = (halo, halo), Room(memory, 1, slots)
+    grid = Grid(extent, choose_size(extent, halos, Load(depth, 4 * depth, chunks), room), halos)
+    assert len(grid) >= 4 * slots
+    if halo < 10 or depth == 1:
+        assert math.prod(grid.block) * depth * 8 * WORKING_COPIES < memory
+
+
+@pytest.mark.parametrize("chunks", [(250, 250), (1000, 1000), (3, 30_000), (4096, 4096)])
+def test_automatic_tiles_are_whole_chunks_where_those_fit(chunks):
+    extent, halo = (30_000, 30_000), (8, 8)
+    size = choose_size(extent, halo, Load(1, 4, chunks), Room(8192 * MIB, 1, 2))
+    assert Grid(extent, size, halo).aligned_with(chunks)
+
+
+@given(grids(most=600), st.integers(0, 400_000), st.randoms(use_true_random=False))
+def test_the_chunk_cache_returns_what_the_array_holds(grid, capacity, random):
+    grid = Grid(grid.extent[:2], grid.size[:2], grid.halo[:2])
+    array = np.arange(math.prod(grid.extent)).reshape(grid.extent)
+    cache = ChunkCache(array.__getitem__, array.shape, (130, 70)[: array.ndim], capacity)
+    for _ in range(6):
+        window = grid.tile(random.randrange(len(grid))).read
+        assert np.array_equal(cache(window), array[window])
+
+
+@pytest.mark.parametrize(("columns", "most"), [(16, 1.2), (200, 1.4)])
+def test_a_halo_does_not_decode_each_chunk_nine_times(columns, most):
+    grid = Grid((32 * 128, columns * 128), (128, 128), (2, 2))
+    decoded, capacity = [], 64 * 128 * 128
+
+    def read(window):
+        decoded.append(math.prod(part.stop - part.start for part in window))
+        return np.zeros([part.stop - part.start for part in window], bool)
+
+    caches = [ChunkCache(read, grid.extent, grid.size, capacity) for _ in range(2)]
+    lanes = Lanes(walk(grid, range(len(grid)), Load(1, 1, grid.size), capacity), 2)
+    for index in lanes:
+        caches[lanes.lane_of(index)](grid.tile(index).read)
+    assert sum(decoded) < most * math.prod(grid.extent)
+
+
+@given(st.integers(1, 60), st.integers(1, 9), st.randoms(use_true_random=False))
+def test_lanes_hand_out_every_tile_once_however_they_finish(count, slots, random):
+    lanes, running, seen = Lanes(range(count), slots), [], []
+    for index in lanes:
+        seen.append(index)
+        running.append(index)
+        while running and random.random() < 0.5:
+            lanes.finished(running.pop(random.randrange(len(running))))
+    assert sorted(seen) == list(range(count))
+
+
+def test_a_stuck_lane_holds_back_only_the_tiles_that_it_was_given():
+    lanes, queue, counts = Lanes(range(100), 2), deque(), Counter()
+    for number, index in enumerate(lanes):
+        counts[lanes.lane_of(index)] += 1
+        if lanes.lane_of(index) == 1:
+            queue.append(index)
+        if number >= 5:
+            lanes.finished(queue.popleft())
+    assert counts == {0: 3, 1: 97}
+
+
+@given(grids())
+def test_seams_are_checked_at_inner_corners(grid):
+    corners = seams.corners(grid)
+    assert bool(corners) == (len(grid) > 1)
+    for index in corners:
+        starts = [part.start for part in grid.tile(index).write]
+        assert index < len(grid)
+        assert [start > 0 for start in starts] == [count > 1 for count in grid.counts]
+
+
+@pytest.mark.parametrize(
+    ("typed", "parts"),
+    [
+        ("/d/a.NPY", ("npy", "/d/a.NPY", "")),
+        ("/d/x.zarr/a.tif", ("geotiff", "/d/x.zarr/a.tif", "")),
+        ("/d/12:00/a.H5:/g//d/", ("hdf5", "/d/12:00/a.H5", "g/d")),
+        ("/d/a.nc:t", ("hdf5", "/d/a.nc", "t")),
+        ("/d/a.h5:/shade.tif", ("hdf5", "/d/a.h5", "shade.tif")),
+        ("/d/a.zarr/", ("zarr", "/d/a.zarr", "")),
+        ("file:///d/a.zarr/g/0", ("zarr", "/d/a.zarr", "g/0")),
+        ("s3://bucket/a.zarr:/g", ("zarr", "s3://bucket/a.zarr", "g")),
+    ],
+)
+def test_paths_are_read_as_people_type_them(typed, parts):
+    location = locate(typed)
+    assert (location.format, location.path, location.member) == parts
+
+
+def test_a_password_in_a_url_reaches_no_message():
+    assert "hunter2" not in locate("https://ada:hunter2@127.0.0.1/a.zarr").text

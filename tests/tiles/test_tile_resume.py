@@ -1,0 +1,263 @@
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+from tile_files import FILES, assert_same, blur, counted, field, load, notices, save, take_log
+from waiting import until
+
+from daskrig import ConfigError, DaskrigError, TaskError
+from daskrig._tiles import stamps
+from daskrig._tiles.formats.npy import RawFile
+from daskrig._tiles.resume import Resume
+from daskrig._tiles.staging import Stage
+
+ARRAY = field(24, 24)
+BLURRED = blur(ARRAY)
+ALL = list(range(9))
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def run(cluster, tmp_path):
+    """Blur with a checkpoint. With `stop`, the tile in the middle fails."""
+    flag, log = str(tmp_path / "stop"), tmp_path / "log"
+    noted = counted(blur, log)
+
+    def fn(block, tile):
+        if os.path.exists(flag) and all(part.start <= 12 < part.stop for part in tile.write):
+            raise OSError("bad sector")
+        return noted(block, tile)
+
+    def run(source=ARRAY, out=None, stop=False, **options):
+        options = {"size": 8, "halo": 1, "checkpoint": "ckpt", "errors": "return", **options}
+        take_log(log)
+        if not stop:
+            return cluster.tiles(fn, source, out, **options), take_log(log)
+        Path(flag).touch()
+        with pytest.raises(TaskError, match="1 of"):
+            cluster.tiles(fn, source, out, **options)
+        return os.unlink(flag)
+
+    return run
+
+
+@pytest.mark.parametrize("name", [*FILES, "memory://bucket/resumed.zarr"])
+def test_a_rerun_does_only_the_missing_tiles_and_then_nothing(run, name):
+    run(out=name, stop=True)
+    assert not os.path.exists(name.partition(":")[0])
+    assert run(out=name, size=None) == (name, [4])
+    assert run(out=name) == (name, [])
+    assert_same(zarr.open(name)[...] if "://" in name else load(name), BLURRED)
+    assert not list(Path().glob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: None,
+        lambda: np.zeros_like(ARRAY),
+        lambda: zarr.open_array(Path("a.zarr").absolute(), mode="w", shape=(24, 24), dtype="f4"),
+    ],
+)
+def test_results_that_go_to_no_path_come_back_from_the_checkpoint(run, make):
+    run(out=make(), stop=True)
+    for expected in ([4], []):
+        result, done = run(out=make())
+        assert done == expected
+        assert_same(result[...], BLURRED)
+
+
+@pytest.mark.parametrize("name", FILES[:4])
+def test_tiles_are_computed_again_if_their_data_is_gone(cluster, run, name):
+    run(out=name, stop=True)
+    shutil.rmtree(next(Path().glob("*.partial")))
+    with notices(cluster) as texts:
+        assert run(out=name)[1] == ALL
+    assert "removed or changed" in texts[0]
+    save(name, ARRAY)
+    with pytest.raises(ConfigError, match="already exists"):
+        run(out=name)
+    assert run(out=name, overwrite=True)[1] == ALL
+    assert_same(load(name), BLURRED)
+
+
+@pytest.mark.parametrize("name", FILES[:4])
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(os, "replace"), (os, "rename"), (Resume, "note_published"), (Stage, "release")],
+)
+def test_an_interruption_while_publishing_costs_no_tile(run, monkeypatch, name, owner, step):
+    save(name, ARRAY)
+    run(out=name, stop=True, overwrite=True)
+    original, file = getattr(owner, step), name.partition(":")[0]
+
+    def interrupt(*args, **kwargs):
+        if owner is os and not str(args[1]).endswith(file):
+            return original(*args, **kwargs)
+        if owner is Stage:
+            original(args[0], keep=True)
+        raise KeyboardInterrupt
+
+    renames = "rename" if name.endswith("zarr") else "replace"
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, step, interrupt)
+        if owner is not os or step == renames:
+            with pytest.raises(KeyboardInterrupt):
+                run(out=name, overwrite=True)
+        else:
+            run(out=name, overwrite=True)
+    assert run(out=name)[1] == []
+    assert_same(load(name), BLURRED)
+    assert not list(Path().glob("*.partial"))
+
+
+@pytest.mark.parametrize("largest_read", [stamps.LARGEST_READ, 0])
+@pytest.mark.parametrize("name", [*FILES[:4], None])
+def test_a_changed_source_is_noticed(run, monkeypatch, name, largest_read):
+    monkeypatch.setattr(stamps, "LARGEST_READ", largest_read)
+    changed = ARRAY.copy()
+    changed[17, 3] += 1
+    source = save(name, ARRAY) if name else ARRAY
+    run(source, stop=True)
+    assert run(source)[1] == [4]
+    source = save(name, changed) if name else changed
+    with pytest.raises(ConfigError, match="the data of the source changed"):
+        run(source)
+    assert_same(run(source, if_changed="restart")[0], blur(changed))
+
+
+def test_saving_the_same_small_source_again_is_no_change(run):
+    run(save("a.npy", ARRAY), stop=True)
+    assert run(save("b.tif", ARRAY))[1] == [4]
+
+
+def test_a_result_beside_its_source_is_no_change_of_the_source(run, monkeypatch):
+    monkeypatch.setattr(stamps, "LARGEST_READ", 0)
+    save("a.h5:/x", ARRAY)
+    assert [run("a.h5:/x", "a.h5:/y")[1] for _ in range(2)] == [ALL, []]
+
+
+def test_another_grid_or_function_is_an_error_that_says_what_changed(cluster, run):
+    run(stop=True)
+    with pytest.raises(ConfigError, match=r"tile size changed from \(8, 8\) to \(6, 6\)"):
+        run(size=6)
+    with pytest.raises(ConfigError, match="halo changed"):
+        run(halo=2)
+    with pytest.raises(ConfigError, match="if_changed"):
+        cluster.tiles(blur, ARRAY, size=8, halo=1, checkpoint="ckpt")
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.npy", None])
+def test_finished_tiles_can_be_kept_under_a_smaller_size(run, name):
+    run(out=name, stop=True)
+    result, done = run(out=name, size=5, if_changed="keep")
+    assert done == [6, 7, 8, 11, 12, 13, 16, 17, 18]
+    assert_same(load(name) if name else result, BLURRED)
+
+
+def test_keeping_never_mixes_arrays_or_outputs(run):
+    run(out="a.npy", stop=True)
+    assert run(out="b.npy")[1] == ALL
+    assert_same(run()[0], BLURRED)
+    assert_same(run(ARRAY[:20], if_changed="keep")[0], blur(ARRAY[:20]))
+
+
+@pytest.mark.parametrize(("name", "again"), [(None, [2]), ("a.npy", ALL)])
+def test_a_tile_whose_key_changes_is_computed_again(run, name, again):
+    run(out=name, key=lambda tile: 0)
+    result, done = run(out=name, key=lambda tile: int(tile.index == 2))
+    assert done == again
+    assert_same(load(name) if name else result, BLURRED)
+
+
+def test_a_full_disk_is_a_clear_error_and_the_checkpoint_still_resumes(run, monkeypatch):
+    run(out="a.tif", stop=True)
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RawFile, "__call__", full)
+        with pytest.raises(DaskrigError, match=r"(?s)a\.tif.*No space left.*run again"):
+            run(out="a.tif")
+    assert run(out="a.tif")[1] == []
+    assert_same(load("a.tif"), BLURRED)
+
+
+def test_a_checkpoint_in_format_1_still_resumes(cluster, tmp_path):
+    with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as sample:
+        sample.extractall(filter="data")
+    source = np.arange(36, dtype="int16").reshape(6, 6)
+
+    def fn(block):
+        return block * 0, block * 0
+
+    cluster.tiles(np.copy, source, "finished.npy", checkpoint="finished.ckpt", if_changed="keep")
+    assert_same(np.load("finished.npy"), source + 1)
+
+    out = ("staged.npy", None)
+    _, kept = cluster.tiles(fn, source, out, checkpoint="format-1.ckpt", if_changed="keep")
+    # The sample holds the source and its negative, for all but the last tile.
+    source[3:, 3:] = 0
+    assert_same(np.load("staged.npy"), source)
+    assert_same(kept, -source)
+
+
+SCRIPT = """
+import os, sys, time
+import daskrig
+from tile_files import blur, counted
+
+def slow_blur(block, tile):
+    while tile.index >= 20 and os.path.exists("hold"):
+        time.sleep(0.02)
+    return counted(blur, "log")(block, tile)
+
+with daskrig.Cluster(workers=2, progress=False) as cluster:
+    out = tuple(sys.argv[1:])
+    fn = lambda block, tile: (slow_blur(block, tile),) * len(out)
+    cluster.tiles(fn, "source.npy", out, size=4, halo=1, checkpoint="ckpt")
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_driver_resumes_every_format_bit_for_bit():
+    save("source.npy", ARRAY)
+    save("a.h5:/other", ARRAY)
+    Path("script.py").write_text(SCRIPT)
+    Path("hold").touch()
+    command = [sys.executable, "script.py", *FILES]
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1])}
+    records = Path("ckpt/daskrig-results.bin")
+
+    def saved():
+        content = records.read_bytes() if records.exists() else b""
+        return content.count(content[:8]) - 1
+
+    with subprocess.Popen(command, env=environment) as driver:
+        try:
+            until(lambda: saved() >= 5, 120)
+        finally:
+            driver.send_signal(signal.SIGKILL)
+    kept = saved()
+    assert [name for name in FILES if os.path.exists(name.partition(":")[0])] == [FILES[3]]
+    os.rename("log", "first log")
+    os.unlink("hold")
+    subprocess.run(command, env=environment, check=True, timeout=150)
+    # The first run's workers may have noted a last tile each before they died.
+    assert 36 - kept <= len(set(take_log(Path("log")))) <= 36 - kept + 2
+    for name in FILES:
+        assert_same(load(name), BLURRED)
+    assert_same(load("a.h5:/other"), ARRAY)
+    assert not list(Path().glob("*.partial"))
