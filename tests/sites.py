@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -172,6 +173,7 @@ class Desk:
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
+                preexec_fn=_heed_signals,
             )
         process.said = output.read_text
         self._drivers.append(process)
@@ -195,6 +197,12 @@ class Desk:
         for provider in self._providers:
             provider.close()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _heed_signals():
+    """Undo what `nohup` or a shell's `&` did to the tests' own process."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _program(path, body):
