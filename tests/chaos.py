@@ -31,7 +31,7 @@ STALL_SECONDS = 120
 
 def answer(number):
     # The rounds give kills something to land in.
-    return hashlib.pbkdf2_hmac("sha256", b"%d" % number, b"chaos", 200)[:8].hex()
+    return hashlib.pbkdf2_hmac("sha256", b"%d" % number, b"chaos", 50)[:8].hex()
 
 
 def noted_answer(notes, number):

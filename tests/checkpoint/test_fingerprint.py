@@ -117,6 +117,8 @@ IGNORED = [
     "@functools.lru_cache\ndef g(x): return x\ndef fn(x): return g(x)\n«|fn(1)»",
     "@functools.singledispatch\ndef fn(x): return x\n«|fn(1)»",
     "fn = np.vectorize(lambda x: x, otypes='f')\n«|fn(1)»",
+    "import cloudpickle as c\n@dataclasses.dataclass\nclass M:\n k: int\nfn = lambda: M(1)\n"
+    "«|c.loads(c.dumps(M))»",
     "import copy\nclass M: pass\nfn = lambda: M()\n«|copy.copy(M())»",
     "class M(enum.Flag):\n A = 1\n B = 2\nfn = lambda: M.A\n«|M(3)»",
     "G = (n for n in range(«1|2»))\ndef fn(x): return G, undefined",

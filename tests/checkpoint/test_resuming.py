@@ -70,6 +70,32 @@ with daskrig.Cluster(workers=1, progress=False) as cluster:
     print("kept", sum(not o.attempts for o in outcomes))
 """
 
+RETURNS_ITS_OWN_CLASSES = """
+import dataclasses, enum, sys, typing
+import daskrig
+
+class Kind(enum.Enum):
+    GOOD = 1
+
+class Range(typing.NamedTuple):
+    low: int
+
+@dataclasses.dataclass(slots=True)
+class Fit:
+    kind: Kind
+    range: Range
+
+class Model:
+    def fit(self, x):
+        return Fit(Kind.GOOD, Range(x))
+
+with daskrig.Cluster(sys.argv[1], workers=1, progress=False) as cluster:
+    for outcome in cluster.stream(Model().fit, sys.argv[2:], checkpoint="c"):
+        assert outcome.value == Model().fit(*outcome.args), outcome
+        assert isinstance(outcome.value.range, Range)
+        print(outcome.attempts)
+"""
+
 
 def start(folder, *arguments, seed=0):
     return subprocess.Popen(
@@ -117,6 +143,16 @@ def test_a_killed_script_resumes_and_shuts_out_a_second_driver_meanwhile(tmp_pat
     moved.write_text("# Everything is further down now.\n\n" + SCRIPT)
     assert sorted(map(int, finish(start(tmp_path, moved, seed=2)).split())) == list(range(40))
     assert set(map(int, (tmp_path / "ran").read_text().split())) == set(range(40)) - finished
+
+
+@pytest.mark.slow
+def test_results_are_instances_of_the_classes_of_the_script_on_any_back_end(tmp_path):
+    def attempts(*arguments):
+        return sorted(finish(start(tmp_path, "-c", RETURNS_ITS_OWN_CLASSES, *arguments)).split())
+
+    assert attempts("debug", "a") == ["1"]
+    assert attempts("local", "a", "b") == ["0", "1"]
+    assert attempts("debug", "a", "b") == ["0", "0"]
 
 
 def test_the_list_may_grow_and_be_reordered(cluster, tmp_path):

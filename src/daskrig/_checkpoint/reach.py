@@ -162,7 +162,9 @@ class Reach:
         outline: list[Any] = [cls.__bases__, type(cls)]
         for name, field in fields.items():
             given = (field.default, field.default_factory)
-            outline.append((name, [part for part in given if part is not dataclasses.MISSING]))
+            # cloudpickle replaces MISSING with a copy when a class comes back from a worker.
+            missing = type(dataclasses.MISSING)
+            outline.append((name, [part for part in given if type(part) is not missing]))
         if issubclass(cls, enum.Enum):
             outline.append({name: member.value for name, member in cls.__members__.items()})
         methods = {}

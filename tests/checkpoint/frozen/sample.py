@@ -78,7 +78,7 @@ def items():
 
 if __name__ == "__main__":
     numbered = [*enumerate(items()), (0, None)]
-    with daskrig.Cluster("debug", progress=False) as cluster:
+    with daskrig.Cluster(workers=1, progress=False) as cluster:
         fn = functools.partial(measure, prefix="s")
         outcomes = list(cluster.stream(fn, *zip(*numbered, strict=True), checkpoint=sys.argv[1]))
     assert all(o.value == fn(*numbered[o.index]) for o in outcomes)
