@@ -14,8 +14,10 @@ from daskrig import _private_dask
 from daskrig._backends.addresses import free_port
 from daskrig._backends.clients import LoopThread, close_client, open_client
 from daskrig._backends.keys import make_key_file
+from daskrig._backends.own_relay import OwnRelay
+from daskrig._backends.relay import finished_task
 from daskrig._errors import ConfigError, StartupError
-from daskrig._events import Bus, DaskTaskFinished
+from daskrig._events import Bus
 from daskrig._spec import Spec
 from daskrig._worker.batch import KEY_PREFIX
 from daskrig._worker.child import security
@@ -28,6 +30,7 @@ _DEFAULTS = {
     "distributed.worker.memory.terminate": False,
     "distributed.worker.memory.monitor-interval": "250ms",
     "distributed.worker.http.routes": [],
+    "distributed.worker.use-file-locking": False,  # our folders are private, and may be on NFS
     "distributed.admin.tick.interval": "500ms",
 }
 # These feed only the dashboard, and cost every worker a tenth of its time.
@@ -46,21 +49,22 @@ def dask_configuration(spec: Spec) -> dict[str, Any]:
         {k: v for k, v in dask.config.config.items() if k not in ("scheduler", "pool", "get")}
     )
     dask.config.set(_DEFAULTS if spec.dashboard else _DEFAULTS | _WITHOUT_DASHBOARD, config=config)
-    dask.config.set(_flatten(spec.dask), config=config)
+    dask.config.set(flatten(spec.dask), config=config)
     return config
 
 
-def _flatten(mapping: Any, prefix: str = "") -> dict[str, Any]:
+def flatten(mapping: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in mapping.items():
         nested = hasattr(value, "items") and value and f"{prefix}{key}" != "logging"
-        flat |= _flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
     return flat
 
 
 class Hub:
     scheduler: Scheduler
     client: Client
+    relay: OwnRelay
 
     def __init__(self, spec: Spec, bus: Bus, run_dir: Path) -> None:
         self._spec, self._bus = spec, bus
@@ -115,9 +119,11 @@ class Hub:
                 security=security(self.key_file),
                 dashboard=bool(dashboard),
                 dashboard_address=address,
+                local_directory=str(self.private / "scheduler"),
                 plugins=[_Witness(self._bus)],
             )
             await self.scheduler
+        self.relay = OwnRelay(self.scheduler, self._bus)
         _private_dask.stop_watching_garbage_collection()
         if dashboard:
             server = self.scheduler.services["dashboard"]
@@ -146,12 +152,5 @@ class _Witness(SchedulerPlugin):
             or str(key).startswith(KEY_PREFIX)
         ):
             return
-        worker = self._scheduler.workers.get(details.get("worker"))
-        for span in details.get("startstops") or ():
-            if span["action"] == "compute" and worker:
-                seconds = span["stop"] - span["start"]
-                self._bus.emit(
-                    DaskTaskFinished(
-                        str(key), str(worker.name), span["start"], seconds, finish == "erred"
-                    )
-                )
+        if task := finished_task(self._scheduler, key, finish, details):
+            self._bus.emit(task)

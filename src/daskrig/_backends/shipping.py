@@ -1,0 +1,60 @@
+"""Send daskrig's own code along with a call, to processes that may not have it."""
+
+import json
+import operator
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+_DRIVER_ONLY = ("_cli", "_doctor", "_observe")
+_ARRIVE = "(exec(text, scope), scope['arrive'](*arguments))[1]"
+
+
+@dataclass(frozen=True)
+class Code:
+    version: str
+    arrival: str  # the text of `_worker/arrival.py`
+    packed: bytes
+
+
+@cache
+def own_code() -> Code:
+    package = Path(__file__).parent.parent
+    files = {
+        f"daskrig/{name.as_posix()}": path.read_text(encoding="utf-8")
+        for path in sorted(package.rglob("*.py"))
+        if (name := path.relative_to(package)).parts[0].removesuffix(".py") not in _DRIVER_ONLY
+    }
+    packed = zlib.compress(json.dumps(files).encode(), 3)
+    try:
+        version = metadata.version("daskrig")
+    except metadata.PackageNotFoundError:
+        version = f"0+{zlib.crc32(packed):x}"
+    return Code(version, files["daskrig/_worker/arrival.py"], packed)
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """Unpickles as the object called `name`, having made daskrig importable."""
+
+    code: Code
+    name: str
+    optional: bool = False  # unpickle it even where daskrig can't be loaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        arguments = (self.code.version, self.code.packed, self.name, self.optional)
+        scope = {"__name__": "daskrig._worker.arrival"}
+        return eval, (_ARRIVE, {"text": self.code.arrival, "scope": scope, "arguments": arguments})
+
+
+@dataclass(frozen=True)
+class ShippedPlugin:
+    """Unpickles as a worker plugin that does nothing more. It never stops a worker's start."""
+
+    code: Code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.call, (Shipped(self.code, "distributed:WorkerPlugin", optional=True),)
