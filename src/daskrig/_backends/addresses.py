@@ -31,6 +31,14 @@ def scheduler_host(spec: Spec) -> str:
     return "127.0.0.1"
 
 
+def address_towards(host: str) -> str | None:
+    """This machine's address on the route to another. Connecting a UDP socket sends nothing."""
+    with suppress(OSError, ValueError), socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 22))
+        return str(probe.getsockname()[0])
+    return None
+
+
 def free_port(host: str, ports: tuple[int, int] | None) -> int:
     """A port of the range; 0, which lets the system choose, if there is no range."""
     if ports is None:

@@ -46,6 +46,7 @@ class SupervisedBackend(Backend):
     """A subclass gives the provider. Dask is imported only once that exists."""
 
     remote = True  # workers may be on other machines
+    shares_run_folder = True  # so that jobs read their launch settings from it
     patience = 30.0  # seconds with too many workers before an adaptive cluster shrinks
     hub: "Hub | None" = None
     fleet: "Fleet | None" = None
@@ -53,6 +54,11 @@ class SupervisedBackend(Backend):
 
     @abstractmethod
     def make_provider(self) -> Provider: ...
+
+    def listen_address(self) -> str:
+        from daskrig._backends.addresses import scheduler_host
+
+        return scheduler_host(self.spec)
 
     def rules(self, provider: Provider) -> Rules:
         spec = self.spec
@@ -85,18 +91,17 @@ class SupervisedBackend(Backend):
         )
 
     def start(self) -> None:
-        spec = self.spec
         self._folder, self._import_path = os.getcwd(), own_import_path()
         self._provider = provider = self.make_provider()
+        spec = self.spec
 
-        from daskrig._backends.addresses import scheduler_host
         from daskrig._backends.fleet import Fleet
         from daskrig._backends.hub import Hub
 
         self.hub = hub = Hub(spec, self.bus, self.run_dir)
-        hub.start(*((scheduler_host(spec), spec.ports) if self.remote else ("127.0.0.1", None)))
+        hub.start(*((self.listen_address(), spec.ports) if self.remote else ("127.0.0.1", None)))
         self.client, self.dashboard = hub.client, hub.dashboard
-        if self.remote:
+        if self.remote and self.shares_run_folder:
             launch = {
                 "scheduler": hub.scheduler.address,
                 "key_file": hub.key_file,

@@ -1,4 +1,7 @@
-"""The entry point of every launcher: `python -m daskrig._worker LAUNCH_FILE JOB`."""
+"""The entry point of every launcher: `python -m daskrig._worker LAUNCH_FILE JOB`.
+
+With no arguments, the settings come on standard input: see `keeper`.
+"""
 
 import gc
 import json
@@ -41,7 +44,14 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
 
     from daskrig._worker.link import open_link
 
-    _serve(open_link(launch["scheduler"], launch["key_file"], job), standing=False)
+    stay = None
+    if "stay" in launch:
+        from daskrig._worker.fork import gpu_variables
+        from daskrig._worker.keeper import Stay
+
+        stay = Stay(**launch["stay"])
+        os.environ.update(gpu_variables(os.environ, stay.gpus, stay.place))
+    _serve(open_link(launch["scheduler"], launch["key_file"], job, stay), standing=False)
 
 
 def _serve(driver: Connection, standing: bool) -> NoReturn:
@@ -53,4 +63,8 @@ def _serve(driver: Connection, standing: bool) -> NoReturn:
 
 
 if __name__ == "__main__":
-    serve_job(*sys.argv[1:])
+    if sys.argv[1:]:
+        serve_job(*sys.argv[1:])
+    from daskrig._worker.keeper import keep
+
+    os._exit(keep())  # a thread may be blocked on a network that was cut

@@ -1,4 +1,4 @@
-"""A batch job's connection to the driver.
+"""A job's connection to the driver.
 
 The launcher can't run an event loop, so a process of its own passes messages between it and one
 of Dask's connections. Either end's death closes the other.
@@ -15,9 +15,11 @@ from importlib import metadata
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+import dask.config
 from distributed.comm import Comm, connect
 
 from daskrig._worker.child import security
+from daskrig._worker.keeper import SILENCE_SECONDS, Stay
 from daskrig._worker.orders import UNREACHABLE
 
 OPERATION = "daskrig_launcher"
@@ -42,7 +44,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def open_link(address: str, key_file: str | None, job: str) -> Connection:
+def open_link(address: str, key_file: str | None, job: str, stay: Stay | None = None) -> Connection:
     """Return the connection to the driver, or exit if there is none to be had."""
     ours, theirs = Pipe()
     if pid := os.fork():
@@ -57,14 +59,17 @@ def open_link(address: str, key_file: str | None, job: str) -> Connection:
         ours.close()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)  # the launcher still has things to say then
-        status = asyncio.new_event_loop().run_until_complete(_relay(address, key_file, job, theirs))
+        if stay:
+            dask.config.set({"distributed.comm.timeouts.tcp": SILENCE_SECONDS})
+        relay = _relay(address, key_file, job, theirs, stay)
+        status = asyncio.new_event_loop().run_until_complete(relay)
     except Exception as error:
         print(f"daskrig: the connection to the driver failed: {error!r}", file=sys.stderr)
     finally:
         os._exit(status)
 
 
-async def _relay(address: str, key_file: str | None, job: str, launcher: Connection) -> int:
+async def _relay(address: str, key_file: str | None, job: str, launcher: Connection, stay: Stay | None) -> int:
     host = socket.gethostname()
     try:
         arguments = security(key_file).get_connection_args("worker")
@@ -93,18 +98,28 @@ async def _relay(address: str, key_file: str | None, job: str, launcher: Connect
             loop.remove_reader(launcher.fileno())
             outgoing.put_nowait(b"")
 
+    finished = False
+
     async def upward() -> None:
+        nonlocal finished
         with suppress(OSError):
             while message := await outgoing.get():
                 await comm.write({"data": message})
+            finished = True
             await comm.close()
 
     async def downward() -> None:
         with suppress(OSError):
             while True:
-                launcher.send_bytes((await comm.read())["data"])
+                message = (await comm.read())["data"]
+                launcher.send_bytes(stay.adapt(message) if stay else message)
 
     loop.add_reader(launcher.fileno(), read_launcher)
     tasks = [asyncio.create_task(upward()), asyncio.create_task(downward())]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    if not finished and comm.closed():
+        with suppress(OSError):
+            if stay:
+                stay.cut_off.touch()
+            print(f"daskrig: {host} lost its connection to the driver.", file=sys.stderr)
     return 0

@@ -1,0 +1,64 @@
+"""A supervised back end whose jobs run on a fixed list of hosts."""
+
+import dataclasses
+import json
+from abc import abstractmethod
+from pathlib import Path
+
+from daskrig._backends.hosts import script
+from daskrig._backends.hosts.provider import Carrier, HostProvider
+from daskrig._backends.hosts.seating import Host, Seat, Seating
+from daskrig._backends.jobs import Provider
+from daskrig._backends.supervised import SupervisedBackend, bounds, thread_variables
+from daskrig._backends.supervisor import Rules
+from daskrig._worker.keeper import Invitation
+
+
+class HostsBackend(SupervisedBackend):
+    patience = 10.0
+    shares_run_folder = False
+    workers_per_job = 1
+
+    @abstractmethod
+    def survey(self) -> tuple[Carrier, list[Host]]:
+        """Find the hosts, and settle `spec.workers`."""
+
+    def make_provider(self) -> Provider:
+        carrier, hosts = self.survey()
+        self._script = script.render(self.spec, self._folder)
+        self._seating = Seating(hosts, self._jobs(self.spec.workers), carrier.arrivals_at_once)
+        self._hosts = HostProvider(
+            carrier,
+            self._seating,
+            self._given,
+            self.spec.memory or 0,
+            self.workers_per_job,
+            self.run_dir,
+            self.bus,
+        )
+        return self._hosts
+
+    def rules(self, provider: Provider) -> Rules:
+        return dataclasses.replace(super().rules(provider), workers_per_job=self.workers_per_job)
+
+    def scale(self, workers: int | tuple[int, int]) -> None:
+        self._hosts.scale(self._jobs(workers))
+        super().scale(workers)
+
+    def _jobs(self, workers: int | tuple[int, int]) -> int:
+        return -(-bounds(workers)[1] // self.workers_per_job)
+
+    def _given(self, job: str, seat: Seat) -> bytes:
+        assert self.hub is not None
+        invitation = Invitation(
+            job=job,
+            scheduler=self.hub.scheduler.address,
+            key=Path(self.hub.key_file).read_text() if self.hub.key_file else None,
+            environment=thread_variables(self.spec),
+            log_folder=str(self.run_dir / "workers"),
+            gpus=self.spec.gpus * self.workers_per_job,
+            place=seat.place,
+            memory=seat.host.memory,
+            sharers=self._seating.seats(seat.host) * self.workers_per_job,
+        )
+        return f"{self._script}{json.dumps(dataclasses.asdict(invitation))}\n".encode()

@@ -1,0 +1,301 @@
+"""Starts, watches and stops jobs on hosts that have no queue of their own.
+
+A job is pending until a host has a seat for it, and again if it fails there before it connects.
+So the supervisor hears of no failure that another host can make good.
+"""
+
+import signal
+import textwrap
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from daskrig._backends.hosts.seating import Host, Seat, Seating
+from daskrig._backends.hosts.session import Session, append
+from daskrig._backends.jobs import JobStatus, Submission
+from daskrig._errors import StartupError
+from daskrig._events import (
+    LIVE_JOB_STATES,
+    Bus,
+    ClusterFailed,
+    Demand,
+    Event,
+    JobChanged,
+    JobState,
+    Notice,
+    Waiting,
+    WorkerStarted,
+)
+from daskrig._units import count_text
+from daskrig._worker import orders
+
+_EXIT_SECONDS = 5.0  # for a host to end a job, before its command is killed
+_HOSTS_QUOTED = 3
+HEADING = "daskrig: starting on"  # in a job's log, before each attempt
+
+
+class Carrier(Protocol):
+    """What differs between `ssh` and `srun`."""
+
+    label: str
+    arrivals_at_once: int
+    lost_code: int | None  # its exit code when the connection breaks
+    arrival_fix: str  # what to do when it can't run anything on a host
+    environment: Mapping[str, str]
+
+    def command(self, host: str) -> list[str]:
+        """The command that runs `script.SHELL` on a host."""
+
+    def seconds_left(self) -> float | None:
+        """Until the hosts are taken away. It may block."""
+
+    def ending(self) -> str:
+        """Why no job can start any more, if so."""
+
+
+@dataclass(eq=False)
+class _Job:
+    name: str
+    extra: bool
+    visit: "_Visit | None" = None
+    ended: JobStatus | None = None
+
+
+@dataclass(eq=False)
+class _Visit:
+    """One attempt to run a job on a host."""
+
+    job: _Job
+    seat: Seat
+    session: Session
+    arrived: bool = False
+    connected: bool = False
+    kill_at: float | None = None  # set once we have hung up
+
+
+class HostProvider:
+    poll_seconds = (0.2, 1.0)  # a poll asks nobody
+
+    def __init__(
+        self,
+        carrier: Carrier,
+        seating: Seating,
+        given: Callable[[str, Seat], bytes],
+        memory: int,
+        workers_per_job: int,
+        run_dir: Path,
+        bus: Bus,
+    ) -> None:
+        self.label = carrier.label
+        self._carrier, self._seating, self._given = carrier, seating, given
+        self._memory, self._workers_per_job = memory, workers_per_job
+        self._folder, self._bus = run_dir / "jobs", bus
+        self._lock = threading.Lock()
+        self._jobs: dict[str, _Job] = {}
+        self._visits: list[_Visit] = []
+        self._accounts: dict[Host, str] = {}  # of each host's last failure
+        self._named: set[Host] = set()
+        self._verdict = ""
+        self._awaited = 0
+        self._busy: set[str] = set()
+        self._closed = False
+        bus.subscribe(self._hear)
+
+    def submit(self, submission: Submission) -> dict[str, str]:
+        with self._lock:
+            if verdict := self._verdict:
+                self._verdict = ""
+                self._jobs.clear()
+                self._seating.try_again()
+                raise StartupError(verdict)
+            extra = submission.memory > self._memory
+            self._jobs |= {name: _Job(name, extra) for name in submission.jobs}
+        self._advance()
+        return {name: name for name in submission.jobs}
+
+    def poll(self, ids: Sequence[str]) -> list[JobStatus]:
+        left = self._carrier.seconds_left()
+        self._advance()
+        with self._lock:
+            troubled = (host for host in self._seating.hosts if host.trouble)
+            reason = next((f"{h.name} {h.trouble}" for h in troubled), "waiting for a place")
+            return [_status(self._jobs[id], reason, left) for id in ids if id in self._jobs]
+
+    def cancel(self, ids: Sequence[str]) -> None:
+        with self._lock:
+            for id in ids:
+                self._forget(id)
+
+    def log_tail(self, job: str) -> str:
+        return orders.log_tail(self._folder / f"{job}.log")
+
+    def scale(self, jobs: int) -> None:
+        with self._lock:
+            self._seating.jobs = jobs
+
+    def close(self) -> None:
+        self._bus.unsubscribe(self._hear)
+        with self._lock:
+            self._closed = True
+            sessions = [visit.session for visit in self._visits]
+            for visit in self._visits:
+                _hang_up(visit)
+        for number, seconds in ((signal.SIGTERM, _EXIT_SECONDS), (signal.SIGKILL, 2.0)):
+            deadline = time.monotonic() + seconds
+            for session in sessions:
+                session.join(deadline - time.monotonic())
+            for session in sessions:
+                session.signal(number)
+
+    def _hear(self, event: Event) -> None:
+        if not isinstance(event, WorkerStarted | JobChanged | Waiting | Demand):
+            return
+        with self._lock:
+            match event:
+                case WorkerStarted() if (job := self._jobs.get(event.job)) and job.visit:
+                    job.visit.connected = True
+                    self._seating.connected(job.visit.seat)
+                    self._named.discard(job.visit.seat.host)
+                case JobChanged() if event.state not in LIVE_JOB_STATES:
+                    self._forget(event.job)
+                case Waiting():
+                    self._awaited = event.workers or 0
+                    if event.workers:
+                        self._seating.try_again()
+                case Demand():
+                    (self._busy.add if event.slots else self._busy.discard)(event.driver)
+
+    def _forget(self, name: str) -> None:
+        if (job := self._jobs.pop(name, None)) and job.visit:
+            _hang_up(job.visit)
+
+    def _advance(self) -> None:
+        """Take note of what the sessions did, and start those that can start. Any thread may."""
+        with self._lock:
+            if self._closed:
+                return
+            now = time.monotonic()
+            failed = [visit.seat.host for visit in list(self._visits) if self._review(visit, now)]
+            waiting = [job for job in self._jobs.values() if not job.visit and not job.ended]
+            ending = self._carrier.ending()
+            if not ending and not self._verdict:
+                failed += self._start(waiting, now)
+            hopeless = not self._visits and (ending or self._seating.is_hopeless(now))
+            if hopeless and waiting and not self._verdict:
+                # Only `submit` can raise, and the supervisor calls it to replace a job.
+                self._verdict = ending or self._summary("No host can run workers.")
+                waiting[0].ended = JobStatus(waiting[0].name, "cancelled", "no host can run it")
+            news = [] if self._verdict else self._news(bool(failed))
+        for event in news:
+            self._bus.emit(event)
+
+    def _review(self, visit: _Visit, now: float) -> bool:
+        """Returns whether its host has just failed."""
+        job, host, code = visit.job, visit.seat.host, visit.session.exit_code
+        if visit.session.arrived and not visit.arrived:
+            visit.arrived = True
+            self._seating.arrived(visit.seat)
+        if code is None:
+            if visit.kill_at and now > visit.kill_at:
+                overdue = now > visit.kill_at + _EXIT_SECONDS
+                visit.session.signal(signal.SIGKILL if overdue else signal.SIGTERM)
+            return False
+        self._visits.remove(visit)
+        self._seating.leave(visit.seat, visit.arrived)
+        job.visit = None
+        if visit.kill_at:
+            return False
+        if visit.connected and code in (orders.UNREACHABLE, self._carrier.lost_code):
+            job.ended = JobStatus(job.name, "node_failed", f"{host.name} was lost", node=host.name)
+            self._fail(host, job, "was lost", "", now)
+            host.retry_at = now  # it may be back already
+        elif visit.connected or (code == 0 and visit.arrived):
+            state: JobState = "cancelled" if code > 128 else "failed" if code else "completed"
+            job.ended = JobStatus(job.name, state, exit_code=code, node=host.name)
+            return False
+        elif not visit.arrived:
+            self._fail(host, job, "can't be reached", self._carrier.arrival_fix, now)
+        elif code == orders.UNREACHABLE:
+            fix = "Set `interface` to a network that it can reach, or `ports` to an open range"
+            self._fail(host, job, "can't reach the driver", fix, now)
+        else:
+            fix = "Check `python`, `prologue` and `scratch`, which it must be able to use"
+            self._fail(host, job, f"can't start a worker (exit code {code})", fix, now)
+        return True
+
+    def _start(self, waiting: list[_Job], now: float) -> list[Host]:
+        """Returns the hosts that failed at once."""
+        failed = []
+        for extra in (False, True):
+            for job in (job for job in waiting if job.extra == extra):
+                if not (seat := self._seating.take(now, extra)):
+                    break
+                log = self._folder / f"{job.name}.log"
+                append(log, f"{HEADING} {seat.host.name}\n".encode(errors="replace"))
+                try:
+                    command, given = (
+                        self._carrier.command(seat.host.name),
+                        self._given(job.name, seat),
+                    )
+                    session = Session(command, self._carrier.environment, given, log, self._advance)
+                except OSError as error:
+                    append(log, f"{error}\n".encode(errors="replace"))
+                    self._seating.leave(seat, arrived=False)
+                    fix = "Check this machine's limits on processes and open files"
+                    self._fail(seat.host, job, "can't be reached", fix, now)
+                    failed.append(seat.host)
+                else:
+                    job.visit = _Visit(job, seat, session)
+                    self._visits.append(job.visit)
+        return failed
+
+    def _fail(self, host: Host, job: _Job, trouble: str, fix: str, now: float) -> None:
+        self._seating.failed(host, trouble, now)
+        _, *said = f"\n{self.log_tail(job.name)}".rpartition(HEADING)[2].splitlines()
+        log = "".join(f"\n    {line}" for line in said if line.strip())
+        advice = f"\n  {fix}, then try `daskrig doctor`." if fix else ""
+        self._accounts[host] = f"{host.name} {trouble}{':' if log else '.'}{log}{advice}"
+
+    def _news(self, failure: bool) -> list[Event]:
+        seating = self._seating
+        troubled = [host for host in seating.hosts if host.trouble]
+        usable = seating.usable_seats() * self._workers_per_job
+        settled = not any(visit.seat.host.trouble for visit in self._visits)
+        if failure and settled and self._awaited > usable > 0 and not self._busy:
+            awaited, self._awaited = self._awaited, 0
+            self._named.update(troubled)
+            what = f"Only {usable} of {count_text(awaited, 'worker')} can start."
+            advice = "Start the work without `wait`, or take the host out of `hosts`."
+            return [ClusterFailed("StartupError", f"{self._summary(what)}\n  {advice}")]
+        # If no host works, one error names them all.
+        if not any(visit.connected for visit in self._visits):
+            troubled = [host for host in troubled if host.trouble == "was lost"]
+        unnamed = [host for host in troubled if host not in self._named]
+        self._named.update(unnamed)
+        rest = "It will be tried again. The other hosts carry on, and take over its items."
+        return [Notice(f"{self._accounts[host]}\n  {rest}") for host in unnamed]
+
+    def _summary(self, what: str) -> str:
+        troubled = [host for host in self._seating.hosts if host.trouble]
+        lines = [self._accounts[host] for host in troubled[:_HOSTS_QUOTED]]
+        if others := ", ".join(host.name for host in troubled[_HOSTS_QUOTED:]):
+            lines.append(textwrap.shorten(f"These failed too: {others}.", 400))
+        return "\n  ".join([what, *lines])
+
+
+def _status(job: _Job, reason: str, left: float | None) -> JobStatus:
+    if job.ended:
+        return job.ended
+    if job.visit:
+        return JobStatus(job.name, "running", seconds_left=left)
+    return JobStatus(job.name, "pending", reason)
+
+
+def _hang_up(visit: _Visit) -> None:
+    visit.session.hang_up()
+    if not visit.session.arrived and not visit.connected:  # nothing runs on the host yet
+        visit.session.signal(signal.SIGTERM)
+    visit.kill_at = visit.kill_at or time.monotonic() + _EXIT_SECONDS

@@ -1,0 +1,115 @@
+"""One `ssh` or `srun` process."""
+
+import base64
+import os
+import re
+import signal
+import socket
+import subprocess
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from daskrig._worker.keeper import ARRIVED, LOG_PIECE
+
+_LONGEST_LINE = 2**20
+_DRAIN_SECONDS = 2.0
+
+_channels: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+class Session:
+    """Its errors go to the job's log. Its output brings the logs of workers that can't see ours."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        given: bytes,
+        log: Path,
+        changed: Callable[[], None],
+    ) -> None:
+        self.arrived = False  # the host's shell is running the script
+        self._drained, self._exited = False, 0.0
+        self._log, self._changed = log, changed
+        self._piece = re.compile(rf"{LOG_PIECE} ({log.stem}\.\d+\.log) (\S*)\n".encode())
+        # Unlike a pipe, a socket can be shut by one thread while another is writing to it.
+        self._channel, theirs = socket.socketpair()
+        self._channel.settimeout(None)
+        theirs.settimeout(None)
+        _channels.add(self._channel)
+        with theirs, open(log if os.access(log.parent, os.W_OK) else os.devnull, "ab") as errors:
+            self._process = subprocess.Popen(
+                command,
+                stdin=theirs,
+                stdout=theirs,
+                stderr=errors,
+                env=environment,
+                start_new_session=True,  # no terminal to prompt on, and no Ctrl-C
+            )
+        self._thread = threading.Thread(
+            target=self._talk, args=[given], name="daskrig-host", daemon=True
+        )
+        self._thread.start()
+
+    @property
+    def exit_code(self) -> int | None:
+        """None until it has exited and its output has been read, or has had time to be."""
+        if (code := self._process.poll()) is None:
+            return None
+        self._exited = self._exited or time.monotonic()
+        # A wrapper may leave a process behind that holds the output open.
+        if not self._drained and time.monotonic() - self._exited < _DRAIN_SECONDS:
+            return None
+        return 128 - code if code < 0 else code
+
+    def hang_up(self) -> None:
+        """Ask the host to end the job."""
+        with suppress(OSError):
+            self._channel.shutdown(socket.SHUT_WR)
+
+    def signal(self, number: signal.Signals) -> None:
+        if self._process.poll() is None:
+            with suppress(OSError):
+                os.killpg(self._process.pid, number)
+
+    def join(self, seconds: float) -> None:
+        self._thread.join(max(0.0, seconds))
+
+    def _talk(self, given: bytes) -> None:
+        with self._channel, self._channel.makefile("rb") as output, suppress(OSError):
+            self._channel.sendall(given, getattr(socket, "MSG_NOSIGNAL", 0))
+            while line := output.readline(_LONGEST_LINE):
+                self._take(line)
+        self._drained = True
+        self._process.wait()
+        self._changed()
+
+    def _take(self, line: bytes) -> None:
+        if line.rstrip() == ARRIVED.encode():
+            self.arrived = True
+            self._changed()
+        elif piece := self._piece.fullmatch(line):
+            with suppress(ValueError):
+                path = self._log.parent.with_name("workers") / piece[1].decode()
+                append(path, base64.b64decode(piece[2]))
+        elif line.strip():
+            append(self._log, line)
+
+
+def append(path: Path, data: bytes) -> None:
+    with suppress(OSError), path.open("ab") as file:
+        file.write(data)
+
+
+def _let_go() -> None:
+    """A forked child of the driver must not keep jobs alive after the driver's death."""
+    for channel in list(_channels):
+        with suppress(OSError):
+            os.close(channel.detach())
+
+
+os.register_at_fork(after_in_child=_let_go)
