@@ -67,8 +67,8 @@ def create(runs_dir: Path) -> Run:
     runs_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
     now = time.time()
     while True:
-        # The fraction of the second keeps the names in order.
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(now))
+        # UTC and the fraction of the second keep the names in order.
+        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
         path = runs_dir / f"{stamp}-{int(now % 1 * 0x10000):04x}"
         with suppress(FileExistsError):
             path.mkdir(mode=0o700)

@@ -24,7 +24,7 @@ def test_a_run_that_asked_for_what_it_needed_gets_no_advice(tmp_path):
 @pytest.mark.parametrize(
     ("waste", "advice"),
     [
-        ({"memory": "16GiB"}, {"memory": "1408MiB"}),
+        ({"memory": "16GiB"}, {"memory": "1.5GiB"}),
         ({"peak": 1500 * MIB}, {"memory": "2GiB"}),
         ({"walltime": "12h"}, {"walltime": "35min"}),
         ({"workers": 10, "busy": 4}, {"workers": 5}),
@@ -83,8 +83,24 @@ def test_the_advised_profile_loads_and_keeps_the_other_settings(tmp_path, monkey
     profile = story.report().advice.profile
     (tmp_path / "daskrig.yaml").write_text(profile)
     monkeypatch.chdir(tmp_path)
-    assert Spec.load("advised") == Spec.load(story.spec, memory="1408MiB", dask=None)
+    assert Spec.load("advised") == Spec.load(story.spec, memory="1.5GiB", dask=None)
     assert "# Add as before: dask" in profile
+
+
+def test_a_job_replaced_just_before_its_walltime_counts_as_expired(tmp_path):
+    story = Story(tmp_path, walltime="10min")
+    story.at(0, ev.CallStarted(1, "map", "f", 18))
+    story.worker(0, "1")
+    story.items("1", range(9), 1, 60)
+    story.worker(541, "2")
+    story.at(543, ev.WorkerEnded("1", "retired"))
+    story.items("2", range(9, 18), 544, 60)
+    story.at(1085, ev.WorkerEnded("2", "retired"))
+    report = story.report()
+    [finding] = report.verdict.findings
+    assert finding.title == "1 job expired at the walltime of 10 min"
+    assert "no work was lost" in finding.text
+    assert (report.usage.workers, changes(story)["walltime"]) == (1, "25min")
 
 
 def test_workers_that_died_are_not_taken_for_waste(tmp_path):

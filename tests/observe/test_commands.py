@@ -109,9 +109,9 @@ def test_json_has_every_item_and_failure_with_its_text_unchanged(tmp_path):
         *("exception", "crash", "memory")
     ]
     assert rows[1] == {
-        **{"call": 1, "function": HOSTILE, "index": 1, "item": "", "outcome": "finished"},
-        **{"worker": "2", "start": START + 61, "end": START + 82, "seconds": 21, "attempt": 1},
-        **{"kind": "", "message": ""},
+        "call": 1, "function": HOSTILE, "index": 1, "item": "", "outcome": "finished",
+        "worker": "2", "start": START + 61, "end": START + 82, "seconds": 21, "attempt": 1,
+        "kind": "", "message": "",
     }
 
 

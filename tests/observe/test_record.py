@@ -3,6 +3,7 @@ import random
 import re
 import zlib
 from base64 import b64encode
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from daskrig._observe.observer import Observer
 from daskrig._observe.reader import read
 from daskrig._observe.report import Report
 
-SAMPLE = Path(__file__).parent / "format-1"
+SAMPLES = Path(__file__).parent / "frozen"
 
 
 @settings(max_examples=40)
@@ -29,7 +30,7 @@ def test_items_come_back_as_they_ran(tmp_path, order, seconds, data):
     story.at(0, ev.CallStarted(1, "map", "f", 30))
     cuts = [0, *sorted(data.draw(st.sets(st.integers(1, 29)))), 30]
     expected = []
-    for start, end in zip(cuts, cuts[1:], strict=False):
+    for start, end in pairwise(cuts):
         event = ev.ItemsFinished(
             1, f"w{start}", order[start:end], START + start, seconds[start:end], {order[start]: 2}
         )
@@ -165,6 +166,33 @@ def test_a_record_from_a_later_release_is_read_if_its_format_is_ours(tmp_path):
     path.write_text('{"type": "run", "format": 2}\n')
     result = command("report", run.path)
     assert (result.exit_code, "Upgrade daskrig" in result.stderr) == (2, True)
+
+
+def test_a_record_from_the_first_release_still_opens(tmp_path):
+    """Never edit these samples. A new format gets new ones beside them."""
+    run = SAMPLES / "format-1-slurm"
+    text = " ".join(command("report", run, "-o", tmp_path / "a.html").stdout.split())
+    assert text.startswith("204 of 206 items finished, 2 failed.")
+    for words in ("SIGSEGV", "ran out of memory", "3 jobs expired", "7.1 core-minutes"):
+        assert words in text
+    assert "8 × 12 tiles" in (tmp_path / "a.html").read_text()
+    assert "hillshade: 96/96" in command("status", run).stdout
+
+    history = read(_runs.Run(SAMPLES / "format-1-killed"))
+    assert (history.state, history.damaged) == ("killed", 0)
+    call = history.calls[1]
+    assert (call.done, call.restored, call.failed, len(call.items)) == (300, 7, 2, 150)
+    assert call.items[3].tolist() == (3, 0, 1.75, 0.25, 2)
+    assert history.failures[1].message == "raised OSError: 2"
+    assert history.errors[0]["error"] == "SetupError"
+
+
+def test_a_stream_too_long_to_count_is_recorded_as_endless(tmp_path):
+    story = Story(tmp_path)
+    story.at(0, ev.CallStarted(1, "stream", "f", 2**63 - 1))
+    story.items("1", [0], 0, 1)
+    assert story.report().verdict.headline == "1 item finished in 1 s"
+    assert "f: 1 done" in command("status", story.run.path).stdout
 
 
 def test_a_compression_bomb_is_only_a_damaged_line(tmp_path):

@@ -63,9 +63,9 @@ def advise(history: History, usage: Usage) -> Advice:
 
 def _round_memory(size: float) -> str:
     mebibytes = max(size / _MIB, 256)
-    step = max(2 ** (int(math.log2(mebibytes)) - 3), 64)
+    step = max(2 ** (int(math.log2(mebibytes)) - 2), 64)
     rounded = math.ceil(mebibytes / step) * step
-    return f"{rounded // 1024}GiB" if rounded % 1024 == 0 else f"{rounded}MiB"
+    return f"{rounded / 1024:g}GiB" if rounded >= 1024 else f"{rounded}MiB"
 
 
 def _round_time(seconds: float) -> str:
@@ -92,7 +92,7 @@ def _more_memory(history: History) -> Iterator[Tip]:
         else:
             yield Tip("Memory", f"{text} So few needed it that `max_memory` is the cheap way.")
         return
-    need = max(limit, *(worker.peak for worker in killed))
+    need = max(limit, *(0.8 * worker.peak for worker in killed))  # a peak overshoots a little
     if rare:
         ceiling = _round_memory(4 * need)
         text += f" Most items fit, so let the rest retry on larger workers, up to {ceiling}."
@@ -152,9 +152,7 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
     given = str(history.run["profile"].get("workers", ""))
     if active < 1 or "-" in given or not history.uses("workers"):  # a range adapts by itself
         return
-    had = usage.most_workers
-    if given.isdecimal() and len(given) < 10:
-        had = min(had, int(given))  # replacements overlap
+    had = usage.workers
     threads = max(worker.threads for worker in history.workers.values())
     at_once = work / active / threads
     needed = max(math.ceil(at_once * 1.2 - 0.25), 1)

@@ -117,7 +117,7 @@ def timeline(history: History) -> tuple[list[Lane], int]:
                 phases,
                 _boxes(levels, scale=1000 / columns),
                 min(100 * end / seconds, 100) if died else None,
-                CAUSES.get(worker.cause, worker.cause) if died else "",
+                CAUSES.get(worker.cause, worker.cause) if worker.cause != "retired" else "",
                 died and worker.cause not in ("walltime", "evicted"),
             )
         )

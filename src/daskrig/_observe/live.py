@@ -5,7 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from daskrig import _events as events
-from daskrig._observe.schema import FORMAT, CallState, FailureState, ItemState, Snapshot
+from daskrig._observe.schema import FORMAT, CallState, FailureState, ItemState, Snapshot, countable
 
 PLANNED_ENDS = frozenset({"retired", "recycled"})
 _LONG_SECONDS = 5
@@ -29,12 +29,12 @@ class _Call:
             self.marks.append((now, self.done + self.failed))
 
     def state(self, now: float, outcome: str = "running") -> CallState:
-        settled, total = self.done + self.failed, self.event.total
+        settled, total = self.done + self.failed, countable(self.event.total)
         rate = left = None
         if self.marks and now > self.marks[0][0] and settled > self.marks[0][1]:
-            rate = (settled - self.marks[0][1]) / (now - self.marks[0][0])
+            rate = (settled - self.marks[0][1]) / max(now - self.marks[0][0], 1e-3)
             if total is not None and outcome == "running":
-                left = max(total - settled - self.restored, 0) / rate
+                left = min(max(total - settled - self.restored, 0) / rate, 1e10)
         return CallState(
             call=self.event.call,
             kind=self.event.kind,

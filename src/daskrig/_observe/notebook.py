@@ -44,8 +44,12 @@ def _bundle(panel: Panel | None) -> dict[str, str]:
 class NotebookView:
     def __init__(self, insist: bool) -> None:
         self._insist = insist
-        # ipykernel keeps the current cell in a context variable.
+        # ipykernel keeps the current cell in a context variable. A thread that the user started
+        # has none, and its bar would land in whichever cell runs when it is first shown.
         self._context = contextvars.copy_context()
+        publisher = shell().display_pub
+        if hasattr(publisher, "set_thread_parent"):
+            self._context.run(publisher.set_thread_parent, publisher.parent_header)
         self._handle: Any = None
         self._panel: Panel | None = None
         self._due = 0.0

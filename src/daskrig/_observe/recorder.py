@@ -107,7 +107,7 @@ class Recorder:
             call=self._calls,
             kind=event.kind,
             name=event.name[:200],
-            total=event.total,
+            total=schema.countable(event.total),
             grid=list(event.grid),
         )
         self.write("call", now, line)

@@ -242,6 +242,11 @@ class Snapshot(TypedDict):
     failures: list[FailureState]
 
 
+def countable(total: int | None) -> int | None:
+    """Take a stream over `range(sys.maxsize)` as endless: JSON's readers can't hold its length."""
+    return None if total is None or total > 2**53 else total
+
+
 def encode(kind: str, time: float, line: Mapping[str, object]) -> str:
     fields = {"type": kind, "t": round(time, 3), **line}
     return json.dumps(fields, separators=(",", ":"), default=_number) + "\n"

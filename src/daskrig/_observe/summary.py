@@ -28,7 +28,7 @@ def cost_text(cost: float) -> str:
 def figures(history: History, usage: Usage) -> list[tuple[str, str, str]]:
     """List the key figures, each with a label and a remark."""
     started = len(history.workers)
-    rows = [("Workers", f"{usage.most_workers:,}", f"at most at once; {started:,} in all")]
+    rows = [("Workers", f"{usage.workers:,}", f"at once; {started:,} in all")]
     if usage.peak:
         limit = f"at the peak; the limit was {size_text(usage.limit)}" if usage.limit else ""
         rows.append(("Memory", size_text(usage.peak), limit or "at one worker's peak"))

@@ -1,8 +1,9 @@
 """What a run booked, and what it did with it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class Usage:
     cost: float | None
     peak: int  # bytes, of any one worker
     limit: int  # bytes, of the usual worker
-    most_workers: int  # at once
+    workers: int  # at once
     queue_waits: list[float]  # seconds, for each job
 
 
@@ -52,9 +53,7 @@ def usage(history: History) -> Usage:
             ready += cores * max(end - worker.ready, 0)
             working += cores * min(busy / worker.threads, max(end - worker.ready, 0))
     booked = max(booked, ready)
-    limits = Counter(worker.limit for worker in workers if worker.limit)
-    changes = [(w.ready, 1) for w in workers if w.ready is not None]
-    changes += [(w.ended, -1) for w in workers if w.ready is not None and w.ended is not None]
+    limits = [worker.limit for worker in workers if worker.limit]
     rate = history.run["rate"]
     return Usage(
         booked=booked,
@@ -65,13 +64,31 @@ def usage(history: History) -> Usage:
         cost=None if rate is None else rate * booked / 3600,
         peak=max((worker.peak for worker in workers), default=0),
         limit=min(limits, default=0),
-        most_workers=int(np.cumsum([0, *(change for _, change in sorted(changes))]).max()),
+        workers=_at_once(history),
         queue_waits=[
             max((history.end_of(job) if job.started is None else job.started) - job.submitted, 0)
             for job in jobs
             if history.uses("queue")
         ],
     )
+
+
+def _at_once(history: History) -> int:
+    """Count the most workers that were ready together, but for brief overlaps."""
+    ready = [(w.ready, history.end_of(w)) for w in history.workers.values() if w.ready is not None]
+    changes = sorted([(start, 1) for start, _ in ready] + [(end, -1) for _, end in ready])
+    held: dict[int, float] = defaultdict(float)
+    count = 0
+    for (time, change), (until, _) in pairwise(changes):
+        count += change
+        if count > 0:
+            held[count] += until - time
+    left = sum(held.values()) / 10
+    for count in sorted(held, reverse=True):
+        left -= held[count]
+        if left <= 0:
+            return count
+    return min(len(ready), 1)
 
 
 def covered(spans: Table) -> float:

@@ -195,7 +195,11 @@ def _jobs(history: History) -> Iterator[Finding]:
         title = f"{count_text(len(expired), 'job')} expired at the walltime of {limit}"
         first_end = min(history.end_of(job) for job in expired)
         taken_over = bool((history.spans["start"] > first_end).any())
-        text = _cost(workers) + (" Other jobs took over." if taken_over else "")
+        in_time = not any(w.interrupted for w in workers) and all(
+            j.state != "expired" for j in expired
+        )
+        text = "The workers left in time, so no work was lost." if in_time else _cost(workers)
+        text += " Other jobs took over." if taken_over else ""
         yield _about_jobs(history, title, text, expired)
     for state, what in _JOB_ENDS.items():
         if jobs := [job for job in history.jobs.values() if job.state == state]:
