@@ -1,6 +1,5 @@
 """Jobs that expire, are cancelled, or come and go with the work, on real schedulers."""
 
-import json
 import os
 import time
 from collections import Counter
@@ -12,6 +11,7 @@ from waiting import until
 
 from daskrig import Cluster, TaskError
 from daskrig._backends.supervised import BatchBackend
+from daskrig._events import WorkerReady
 
 
 def noting(folder):
@@ -63,15 +63,13 @@ def test_an_item_longer_than_the_walltime_fails_saying_so(desk):
 
 @on("slurm")
 def test_workers_learn_of_a_walltime_that_the_site_cut_short(desk):
-    with Cluster(**desk.settings(walltime="1h", directives=["--time=1"])) as cluster:
-        cluster.wait()
-
-        def deadlines():
-            lines = (cluster.run_dir / "events.jsonl").read_text().split("\n")[:-1]
-            found = (json.loads(line).get("deadline") for line in lines)
-            return [deadline for deadline in found if deadline and deadline < time.time() + 61]
-
-        until(deadlines)
+    events = []
+    with Cluster(**desk.settings(walltime="1h")) as cluster:
+        cluster._bus.subscribe(events.append)
+        id = cluster.submit(os.getenv, "SLURM_JOB_ID").result(120)
+        desk.shell(f"scontrol update JobId={id} TimeLimit=5")
+        soon = time.time() + 310
+        until(lambda: any(isinstance(e, WorkerReady) and e.deadline < soon for e in events))
 
 
 @pytest.mark.parametrize("blow", ["{cancel} {id}", "{cancel} --signal=KILL --full {id}"])

@@ -67,7 +67,7 @@ def render(dialect: Dialect, job: Job, spec: "Spec", run_dir: Path, folder: Path
         "shopt -s execfail",
         "export PATH HOME=${HOME:-~}",
         f"cd {quote(str(folder))} 2>/dev/null",
-        *_prologue(spec.prologue),
+        *prologue_lines(spec.prologue),
         *([f"export DASKRIG_JOB_SCRATCH={expanding(spec.scratch)}"] if spec.scratch else []),
         f"exec {'-- ' if spec.python[0].startswith('-') else ''}{' '.join(map(quote, spec.python))}"
         ' -m daskrig._worker "$daskrig_run/private/launch.json" "$daskrig_job"',
@@ -75,7 +75,7 @@ def render(dialect: Dialect, job: Job, spec: "Spec", run_dir: Path, folder: Path
     return "\n".join(lines) + "\n"
 
 
-def _prologue(entries: Sequence[str]) -> list[str]:
+def prologue_lines(entries: Sequence[str]) -> list[str]:
     """Make any failing line end the job.
 
     `set -e` won't do: it also trips on what `module`, `conda activate` and sourced files try and
