@@ -3,9 +3,11 @@
 `tests/test_private_dask.py` fails when a release of Dask changes one of them.
 """
 
+import asyncio
 import logging
+import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import distributed.gc
@@ -43,7 +45,15 @@ def send_at_once(node: Client | Worker | Scheduler) -> None:
 
 
 def send_at_once_to(scheduler: Scheduler, address: str) -> None:
-    scheduler.stream_comms[address].interval = 0
+    """Also keep the connection when the worker reads nothing, as while an item holds the GIL."""
+    stream: Any = scheduler.stream_comms[address]
+    stream.interval = 0
+
+    def be_patient() -> None:
+        with suppress(AttributeError, OSError):  # it has closed, or this is not Linux
+            stream.comm.stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+    asyncio.get_running_loop().call_later(1, be_patient)  # the stream has no socket yet
 
 
 def forget_log_handler(node: Scheduler | Worker) -> None:
@@ -52,13 +62,13 @@ def forget_log_handler(node: Scheduler | Worker) -> None:
     logging.getLogger(name).removeHandler(node._deque_handler)
 
 
-async def settled(future: Future) -> BaseException | None:
+async def settled(future: "Future[Any]") -> BaseException | None:
     """Wait for a task without fetching its result. Returns why it has none, if so."""
     state = future._state
     assert state is not None
     await state.wait()
     if state.status == "error":
-        return clean_exception(state.exception, state.traceback)[1]  # type: ignore[arg-type]
+        return clean_exception(state.exception, state.traceback)[1]
     return state.exception if state.status == "cancelled" else None
 
 

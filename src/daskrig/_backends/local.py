@@ -58,7 +58,7 @@ class LocalBackend(SupervisedBackend):
         try:
             super().close()
         finally:
-            for folder in filter(None, (self.shared_folder, self._scratch)):
+            for folder in filter(None, [str(self.shared_folder or ""), self._scratch]):
                 shutil.rmtree(folder, ignore_errors=True)
 
 

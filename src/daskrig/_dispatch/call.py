@@ -11,13 +11,14 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.outcome import Outcome
-from daskrig._dispatch.pump import UNCONSUMED_BYTES, Pump, announce_failure
+from daskrig._dispatch.pump import UNCONSUMED_BYTES, Pump
 from daskrig._dispatch.reading import Item, Portion, Reader, ReaderThread
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
 from daskrig._errors import TaskError
-from daskrig._events import Bus, CallEnded, ItemsRestored
+from daskrig._events import Bus, CallEnded, ItemsRestored, Notice
 from daskrig._worker import batch as worker_side
 from daskrig._worker.exceptions import Failure, summary
+from daskrig._worker.packing import ATOMS
 
 T = TypeVar("T")
 Ending = Literal["finished", "failed", "cancelled"]
@@ -31,7 +32,7 @@ def unpack(bus: Bus, results: Results, position: int) -> Any:
     """Return one value, or the `ItemError` that stands in for it."""
     value = results.values[position]
     try:
-        return pickle.loads(value) if type(value) is bytes else value
+        return value if type(value) in ATOMS else pickle.loads(value)
     except Exception as problem:
         failure = Failure(
             "pickle",
@@ -44,7 +45,7 @@ def unpack(bus: Bus, results: Results, position: int) -> Any:
             results.seconds[position],
             results.worker,
         )
-        announce_failure(bus, error)
+        error.announce(bus)
         return error
 
 
@@ -69,7 +70,7 @@ class Call:
         self._ready: deque[ItemError | Restored] = deque()
         self._read = self._handed_on = 0
         self._item_bytes = 1.0
-        self._exhausted = self._ended = False
+        self._exhausted = self._ended = self._told_unloadable = False
         self._input_error: BaseException | None = None
 
     def read_ahead(self) -> bool:
@@ -87,11 +88,15 @@ class Call:
         if len(portion) or portion.last:
             unread = 0 if portion.last else max(0, (self._total or 0) - self._read)
             self._pump.add(self.work, portion.indices, portion.labels or None, portion.size, unread)
+        if portion.unloadable and not self._told_unloadable:
+            self._told_unloadable = True
+            what = f"A result in the checkpoint {self.work.options.checkpoint} can't be loaded"
+            self._bus.emit(Notice(f"{what} ({portion.unloadable}). Such items are run again."))
         if portion.restored:
             self._ready.append(portion.restored)
             self._bus.emit(ItemsRestored(self.work.id, len(portion.restored)))
         for error in portion.failed:
-            announce_failure(self._bus, error)
+            error.announce(self._bus)
             self._ready.append(error)
         return bool(len(portion) or portion.last)
 
@@ -152,7 +157,7 @@ class Call:
                     for position, (index, value) in enumerate(
                         zip(got.indices, got.values, strict=True)
                     ):
-                        if type(value) is bytes:
+                        if type(value) not in ATOMS:
                             place(index, unpack(self._bus, got, position))
                         else:
                             found[index] = value

@@ -1,7 +1,6 @@
 """Take batches to their workers as Dask tasks, and bring the reports back."""
 
 import asyncio
-import os
 import pickle
 import uuid
 from collections.abc import Callable, Coroutine, Sequence
@@ -34,22 +33,6 @@ class Listener(Protocol):
     def unreachable(self, worker: WorkerReady, error: BaseException) -> None: ...
 
 
-def make_parcel(name: str, frames: Sequence[bytes | memoryview], folder: Path | None) -> Parcel:
-    """Write the frames to the folder that the workers share, if there is one and it has room."""
-    parcel = Parcel(name, tuple(len(frame) for frame in frames))
-    if folder is not None:
-        path = folder / name
-        try:
-            with open(path, "wb") as file:
-                for frame, offset in zip(frames, parcel.offsets, strict=False):
-                    file.seek(offset)
-                    file.write(frame)
-            return Parcel(name, parcel.sizes, str(path))
-        except OSError:
-            path.unlink(missing_ok=True)
-    return parcel
-
-
 class Courier:
     """Its public methods may be called from any thread, and return at once."""
 
@@ -68,7 +51,7 @@ class Courier:
         data = pickle.dumps(batch, 5)
         payload: bytes | Parcel = data
         if len(data) > _INLINE_BYTES:
-            payload = make_parcel(f"batch-{uuid.uuid4().hex}", [data], self._folder)
+            payload = parcels.make(f"{work.function.driver}-batch-{batch.id}", [data], self._folder)
             data = b"" if payload.path else data
 
         def start() -> None:
@@ -165,7 +148,7 @@ class Courier:
             self._listener.submitted(batch)
             error = await _private_dask.settled(future)
             if error is None:
-                self._listener.reported(batch, await self._fetch(key, worker))
+                self._listener.reported(batch, worker_side.unspool(await self._fetch(key, worker)))
             elif not isinstance(error, KilledWorker):  # a death is reported with its cause
                 self._listener.broken(batch, error)
         except Exception as error:
@@ -173,10 +156,13 @@ class Courier:
         finally:
             if future is not None:
                 future.release()
-            if isinstance(payload, Parcel) and payload.path:
-                with suppress(OSError):
-                    os.unlink(payload.path)
-            elif isinstance(payload, Parcel):
+            if self._folder:
+                for name in (
+                    f"{work.function.driver}-batch-{batch}",
+                    worker_side.spool_name(batch),
+                ):
+                    (self._folder / name).unlink(missing_ok=True)
+            if isinstance(payload, Parcel) and not payload.path:
                 self._errand(worker, parcels.discard, payload.name)
 
     async def _ship(self, parcel: Parcel, frames: Sequence[bytes], worker: WorkerReady) -> None:

@@ -12,10 +12,8 @@ from typing import Any, Literal
 
 from distributed import Client
 
+from daskrig._checkpoint import Checkpoint, fingerprint
 from daskrig._dispatch.call import Call, Stream
-from daskrig._dispatch.checkpoint import Checkpoint
-from daskrig._dispatch.courier import make_parcel
-from daskrig._dispatch.fingerprint import fingerprint
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.pump import NO_GUARD, Pump
 from daskrig._dispatch.roster import Roster
@@ -108,13 +106,13 @@ class Dispatcher:
         inbox: SimpleQueue[Message],
     ) -> Work:
         number = next(self._calls)
-        id = f"function-{self.id}-{number}"
+        id = f"{self.id}-function-{number}"
         code: bytes | parcels.Parcel
         pieces: list[bytes] = []
         if len(frames) == 1 and len(frames[0]) <= _INLINE_BYTES:
             code = bytes(frames[0])
         else:
-            code = make_parcel(id, frames, self.shared_folder)
+            code = parcels.make(id, frames, self.shared_folder)
             if self.in_process:
                 for frame, offset in zip(frames, code.offsets, strict=False):
                     parcels.receive(id, code.offsets[-1], offset, frame)
@@ -124,7 +122,7 @@ class Dispatcher:
             folder = os.getcwd()
         except OSError:
             folder = ""
-        function = Function(id, code, self.id, folder, own_import_path())
+        function = Function(id, code, self.id, folder, own_import_path(), self.shared_folder)
         return Work(number, name, options, packer, function, pieces, inbox)
 
     def check(self, fn: Any, options: Options) -> None:

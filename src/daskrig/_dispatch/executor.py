@@ -17,7 +17,6 @@ from daskrig._dispatch.call import unpack
 from daskrig._dispatch.dispatcher import Dispatcher, name_of
 from daskrig._dispatch.failures import short_repr, to_raise
 from daskrig._dispatch.options import Options
-from daskrig._dispatch.pump import announce_failure
 from daskrig._dispatch.reading import pickle_failure
 from daskrig._dispatch.work import Aborted, ItemError, Message, Results, Work
 from daskrig._errors import TaskError
@@ -86,10 +85,12 @@ class Submissions:
                 failed = ItemError(
                     work, index, pickle_failure(work, (*args, *kwargs.values()), error)
                 )
-                announce_failure(self._bus, failed)
+                failed.announce(self._bus)
                 self._inbox.put(failed)
                 return future
-        future.add_done_callback(lambda _: future.cancelled() and self._claim(work, [index]))
+        future.add_done_callback(
+            lambda done: self._claim(work, [index] if done.cancelled() else [])
+        )
         dispatcher.pump.add(work, [index], None, len(packed), 0)
         return future
 

@@ -1,9 +1,7 @@
 """The dispatcher's thread: feed the planner, and carry out its commands."""
 
-import heapq
 import os
 import pickle
-import random
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -15,6 +13,7 @@ from queue import Empty, SimpleQueue
 from distributed import Client
 
 from daskrig._dispatch import state
+from daskrig._dispatch.bulletin import Bulletin
 from daskrig._dispatch.courier import Courier
 from daskrig._dispatch.planner import Planner
 from daskrig._dispatch.roster import Roster, error_for
@@ -23,16 +22,11 @@ from daskrig._errors import ConfigError, DaskrigError, TaskError
 from daskrig._events import (
     Bus,
     ClusterFailed,
-    Demand,
     Event,
-    ItemFailed,
     ItemsFinished,
-    ItemsRunning,
     Notice,
     RecycleWanted,
-    Running,
     Scaled,
-    SlowItem,
     WorkerDraining,
     WorkerEnded,
     WorkerReady,
@@ -42,12 +36,13 @@ from daskrig._spec import Spec
 from daskrig._worker import batch as worker_side
 from daskrig._worker.batch import Batch, Report
 from daskrig._worker.exceptions import summary
+from daskrig._worker.packing import ATOMS
 from daskrig._worker.parcels import Parcel
 
 UNCONSUMED_BYTES = 64 * 2**20  # of one call's results; beyond this it is sent no more batches
 NO_GUARD = (
     "`timeout` can't be enforced on this cluster: its workers have no parent process that could "
-    "stop an item. Start them with a nanny, as `dask worker` does by default, or leave `timeout` out."
+    "stop an item. Start them with a nanny, as `dask worker` does, or leave `timeout` out."
 )
 _TICK = 0.025
 _LAST_RESULTS_SECONDS = 0.5  # for a cancelled call's finished items to reach its checkpoint
@@ -66,23 +61,19 @@ class Pump:
         direct: bool,
         folder: Path | None,
     ) -> None:
-        self._bus, self._roster, self._driver, self._threads = bus, roster, driver, spec.threads
+        self._bus, self._roster, self._threads = bus, roster, spec.threads
         self._in_process = spec.backend == "debug"
         self._planner = Planner(
             memory=spec.memory or 0,
             max_memory=spec.max_memory or 0,
-            # Several drivers may share workers. A marker holds 53 bits.
-            first_id=random.SystemRandom().randrange(1, 2**20) << 32,
+            first_id=worker_side.first_id(driver),
             in_process=self._in_process,
         )
         self._courier = Courier(client, direct, folder, self)
         self._works: dict[int, Work] = {}
         self._closing: dict[Work, float] = {}
         self._last_failure: dict[int, ItemError] = {}
-        self._running: dict[str, tuple[Running, ...]] = {}
-        self._slow: tuple[SlowItem, ...] = ()
-        self._demand = Demand(driver, 0)
-        self._next_review = self._next_slow = 0.0
+        self._bulletin = Bulletin(bus, driver, self._planner, self._works)
         self._stopped: DaskrigError | None = None
         self._posts: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="daskrig-dispatcher", daemon=True)
@@ -136,10 +127,11 @@ class Pump:
         self._posts.put(partial(self._broken, batch, error))
 
     def unreachable(self, worker: WorkerReady, error: BaseException) -> None:
-        if not self._running.get(worker.worker):
+        if not self._bulletin.running.get(worker.worker):
             text = (
                 f"Worker {worker.worker} on {worker.host} does not answer at {worker.address} "
-                f"({summary(error)}). Still trying. If a firewall is in the way, set `ports` or `worker_interface`."
+                f"({summary(error)}). Still trying. "
+                "If a firewall is in the way, set `ports` or `worker_interface`."
             )
             self._bus.emit(Notice(text))
 
@@ -167,13 +159,7 @@ class Pump:
         self._courier.close()
 
     def _step(self) -> bool:
-        busy = (
-            self._planner.batches
-            or self._demand.slots
-            or self._demand.larger
-            or self._closing
-            or self._slow
-        )
+        busy = self._planner.batches or self._closing or not self._bulletin.at_rest
         with suppress(Empty):
             post = self._posts.get(timeout=_TICK if busy else None)
             for left in reversed(range(100)):
@@ -185,16 +171,18 @@ class Pump:
         now = time.time()
         self._planner.plan(now)
         self._obey()
-        self._review(now, force=not busy)
+        for work in [work for work, deadline in self._closing.items() if now > deadline]:
+            self._release(work)
+        self._bulletin.publish(now)
         return True
 
     def _hear(self, event: Event) -> None:
         planner = self._planner
         match event:
             case WorkerReady():
-                planner.worker_ready(event, time.time())
+                planner.crew.join(event, time.time())
                 if not self._in_process and not any(
-                    w.ready.guarded for w in planner.workers.values()
+                    w.ready.guarded for w in planner.crew.workers.values()
                 ):
                     for work in [work for work in self._works.values() if work.options.timeout]:
                         self._abort(work, ConfigError(NO_GUARD))
@@ -202,9 +190,9 @@ class Pump:
                 planner.worker_draining(event.worker)
             case WorkerSampled():
                 planner.worker_sampled(event.running)
-                self._running[event.worker] = event.running
+                self._bulletin.running[event.worker] = event.running
             case WorkerEnded():
-                self._running.pop(event.worker, None)
+                self._bulletin.running.pop(event.worker, None)
                 self._courier.worker_ended(event.worker)
                 planner.worker_ended(event, time.time())
             case Scaled():
@@ -311,9 +299,7 @@ class Pump:
         for index in done.indices:
             del work.packed[index]
         if work.checkpoint is not None:
-            payloads = [
-                value if type(value) is bytes else pickle.dumps(value, 5) for value in values
-            ]
+            payloads = [pickle.dumps(v, 5) if type(v) in ATOMS else bytes(v) for v in values]
             try:
                 work.checkpoint.add(list(map(work.keys.pop, done.indices)), payloads)
             except DaskrigError as error:
@@ -340,7 +326,7 @@ class Pump:
         error = ItemError(
             work, failed.index, failed.failure, failed.seconds, failed.worker, failed.attempts
         )
-        announce_failure(self._bus, error, failed.final)
+        error.announce(self._bus, failed.final)
         if failed.final:
             del work.packed[failed.index]
             work.keys.pop(failed.index, None)
@@ -351,7 +337,8 @@ class Pump:
 
     def _give_up(self, work: Work, deaths: int) -> None:
         last = work.error(self._last_failure[work.id])
-        message = f"Stopped early, because {deaths} items in a row killed their workers. The last:\n{last}"
+        message = f"Stopped early, because {deaths} items in a row killed their workers. "
+        message += f"The last:\n{last}"
         self._abort(
             work,
             TaskError(
@@ -377,58 +364,3 @@ class Pump:
         if self._in_process:
             worker_side.forget(work.function.id)
         work.closed.set()
-
-    def _review(self, now: float, force: bool) -> None:
-        for work in [work for work, deadline in self._closing.items() if now > deadline]:
-            self._release(work)
-        if now < self._next_review and not force and self._planner.calls:
-            return
-        self._next_review = now + 0.1
-        if (demand := Demand(self._driver, *self._planner.demand())) != self._demand:
-            self._demand = demand
-            self._bus.emit(demand)
-        if now >= self._next_slow or not self._planner.batches:
-            self._next_slow = now + 1
-            if (slow := self._slow_items()) or self._slow:
-                self._slow = slow
-                self._bus.emit(ItemsRunning(slow))
-
-    def _slow_items(self) -> tuple[SlowItem, ...]:
-        batches = self._planner.batches
-        running = (
-            item for items in self._running.values() for item in items if item.batch in batches
-        )
-        slow = []
-        for item in heapq.nlargest(5, running, key=lambda item: item.seconds):
-            batch = batches[item.batch]
-            if (
-                item.seconds >= 1
-                and batch.done <= item.position < len(batch.indices)
-                and not batch.call.cancelled
-            ):
-                work, index = self._works[batch.call.id], batch.indices[item.position]
-                slow.append(
-                    SlowItem(
-                        work.id,
-                        index,
-                        work.describe(index),
-                        batch.worker.ready.worker,
-                        item.seconds,
-                    )
-                )
-        return tuple(slow)
-
-
-def announce_failure(bus: Bus, error: ItemError, final: bool = True) -> None:
-    work, failure = error.work, error.failure
-    if not work.quiet:
-        item = work.describe(error.index)
-        details = (
-            failure.kind,
-            failure.message,
-            failure.text,
-            error.worker,
-            error.seconds,
-            error.attempts,
-        )
-        bus.emit(ItemFailed(work.id, error.index, item, *details, final))

@@ -5,13 +5,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
-from daskrig._dispatch.fingerprint import Keys
+from daskrig._checkpoint import Keys
 from daskrig._dispatch.pace import MOST_BYTES
 from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
@@ -31,6 +30,7 @@ class Portion:
     size: int = 0
     restored: list[tuple[int, Any]] = field(default_factory=list)
     failed: list[ItemError] = field(default_factory=list)
+    unloadable: str = ""  # why a result in the checkpoint could not be used
     last: bool = False
     error: BaseException | None = None  # raised by the input
 
@@ -43,6 +43,7 @@ class Portion:
         self.size += later.size
         self.restored += later.restored
         self.failed += later.failed
+        self.unloadable = self.unloadable or later.unloadable
         self.last, self.error = later.last, later.error
 
 
@@ -92,9 +93,11 @@ class Reader:
         assert self._keys is not None and self._checkpoint is not None
         key = self._keys(args)
         if (payload := self._checkpoint.get(key)) is not None:
-            with suppress(Exception):  # then it is run again
+            try:
                 portion.restored.append((index, pickle.loads(payload)))
                 return True
+            except Exception as error:
+                portion.unloadable = summary(error)
         self._work.keys[index] = key
         return False
 
@@ -137,12 +140,13 @@ class ReaderThread:
             stop_at, size = time.monotonic() + _READ_SECONDS, 0
             for _ in range(most):
                 if self._stopped:
-                    return None
+                    return
                 self._read.append(one := reader.read(1))
                 if len(self._read) == 1:
                     wake(None)
                 if one.last:
-                    return self._idle.set()
+                    self._idle.set()
+                    return
                 size += one.size
                 if size > MOST_BYTES or time.monotonic() > stop_at:
                     break
@@ -155,6 +159,7 @@ def _hashable(label: Any) -> Hashable:
         hash(label)
     except TypeError:
         raise ConfigError(
-            f"`affinity` returned a {type(label).__name__}. Return a hashable label, such as a string or a tuple."
+            f"`affinity` returned a {type(label).__name__}. "
+            "Return a hashable label, such as a string or a tuple."
         ) from None
     return label  # type: ignore[no-any-return]

@@ -104,16 +104,13 @@ class Roster:
                     raise error_for(self._failure)
 
     def _why_short(self, workers: int, seconds: float) -> str:
-        lines = [
-            f"{len(self._ready)} of {count_text(workers, 'worker')} ready after {time_text(seconds)}."
-        ]
+        ready = f"{len(self._ready)} of {count_text(workers, 'worker')} ready"
+        lines = [f"{ready} after {time_text(seconds)}."]
         for reason, jobs in Counter(self._queued.values()).most_common(3):
             lines.append(
                 f"{count_text(jobs, 'job')} pending" + (f" ({reason})." if reason else ".")
             )
         if self._shortfall:
             lines.append(self._shortfall)
-        lines.append(
-            "Give `wait` a longer `timeout`, or start the work: it begins with the first worker."
-        )
+        lines.append("Raise `timeout`, or just start the work: it begins with the first worker.")
         return "\n  ".join(lines)

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
-from daskrig._dispatch.checkpoint import Checkpoint
+from daskrig._checkpoint import Checkpoint
 from daskrig._dispatch.failures import short_repr, task_error
 from daskrig._dispatch.options import Options
 from daskrig._errors import TaskError
+from daskrig._events import Bus, ItemFailed
 from daskrig._worker.batch import Batch, Function
 from daskrig._worker.exceptions import Failure
 from daskrig._worker.packing import Packer
@@ -79,6 +80,13 @@ class ItemError:
     seconds: float = 0.0
     worker: str = ""
     attempts: int = 1
+
+    def announce(self, bus: Bus, final: bool = True) -> None:
+        work, failure = self.work, self.failure
+        if not work.quiet:
+            what = (work.describe(self.index), failure.kind, failure.message, failure.text)
+            when = (self.worker, self.seconds, self.attempts, final)
+            bus.emit(ItemFailed(work.id, self.index, *what, *when))
 
 
 @dataclass(frozen=True)

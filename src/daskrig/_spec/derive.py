@@ -39,7 +39,8 @@ def derive(given: Mapping[str, Given], machine: Machine, mistakes: list[str]) ->
 
     wanted = values["workers"]
     if wanted is None:
-        wanted = Share(100) if kind == "local" else 1
+        fills = kind == "local" or (kind == "allocation" and machine.allocation)
+        wanted = Share(100) if fills else max(1, len(values["hosts"])) if kind == "ssh" else 1
     try:
         values["workers"] = _workers(wanted, values, machine)
     except ConfigError as error:

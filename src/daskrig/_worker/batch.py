@@ -5,12 +5,14 @@ import pickle
 import sys
 import threading
 import time
+import zlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from daskrig._worker import parcels
@@ -21,6 +23,7 @@ from daskrig._worker.parcels import Parcel
 
 KEY_PREFIX = "daskrig-batch"
 MOST_RESULT_BYTES = 16 * 2**20
+_SPOOL_BYTES = 256 * 1024
 _KEPT_FUNCTIONS = 64
 _KEPT_BATCH_IDS = 4096
 
@@ -36,6 +39,7 @@ class Function:
     driver: str
     folder: str
     import_path: tuple[str, ...]
+    shared_folder: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,7 @@ class Report:
     seconds: "array[float]" = field(default_factory=lambda: array("d"))
     failures: dict[int, Failure] = field(default_factory=dict)  # by position
     size: int = 0  # of the pickles
-    elapsed: float = 0.0
+    spooled: tuple[list[int], Parcel] | None = None  # large values, and their positions
 
 
 @dataclass
@@ -93,8 +97,32 @@ def run_batch(payload: bytes | Parcel) -> Report:
     if isinstance(payload, Parcel):
         batch = pickle.loads(payload.open()[0])
         parcels.discard(payload.name)
-        return run(batch)
-    return run(pickle.loads(payload))
+    else:
+        batch = pickle.loads(payload)
+    report = run(batch)
+    if report.size > _SPOOL_BYTES and (folder := batch.function.shared_folder):
+        # Shared memory is several times faster than TLS on loopback.
+        values = report.values
+        large = [at for at, v in enumerate(values) if type(v) is bytes and len(v) > 4096]
+        parcel = parcels.make(spool_name(batch.id), [values[at] for at in large], folder)
+        if parcel.path and large:
+            kept = set(range(len(values))).difference(large)
+            small = [value if at in kept else None for at, value in enumerate(values)]
+            return replace(report, values=small, spooled=(large, parcel))
+    return report
+
+
+def spool_name(batch: int) -> str:
+    return f"results-{batch}"
+
+
+def unspool(report: Report) -> Report:
+    """In the driver: put views of the large values in their places."""
+    if report.spooled:
+        positions, parcel = report.spooled
+        for position, view in zip(positions, parcel.open(), strict=True):
+            report.values[position] = view
+    return report
 
 
 def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
@@ -145,6 +173,21 @@ def forget(function: str) -> None:
     parcels.discard(function)
 
 
+def first_id(driver: str) -> int:
+    """Where a driver's batch ids start. Drivers may share workers, and a marker holds 53 bits."""
+    return (zlib.crc32(driver.encode()) % (2**20 - 1) + 1) << 32
+
+
+def dismiss(driver: str) -> None:
+    """Stop the batches of a driver that has gone, and free its functions."""
+    for batch in list(_running):
+        if batch >> 32 == first_id(driver) >> 32:
+            recall(batch)
+    for name in [*list(_functions), *parcels.names()]:
+        if name.startswith(driver):
+            forget(name)
+
+
 def apply(fn: Callable[..., Any], args: tuple[Any, ...] | None, kwargs: dict[str, Any]) -> Any:
     """Run one `submit`. It has no `args` if it was cancelled."""
     return None if args is None else fn(*args, **kwargs)
@@ -180,14 +223,15 @@ def _load_and_run(
         raise
     except BaseException as error:
         message = f"could not be run: the function can't be loaded on the worker ({summary(error)})"
+        if isinstance(error, ImportError):
+            message += ". Install the module there, or send it with `Upload`"
         report.failures[0] = Failure("pickle", message, capture(error).text)
         report.seconds.append(0.0)
         report.values.append(None)
         return
-    slot[STARTED] = began = time.monotonic()
+    slot[STARTED] = time.monotonic()
     slot[TIMEOUT] = batch.timeout
     _run_items(loaded.fn, batch, report, header, slot, escapes)
-    report.elapsed = time.monotonic() - began
 
 
 def _load(batch: Batch) -> _Loaded:
@@ -273,5 +317,6 @@ def _failure(stage: str, error: BaseException, value: object) -> Failure:
     if stage == "argument":
         message = f"has an argument that can't be unpickled on the worker ({summary(error)})"
     else:
-        message = f"returned a result of type {type(value).__name__} that can't be pickled ({summary(error)})"
+        kind = type(value).__name__
+        message = f"returned a result of type {kind} that can't be pickled ({summary(error)})"
     return Failure("pickle", message)

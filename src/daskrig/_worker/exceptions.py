@@ -4,6 +4,7 @@ import pickle
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from types import TracebackType
 from typing import Any
 
 import tblib
@@ -48,7 +49,7 @@ def capture(error: BaseException) -> Failure:
     if error.__traceback__ is not None:
         error.__traceback__ = error.__traceback__.tb_next  # the first frame is ours
     text = "".join(traceback.format_exception(error))[-20_000:]
-    chain = []
+    chain: list[_Link] = []
     link: BaseException | None = error
     while link is not None and len(chain) < _MOST_CAUSES:
         try:
@@ -73,10 +74,9 @@ def restore(failure: Failure) -> BaseException | None:
         elif link.pickled:
             with suppress(Exception):
                 error = pickle.loads(link.pickled)
-        # Some exceptions are frozen dataclasses.
         if link.frames:
-            error = error.with_traceback(tblib.Traceback.from_dict(link.frames).as_traceback())
-        if cause is not None:
+            error = error.with_traceback(_traceback(link.frames))
+        if cause is not None:  # `setattr` fails on an exception that is a frozen dataclass
             object.__setattr__(error, "__cause__" if link.explicit else "__context__", cause)
         cause = error
     return cause
@@ -89,11 +89,20 @@ def _frames(error: BaseException) -> dict[str, Any] | None:
     return tblib.Traceback(entry).to_dict() if entry else None
 
 
+def _traceback(frames: dict[str, Any]) -> TracebackType | None:
+    # tblib's frames hold stand-in code, whose columns would underline the wrong words.
+    rebuilt = None
+    entries = list(traceback.walk_tb(tblib.Traceback.from_dict(frames).as_traceback()))
+    for frame, line in reversed(entries):
+        rebuilt = TracebackType(rebuilt, frame, -1, line)
+    return rebuilt
+
+
 def _pickled(error: BaseException) -> bytes:
     # Pickle calls the constructor with `args`, which fails or changes the message
     # when the constructor takes other arguments than it stores.
     with suppress(Exception):
-        data = pack(error)
+        data = pack(_ByItsOwnRule(error))
         copy = pickle.loads(data)
         if type(copy) is type(error) and str(copy) == str(error):
             return data
@@ -102,20 +111,30 @@ def _pickled(error: BaseException) -> bytes:
     return data
 
 
+class _ByItsOwnRule:
+    """Dask registers a rule for every exception class, which drops what constructors set."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self._error.__reduce_ex__(5)
+
+
 class _WithoutConstructor:
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
     def __reduce__(self) -> tuple[Any, ...]:
         error = self._error
-        builtin = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
+        builtin: Any = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
         state = dict(vars(error))
         for cls in type(error).__mro__:
             slots = vars(cls).get("__slots__", ())
             for name in [slots] if isinstance(slots, str) else slots:
                 if not name.startswith("__") and hasattr(error, name):
                     state[name] = getattr(error, name)
-        return _rebuild, (type(error), builtin, builtin.__reduce__(error)[1], state)  # type: ignore[arg-type]
+        return _rebuild, (type(error), builtin, builtin.__reduce__(error)[1], state)
 
 
 def _rebuild(cls: Any, builtin: Any, args: tuple[Any, ...], state: dict[str, Any]) -> Any:

@@ -96,7 +96,7 @@ class Launcher:
                     elif source is self._driver:
                         self._read_order()
                     elif source in pipes:
-                        self._listen(pipes[source])  # type: ignore[index]
+                        self._listen(pipes[source])
                 self._notice_the_end()
                 self._reap()
                 self._patrol(time.monotonic())
@@ -187,7 +187,7 @@ class Launcher:
                 self._replace(worker)
             case ("closing",):
                 worker.closing = True
-                worker.leaving = worker.leaving or ("recycled", "Dask closed it")
+                worker.leaving = worker.leaving or ("lost", "Dask closed it")
                 worker.kill_at = time.monotonic() + _STOP_SECONDS
             case ("failed", problem, in_setup):
                 worker.leaving = ("setup", problem)

@@ -1,8 +1,10 @@
-"""Large payloads, which reach a worker beside Dask's tasks instead of inside them."""
+"""Large payloads, which travel beside Dask's tasks instead of inside them."""
 
 import mmap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from pathlib import Path
 
 _ALIGN = 64
 
@@ -35,6 +37,22 @@ class Parcel:
         ]
 
 
+def make(name: str, frames: Sequence[bytes | memoryview], folder: Path | None) -> Parcel:
+    """Write the frames to the folder that driver and workers share, if it exists and has room."""
+    parcel = Parcel(name, tuple(len(frame) for frame in frames))
+    if folder is not None:
+        path = folder / name
+        try:
+            with open(path, "wb") as file:
+                for frame, offset in zip(frames, parcel.offsets, strict=False):
+                    file.seek(offset)
+                    file.write(frame)
+            return Parcel(name, parcel.sizes, str(path))
+        except OSError:
+            path.unlink(missing_ok=True)
+    return parcel
+
+
 def receive(name: str, total: int, offset: int, piece: bytes | memoryview) -> None:
     if name not in _arrived:
         _arrived[name] = bytearray(total)
@@ -43,3 +61,7 @@ def receive(name: str, total: int, offset: int, piece: bytes | memoryview) -> No
 
 def discard(name: str) -> None:
     _arrived.pop(name, None)
+
+
+def names() -> list[str]:
+    return list(_arrived)

@@ -1,0 +1,51 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: help demo test quick lint format docs chaos bench package
+.DEFAULT_GOAL := help
+
+help: ## List these commands
+	@sed -n 's/^\([a-z]*\):.*## \(.*\)/  make \1\t\2/p' Makefile | expand -t 18
+
+demo: $(VENV)/.demo ## Find the galaxies in the Hubble deep field
+	mkdir -p build/demo
+	cd build/demo && "$(BIN)/python" ../../examples/galaxies.py
+	@echo "The picture and the report are in build/demo."
+
+test: $(VENV)/.test ## Run every test; those that need a scheduler skip without it
+	"$(BIN)/pytest" -n 2 --dist loadfile $(ARGS)
+
+quick: $(VENV)/.test ## Run the quick tests, before each commit
+	"$(BIN)/pytest" -n 2 --dist loadfile -m "not slow and not service" $(ARGS)
+
+lint: $(VENV)/.test $(VENV)/.lint ## Run ruff, mypy and import-linter
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+format: $(VENV)/.lint ## Format the code
+	"$(BIN)/ruff" check --fix --quiet .
+	"$(BIN)/ruff" format .
+
+docs: $(VENV)/.docs ## Build the manual into site/
+	"$(BIN)/mkdocs" build --strict
+
+chaos: $(VENV)/.test ## Run 100,000 items while killing workers and the driver
+	"$(BIN)/python" tests/chaos.py
+
+bench: $(VENV)/.bench ## Measure daskrig beside its peers; ARGS picks rows
+	"$(BIN)/python" benchmarks/run.py $(ARGS)
+
+package: $(VENV)/.lint ## Run the demo from a wheel and from a git URL, outside the checkout
+	PYTHON="$(BIN)/python" tests/packaging.sh
+
+$(VENV)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "daskrig needs Python 3.11 or later. Try: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv "$(VENV)"
+
+# One stamp for each extra in pyproject.toml.
+$(VENV)/.%: pyproject.toml | $(VENV)/pyvenv.cfg
+	"$(BIN)/python" -m pip install --quiet --editable '.[$*]'
+	@touch "$@"

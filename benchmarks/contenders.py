@@ -1,0 +1,368 @@
+"""What is measured. Each contender is a generator that gets ready, then yields the work to time.
+
+It runs in a process of its own, in a folder that holds the row's data.
+"""
+
+import contextlib
+import functools
+import subprocess
+import sys
+import time
+
+WORKERS = 2
+SIDE, SIGMA, HALO = 8000, 2, 8
+
+
+def nothing(x):
+    return x
+
+
+def spin(seconds):
+    """Use this much CPU time, however busy the machine is."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+    return seconds
+
+
+def pick(array, index):
+    return float(array[index::4096].sum())
+
+
+def ten_megabytes(x):
+    import numpy as np
+
+    return np.full(1_250_000, x, float)
+
+
+def blur(block):
+    from scipy import ndimage
+
+    return ndimage.gaussian_filter(block, SIGMA)
+
+
+def carrying_100_megabytes():
+    import numpy as np
+
+    return functools.partial(pick, np.arange(12_500_000.0))
+
+
+MAPS = {
+    "empty": lambda: (nothing, range(20_000)),
+    "million": lambda: (nothing, range(1_000_000)),
+    "1ms": lambda: (spin, [0.001] * 5000),
+    "20ms": lambda: (spin, [0.02] * 400),
+    "skewed": lambda: (spin, [0.0002] * 3000 + [0.25] * 16 + [0.0002] * 2000),
+    "carried": lambda: (carrying_100_megabytes(), range(16)),
+    "results": lambda: (ten_megabytes, range(60)),
+}
+
+
+@contextlib.contextmanager
+def warm_daskrig(warm_up=nothing):
+    import daskrig
+
+    with daskrig.Cluster("local", workers=WORKERS) as cluster:
+        cluster.client.run(warm_up, [0.0])
+        cluster.map(nothing, range(10))
+        yield cluster
+
+
+@contextlib.contextmanager
+def warm_dask(warm_up=nothing):
+    from distributed import Client, LocalCluster
+
+    options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=WORKERS, **options) as cluster, Client(cluster) as client:
+        client.run(warm_up, [0.0])
+        client.gather(client.map(nothing, range(10)))
+        yield client
+
+
+def map_daskrig(work, **options):
+    fn, items = MAPS[work]()
+    with warm_daskrig() as cluster:
+        yield lambda: cluster.map(fn, items, **options)
+
+
+def map_dask(work):
+    fn, items = MAPS[work]()
+    with warm_dask() as client:
+        yield lambda: client.gather(client.map(fn, items, pure=False))
+
+
+def map_dask_scattered(work):
+    fn, items = MAPS[work]()
+    with warm_dask() as client:
+
+        def run():
+            array = client.scatter(fn.args[0], broadcast=True, hash=False)
+            return client.gather(client.map(fn.func, [array] * len(items), items, pure=False))
+
+        yield run
+
+
+def map_joblib(work):
+    from joblib import Parallel, delayed
+
+    fn, items = MAPS[work]()
+    with Parallel(WORKERS) as parallel:
+        parallel(delayed(spin)(0.05) for _ in range(10))
+        yield lambda: parallel(delayed(fn)(item) for item in items)
+
+
+def make_images():
+    import numpy as np
+    import zarr
+
+    image = np.random.default_rng(0).random((SIDE, SIDE), np.float32)
+    np.save("image.npy", image)
+    for chunk in (1000, 250):
+        zarr.create_array(f"image{chunk}.zarr", data=image, chunks=(chunk, chunk))
+
+
+def load_libraries(block):
+    import dask.array  # noqa: F401
+    import zarr  # noqa: F401
+
+    blur(block)
+
+
+def filter_daskrig(source):
+    import numpy as np
+
+    load_libraries([0.0])
+    image, out = (np.load("image.npy"), None) if source == "memory" else (source, f"out-{source}")
+    with warm_daskrig(load_libraries) as cluster:
+        yield lambda: cluster.tiles(blur, image, out, halo=HALO)
+
+
+def filter_dask(source, threaded=False):
+    import dask.array as da
+    import numpy as np
+
+    load_libraries([0.0])
+    held = np.load("image.npy") if source == "memory" else None
+
+    def run():
+        if source.endswith(".zarr"):
+            array = da.from_zarr(source)
+        elif held is None:
+            array = da.map_blocks(read_block, chunks=((2000,) * (SIDE // 2000),) * 2, dtype="f4")
+        else:
+            array = da.from_array(held, chunks=2000, name=False)
+        blurred = array.map_overlap(blur, depth=HALO, boundary="none", dtype="f4")
+        if source.endswith(".zarr"):
+            blurred.to_zarr(f"out-{source}")
+        elif held is None:
+            np.lib.format.open_memmap(f"out-{source}", "w+", "f4", (SIDE, SIDE))
+            blurred.map_blocks(write_block, meta=np.empty((0, 0))).sum().compute()
+        return f"out-{source}" if held is None else blurred.compute()
+
+    with contextlib.nullcontext() if threaded else warm_dask(load_libraries):
+        yield run
+
+
+def window(location):
+    return tuple(slice(*span) for span in location["array-location"])
+
+
+def read_block(block_info=None):
+    import numpy as np
+
+    return np.array(np.load("image.npy", mmap_mode="r")[window(block_info[None])])
+
+
+def write_block(block, block_info=None):
+    import numpy as np
+
+    np.load("out-image.npy", mmap_mode="r+")[window(block_info[0])] = block
+    return np.zeros((1, 1))
+
+
+def filter_serial(source):
+    import numpy as np
+
+    load_libraries([0.0])
+    if source == "memory":
+        image = np.load("image.npy")
+        yield lambda: blur(image)
+    else:
+        yield lambda: np.save(f"out-{source}", blur(np.load(source))) or f"out-{source}"
+
+
+def blur_and_trim(block):
+    return blur(block)[HALO:-HALO, HALO:-HALO]
+
+
+def filter_cubed(source):
+    import cubed
+
+    load_libraries([0.0])
+    options = {"executor_name": "threads", "executor_options": {"max_workers": WORKERS}}
+    spec = cubed.Spec(work_dir="out-cubed", allowed_mem="2GB", **options)
+
+    def run():
+        array = cubed.from_zarr(source, spec=spec)
+        overlap = {"dtype": array.dtype, "chunks": array.chunks, "depth": HALO, "boundary": 0}
+        cubed.to_zarr(
+            cubed.map_overlap(blur_and_trim, array, trim=False, **overlap), f"out-{source}"
+        )
+        return f"out-{source}"
+
+    yield run
+
+
+LOCAL_CLUSTER = """
+from distributed import Client, LocalCluster
+if __name__ == "__main__":
+    with LocalCluster(n_workers=2, host="127.0.0.1", %s) as cluster, Client(cluster) as client:
+        print(client.submit(abs, -1).result())
+"""
+SCRIPTS = {
+    "daskrig": "import daskrig\nwith daskrig.Cluster('local', workers=2) as cluster:\n"
+    "    print(*cluster.map(abs, [-1]))",
+    "dashboard": LOCAL_CLUSTER % "dashboard_address='127.0.0.1:0'",
+    "plain": LOCAL_CLUSTER % "dashboard_address=None",
+    "joblib": "from joblib import Parallel, delayed\nprint(*Parallel(2)([delayed(abs)(-1)]))",
+}
+
+
+def whole_script(name):
+    with open("script.py", "w") as file:
+        file.write(SCRIPTS[name])
+    yield lambda: subprocess.check_output([sys.executable, "script.py"])
+
+
+def sleep_after_saying_so(path):
+    open(path, "w").close()
+    time.sleep(600)
+
+
+def close_while_busy(start):
+    import os
+
+    with contextlib.ExitStack() as stack:
+        future = stack.enter_context(start()).submit(
+            sleep_after_saying_so, os.path.abspath("out-busy")
+        )
+        while not os.path.exists("out-busy") and not future.done():
+            time.sleep(0.01)
+        yield stack.close
+
+
+@contextlib.contextmanager
+def on_slurm(library, workers, adapt=False):
+    """Yield a `map`, and the Dask client."""
+    if library == "daskrig":
+        import daskrig
+
+        with daskrig.Cluster("slurm", workers=workers, memory="1GiB", interface="lo") as cluster:
+            yield cluster.map, cluster.client
+        return
+    from dask_jobqueue import SLURMCluster
+    from distributed import Client
+
+    scheduler = {"dashboard_address": "127.0.0.1:0"}
+    options = {"interface": "lo", "log_directory": "out-logs", "scheduler_options": scheduler}
+    with SLURMCluster(cores=1, memory="1GiB", **options) as cluster, Client(cluster) as client:
+        cluster.adapt(minimum=workers, maximum=workers) if adapt else cluster.scale(workers)
+        yield (lambda fn, items: client.gather(client.map(fn, items, pure=False))), client
+
+
+def slurm_first_result(library):
+    import dask_jobqueue  # noqa: F401
+
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(on_slurm(library, 8))[0](abs, [-1])
+
+
+def slurm_cancelled_halfway(library):
+    import os
+    import threading
+
+    with on_slurm(library, WORKERS, adapt=True) as (map_on_cluster, client):
+        client.wait_for_workers(WORKERS, timeout=300)
+        job, _ = client.run(os.getenv, "SLURM_JOB_ID").values()
+
+        def run():
+            threading.Timer(10, subprocess.run, [["scancel", job]]).start()
+            return map_on_cluster(time.sleep, [0.1] * 400)
+
+        yield run
+
+
+def maps(work, *peers):
+    known = {"daskrig": map_daskrig, "Client.map": map_dask, "joblib": map_joblib}
+    known["Client.map, scattered"] = map_dask_scattered
+    return {name: functools.partial(known[name], work) for name in ("daskrig", *peers)}
+
+
+def filters(source, *peers):
+    known = {
+        "daskrig": filter_daskrig,
+        "map_overlap": filter_dask,
+        "serial": filter_serial,
+        "Cubed": filter_cubed,
+    }
+    known["threaded Dask"] = functools.partial(filter_dask, threaded=True)
+    return {
+        name: functools.partial(known[name], source) for name in ("daskrig", "map_overlap", *peers)
+    }
+
+
+def each(contender, **arguments):
+    return {
+        name.replace("_", "-"): functools.partial(contender, value)
+        for name, value in arguments.items()
+    }
+
+
+# Each row's first contender is the one that the others are compared with.
+ROWS = {
+    "empty": ("20,000 empty items", maps("empty", "Client.map", "joblib")),
+    "million": ("1,000,000 empty items", maps("million", "joblib")),
+    "1ms": (
+        "5,000 items of 1 ms",
+        maps("1ms", "Client.map", "joblib")
+        | {
+            "daskrig, checkpoint": functools.partial(
+                map_daskrig, "1ms", checkpoint="out-checkpoint"
+            ),
+            "daskrig, timeout": functools.partial(map_daskrig, "1ms", timeout=60),
+        },
+    ),
+    "20ms": ("400 items of 20 ms", maps("20ms", "joblib")),
+    "skewed": ("5,000 of 0.2 ms, with 16 of 250 ms together", maps("skewed", "joblib")),
+    "carried": (
+        "16 items, function carrying 100 MB",
+        maps("carried", "Client.map", "Client.map, scattered", "joblib"),
+    ),
+    "results": ("60 items that return 10 MB", maps("results", "Client.map", "joblib")),
+    "npy": ("8000² filter, .npy to .npy", filters("image.npy", "threaded Dask", "serial")),
+    "memory": ("8000² filter, in memory", filters("memory", "threaded Dask", "serial")),
+    "zarr1000": ("8000² filter, Zarr chunks of 1000", filters("image1000.zarr", "Cubed")),
+    "zarr250": ("8000² filter, Zarr chunks of 250", filters("image250.zarr", "Cubed")),
+    "start": (
+        "import, start, first result, exit",
+        each(
+            whole_script,
+            daskrig="daskrig",
+            LocalCluster="dashboard",
+            no_dashboard="plain",
+            joblib="joblib",
+        ),
+    ),
+    "close": (
+        "closing with an item running",
+        each(close_while_busy, daskrig=warm_daskrig, LocalCluster=warm_dask),
+    ),
+    "slurm-start": (
+        "Slurm: first result, 8 workers",
+        each(slurm_first_result, daskrig="daskrig", dask_jobqueue="dask"),
+    ),
+    "slurm-cancel": (
+        "Slurm: 400 items of 0.1 s, a job cancelled halfway",
+        each(slurm_cancelled_halfway, daskrig="daskrig", dask_jobqueue="dask"),
+    ),
+}

@@ -1,0 +1,131 @@
+"""The planner's account of the items: which have ended, and which wait to be run again."""
+
+from collections import OrderedDict, deque
+
+from daskrig._dispatch.blame import NO_NEED, History, Need, Scene, judge
+from daskrig._dispatch.state import BatchState, CallState, Command, Failed, GiveUp, Succeeded
+from daskrig._events import Running, WorkerEnded
+from daskrig._worker.batch import Report
+from daskrig._worker.exceptions import Failure
+
+_HOPELESS_DEATHS = 16  # in a row, when no item has succeeded
+_ENDLESS_DEATHS = 1000  # in a row, otherwise
+_PIECES = 8
+
+
+class Tally:
+    def __init__(self, out: list[Command], max_memory: int) -> None:
+        self.waiting: OrderedDict[CallState, None] = OrderedDict()  # calls with items to send
+        self.needy: dict[Need, deque[tuple[CallState, int]]] = {}
+        self._out, self._max_memory = out, max_memory
+
+    def collect(self, batch: BatchState, report: Report) -> None:
+        """Take the results that are new, and the items that were handed back."""
+        start, stop = batch.done, len(report.values)
+        if stop > start:
+            batch.call.pace.observe(report.seconds[start:], report.size * (stop - start) // stop)
+            for at in sorted(at for at in report.failures if at >= start):
+                self._succeed(batch, start, at)
+                self._charge(batch, batch.indices[at], report.failures[at], report.seconds[at])
+                start = at + 1
+            self._succeed(batch, start, stop)
+            batch.done = stop
+        end = max(report.end, batch.done)
+        self._put_back(batch.call, batch.indices[end:])
+        batch.indices = batch.indices[:end]
+
+    def recover(self, batch: BatchState, death: WorkerEnded) -> None:
+        """Settle the items of a batch whose worker has ended."""
+        call, rest = batch.call, batch.indices[batch.done :]
+        if call.cancelled:
+            return
+        mark = next((item for item in death.running or () if item.batch == batch.id), None)
+        # A worker can also die between items, of a batch that it is loading or a result it sends.
+        suspect = death.cause in ("crash", "memory", "lost") and not death.running
+        suspect = suspect or (death.cause == "killed" and death.running is None)
+        if mark and batch.done <= mark.position < len(batch.indices):
+            del rest[mark.position - batch.done]
+            self._put_back(call, rest)
+            self._judge(batch, mark.position, mark, death)
+        elif suspect and len(rest) == 1:
+            self._judge(batch, batch.done, None, death)
+        elif suspect:
+            step = -(-len(rest) // _PIECES)
+            call.pieces.extend(rest[at : at + step] for at in range(0, len(rest), step))
+            self.waiting[call] = None
+        else:
+            self._put_back(call, rest)
+
+    def drop(self, call: CallState) -> None:
+        self.waiting.pop(call, None)
+        for need, items in self.needy.items():
+            self.needy[need] = deque(entry for entry in items if entry[0] is not call)
+
+    def _succeed(self, batch: BatchState, start: int, stop: int) -> None:
+        if start == stop:
+            return
+        call, indices = batch.call, batch.indices[start:stop]
+        troubled = [index for index in indices if index in call.history] if call.history else []
+        charged = {index: call.history.pop(index).attempts for index in troubled}
+        attempts = {index: tries + 1 for index, tries in charged.items() if tries}
+        call.succeeded, call.deaths_in_a_row = True, 0
+        self._finish(call, indices)
+        self._out.append(Succeeded(call.id, batch.worker.ready.worker, indices, start, attempts))
+
+    def _judge(
+        self, batch: BatchState, position: int, mark: Running | None, death: WorkerEnded
+    ) -> None:
+        call, ready, index = batch.call, batch.worker.ready, batch.indices[position]
+        its_turn = mark is not None or next(iter(batch.worker.batches)) == batch.id
+        scene = Scene(
+            seconds=mark.seconds if mark else 0.0,
+            overdue=bool(mark and mark.overdue),
+            seen=mark is not None,
+            only=batch.alone or (ready.threads == 1 and its_turn),
+            fresh=batch.alone or (batch.first and position == 0),
+            whole_job=batch.young,
+            memory=ready.memory,
+            max_memory=self._max_memory,
+        )
+        if failure := judge(death, scene, call.history.setdefault(index, History())):
+            self._charge(batch, index, failure, scene.seconds)
+        else:
+            # At the back, or whoever is killing workers would find the same item running again.
+            self._put_back(call, [index], last=death.cause == "killed")
+
+    def _charge(self, batch: BatchState, index: int, failure: Failure, seconds: float) -> None:
+        call, worker = batch.call, batch.worker.ready.worker
+        if call.cancelled:
+            return
+        history = call.history.setdefault(index, History())
+        history.attempts += 1
+        final = history.attempts > call.retries or failure.kind in ("pickle", "walltime")
+        self._out.append(Failed(call.id, worker, index, failure, seconds, history.attempts, final))
+        if not final:
+            self._put_back(call, [index])
+            return
+        del call.history[index]
+        self._finish(call, [index])
+        deadly = failure.kind in ("crash", "memory")
+        call.deaths_in_a_row = call.deaths_in_a_row + 1 if deadly else 0
+        limit = _ENDLESS_DEATHS if call.succeeded else _HOPELESS_DEATHS
+        if call.deaths_in_a_row >= limit and call.unfinished + call.unread:
+            self._out.append(GiveUp(call.id, call.deaths_in_a_row))
+
+    def _finish(self, call: CallState, indices: list[int]) -> None:
+        call.backlog.finished(indices)
+        call.unfinished = max(0, call.unfinished - len(indices))
+
+    def _put_back(self, call: CallState, indices: list[int], last: bool = False) -> None:
+        if call.cancelled or not indices:
+            return
+        if call.history:
+            ordinary = []
+            for index in indices:
+                if index in call.history and (need := call.history[index].need) != NO_NEED:
+                    self.needy.setdefault(need, deque()).append((call, index))
+                else:
+                    ordinary.append(index)
+            indices = ordinary
+        (call.backlog.add if last else call.backlog.put_back)(indices)
+        self.waiting[call] = None

@@ -1,0 +1,106 @@
+import asyncio
+import os
+import threading
+import time
+from concurrent.futures import Executor, Future, as_completed, wait
+
+import pytest
+
+import daskrig
+from daskrig import DaskrigError, TaskError
+
+
+def waiting_for(path):
+    def work():
+        while not path.exists():
+            time.sleep(0.01)
+
+    return work
+
+
+def test_futures_are_the_standard_ones(cluster):
+    with cluster.executor() as executor:
+        futures = [executor.submit(int, str(n), base=16) for n in range(300)]
+        assert isinstance(executor, Executor)
+        assert type(futures[0]) is Future
+        assert {f.result() for f in as_completed(futures)} == {int(str(n), 16) for n in range(300)}
+        assert list(executor.map(pow, [2, 3], [2, 2])) == [4, 9]
+    with pytest.raises(RuntimeError, match="shut down"):
+        executor.submit(abs, 1)
+    assert cluster.submit(dict, fn=1, timeout=2).result() == {"fn": 1, "timeout": 2}
+
+
+def test_futures_work_with_asyncio(cluster):
+    async def main():
+        loop = asyncio.get_running_loop()
+        return await asyncio.gather(
+            *(loop.run_in_executor(cluster.executor(), abs, -n) for n in range(3))
+        )
+
+    assert asyncio.run(main()) == [0, 1, 2]
+
+
+def test_a_call_sees_its_function_and_arguments_as_they_were_submitted(cluster):
+    carried, passed, futures = [0], [0], []
+
+    def add(values):
+        return carried[0] + values[0]
+
+    for n in range(30):
+        carried[0] = passed[0] = n
+        futures.append(cluster.submit(add, passed))
+    assert [future.result() for future in futures] == list(range(0, 60, 2))
+
+
+def test_each_failure_belongs_to_its_future(cluster):
+    lock = threading.Lock()
+    assert isinstance(cluster.submit(int, "x").exception(), ValueError)
+    assert cluster.submit(id, lock).exception().kind == "pickle"
+    assert cluster.submit(lambda: lock).exception().kind == "pickle"
+    assert cluster.submit(lambda: os._exit(3)).exception().kind == "crash"
+    error = cluster.executor(retries=1, timeout=0.2).submit(time.sleep, 600).exception()
+    assert (type(error), error.kind, error.attempts, error.item) == (
+        TaskError,
+        "timeout",
+        2,
+        (600,),
+    )
+
+
+def test_a_cancelled_future_never_runs(cluster, tmp_path):
+    cluster.wait()
+    with cluster.executor() as executor:
+        blockers = [executor.submit(waiting_for(tmp_path / "go")) for _ in range(2)]
+        futures = [executor.submit(os.mkdir, tmp_path / str(n)) for n in range(20)]
+        cancelled = [future for future in futures[10:] if future.cancel()]
+        assert wait(cancelled, timeout=60).done == set(futures[10:])
+        (tmp_path / "go").touch()
+    assert all(future.done() for future in blockers)
+    assert {path.name for path in tmp_path.iterdir()} == {"go", *map(str, range(10))}
+
+
+def test_a_callback_may_submit_more(cluster):
+    done = Future()
+
+    def again(future):
+        if future.result() == 5:
+            done.set_result(5)
+        else:
+            cluster.submit(sum, [future.result(), 1]).add_done_callback(again)
+
+    cluster.submit(abs, 0).add_done_callback(again)
+    assert done.result(60) == 5
+
+
+def test_closing_the_cluster_fails_unfinished_futures():
+    with daskrig.Cluster(workers=1, progress=False) as cluster:
+        futures = [cluster.submit(time.sleep, 600) for _ in range(5)]
+    assert all(isinstance(future.exception(60), DaskrigError) for future in futures)
+    with pytest.raises(DaskrigError, match="closed"):
+        cluster.submit(abs, 1)
+
+
+def test_under_debug_a_call_runs_on_the_submitting_thread():
+    with daskrig.Cluster("debug") as cluster:
+        assert cluster.submit(threading.get_ident).result() == threading.get_ident()
+        assert isinstance(cluster.submit(int, "x").exception(), ValueError)
