@@ -44,6 +44,11 @@ def vouch_for(scheduler: Scheduler, address: str) -> None:
         worker.last_seen = time.time()
 
 
+def gateway_choices(options: Any, name: str) -> tuple[str, ...]:
+    """What one of dask-gateway's `Options` may be set to, if it is a selection."""
+    return tuple(getattr(options._fields[name], "options", ()))
+
+
 def raise_adaptive_target(scheduler: Scheduler, least: Callable[[], int]) -> Callable[[], None]:
     """Make whatever adapts this cluster ask for `least()` workers or more. Returns the undoing."""
     own, handler = scheduler.adaptive_target, scheduler.handlers["adaptive_target"]

@@ -5,6 +5,8 @@ import socket
 import threading
 import time
 import warnings
+from contextlib import ExitStack
+from functools import cached_property
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -36,8 +38,11 @@ class AttachBackend(Backend):
     owned = False
     named = False  # it is kept by `daskrig up` or `daskrig run`
     live: Any = None  # the Dask cluster that can be scaled, if we have it
-    _thread: LoopThread | None = None
     _line: Line | None = None
+
+    @cached_property
+    def thread(self) -> LoopThread:
+        return LoopThread(self.run_dir / "workers" / "scheduler.log")
 
     def start(self) -> None:
         spec = self.spec
@@ -65,7 +70,7 @@ class AttachBackend(Backend):
         self._lock, self._settled = threading.RLock(), threading.Event()
         self._answers: SimpleQueue[str] = SimpleQueue()
         self._outlook = Outlook(label, ours := versions_of(get_versions()))
-        self._thread = thread = LoopThread(self.run_dir / "workers" / "scheduler.log")
+        thread = self.thread
         arguments, patience = reaching.connection_arguments(address, security), self._patience()
         theirs = versions_of(
             thread.run(reaching.greet(address, arguments, patience), patience + 60)
@@ -98,14 +103,11 @@ class AttachBackend(Backend):
         self.bus.subscribe(self._hear_driver)
 
     def scale(self, workers: int | tuple[int, int]) -> None:
-        assert self._line is not None
         if self.live is not None:
-            self.scale_live(workers)
-            with self._lock:
-                self._outlook.asked = workers if isinstance(workers, tuple) else (workers, workers)
-                self._emit(self._outlook.rescale())
+            self._scale_live(workers)
+            self.expect(workers)
             return
-        self._line.send(Scale(workers))
+        self.tell_relay(Scale(workers))
         try:
             problem = self._outlook.end or self._answers.get(timeout=_ANSWER_SECONDS)
         except Empty:
@@ -115,7 +117,20 @@ class AttachBackend(Backend):
                 ConfigError(problem) if isinstance(problem, str) else StartupError(problem.message)
             )
 
-    def scale_live(self, workers: int | tuple[int, int]) -> None:
+    def expect(self, workers: int | tuple[int, int]) -> None:
+        """Note how many workers a foreign cluster has been asked for."""
+        with self._lock:
+            self._outlook.asked = workers if isinstance(workers, tuple) else (workers, workers)
+            self._emit(self._outlook.rescale())
+
+    def tell_relay(self, message: object) -> None:
+        assert self._line is not None
+        self._line.send(message)
+
+    def release(self) -> None:
+        """Called at the end of `close`, while the event loop still runs."""
+
+    def _scale_live(self, workers: int | tuple[int, int]) -> None:
         if isinstance(workers, tuple):
             self._adaptive = self.live.adapt(minimum=workers[0], maximum=workers[1])
             return
@@ -125,16 +140,16 @@ class AttachBackend(Backend):
 
     def close(self) -> None:
         self.bus.unsubscribe(self._hear_driver)
-        try:
+        with ExitStack() as stack:
+            if "thread" in vars(self):
+                stack.callback(self.thread.close)
+            stack.callback(self.release)
+            if "client" in vars(self):
+                stack.callback(close_client, self.client)
             if self._line:
                 self._line.close()
                 with self._lock:
                     self._emit(self._outlook.detach())
-            if client := vars(self).get("client"):
-                close_client(client)
-        finally:
-            if self._thread:
-                self._thread.close()
 
     def _patience(self) -> float:
         given = resolution_of(self.spec).origins["start_timeout"] != "default"
@@ -177,9 +192,8 @@ class AttachBackend(Backend):
             self.bus.emit(event)
 
     def _hear_driver(self, event: Event) -> None:
-        assert self._line is not None
         if isinstance(event, Demand | RecycleWanted | Waiting):
-            self._line.send(event)
+            self.tell_relay(event)
         if isinstance(event, Demand | Waiting | CallStarted):
             with self._lock:
                 self._emit(self._outlook.from_driver(event))

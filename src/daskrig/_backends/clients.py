@@ -94,10 +94,12 @@ def open_client(address: str, loop: LoopThread, **options: Any) -> Client:
             config = dask.config.config
             _scheduler_setting[:] = [config["scheduler"]] if "scheduler" in config else []
         _open_clients += 1
+    client = Client.__new__(Client)
     try:
-        client = Client(address, loop=loop.loop, **options)
+        Client.__init__(client, address, loop=loop.loop, **options)
     except BaseException:
-        _restore_default()
+        with suppress(AttributeError):  # it failed before there was anything to close
+            close_client(client)
         raise
     _private_dask.send_at_once(client)
     return client

@@ -50,6 +50,7 @@ class ForeignRelay(Relay):
         self.expected: set[str] = set()
         self.stints: set[Stint] = set()
         self.by_address: dict[str, Stint] = {}
+        self._orphaned = False
         self._threads = 0  # of a typical worker
         self._chores: set[asyncio.Task[Any]] = set()
         self._names: Counter[str] = Counter()
@@ -120,6 +121,7 @@ class ForeignRelay(Relay):
         await self._leave_if_alone()
 
     async def left(self, driver: Driver) -> None:
+        self._orphaned |= driver.owner
         if driver.demand and driver.demand.slots:
             await asyncio.gather(*(stint.outlast_abandoned_items() for stint in list(self.stints)))
         await self._leave_if_alone()
@@ -147,6 +149,8 @@ class ForeignRelay(Relay):
         del scheduler.handlers[OPERATION]
         scheduler.remove_plugin(self.name)
         hosted.discard(self)
+        if self._orphaned:
+            await scheduler.close()
 
     def _cancel_tasks(self) -> None:
         for task in self._chores:

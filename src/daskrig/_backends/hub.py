@@ -123,7 +123,7 @@ class Hub:
                 plugins=[_Witness(self._bus)],
             )
             await self.scheduler
-        self.relay = OwnRelay(self.scheduler, self._bus)
+        self.relay = OwnRelay(self.scheduler, self._bus, self._spec)
         _private_dask.stop_watching_garbage_collection()
         if dashboard:
             server = self.scheduler.services["dashboard"]

@@ -20,7 +20,8 @@ from daskrig._events import (
 )
 from daskrig._units import count_text
 
-_EMPTY_TICKS = 10  # with work and no worker, before the user is told
+_EMPTY_TICKS = 6  # with work and no worker, before the user is told
+_RESTART_TICKS = 40  # the same, if a nanny may be about to bring one back
 _SILENT_SECONDS = 20.0
 
 
@@ -37,7 +38,7 @@ class Outlook:
 
     def __init__(self, label: str, versions: Mapping[str, str]) -> None:
         self.label, self._versions = label, versions  # "cluster at tcp://…"
-        self.supervised = False
+        self.supervised = self._had_nanny = False
         self.asked: tuple[int, int] | None = None  # the range that a foreign cluster was scaled to
         self.end: ClusterFailed | None = None
         self._present = self._slots = self._awaited = self._tasks = self._empty_ticks = 0
@@ -73,6 +74,7 @@ class Outlook:
                 self._live.setdefault(worker, None)
             case WorkerReady(worker):
                 self._live[worker] = message
+                self._had_nanny |= message.guarded
             case DaskTasksWaiting(count):
                 self._tasks = count
         return [message]
@@ -98,7 +100,7 @@ class Outlook:
             self._live or self.supervised or self.asked
         )
         self._empty_ticks = self._empty_ticks + 1 if stranded else 0
-        if self._empty_ticks != _EMPTY_TICKS:
+        if self._empty_ticks != (_RESTART_TICKS if self._had_nanny else _EMPTY_TICKS):
             return []
         if self._present:
             return [
@@ -125,7 +127,7 @@ class Outlook:
         usable = max(0, self._present - len(self._unfit))
         low, high = self.asked or (0, usable)
         wanted = max(low, min(high, max(usable, self._awaited, min(self._slots, 1))))
-        reason = "" if self._present or self.asked else f"The {self.label} has no workers."
+        reason = "" if self._present or self.asked else "the cluster has no workers"
         before, self._scaled = self._scaled, Scaled(wanted, reason)
         return [] if before == self._scaled else [self._scaled]
 

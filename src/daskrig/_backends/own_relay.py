@@ -24,6 +24,7 @@ from daskrig._events import (
     WorkerSampled,
     WorkerStarted,
 )
+from daskrig._spec import Spec
 
 _PASSED_ON = (
     ClusterFailed,
@@ -42,8 +43,11 @@ class OwnRelay(Relay):
     supervised = True
     scaler: Callable[[int | tuple[int, int]], None] | None = None  # if drivers may scale it
 
-    def __init__(self, scheduler: Scheduler, bus: Bus) -> None:
+    def __init__(self, scheduler: Scheduler, bus: Bus, spec: Spec) -> None:
         super().__init__(scheduler)
+        sizes = {"memory": spec.memory, "max_memory": spec.max_memory}
+        self.settings = {name: size and f"{size}B" for name, size in sizes.items()}
+        self.settings["threads"] = spec.threads
         self._bus, self._loop = bus, asyncio.get_running_loop()
         bus.subscribe(self._overhear)
 

@@ -80,6 +80,11 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Own:
+    """The foreign cluster is this driver's, and is to end if the driver dies."""
+
+
+@dataclass(frozen=True)
 class Goodbye:
     """From a driver, and back to it once nothing of it is left."""
 
@@ -91,6 +96,7 @@ class Driver:
     news: asyncio.Event = field(default_factory=asyncio.Event)
     demand: Demand | None = None
     awaited: int = 0
+    owner: bool = False
 
     def tell(self, message: object) -> None:
         if len(self.unsent) < _MOST_UNSENT or not isinstance(
@@ -211,6 +217,7 @@ class Relay(SchedulerPlugin):
             with suppress(OSError):
                 while not isinstance(message := pickle.loads((await comm.read())["data"]), Goodbye):
                     self._hear(driver, message)
+                driver.owner = False  # It lives, and will stop the cluster properly.
         finally:
             for task in tasks:
                 task.cancel()
@@ -234,13 +241,17 @@ class Relay(SchedulerPlugin):
                 await comm.write({"data": pickle.dumps(messages)})
                 await asyncio.sleep(0.02)
 
-    def _hear(self, driver: Driver, message: Demand | RecycleWanted | Waiting | Scale) -> None:
+    def _hear(
+        self, driver: Driver, message: Demand | RecycleWanted | Waiting | Scale | Own
+    ) -> None:
         async def scale(workers: int | tuple[int, int]) -> None:
             driver.tell(Answer(await self.scale(workers)))
 
         match message:
             case Scale():
                 self.spawn(scale(message.workers))
+            case Own():
+                driver.owner = True
             case Demand():
                 driver.demand = message
                 self.request(message)

@@ -1,0 +1,101 @@
+"""The cluster that `daskrig up` and `daskrig run` keep for other processes."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from daskrig._backends import names
+from daskrig._cluster import Cluster
+from daskrig._errors import ConfigError
+from daskrig._events import ClusterFailed, Event, JobChanged, Scaled, WorkerReady
+from daskrig._spec import Spec
+from daskrig._units import count_text
+
+if TYPE_CHECKING:
+    from daskrig._backends.hub import Hub
+
+_STEADY_SECONDS = 2.0  # a state that passes sooner is not worth a line
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # The cluster outlives its terminal under `nohup` or `disown`.
+        click.echo(f"daskrig: {text}", err=True)
+
+
+class Keeper(Cluster):
+    hub: "Hub"
+    has_worked = False  # a worker has been ready
+
+    def _start(self, target: Any) -> None:
+        self._heard = threading.Lock()
+        self._pending: dict[str, str] = {}
+        self._shortfall = self._state = self._shown = ""
+        self._since = 0.0
+        self._failed: ClusterFailed | None = None
+        self._bus.subscribe(self._note)
+        super()._start(target)
+        self.hub = self._backend.hub  # type: ignore[attr-defined]
+        self.hub.relay.scaler = self.scale
+
+    @property
+    def is_queued(self) -> bool:
+        return not self._roster.ready() and bool(self._pending or self._shortfall)
+
+    def new_failure(self) -> ClusterFailed | None:
+        """A failure that no attached driver has been told of."""
+        with self._heard:
+            failure, self._failed = self._failed, None
+        return failure
+
+    def new_state(self) -> str:
+        """A line about the workers, each time that they have changed and then stayed so."""
+        parts = [
+            f"{len(self._roster.ready())} of {count_text(self._roster.wanted, 'worker')} ready"
+        ]
+        with self._heard:
+            for reason, jobs in Counter(self._pending.values()).most_common(2):
+                parts.append(
+                    f"{count_text(jobs, 'job')} pending" + (f" ({reason})" if reason else "")
+                )
+            state = "; ".join(filter(None, [*parts, self._shortfall]))
+        if state != self._state:
+            self._state, self._since = state, time.monotonic()
+        if state == self._shown or time.monotonic() - self._since < _STEADY_SECONDS:
+            return ""
+        self._shown = state
+        return state
+
+    def _note(self, event: Event) -> None:
+        if not isinstance(event, JobChanged | Scaled | ClusterFailed | WorkerReady):
+            return
+        with self._heard:
+            match event:
+                case JobChanged(state="pending" | "held"):
+                    self._pending[event.job] = event.reason
+                case JobChanged():
+                    self._pending.pop(event.job, None)
+                case WorkerReady():
+                    self.has_worked = True
+                case Scaled():
+                    self._shortfall = event.reason
+                case ClusterFailed() if not (hasattr(self, "hub") and self.hub.relay.drivers):
+                    self._failed = event
+
+
+@contextmanager
+def kept(spec: Spec, name: str) -> Iterator[Keeper]:
+    if spec.backend in ("attach", "gateway", "debug"):
+        raise ConfigError(
+            f"This command starts workers of its own, which the back end {spec.backend!r} does not. "
+            "Give it `local`, a batch scheduler, `allocation` or `ssh`, or a profile for one."
+        )
+    # The scripts show their own progress.
+    with names.claim(name), Keeper(spec, progress=bool(spec.progress)) as keeper:
+        hub = keeper.hub
+        names.announce(name, keeper.run_dir, hub.scheduler.address, hub.key_file, keeper.dashboard)
+        yield keeper

@@ -1,0 +1,131 @@
+"""`daskrig run`: give one command a cluster."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from importlib import resources
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
+
+import click
+
+from daskrig._cli.target import load_spec, set_option
+from daskrig._errors import ConfigError
+
+if TYPE_CHECKING:
+    from daskrig._cli.keeper import Keeper
+
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+
+class _WithCommand(click.Command):
+    """Only `--` tells a target from a command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        if at + 1 >= len(args) and not set(args) & set(ctx.help_option_names):
+            ctx.fail("Give the command after --, as in: daskrig run hpc -- python script.py")
+        ctx.meta["command"] = args[at + 1 :]
+        return super().parse_args(ctx, args[:at])
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "-- COMMAND..."]
+
+
+@click.command("run", cls=_WithCommand)
+@click.argument("target", required=False)
+@set_option
+@click.pass_context
+def command(ctx: click.Context, target: str | None, assignments: tuple[str, ...]) -> None:
+    """Start a cluster, run a command on it, and clean up.
+
+    In the command, daskrig.Cluster() and Dask's Client() connect to that cluster.
+    Signals are passed on, and the exit status is the command's.
+    """
+    from daskrig._cli.keeper import kept
+
+    words: list[str] = ctx.meta["command"]
+    spec = load_spec(target, assignments)
+    if not shutil.which(words[0]):
+        advice = f" For a script, write: -- python {words[0]}" if words[0].endswith(".py") else ""
+        raise ConfigError(f"The command {words[0]!r} is not found, or is not executable.{advice}")
+    name = f"run-{uuid.uuid4().hex[:12]}"
+    try:
+        with kept(spec, name) as keeper:
+            status = _run(words, _environment(keeper, name), keeper)
+    except KeyboardInterrupt:
+        status = -signal.SIGINT
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _environment(keeper: "Keeper", name: str) -> dict[str, str]:
+    hub = keeper.hub
+    (folder := hub.private / "startup").mkdir()
+    startup = resources.files("daskrig._cli").joinpath("startup.py").read_bytes()
+    (folder / "sitecustomize.py").write_bytes(startup)
+    variables = {
+        "DASKRIG_RUN": name,
+        "DASK_SCHEDULER_ADDRESS": hub.scheduler.address,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
+    }
+    if hub.key_file:
+        for setting in ("CA_FILE", "CLIENT__CERT", "CLIENT__KEY"):
+            variables[f"DASK_DISTRIBUTED__COMM__TLS__{setting}"] = hub.key_file
+    return {**os.environ, **variables}
+
+
+def _run(words: list[str], environment: dict[str, str], keeper: "Keeper") -> int:
+    from daskrig._cli.keeper import say
+
+    # The handlers stay until the end, so that no signal cuts the cleaning up short.
+    events: SimpleQueue[int] = SimpleQueue()
+    for number in (*_PASSED_ON, signal.SIGCHLD):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: events.put(number))
+    bystander = _Bystander()
+    try:
+        child = subprocess.Popen(words, env=environment, close_fds=False)
+        while (status := child.poll()) is None:
+            with suppress(Empty):
+                received = events.get(timeout=0.2)
+                if received != signal.SIGCHLD and not bystander.was_hit():
+                    child.send_signal(received)
+            if (state := keeper.new_state()) and keeper.is_queued:
+                say(state)
+            if failure := keeper.new_failure():
+                say(failure.message)
+    except OSError as error:
+        raise ConfigError(f"The command {words[0]!r} can't be run: {error.strerror}.") from None
+    finally:
+        bystander.close()
+    return status
+
+
+class _Bystander:
+    """Tells whether a signal went to the whole process group, as Ctrl-C does.
+
+    The command has then had it already, and a second one would interrupt its cleaning up.
+    """
+
+    def __init__(self) -> None:
+        self._process = self._start()
+
+    def was_hit(self) -> bool:
+        try:
+            self._process.wait(0.25)
+        except subprocess.TimeoutExpired:
+            return False
+        self.close()
+        self._process = self._start()
+        return True
+
+    def close(self) -> None:
+        self._process.communicate()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        program = shutil.which("cat", path=os.defpath) or "cat"
+        return subprocess.Popen([program], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)

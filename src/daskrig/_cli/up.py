@@ -1,0 +1,52 @@
+"""`daskrig up`: keep a cluster for scripts and notebooks to attach to."""
+
+import signal
+import time
+from contextlib import suppress
+
+import click
+
+from daskrig._cli.target import with_spec
+from daskrig._spec import Spec
+
+
+@click.command("up")
+@with_spec
+@click.option("--name", required=True, help="What scripts call the cluster.")
+def command(spec: Spec, name: str) -> None:
+    """Keep a cluster until Ctrl-C, so that scripts skip the queue.
+
+    Scripts and notebooks use it with Cluster("attach", name="NAME").
+    With --set idle_timeout=30m, its jobs are freed while nobody does.
+    """
+    from daskrig._cli.keeper import kept, say
+    from daskrig._dispatch.roster import error_for
+
+    _stop_on_signals()
+    with suppress(KeyboardInterrupt), kept(spec, name) as keeper:
+        say(
+            f'The cluster is up. Use it with daskrig.Cluster("attach", name="{name}"). Ctrl-C stops it.'
+        )
+        if keeper.dashboard:
+            say(f"Its dashboard is at {keeper.dashboard}")
+        while True:
+            time.sleep(0.2)
+            if state := keeper.new_state():
+                say(state)
+            if (failure := keeper.new_failure()) and not keeper.has_worked:
+                raise error_for(failure)
+            if failure:
+                say(f"{failure.message}\n  The next call tries again.")
+
+
+def _stop_on_signals() -> None:
+    def stop(number: int, frame: object) -> None:
+        for each in numbers:  # A second Ctrl-C must not leave jobs behind.
+            signal.signal(each, lambda *_: None)
+        raise KeyboardInterrupt
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under `nohup`
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        signal.signal(number, stop)
