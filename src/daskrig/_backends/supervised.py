@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from daskrig._backends.backend import Backend
 from daskrig._backends.jobs import Provider
 from daskrig._backends.keys import write_private
+from daskrig._backends.rules import Rules
 from daskrig._backends.sizing import Sizing
-from daskrig._backends.supervisor import Rules, Supervisor
+from daskrig._backends.supervisor import Supervisor
 from daskrig._events import Notice
 from daskrig._spec import Spec
 from daskrig._worker.orders import Configure, own_import_path
@@ -112,9 +113,8 @@ class SupervisedBackend(Backend):
         sizing = Sizing(
             *bounds(spec.workers), spec.threads, idle_timeout, self.patience, last_busy=time.time()
         )
-        self.fleet = Fleet(
-            hub, self.bus, Supervisor(self.rules(provider), sizing), provider, self.settings
-        )
+        self.supervisor = Supervisor(self.rules(provider), sizing)
+        self.fleet = Fleet(hub, self.bus, self.supervisor, provider, self.settings)
         self.fleet.start()
 
     def dask_config(self) -> Mapping[str, Any]:

@@ -19,7 +19,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from daskrig._worker import orders, processes
+from daskrig._worker import node, orders, processes
 
 ARRIVED = "daskrig-arrived"
 LOG_PIECE = "daskrig-log"
@@ -97,6 +97,7 @@ def keep() -> int:
         for pid in processes.descendants(os.getpid()):
             processes.send_signal(pid, signal.SIGKILL)
         shutil.rmtree(folder, ignore_errors=True)
+        node.sweep(os.path.dirname(folder))
 
 
 def _run(invitation: Invitation, folder: str, signals: list[int]) -> int:
@@ -110,7 +111,8 @@ def _run(invitation: Invitation, folder: str, signals: list[int]) -> int:
         [sys.executable, "-m", "daskrig._worker", launch, invitation.job],
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,
-        env=os.environ | {"DASKRIG_JOB_SCRATCH": folder},
+        env=os.environ
+        | {"DASKRIG_JOB_SCRATCH": folder, "DASKRIG_NODE_SCRATCH": os.path.dirname(folder)},
     )
     # On a thread that can be abandoned: writing blocks for good once the network is cut.
     over = threading.Event()

@@ -69,7 +69,9 @@ def open_link(address: str, key_file: str | None, job: str, stay: Stay | None = 
         os._exit(status)
 
 
-async def _relay(address: str, key_file: str | None, job: str, launcher: Connection, stay: Stay | None) -> int:
+async def _relay(
+    address: str, key_file: str | None, job: str, launcher: Connection, stay: Stay | None
+) -> int:
     host = socket.gethostname()
     try:
         arguments = security(key_file).get_connection_args("worker")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import time
 from abc import abstractmethod
 from pathlib import Path
 
@@ -9,8 +10,8 @@ from daskrig._backends.hosts import script
 from daskrig._backends.hosts.provider import Carrier, HostProvider
 from daskrig._backends.hosts.seating import Host, Seat, Seating
 from daskrig._backends.jobs import Provider
+from daskrig._backends.rules import Rules
 from daskrig._backends.supervised import SupervisedBackend, bounds, thread_variables
-from daskrig._backends.supervisor import Rules
 from daskrig._worker.keeper import Invitation
 
 
@@ -31,6 +32,7 @@ class HostsBackend(SupervisedBackend):
             carrier,
             self._seating,
             self._given,
+            self._give_up,
             self.spec.memory or 0,
             self.workers_per_job,
             self.run_dir,
@@ -48,6 +50,10 @@ class HostsBackend(SupervisedBackend):
     def _jobs(self, workers: int | tuple[int, int]) -> int:
         return -(-bounds(workers)[1] // self.workers_per_job)
 
+    def _give_up(self, job: str, message: str) -> None:
+        assert self.hub is not None
+        self.hub.thread.soon(self.supervisor.refused, job, message, time.time())
+
     def _given(self, job: str, seat: Seat) -> bytes:
         assert self.hub is not None
         invitation = Invitation(
@@ -61,4 +67,4 @@ class HostsBackend(SupervisedBackend):
             memory=seat.host.memory,
             sharers=self._seating.seats(seat.host) * self.workers_per_job,
         )
-        return f"{self._script}{json.dumps(dataclasses.asdict(invitation))}\n".encode()
+        return self._script + json.dumps(dataclasses.asdict(invitation)).encode() + b"\n"

@@ -16,7 +16,6 @@ from typing import Protocol
 from daskrig._backends.hosts.seating import Host, Seat, Seating
 from daskrig._backends.hosts.session import Session, append
 from daskrig._backends.jobs import JobStatus, Submission
-from daskrig._errors import StartupError
 from daskrig._events import (
     LIVE_JOB_STATES,
     Bus,
@@ -84,6 +83,7 @@ class HostProvider:
         carrier: Carrier,
         seating: Seating,
         given: Callable[[str, Seat], bytes],
+        give_up: Callable[[str, str], None],
         memory: int,
         workers_per_job: int,
         run_dir: Path,
@@ -91,6 +91,7 @@ class HostProvider:
     ) -> None:
         self.label = carrier.label
         self._carrier, self._seating, self._given = carrier, seating, given
+        self._give_up = give_up
         self._memory, self._workers_per_job = memory, workers_per_job
         self._folder, self._bus = run_dir / "jobs", bus
         self._lock = threading.Lock()
@@ -98,7 +99,6 @@ class HostProvider:
         self._visits: list[_Visit] = []
         self._accounts: dict[Host, str] = {}  # of each host's last failure
         self._named: set[Host] = set()
-        self._verdict = ""
         self._awaited = 0
         self._busy: set[str] = set()
         self._closed = False
@@ -106,11 +106,8 @@ class HostProvider:
 
     def submit(self, submission: Submission) -> dict[str, str]:
         with self._lock:
-            if verdict := self._verdict:
-                self._verdict = ""
-                self._jobs.clear()
+            if not self._jobs:
                 self._seating.try_again()
-                raise StartupError(verdict)
             extra = submission.memory > self._memory
             self._jobs |= {name: _Job(name, extra) for name in submission.jobs}
         self._advance()
@@ -181,14 +178,14 @@ class HostProvider:
             failed = [visit.seat.host for visit in list(self._visits) if self._review(visit, now)]
             waiting = [job for job in self._jobs.values() if not job.visit and not job.ended]
             ending = self._carrier.ending()
-            if not ending and not self._verdict:
+            if not ending:
                 failed += self._start(waiting, now)
             hopeless = not self._visits and (ending or self._seating.is_hopeless(now))
-            if hopeless and waiting and not self._verdict:
-                # Only `submit` can raise, and the supervisor calls it to replace a job.
-                self._verdict = ending or self._summary("No host can run workers.")
-                waiting[0].ended = JobStatus(waiting[0].name, "cancelled", "no host can run it")
-            news = [] if self._verdict else self._news(bool(failed))
+            # Until the supervisor has heard that a job ended, it thinks that the run can go on.
+            if hopeless and waiting and len(waiting) == len(self._jobs):
+                del self._jobs[waiting[0].name]
+                self._give_up(waiting[0].name, ending or self._summary("No host can run workers."))
+            news = [] if hopeless else self._news(bool(failed))
         for event in news:
             self._bus.emit(event)
 

@@ -1,14 +1,18 @@
 """What `bash -s` reads on a host. Only `prologue` is raw; all other text stays text."""
 
+import os
+
 from daskrig._backends.batch.script import expanding, prologue_lines, quote
 from daskrig._spec import Spec
 from daskrig._worker.keeper import ARRIVED
 
 SHELL = ("bash", "-s")  # means the same to every login shell
+# The script takes its input over, which crashes a bash that is reading its commands from there.
+_HANDOVER = """exec bash -c 'IFS= read -r -d "" daskrig_script && eval "$daskrig_script"'"""
 
 
-def render(spec: Spec, folder: str) -> str:
-    """Return one line. The next line of input is the launch settings, which bash never parses."""
+def render(spec: Spec, folder: str) -> bytes:
+    """One line of launch settings must follow. Bash passes it on, and never parses or shows it."""
     python = f"{'-- ' * spec.python[0].startswith('-')}{' '.join(map(quote, spec.python))}"
     lines = [
         "set +xv",
@@ -25,5 +29,4 @@ def render(spec: Spec, folder: str) -> str:
         *([f"export DASKRIG_JOB_SCRATCH={expanding(spec.scratch)}"] if spec.scratch else []),
         f"exec {python} -m daskrig._worker <&41 >&42 41<&- 42>&-",
     ]
-    text = "\n".join(lines)
-    return f"eval {quote(text)}; exit\n"
+    return os.fsencode("\n".join([_HANDOVER, *lines, "\0"]))

@@ -1,0 +1,1 @@
+"""`daskrig doctor`: start one real worker, and explain how far it got."""

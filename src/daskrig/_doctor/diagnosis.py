@@ -1,0 +1,186 @@
+"""Turn the evidence of a trial into checks. There is no I/O here."""
+
+import textwrap
+from collections.abc import Iterator, Mapping
+
+from daskrig._backends.versions import compare
+from daskrig._doctor.findings import Answer, Check, Evidence
+from daskrig._spec import Spec
+from daskrig._spec.spec import kind_of
+from daskrig._units import count_text, time_text
+from daskrig._worker.orders import UNREACHABLE
+
+PROBED = ("batch", "allocation", "ssh")
+_WITH_PROBE = (
+    *("accepted", "started", "prologue", "python", "versions"),
+    *("route", "folders", "setup", "work"),
+)
+_WITHOUT_PROBE = ("started", "versions", "setup", "work")
+_SAME_VERSIONS = "Set `python` to an interpreter with the driver's versions, or install them."
+
+
+def diagnose(spec: Spec, seen: Evidence, ours: Mapping[str, str], folder: str) -> list[Check]:
+    probed = kind_of(spec.backend) in PROBED
+    found = _with_probe(spec, seen, ours, folder) if probed else _without_probe(spec, seen, ours)
+    checks = {check.name: check for check in found}
+    return [checks.get(name, Check(name, "skipped")) for name in trial_checks(spec)]
+
+
+def trial_checks(spec: Spec) -> tuple[str, ...]:
+    return _WITH_PROBE if kind_of(spec.backend) in PROBED else _WITHOUT_PROBE
+
+
+def failure(name: str, message: str, fix: str = "") -> Check:
+    """Without `fix`, the message is one of daskrig's errors, which end with theirs."""
+    if not fix:
+        detail, _, fix = message.strip().rpartition("\n" if "\n" in message.strip() else ". ")
+        message, fix = (detail, fix.strip()) if detail else (fix, "")
+    fix = fix.replace(", then try `daskrig doctor`", "")
+    return Check(name, "failed", message, fix)
+
+
+def _with_probe(
+    spec: Spec, seen: Evidence, ours: Mapping[str, str], folder: str
+) -> Iterator[Check]:
+    batch = kind_of(spec.backend) == "batch"
+    if not (seen.id if batch else seen.started):
+        yield failure("accepted", seen.error.removeprefix("No host can run workers.\n  "))
+        return
+    what = {"ssh": "logged in", "allocation": "srun started a step"}
+    yield Check("accepted", "ok", what.get(spec.backend, f"job {seen.id}"))
+    if not seen.started:
+        yield from _not_started(spec, seen)
+        return
+    where = f"on {seen.answer['host']}" if seen.answer else ""
+    queued = batch and seen.queued_seconds >= 1
+    waited = f"after {time_text(seen.queued_seconds)} in the queue" if queued else ""
+    yield Check("started", "ok", " ".join(filter(None, [where, waited])))
+    if not seen.prologue_passed:
+        fix = "Correct `prologue`. If it is only slow, raise `start_timeout`."
+        yield failure("prologue", f"It did not finish.{_log(seen)}", fix)
+        return
+    yield Check("prologue", "ok", "" if spec.prologue else "none")
+    if not (answer := seen.answer):
+        fix = "Set `python` to an interpreter that the nodes can see, or load one in `prologue`."
+        yield failure("python", f"{' '.join(spec.python)} did not run.{_log(seen)}", fix)
+        return
+    about = f"{answer['python']} ({answer['versions']['Python']})"
+    if answer["missing"]:
+        fix = "Install daskrig there, or set `python` to the interpreter that has it."
+        yield failure("python", f"{about} has no {' or '.join(answer['missing'])}.", fix)
+    else:
+        yield Check("python", "ok", about)
+    early = [_versions(answer["versions"], answer["host"], ours), _route(spec, seen, answer)]
+    early.append(_folders(spec, answer, folder))
+    yield from early
+    if seen.connected or not (answer["missing"] or any(c.status == "failed" for c in early)):
+        yield from _setup_and_work(spec, seen)
+
+
+def _without_probe(spec: Spec, seen: Evidence, ours: Mapping[str, str]) -> Iterator[Check]:
+    if not (seen.ready or seen.in_setup):
+        yield failure("started", seen.error)
+        return
+    yield Check("started", "ok")
+    if seen.versions:
+        yield _versions(seen.versions, "the cluster", ours)
+    yield from _setup_and_work(spec, seen)
+
+
+def _not_started(spec: Spec, seen: Evidence) -> Iterator[Check]:
+    why = f" ({seen.reason})" if seen.reason else ""
+    if seen.state == "pending":
+        detail = f"It is still pending after {time_text(seen.queued_seconds)}{why}."
+        fix = "Ask for less, choose another `queue`, or raise `queue_timeout` to wait longer."
+        yield failure("started", detail, fix)
+    elif seen.state == "held" or " is held" in seen.error:
+        fix = "Correct what the reason names: see `directives`, `account` and `runs_dir`."
+        yield failure("started", f"It is held{why}.", fix)
+    elif seen.state in ("cancelled", "preempted", "node_failed"):
+        detail = f"It ended as {seen.state.replace('_', ' ')}{why}, before it ran."
+        yield failure("started", detail, "Try again, or ask the site why.")
+    else:
+        code = "" if seen.exit_code is None else f" with exit code {seen.exit_code}"
+        how = "ran" if seen.state == "running" else f"ended as {seen.state}{code}{why}"
+        yield Check("started", "warning", f"It {how}.{_log(seen)}")
+        detail = f"The job wrote nothing to {spec.runs_dir}: its node can't see it, or write there."
+        yield failure("folders", detail, "Set `runs_dir` to a folder on a shared file system.")
+
+
+def _versions(theirs: Mapping[str, str], host: str, ours: Mapping[str, str]) -> Check:
+    fatal, lesser = compare(theirs, host, ours)
+    if fatal:
+        return failure("versions", fatal.partition("\n")[0], _SAME_VERSIONS)
+    if lesser:
+        return Check("versions", "warning", lesser, f"If items fail to unpickle: {_SAME_VERSIONS}")
+    shown = (
+        f"{name} {theirs[name]}" for name in ("Python", "daskrig", "distributed") if name in theirs
+    )
+    return Check("versions", "ok", ", ".join(shown))
+
+
+def _route(spec: Spec, seen: Evidence, answer: Answer) -> Check:
+    def named(interface: str) -> str:
+        return f"{interface} ({seen.addresses[interface]})"
+
+    routes, host = answer["routes"], answer["host"]
+    if seen.connected or (routes.get(seen.interface) == "" and seen.exit_code != UNREACHABLE):
+        return Check("route", "ok", f"{host} reaches the driver through {named(seen.interface)}")
+    if seen.interface not in routes and seen.exit_code != UNREACHABLE:
+        if "can't reach the driver" not in seen.log:
+            return Check("route", "skipped")
+    failed = {seen.interface: "no answer"} | {name: why for name, why in routes.items() if why}
+    tried = "".join(f"\n  {named(name)}: {why}" for name, why in failed.items())
+    detail = f"{host} can't reach the driver through:{tried}"
+    if working := [name for name in routes if name not in failed]:
+        detail += f"\nIt can through {', '.join(map(named, working))}."
+        return failure("route", detail, f"Set `interface: {working[0]}`.")
+    firewall = "If a firewall leaves some ports open, set `ports` to them."
+    other = {
+        "ssh": "Otherwise run the script on one of the hosts.",
+        "allocation": "Otherwise run the script on one of the job's nodes, with `sbatch`.",
+        "slurm": "Otherwise run the script inside a job, with the `allocation` back end.",
+    }
+    inside = "Otherwise run the script inside a job (on Slurm, `allocation` does this)."
+    return failure("route", detail, f"{firewall} {other.get(spec.backend, inside)}")
+
+
+def _folders(spec: Spec, answer: Answer, folder: str) -> Check:
+    def state(problem: str) -> str:
+        return "can't see" if problem == "missing" else f"can't write ({problem}) to"
+
+    host, (scratch, problem) = answer["host"], answer["scratch"]
+    if problem:
+        fix = "Set `scratch` to a folder that the nodes can write to."
+        return failure("folders", f"{host} {state(problem)} {scratch}.", fix)
+    if answer["runs"] and kind_of(spec.backend) == "batch":
+        fix = "Set `runs_dir` to a folder on a shared file system."
+        return failure("folders", f"{host} {state(answer['runs'])} {spec.runs_dir}.", fix)
+    if answer["folder"]:
+        return Check(
+            "folders",
+            "warning",
+            f"{host} {state(answer['folder'])} the current folder, {folder}.",
+            "If items use its modules or files, work in a shared folder, or `Upload` them.",
+        )
+    shared = "the current folder" if answer["runs"] else "the run folder, the current folder"
+    return Check("folders", "ok", f"{shared} and {scratch} are writable")
+
+
+def _setup_and_work(spec: Spec, seen: Evidence) -> Iterator[Check]:
+    if seen.in_setup:
+        yield failure("setup", seen.error, "Correct that step, or take it out of `setup`.")
+    elif not seen.ready:
+        fix = "Correct what it names. If it is only slow, raise `start_timeout`."
+        yield failure("work", f"No worker became ready. {seen.error}{_log(seen)}", fix)
+    else:
+        yield Check("setup", "ok", count_text(len(spec.setup), "step") if spec.setup else "none")
+        if seen.worked:
+            yield Check("work", "ok", "a worker ran an item, and returned its result")
+        else:
+            fix = "The driver must reach the workers too: see `worker_interface` and `ports`."
+            yield failure("work", seen.error, fix)
+
+
+def _log(seen: Evidence) -> str:
+    return f" Its log ends:\n{textwrap.indent(seen.log, '  ')}" if seen.log else ""

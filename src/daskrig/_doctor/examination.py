@@ -1,0 +1,103 @@
+"""The checks in order: the settings, this machine, and then one trial for each kind of node."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+
+from daskrig._backends import allocation, ssh
+from daskrig._backends.batch.scheduler import Refused, Scheduler, Unconfirmed
+from daskrig._backends.batch.script import job_of, render, settings_of
+from daskrig._backends.jobs import TryLater
+from daskrig._doctor.diagnosis import PROBED, diagnose, failure, trial_checks
+from daskrig._doctor.findings import Check
+from daskrig._doctor.trial import listen_interface, run_trial
+from daskrig._errors import DaskrigError
+from daskrig._spec import Spec, notices
+from daskrig._spec.spec import kind_of
+from daskrig._worker import link, probe
+
+_SHORT = timedelta(minutes=15)
+
+
+def examine(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
+    """`say` is told what is being waited for."""
+    first = [_settings(spec), *([_commands(spec)] if kind_of(spec.backend) in PROBED else [])]
+    yield from first
+    if any(check.status == "failed" for check in first):
+        yield from (Check(name, "skipped") for name in trial_checks(spec))
+        return
+    small = _smallest(spec)
+    for host in dict.fromkeys(spec.hosts) if spec.backend == "ssh" else [""]:
+        seen = run_trial(Spec.load(small, hosts=[host]) if host else small, say)
+        for check in diagnose(spec, seen, link.versions(), os.getcwd()):
+            yield dataclasses.replace(check, host=host)
+
+
+def _settings(spec: Spec) -> Check:
+    try:
+        if spec.backend == "ssh":
+            ssh.require_hosts(spec)
+        if spec.backend == "allocation":
+            allocation.enclosing_job(os.environ)
+        if kind_of(spec.backend) in PROBED:
+            listen_interface(spec)
+    except DaskrigError as error:
+        return failure("settings", str(error))
+    if problem := probe.folder_state(str(spec.runs_dir), create=True):
+        fix = "Set `runs_dir` to a folder of yours."
+        return failure("settings", f"{spec.runs_dir} can't be written: {problem}.", fix)
+    if remarks := notices(spec):
+        return Check("settings", "warning", "\n".join(remarks))
+    return Check("settings", "ok", f"the back end is {spec.backend}")
+
+
+def _commands(spec: Spec) -> Check:
+    try:
+        if spec.backend == "ssh":
+            ssh.require_command()
+            return Check("commands", "ok", "ssh")
+        if spec.backend == "allocation":
+            allocation.require_commands()
+            return Check("commands", "ok", "srun, scontrol")
+        scheduler, job = Scheduler(settings_of(spec), Path.cwd()), job_of(spec, 1)
+        scheduler.require_commands(job)
+        scheduler.find(["daskrig-doctor"])
+    except DaskrigError as error:
+        return failure("commands", str(error))
+    except TryLater as error:
+        return failure("commands", str(error), "Try again later, or ask the site.")
+    return Check("commands", "ok", f"{scheduler.dialect.label} answers")
+
+
+def _smallest(spec: Spec) -> Spec:
+    """One job, which asks for less than the profile only where no mistake can hide in that."""
+    small = Spec.load(spec, progress=False, dashboard=False, idle_timeout=None, rate=None)
+    if spec.backend == "attach" or (spec.backend == "gateway" and (spec.name or spec.reuse)):
+        return small  # it is somebody's, and keeps its size
+    small = Spec.load(small, workers=1)
+    if kind_of(spec.backend) in PROBED and (interface := listen_interface(spec)):
+        small = Spec.load(small, interface=interface)
+    if spec.backend == "slurm" and _would_be_accepted(spec):
+        short = f"{min(spec.walltime, _SHORT).total_seconds():.0f}s"
+        small = Spec.load(small, workers_per_job=1, walltime=short)
+    return small
+
+
+def _would_be_accepted(spec: Spec) -> bool:
+    settings = dataclasses.replace(
+        settings_of(spec), submit_args=("--test-only", *spec.submit_args)
+    )
+    with tempfile.TemporaryDirectory() as name, suppress(Refused, TryLater, OSError):
+        folder, job = Path(name), job_of(spec, spec.memory or 0)
+        scheduler = Scheduler(settings, folder)
+        script = render(scheduler.dialect, job, spec, folder, folder)
+        (folder / job.script).write_bytes(os.fsencode(script))
+        try:
+            scheduler.submit(job, script)
+        except Unconfirmed as reply:  # a test has no id
+            return " to start at " in str(reply)
+    return False
