@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.outcome import Outcome
+from daskrig._dispatch.pace import MOST_ITEMS
 from daskrig._dispatch.pump import UNCONSUMED_BYTES, Pump
 from daskrig._dispatch.reading import Item, Portion, Reader, ReaderThread
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
@@ -68,9 +69,9 @@ class Call:
         self._total, self._ahead, self._as_worker = total, ahead, as_worker
         self._reader = (ReaderThread if may_block else Reader)(work, items)
         self._ready: deque[ItemError | Restored] = deque()
-        self._read = self._handed_on = 0
+        self._read = self._handed_on = self._restored_last = 0
         self._item_bytes = 1.0
-        self._exhausted = self._ended = self._told_unloadable = False
+        self._exhausted = self._ended = self._eager = self._told_unloadable = False
         self._input_error: BaseException | None = None
 
     def read_ahead(self) -> bool:
@@ -82,6 +83,7 @@ class Call:
             return False
         portion: Portion = self._reader.read(room)
         self._read += len(portion)
+        self._restored_last = len(portion.restored)
         self._exhausted, self._input_error = portion.last, portion.error
         if portion.indices:
             self._item_bytes = portion.size / len(portion.indices)
@@ -133,7 +135,8 @@ class Call:
 
     def collect(self, errors: Literal["raise", "return"]) -> list[Any]:
         """Return every result, in the order of the input."""
-        work = self.work
+        work, args = self.work, self.work.args
+        self._eager = work.in_memory
         found: list[Any] = []
         ending: Ending = "failed"
 
@@ -143,7 +146,7 @@ class Call:
                 if errors == "raise":
                     raise to_raise(value)
             found[index] = value
-            del work.args[index]
+            del args[index]
 
         try:
             while (got := self.receive()) is not None:
@@ -153,15 +156,13 @@ class Call:
                 elif isinstance(got, list):
                     for index, value in got:
                         place(index, value)
+                elif ATOMS.issuperset(map(type, got.values)):
+                    for index, value in zip(got.indices, got.values, strict=True):
+                        found[index] = value
+                        del args[index]
                 else:
-                    for position, (index, value) in enumerate(
-                        zip(got.indices, got.values, strict=True)
-                    ):
-                        if type(value) not in ATOMS:
-                            place(index, unpack(self._bus, got, position))
-                        else:
-                            found[index] = value
-                            del work.args[index]
+                    for position, index in enumerate(got.indices):
+                        place(index, unpack(self._bus, got, position))
             ending = "finished"
             return found
         except KeyboardInterrupt:
@@ -223,8 +224,10 @@ class Call:
     def _window(self) -> int:
         slots = self._pump.slots
         wanted = 3 * slots * self.work.batch_items
-        if self.work.options.checkpoint and self._total is not None:
-            wanted = max(wanted, 256)  # most may be in the checkpoint
+        if self._restored_last:  # and so will the next few be, most likely
+            wanted = max(wanted, 2 * self._restored_last)
+        if self._eager:  # have a full batch ready when the first times come in
+            wanted = max(wanted, MOST_ITEMS)
         if isinstance(self._reader, ReaderThread):  # the consumer may want only a few
             wanted = min(wanted, 3 * slots + 4 * self._handed_on)
         if self.work.options.affinity:

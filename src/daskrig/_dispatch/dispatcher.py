@@ -187,6 +187,7 @@ class Dispatcher:
         work = self.make_work(name, packer, frames, options, SimpleQueue())
         work.checkpoint, work.label, work.quiet = checkpoint, label, quiet
         work.halt = kind == "map" and options.errors == "raise"
+        work.in_memory = all(type(iterable) in (range, list, tuple) for iterable in iterables)
         may_block = kind == "stream" and total is None and not self.in_process
         call = Call(
             self.pump,

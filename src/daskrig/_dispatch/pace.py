@@ -35,10 +35,13 @@ class Pace:
         by_bytes = MOST_BYTES / max(self.argument_bytes, self.result_bytes, 1)
         return max(1, int(min(batch_seconds(slots) / self.seconds, by_bytes, MOST_ITEMS)))
 
-    def next_batch(self, slots: int, left: int) -> int:
-        """Batches shrink towards the end, so that the workers finish together."""
+    def next_batch(self, slots: int, left: int, idle: int = 1) -> int:
+        """Batches shrink towards the end, so that the workers finish together.
+
+        They stop shrinking where a round trip would outweigh them, unless a worker would idle.
+        """
         if self.seconds is None:
             return 1
         shortest = batch_seconds(slots) * _SHORTEST_BATCH_SECONDS / _BATCH_SECONDS
-        share = min(max(left / (2 * slots), shortest / self.seconds), -(-left // slots))
+        share = max(left / (2 * slots), min(shortest / self.seconds, -(-left // max(1, idle))))
         return max(1, min(self.full_batch(slots), int(share)))

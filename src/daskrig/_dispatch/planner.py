@@ -156,8 +156,9 @@ class Planner:
         """A second batch on a worker hides the round trip, but may wait behind a slow item."""
         if (call := next(iter(self._tally.waiting), None)) is None:
             return False
-        plenty = len(call.backlog) + call.unread > self.slots
-        return plenty and call.pace.seconds is not None and call.pace.longest < _PREFETCH_SECONDS
+        left, pace = len(call.backlog) + call.unread, call.pace
+        plenty = left > self.slots and left * (pace.seconds or 0) > batch_seconds(self.slots) / 4
+        return plenty and pace.longest < _PREFETCH_SECONDS
 
     def _fill(self, worker: WorkerState, now: float) -> bool:
         """Send a batch of the first call that can use this worker. Calls take turns."""
@@ -179,7 +180,8 @@ class Planner:
             if not has_time(worker, call.pace.longest * (2.4 if queued else 1.2), now):
                 too_late = True
                 continue
-            size = call.pace.next_batch(self.slots, len(call.backlog) + call.unread)
+            idle = self.slots if queued else len(self.crew.free) * ready.threads
+            size = call.pace.next_batch(self.slots, len(call.backlog) + call.unread, idle)
             indices = (
                 call.pieces.popleft() if call.pieces else call.backlog.take(ready.worker, size)
             )

@@ -6,15 +6,16 @@ import time
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any
 
 from daskrig._checkpoint import Keys
-from daskrig._dispatch.pace import MOST_BYTES
+from daskrig._dispatch.pace import MOST_BYTES, MOST_ITEMS
 from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
 from daskrig._worker.exceptions import Failure, summary
+from daskrig._worker.packing import ATOMS
 
 Item = tuple[int, tuple[Any, ...]]
 
@@ -63,8 +64,11 @@ class Reader:
         self._work, self._items = work, items
         self._keys = Keys(work.options.key) if work.checkpoint is not None else None
         self._checkpoint = work.checkpoint
+        self._only_atoms = work.in_memory and not (self._keys or work.options.affinity)
 
     def read(self, most: int) -> Portion:
+        if self._only_atoms and (portion := self._read_atoms(min(most, MOST_ITEMS))):
+            return portion
         work, portion = self._work, Portion()
         pack, affinity, clock = work.packer.arguments, work.options.affinity, time.monotonic
         stop_at = clock() + _READ_SECONDS
@@ -88,6 +92,16 @@ class Reader:
         except (Exception, SystemExit) as error:
             portion.last, portion.error = True, error
         return portion
+
+    def _read_atoms(self, most: int) -> Portion | None:
+        """Plain numbers, the commonest of very short items, need no work one by one."""
+        read = dict(islice(self._items, most))
+        if not read or not ATOMS.issuperset(map(type, chain.from_iterable(read.values()))):
+            self._only_atoms, self._items = False, chain(read.items(), self._items)
+            return None
+        self._work.args.update(read)
+        self._work.packed.update(read)
+        return Portion(list(read), size=16 * len(read), last=len(read) < most)
 
     def _restore(self, index: int, args: tuple[Any, ...], portion: Portion) -> bool:
         assert self._keys is not None and self._checkpoint is not None

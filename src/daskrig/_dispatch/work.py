@@ -29,11 +29,12 @@ class Work:
     inbox: SimpleQueue["Message"]
     halt: bool = False  # the first failure ends the call
     quiet: bool = False
+    in_memory: bool = False  # the input is, so reading it early has no effects
     label: Callable[[int], str] | None = None
     claim: Callable[["Work", list[int]], None] | None = None  # told of items as they are sent
     checkpoint: Checkpoint | None = None
     args: dict[int, tuple[Any, ...]] = field(default_factory=dict)
-    packed: dict[int, bytes] = field(default_factory=dict)
+    packed: dict[int, bytes | tuple[Any, ...]] = field(default_factory=dict)
     keys: dict[int, bytes] = field(default_factory=dict)
     closed: threading.Event = field(default_factory=threading.Event)
     # Written by the dispatcher.

@@ -47,7 +47,7 @@ class Batch:
     id: int
     function: Function
     definitions: dict[str, bytes]
-    items: list[bytes]
+    items: list[bytes | tuple[Any, ...]]  # pickles, or tuples of atoms
     budget: float  # seconds, after which the rest is handed back
     timeout: float  # per item; 0 for none
     halt: bool  # hand the rest back after a failure
@@ -280,7 +280,7 @@ def _run_items(
         slot[POSITION] = position
         stage = "argument"
         try:
-            args = loads(packed)
+            args = loads(packed) if type(packed) is bytes else packed
             stage = "call"
             value = fn(*args)
             stage = "result"
@@ -296,7 +296,7 @@ def _run_items(
             value = None
             if batch.halt:
                 stop_at = 0
-        args = None
+        args = ()
         now = clock()
         keep_seconds(now - started)
         keep_value(value)

@@ -21,7 +21,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
 
-ATOMS = frozenset({int, float, bool, type(None)})  # results that travel as they are
+ATOMS = frozenset({int, float, bool, type(None)})  # values that need no pickle of their own
 _BULK = 64 * 1024  # buffers from this size stay outside a function's pickle
 
 _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
@@ -80,7 +80,7 @@ def pack(value: Any, refer: Callable[[type], str | None] = _tokens.get) -> bytes
     """Pickle an argument tuple or a result."""
     try:
         data = pickle.dumps(value, 5)
-        if b"__main__" not in data:
+        if data.find(b"__main__") < 0:
             return data
     except Exception:
         pass
