@@ -13,17 +13,20 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from daskrig import _runs
 from daskrig._backends.choose import backend_class
+from daskrig._backends.standing import ADVICE
 from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._dispatch.roster import Roster
-from daskrig._errors import ConfigError, DaskrigError, TaskError
+from daskrig._errors import ConfigError, DaskrigError, SetupError, TaskError
 from daskrig._events import Bus, Notice, Waiting
 from daskrig._observe.observer import Observer
 from daskrig._spec import Spec, notices, parse_duration, parse_workers
+from daskrig._spec.values import parse_setup
 from daskrig._units import count_text
 
 if TYPE_CHECKING:
     from distributed import Client
 
+    from daskrig._backends.shipments import Shipment
     from daskrig._dispatch.call import Stream
 
 P = ParamSpec("P")
@@ -54,15 +57,17 @@ class Cluster:
         if sys.platform == "win32":
             raise DaskrigError("daskrig runs on Linux and macOS. On Windows, run it inside WSL.")
         self._spec = Spec.load(target, **settings)
-        self._bus, self._roster = Bus(), Roster()
+        self._bus, self._roster = Bus(), _Roster()
         self._bus.subscribe(self._roster.hear)
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._closers = ExitStack()
         self._closed = False
         try:
             self._start(target)
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, SetupError):  # there is no cluster to take the advice
+                error.args = (str(error).removesuffix(f"\n{ADVICE}"),)
             raise
 
     @property
@@ -118,7 +123,8 @@ class Cluster:
             fn: Any callable. Give it constant arguments through `functools.partial` or a closure:
                 whatever it carries is sent once per worker.
             *iterables: One for each argument of `fn`, all of one length.
-            **options: `retries`, `timeout`, `errors`, `checkpoint`, `key`, `if_changed`, `affinity`.
+            **options: `retries`, `timeout`, `errors`, `checkpoint`, `key`, `if_changed` and
+                `affinity`.
 
         Raises:
             TaskError: An item crashed, timed out, ran out of memory or can't be pickled. An
@@ -223,6 +229,28 @@ class Cluster:
             options=read_options("tiles", {**options, "errors": errors}),
         )
 
+    def setup(self, *steps: Any) -> None:
+        """Add setup steps, and wait until the workers that are there have run them.
+
+        ```python
+        cluster.setup(daskrig.Upload("analysis.py"), daskrig.Env(GDAL_CACHEMAX="512"))
+        ```
+
+        Workers that come later run them too, before their first task.
+
+        Raises:
+            SetupError: A step failed. No task runs until `setup` is called again, which drops
+                that step and those that followed it in its call.
+        """
+        self._dispatcher.check_open()
+        if len(steps) == 1 and isinstance(steps[0], list | tuple):
+            steps = tuple(steps[0])
+        steps = parse_setup(list(steps))
+        try:
+            self._setup.add(steps, self._ship(steps))
+        finally:
+            self._roster.setup_failure_was_reported()
+
     def scale(self, workers: int | str | tuple[int, int]) -> None:
         """Change the number of workers, or the range to adapt in. It does not wait for them."""
         self._dispatcher.check_open()
@@ -247,6 +275,7 @@ class Cluster:
         )
         low, high = self._workers if isinstance(self._workers, tuple) else (self._workers,) * 2
         if self._spec.backend == "debug":
+            self._roster.raise_unreported_failure()
             return
         if self._spec.backend == "attach":
             low, high = max(1, self._roster.wanted), sys.maxsize
@@ -255,8 +284,8 @@ class Cluster:
             raise ConfigError(f"`wait` takes a number of workers, not {workers!r}.")
         if workers > high and seconds is None:
             raise ConfigError(
-                f"`wait({workers})` would never end: the cluster has at most {count_text(high, 'worker')}. "
-                f"Call `scale({workers})` first."
+                f"`wait({workers})` would never end: the cluster has at most "
+                f"{count_text(high, 'worker')}. Call `scale({workers})` first."
             )
         self._wait(workers, seconds)
 
@@ -299,12 +328,21 @@ class Cluster:
         on_close(self._observer.close)
         for text in (*notices(spec), *problems):
             bus.emit(Notice(text))
-        self._workers = spec.workers
+        shipments = self._ship(spec.setup)  # first, so that a mistake costs no job
         self._backend = backend = backend_class(spec.backend)(spec, bus, self._run.path, target)
         on_close(backend.close)
         on_close(self._roster.close)
         backend.start()
         _exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
+        self._spec = spec = backend.spec
+        self._workers = spec.workers
+
+        from daskrig._backends.setup import Setup
+
+        self._setup = setup = Setup(backend)
+        on_close(setup.close)
+        self._roster.refusal = lambda: setup.refusal
+        setup.start(spec.setup, shipments)
 
         from daskrig._dispatch.dispatcher import Dispatcher
         from daskrig._dispatch.executor import Submissions
@@ -316,7 +354,7 @@ class Cluster:
             backend.client,
             backend.direct,
             backend.shared_folder,
-            backend.as_worker,
+            setup.as_worker,
         )
         self._submissions = Submissions(self._dispatcher)
         on_close(self._submissions.close)
@@ -325,6 +363,13 @@ class Cluster:
         self._roster.raise_unreported_failure()
         if backend.prompt and self._roster.wanted:
             self._wait(self._roster.wanted, None)
+
+    def _ship(self, steps: Sequence[Any]) -> list["Shipment"]:
+        if not steps:
+            return []
+        from daskrig._backends.shipments import ship
+
+        return [ship(step, in_process=self._spec.backend == "debug") for step in steps]
 
     def _wait(self, workers: int, seconds: float | None) -> None:
         self._roster.raise_unreported_failure()
@@ -335,11 +380,29 @@ class Cluster:
             self._bus.emit(Waiting(None))
 
 
+class _Roster(Roster):
+    """Every call asks it for failures first, and one of setup lasts until it is mended."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.refusal: Callable[[], str] = str
+
+    def raise_unreported_failure(self) -> None:
+        if refusal := self.refusal():
+            raise SetupError(refusal)
+        super().raise_unreported_failure()
+
+    def setup_failure_was_reported(self) -> None:
+        if self._failure and self._failure.error == "SetupError":
+            self.failure_was_reported()
+
+
 def _create_run(spec: Spec) -> tuple[_runs.Run, list[str]]:
     try:
         return _runs.create(spec.runs_dir), []
     except OSError as error:
         run = _runs.create(Path(tempfile.mkdtemp(prefix="daskrig-runs-")))
         return run, [
-            f"{spec.runs_dir} can't be written ({error.strerror}), so this run's folder is {run.path}. Set `runs_dir`."
+            f"{spec.runs_dir} can't be written ({error.strerror}), "
+            f"so this run's folder is {run.path}. Set `runs_dir`."
         ]

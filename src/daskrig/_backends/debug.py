@@ -1,4 +1,4 @@
-"""The `debug` back end: one Dask worker inside the driver, whose items run on the calling thread."""
+"""The `debug` back end: one Dask worker in the driver, whose items run on the calling thread."""
 
 import os
 import shutil
@@ -20,8 +20,8 @@ _NAME = "debug"
 
 
 class DebugBackend(Backend):
-    _hub: Hub | None = None
-    _worker: Worker | None = None
+    hub: Hub | None = None
+    worker: Worker | None = None
     _scratch = ""
 
     def start(self) -> None:
@@ -29,7 +29,7 @@ class DebugBackend(Backend):
             self.bus.emit(
                 Notice("`memory` is ignored under `debug`, where items run in the driver.")
             )
-        self._hub = hub = Hub(self.spec, self.bus, self.run_dir)
+        self.hub = hub = Hub(self.spec, self.bus, self.run_dir)
         hub.start("127.0.0.1")
         self.client, self.dashboard = hub.client, hub.dashboard
         self._scratch = tempfile.mkdtemp(prefix="daskrig-")
@@ -43,24 +43,24 @@ class DebugBackend(Backend):
         """There is always one worker."""
 
     def as_worker(self) -> AbstractContextManager[None]:
-        assert self._worker is not None
-        return _private_dask.acting_as(self._worker)
+        assert self.worker is not None
+        return _private_dask.acting_as(self.worker)
 
     def close(self) -> None:
-        if self._hub is None:
+        if self.hub is None:
             return
-        self._hub.close_client()
-        if self._worker is not None:
+        self.hub.close_client()
+        if self.worker is not None:
             with suppress(TimeoutError):
-                self._hub.thread.run(self._worker.close(executor_wait=False, timeout=1), 10)
-            _private_dask.forget_log_handler(self._worker)
+                self.hub.thread.run(self.worker.close(executor_wait=False, timeout=1), 10)
+            _private_dask.forget_log_handler(self.worker)
             self.bus.emit(WorkerEnded(_NAME, "retired", "the cluster closed", ()))
-        self._hub.close()
+        self.hub.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def _start_worker(self, hub: Hub) -> str:
         with dask.config.set(distributed=hub.config["distributed"]):
-            self._worker = _private_dask.QuietWorker(
+            self.worker = _private_dask.QuietWorker(
                 hub.scheduler.address,
                 name=_NAME,
                 nthreads=1,
@@ -71,6 +71,6 @@ class DebugBackend(Backend):
                 protocol=hub.scheduler.address.partition(":")[0],
                 host="127.0.0.1",
             )
-            await self._worker
+            await self.worker
         _private_dask.stop_watching_garbage_collection()
-        return self._worker.address
+        return self.worker.address

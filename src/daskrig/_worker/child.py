@@ -23,7 +23,8 @@ from distributed.utils import get_ip
 
 from daskrig import _private_dask
 from daskrig._errors import SetupError, StartupError
-from daskrig._worker import batch, processes
+from daskrig._worker import batch, node, processes
+from daskrig._worker.agent import Preparation
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.orders import Configure
 
@@ -96,6 +97,8 @@ async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
     if settings.ports:
         ports = list(range(settings.ports[0], settings.ports[1] + 1))
         random.shuffle(ports)  # so that a replacement seldom has a dead worker's address
+    node.parent = node.parent_for(os.path.dirname(seat.scratch))
+    preparation = Preparation()
     worker = _private_dask.QuietWorker(
         settings.scheduler,
         name=seat.name,
@@ -107,8 +110,14 @@ async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
         protocol=settings.scheduler.partition(":")[0],
         host=host,
         port=ports,
+        plugins=(preparation,),
     )
-    await worker
+    try:
+        await worker
+    except Exception:
+        if preparation.failure:  # Dask wraps it in an error of its own
+            raise SetupError(preparation.failure) from None
+        raise
     _private_dask.send_at_once(worker)
     return worker
 
@@ -139,8 +148,8 @@ async def _work(worker: Worker, marker: Marker, parent: Connection) -> None:
         task.cancel()
     with suppress(OSError):
         parent.send(("closing",))
-    for name in list(worker.plugins):
-        await worker.plugin_remove(name)
+    while worker.plugins and worker.status.name != "closed":  # else Dask has torn them down
+        await worker.plugin_remove(next(reversed(worker.plugins)))
 
 
 async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str]) -> None:

@@ -1,0 +1,63 @@
+"""What a driver and its workers tell each other about setup and output, through the desk."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+OWNER = "owner"  # in place of an id, for the driver that started the workers
+OPERATION = "daskrig-desk"  # the scheduler's handler
+NEWS = "daskrig-news"  # the workers' handler
+TAG = "daskrig"  # the annotation that says which attached script a task is from
+DESK_IS_OPEN = "daskrig-desk-is-open"  # a Dask event
+PIECE_BYTES = 16 * 2**20
+
+
+def name_in(worker: str) -> str:
+    """Dask's own workers keep their names when they restart, so guests add `#` and an id."""
+    return worker.rpartition("#")[0] or worker
+
+
+def terminal() -> object:
+    """Equal for two processes that print to the same place."""
+    with suppress(OSError):
+        return os.uname().nodename, [(s.st_dev, s.st_ino) for s in map(os.fstat, (1, 2))]
+    return os.getpid()
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One step. The desk keeps its pickled action under `key`."""
+
+    key: str
+    label: str
+    version: int = 0  # rises when a secret is renewed
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a driver wants of its workers. Each replaces the one before."""
+
+    run: str
+    home: tuple[str, int]  # the driver's host and process
+    terminal: object = None  # as `terminal()` in the driver
+    revision: int = 0
+    attempt: int = 0  # rises with each call of `Cluster.setup`
+    steps: tuple[Entry, ...] = ()
+    refusal: str = ""  # why no task may run
+    levels: dict[str, int] = field(default_factory=dict)  # of loggers; "" is the root
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A worker has passed the step that it last began, if any, and begins `step`."""
+
+    attempt: int
+    step: str | None  # None: it has passed them all
+
+
+@dataclass(frozen=True)
+class Failed:
+    attempt: int
+    step: str
+    message: str
+    stays: bool  # the worker lives on, and refuses tasks
