@@ -71,6 +71,7 @@ class Checkpoint:
                 flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
                 self._fd = manifest.open_private(self.folder / manifest.RESULTS, flags)
                 undo.callback(os.close, self._fd)
+                self._reader = records.Reader(self._fd)
                 self._resume(copies, dict(identity), if_changed)
                 self._syncer.start()
                 self._undo = undo.pop_all()
@@ -96,7 +97,7 @@ class Checkpoint:
                 return None
             for start, end in self._index.places(key):
                 try:
-                    payload = records.read(self._fd, start, end, key)
+                    payload = self._reader.payload(start, end, key)
                 except OSError as error:
                     raise self._failure("read", error) from error
                 if payload is not None:
@@ -207,7 +208,7 @@ class Checkpoint:
                 damage.append(span)
             elif span.key != _REPORTED:
                 yield span
-            elif payload := records.read(self._fd, span.start, span.end, _REPORTED):
+            elif payload := records.Reader(self._fd).payload(span.start, span.end, _REPORTED):
                 known = set(_SPAN.iter_unpack(payload))
                 damage[:] = [place for place in damage if place[:2] not in known]
 

@@ -18,6 +18,7 @@ KEY_SIZE = 16
 _HEAD = struct.Struct(f"<{MARKER_SIZE}sI{KEY_SIZE}sQ")  # marker, checksum, key, payload size
 _CHECKED_FROM = MARKER_SIZE + 4
 _CHUNK = 1 << 20
+_AHEAD = 1 << 13
 
 
 class Span(NamedTuple):
@@ -81,18 +82,37 @@ def is_torn(file: BinaryIO, marker: bytes, tail: Span) -> bool:
     return not any(first) and not any(any(c) for c in iter(lambda: file.read(_CHUNK), b""))
 
 
-def read(fd: int, start: int, end: int, key: bytes) -> bytes | None:
-    """The payload of the record here, if it is sound and has this key."""
-    data = os.pread(fd, end - start, start)
-    while len(data) < end - start:  # One read gives at most 2 GiB.
-        more = os.pread(fd, end - start - len(data), start + len(data))
-        if not more:
+class Reader:
+    """Reads a little ahead, since items tend to be wanted in the order they were written."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._start = 0
+        self._block = b""
+
+    def payload(self, start: int, end: int, key: bytes) -> bytes | None:
+        """The payload of the record here, if it is sound and has this key."""
+        if end - start > _AHEAD:
+            data = self._read(start, end - start)
+        else:
+            if start < self._start or end > self._start + len(self._block):
+                self._start, self._block = start, os.pread(self._fd, _AHEAD, start)
+            data = self._block[start - self._start : end - self._start]
+        if len(data) < end - start:
             return None
-        data += more
-    _, checksum, found, _ = _HEAD.unpack_from(data)
-    if found != key or zlib.crc32(memoryview(data)[_CHECKED_FROM:]) != checksum:
-        return None
-    return data[_HEAD.size :]
+        _, checksum, found, _ = _HEAD.unpack_from(data)
+        payload = data[_HEAD.size :]
+        actual = zlib.crc32(payload, zlib.crc32(data[_CHECKED_FROM : _HEAD.size]))
+        return payload if found == key and actual == checksum else None
+
+    def _read(self, start: int, size: int) -> bytes:
+        data = b""
+        # One read gives at most 2 GiB.
+        while len(data) < size and (
+            more := os.pread(self._fd, size - len(data), start + len(data))
+        ):
+            data += more
+        return data
 
 
 def append(fd: int, marker: bytes, keys: Sequence[bytes], payloads: Sequence[bytes]) -> None:
