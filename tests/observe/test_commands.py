@@ -92,7 +92,9 @@ def test_users_text_cannot_steer_the_terminal(tmp_path):
         assert {c for c in text if unicodedata.category(c).startswith("C")} == {"\n"}
 
 
-@pytest.mark.parametrize("text", ["=1+1", "+cmd|' /C calc'!A0", "-2", "@SUM(A1)", "\t=1", " \n=1"])
+@pytest.mark.parametrize(
+    "text", ["=1+1", "+cmd|' /C calc'!A0", "-2", "@SUM(A1)", "\t=1", ' \n=",=1']
+)
 def test_a_spreadsheet_finds_no_formula_in_the_csv(tmp_path, text):
     command("report", bad_night(tmp_path, text).end().path, "-o", tmp_path / "items.CSV")
     with open(tmp_path / "items.CSV", newline="") as file:
@@ -109,9 +111,18 @@ def test_json_has_every_item_and_failure_with_its_text_unchanged(tmp_path):
         *("exception", "crash", "memory")
     ]
     assert rows[1] == {
-        "call": 1, "function": HOSTILE, "index": 1, "item": "", "outcome": "finished",
-        "worker": "2", "start": START + 61, "end": START + 82, "seconds": 21, "attempt": 1,
-        "kind": "", "message": "",
+        "call": 1,
+        "function": HOSTILE,
+        "index": 1,
+        "item": "",
+        "outcome": "finished",
+        "worker": "2",
+        "start": START + 61,
+        "end": START + 82,
+        "seconds": 21,
+        "attempt": 1,
+        "kind": "",
+        "message": "",
     }
 
 

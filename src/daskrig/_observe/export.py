@@ -1,21 +1,28 @@
 """A run's items as CSV or JSON: a row for each finished item and each failed attempt."""
 
-import csv
 import json
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from daskrig._observe.history import History
 from daskrig._observe.wording import plain
 
-COLUMNS = (
-    *("call", "function", "index", "item", "outcome"),
-    *("worker", "start", "end", "seconds", "attempt", "kind", "message"),
-)
+# For a million rows, filling one template is much quicker than `csv` or `json`.
+_COLUMNS = {
+    "call": "%d",
+    "function": "%s",
+    "index": "%d",
+    "item": "%s",
+    "outcome": "%s",
+    "worker": "%s",
+    "start": "%.6f",
+    "end": "%.6f",
+    "seconds": "%.7g",
+    "attempt": "%d",
+    "kind": "%s",
+    "message": "%s",
+}
 _CHUNK = 50_000
-
-Row = tuple[int, str, int, str, str, str, float, float, float, int, str, str]
 
 
 def left_out(history: History) -> int:
@@ -23,55 +30,44 @@ def left_out(history: History) -> int:
     return sum(max(call.done - len(call.items), 0) for call in history.calls.values())
 
 
-def _as_text(text: str) -> str:
-    """Keep a spreadsheet from reading a formula, and a terminal from obeying."""
+def _cell(text: str) -> str:
+    """Quote for CSV. Keep a spreadsheet from reading a formula, and a terminal from obeying."""
     text = plain(text)
-    return (
-        f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] == "\t" else text
-    )
+    if text.startswith("\t") or text.lstrip().startswith(("=", "+", "-", "@")):
+        text = f"'{text}"
+    return '"' + text.replace('"', '""') + '"' if text else ""
 
 
-def _rows(history: History, for_sheets: bool) -> Iterator[Row]:
-    text = _as_text if for_sheets else str
-    workers, began = [text(name) for name in history.workers], history.run["started"]
-    functions = {number: text(call.name) for number, call in history.calls.items()}
+def _rows(history: History, template: str, quote: Callable[[str], str]) -> Iterator[str]:
+    workers, began = [quote(name) for name in history.workers], history.run["started"]
+    functions = {number: quote(call.name) for number, call in history.calls.items()}
+    finished, none = quote("finished"), quote("")
     for number, call in history.calls.items():
-        names = {index: text(name) for index, name in call.names.items()}
+        function, names = functions[number], {at: quote(name) for at, name in call.names.items()}
         items = call.items[call.items["index"].argsort(kind="stable")]
-        items["start"] = (items["start"] + began).round(6)
-        items["seconds"] = items["seconds"].round(7)
+        items["start"] += began
         for at in range(0, len(items), _CHUNK):
-            chunk = items[at : at + _CHUNK]
-            ends = (chunk["start"] + chunk["seconds"]).round(6).tolist()
-            for (index, worker, start, seconds, tries), end in zip(
-                chunk.tolist(), ends, strict=True
-            ):
-                what = (number, functions[number], index, names.get(index, ""), "finished")
-                yield (*what, workers[worker], start, end, seconds, tries, "", "")
+            for index, worker, start, seconds, tries in items[at : at + _CHUNK].tolist():
+                what = (number, function, index, names.get(index, none), finished, workers[worker])
+                yield template % (*what, start, start + seconds, seconds, tries, none, none)
     for failure in history.failures:
-        outcome = "failed" if failure.final else "retried"
-        what = (
-            failure.call,
-            functions[failure.call],
-            failure.position,
-            text(failure.item),
-            outcome,
+        end = began + failure.end
+        yield template % (
+            *(failure.call, functions[failure.call], failure.position, quote(failure.item)),
+            *(quote("failed" if failure.final else "retried"), quote(failure.worker)),
+            *(end - failure.seconds, end, failure.seconds, failure.attempt),
+            *(quote(failure.kind), quote(failure.message)),
         )
-        end = round(began + failure.end, 6)
-        when = (round(end - failure.seconds, 6), end, failure.seconds, failure.attempt)
-        yield (*what, text(failure.worker), *when, text(failure.kind), text(failure.message))
 
 
 def write_csv(history: History, file: TextIO) -> None:
-    writer = csv.writer(file)
-    writer.writerow(COLUMNS)
-    writer.writerows(_rows(history, for_sheets=True))
+    file.write(",".join(_COLUMNS) + "\r\n")
+    file.writelines(_rows(history, ",".join(_COLUMNS.values()) + "\r\n", _cell))
 
 
 def write_json(history: History, file: TextIO) -> None:
-    rows, separator = _rows(history, for_sheets=False), ""
-    file.write("[")
-    while chunk := [dict(zip(COLUMNS, row, strict=True)) for row in islice(rows, _CHUNK)]:
-        file.write(separator + json.dumps(chunk)[1:-1])
-        separator = ",\n"
-    file.write("]\n")
+    fields = ",".join(f'"{name}":{form}' for name, form in _COLUMNS.items())
+    rows = _rows(history, f",\n{{{fields}}}", json.dumps)
+    file.write("[" + next(rows, "").removeprefix(","))
+    file.writelines(rows)
+    file.write("\n]\n")
