@@ -162,7 +162,7 @@ def test_it_says_what_it_waits_for_and_ctrl_c_leaves_no_job():
 @slurm
 def test_an_allocation_is_checked_from_inside_and_refused_from_outside():
     assert_only(doctor(backend="allocation"), "settings", "SLURM_JOB_ID", "`salloc`")
-    checks = doctor(["salloc", "-Q", "-n2", "--time=5", "--chdir=/"], backend="allocation")
+    checks = doctor(["salloc", "-Q", "-n2", "--time=5"], backend="allocation")
     assert checks["work"]["status"] == "ok"
 
 

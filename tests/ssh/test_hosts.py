@@ -139,7 +139,8 @@ def test_each_host_gets_a_worker_and_needs_no_shared_disk(lab, drive):
 def test_workers_on_one_host_share_out_its_gpus_and_memory(lab, drive):
     driver = drive("""
         def look(dask_worker):
-            return where(), os.environ["CUDA_VISIBLE_DEVICES"], dask_worker.memory_manager.memory_limit
+            limit = dask_worker.memory_manager.memory_limit
+            return where(), os.environ["CUDA_VISIBLE_DEVICES"], limit
 
         devices = "export CUDA_VISIBLE_DEVICES=4,5,6,7"
         with daskrig.Cluster("ssh", hosts="a,b", workers=4, gpus=2, prologue=devices) as cluster:
@@ -192,7 +193,8 @@ def test_hosts_that_cannot_join_are_named_and_the_rest_carry_on(lab, drive):
             say(*sorted(cluster.client.run(where).values()))
     """)
     assert driver.hear() == ["host-a"]
-    assert "of 4 workers can start" in (message := driver.hear()[0])
+    [message] = driver.hear()
+    assert "of 4 workers can start" in message
     assert "stranger can't be reached:\n    Host key verification failed." in message
     assert driver.hear() == ["host-a"]
     until(lambda: "ghost can't be reached" in driver.errors + message)
@@ -286,12 +288,17 @@ def test_killing_the_driver_leaves_nothing_even_during_a_prologue(lab, drive):
     until(lambda: not any(is_running(child.pid) for child in children))
 
 
-def test_a_killed_launcher_is_cleaned_up_after_and_replaced(lab, drive):
+def test_a_killed_launcher_is_cleaned_up_after_and_larger_workers_find_room(lab, drive):
     driver = drive("""
-        with daskrig.Cluster("ssh", hosts=["a"], workers="0-2", memory="300MiB", max_memory="1GiB") as cluster:
+        def greedy():
+            block = b"x" * 350 * 2**20
+            time.sleep(1)
+            return len(block)
+
+        with daskrig.Cluster("ssh", hosts=["a"], memory="300MiB", max_memory="1GiB") as cluster:
             say(cluster.submit(os.getppid).result())
             input()
-            say(cluster.submit(lambda: len(bytearray(b"x") * 350 * 2**20) + (time.sleep(1) or 0)).result())
+            say(cluster.submit(greedy).result())
     """)
     driver.hear()
     host = lab.hosts["a"]

@@ -155,7 +155,7 @@ class Srun:
             return ""
         return (
             f"Slurm job {self._job} has reached its time limit, so no more workers can start.\n"
-            "  Ask for more with `--time`. With `checkpoint=`, the next job resumes this one's work."
+            "  Ask for more with `--time`. With `checkpoint=`, the next job resumes the work."
         )
 
     def _ask(self) -> Grant:

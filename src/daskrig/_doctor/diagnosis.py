@@ -126,9 +126,9 @@ def _route(spec: Spec, seen: Evidence, answer: Answer) -> Check:
     routes, host = answer["routes"], answer["host"]
     if seen.connected or (routes.get(seen.interface) == "" and seen.exit_code != UNREACHABLE):
         return Check("route", "ok", f"{host} reaches the driver through {named(seen.interface)}")
-    if seen.interface not in routes and seen.exit_code != UNREACHABLE:
-        if "can't reach the driver" not in seen.log:
-            return Check("route", "skipped")
+    gave_up = seen.exit_code == UNREACHABLE or "can't reach the driver" in seen.log
+    if seen.interface not in routes and not gave_up:
+        return Check("route", "skipped")
     failed = {seen.interface: "no answer"} | {name: why for name, why in routes.items() if why}
     tried = "".join(f"\n  {named(name)}: {why}" for name, why in failed.items())
     detail = f"{host} can't reach the driver through:{tried}"

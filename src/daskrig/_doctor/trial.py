@@ -43,17 +43,21 @@ _QUEUE_SECONDS = 300.0  # unless `queue_timeout` is set
 _STUCK_SECONDS = 5.0
 _STUCK = re.compile(r"Partition(Down|Inactive|\w+Limit)|PerJob|disabled|no machine has")
 _ITEM_SECONDS = 30.0
+_LOG_SECONDS = 3.0  # for a shared file system to show the log of a job that has ended
 _LOG_BYTES = 2**22
 
 
 class _Watched(Cluster):
-    def __init__(self, spec: Spec, listener: Callable[[Event], None]) -> None:
-        self._listener = listener
+    def __init__(self, spec: Spec, seen: Evidence, listener: Callable[[Event], None]) -> None:
+        self._seen, self._listener = seen, listener
         super().__init__(spec)
 
     def _start(self, target: Any) -> None:
         self._bus.subscribe(self._listener)
-        super()._start(target)
+        try:
+            super()._start(target)
+        finally:  # a job may fail before the constructor returns
+            self._seen.run_dir = str(self.run_dir)
 
 
 def listen_interface(spec: Spec) -> str:
@@ -71,23 +75,24 @@ def run_trial(spec: Spec, say: Callable[[str], None]) -> Evidence:
         if probed:
             spec = _with_probe(spec, seen, stack)
         try:
-            cluster = stack.enter_context(_Watched(spec, events.put))
-            seen.run_dir = str(cluster.run_dir)
+            cluster = stack.enter_context(_Watched(spec, seen, events.put))
             if probed:
                 _watch(spec, seen, events, say)
+                # The reason for a job's end follows it in the same turn of Dask's event loop.
+                cluster.client.nthreads()
+                _note_all(seen, events)
             else:
                 cluster.wait(1, spec.start_timeout)
                 seen.ready, seen.versions = True, _versions(cluster)
             if seen.ready:
                 seen.worked = cluster.submit(abs, -1).result(_ITEM_SECONDS) == 1
         except DaskrigError as error:
-            while not events.empty():
-                _note(seen, events.get())
+            _note_all(seen, events)
             seen.error, seen.in_setup = str(error), isinstance(error, SetupError)
         except TimeoutError:
             seen.error = f"A worker is ready, but gave no result in {time_text(_ITEM_SECONDS)}."
-    if probed and seen.run_dir:
-        _read_log(seen)
+    if probed:
+        _read_last_words(seen)
     return seen
 
 
@@ -134,8 +139,7 @@ def _watch(
     while not (seen.ready or seen.error) and seen.state in ("", *LIVE_JOB_STATES):
         with suppress(Empty):
             _note(seen, events.get(timeout=0.2))
-            while True:
-                _note(seen, events.get_nowait())
+        _note_all(seen, events)
         _read_log(seen)
         waited = time.monotonic() - began
         if not seen.started and seen.state in ("", "pending"):
@@ -154,6 +158,11 @@ def _watch(
             say(said := news)
 
 
+def _note_all(seen: Evidence, events: SimpleQueue[Event]) -> None:
+    while not events.empty():
+        _note(seen, events.get())
+
+
 def _note(seen: Evidence, event: Event) -> None:
     match event:
         case JobChanged() if event.job == (seen.job or event.job):
@@ -166,6 +175,18 @@ def _note(seen: Evidence, event: Event) -> None:
             seen.ready = True
         case ClusterFailed() if not seen.error:
             seen.error, seen.in_setup = event.message, event.error == "SetupError"
+
+
+def _read_last_words(seen: Evidence) -> None:
+    deadline = time.monotonic() + _LOG_SECONDS
+    _read_log(seen)
+    while seen.state in ("failed", "gone") and not (seen.started or seen.error):
+        if time.monotonic() > deadline:
+            return
+        time.sleep(0.5)
+        with suppress(OSError):
+            os.listdir(Path(seen.run_dir, "jobs"))  # NFS remembers that a file was missing
+        _read_log(seen)
 
 
 def _read_log(seen: Evidence) -> None:

@@ -32,7 +32,8 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
             print("daskrig: this job's run has ended, so it has nothing to do.")
             sys.exit(0)
         sys.exit(
-            f"daskrig: {os.uname().nodename} can't read the run folder: {error}. Set `runs_dir` to a shared folder."
+            f"daskrig: {os.uname().nodename} can't read the run folder: {error}. "
+            "Set `runs_dir` to a shared folder."
         )
     os.environ.update(launch["environment"])  # before NumPy loads
     if "PYTHONHASHSEED" not in os.environ:
