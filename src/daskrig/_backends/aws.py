@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from daskrig._errors import ConfigError
 from daskrig._steps import Aws
 
-_MOST_SECONDS = 60.0  # between two looks at temporary credentials
+_MOST_SECONDS = 5.0  # between two looks at temporary credentials
 
 
 class AwsVariables:

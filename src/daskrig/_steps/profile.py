@@ -29,7 +29,8 @@ def from_data(entry: object) -> Step:
 
 
 def _env(value: Any) -> Env:
-    names, values = [], {}
+    names: list[str] = []
+    values: dict[str, Any] = {}
     for part in _listed(value):
         if isinstance(part, Mapping):
             values |= {str(name): text for name, text in part.items()}

@@ -88,7 +88,7 @@ class Agent:
         self.failure = ""
         self.stays = True
         self._worker, self._driver, self._run = worker, driver, run or self._run_in_pool
-        self.name = str(worker.name)
+        self.name = str(worker.name).rpartition("://")[2]
         self._id = self.name if driver == OWNER else f"{self.name}#{worker.id}"
         self._loop = asyncio.get_running_loop()
         self._plan: Plan | None = None

@@ -66,8 +66,13 @@ class PipInstall:
         for name in () if has_pip else ("setuptools", "pkg_resources", "_distutils_hack"):
             shutil.rmtree(packages / name, ignore_errors=True)  # ensurepip's, before Python 3.12
             (packages / "distutils-precedence.pth").unlink(missing_ok=True)
-        # It stays, because the packages' commands need it too.
-        visible = [os.path.abspath(entry) for entry in sys.path if os.path.isdir(entry)]
+        # pip hides whatever this file names from a build, so it must not name Python's library.
+        library = os.path.dirname(os.__file__)
+        visible = [
+            os.path.abspath(entry)
+            for entry in sys.path
+            if os.path.isdir(entry) and entry != library and not entry.endswith("lib-dynload")
+        ]
         (packages / "worker.pth").write_text("".join(f"{entry}\n" for entry in visible))
         work.mkdir()
         lines = [_downloaded(line, work / str(n)) for n, line in enumerate(self.requirements)]

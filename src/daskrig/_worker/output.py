@@ -174,7 +174,11 @@ def _hook() -> None:
     def replace(owner: Any, name: str, ours: Any) -> None:
         theirs = getattr(owner, name)
         setattr(owner, name, ours)
-        _hooks.callback(lambda: getattr(owner, name) is ours and setattr(owner, name, theirs))
+
+        @_hooks.callback
+        def restore() -> None:
+            if getattr(owner, name) is ours:
+                setattr(owner, name, theirs)
 
     call_handlers, show_warning, log = logging.Logger.callHandlers, warnings.showwarning, sys.stderr
 

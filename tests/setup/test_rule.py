@@ -1,0 +1,327 @@
+"""No task runs before setup has finished, and none after it has failed."""
+
+import contextlib
+import os
+import signal
+import sqlite3
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import distributed
+import pytest
+import scripts
+from distributed.diagnostics.plugin import Environ, UploadDirectory
+from waiting import until
+
+import daskrig
+from daskrig import ConfigError, Env, Preload, SetupError
+
+
+def through_client(cluster, fn, *args):
+    return cluster.client.submit(fn, *args, pure=False).result(timeout=120)
+
+
+def held_step(folder):
+    """Sets DONE, once the file `go` exists."""
+
+    def step():
+        import time
+
+        (folder / f"began-{os.getpid()}").touch()
+        deadline = time.monotonic() + 120
+        while not (folder / "go").exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        os.environ["DONE"] = "yes"
+
+    return [Env(DONE="no"), step]
+
+
+def test_steps_run_in_order_before_any_kind_of_task(start, tmp_path):
+    class Plugin(distributed.WorkerPlugin):
+        def setup(self, worker):
+            os.environ["TRAIL"] += " plugin"
+            self.seen = 0
+
+        def transition(self, *args, **kwargs):
+            self.seen += 1
+
+        def teardown(self, worker):
+            (tmp_path / "torn-down").write_text(str(self.seen))
+
+    class ForNanny(distributed.NannyPlugin):
+        async def setup(self, nanny):
+            nanny.env["TRAIL"] = os.environ["TRAIL"] + " nanny"
+
+    async def later(dask_worker):
+        os.environ["TRAIL"] += f" {dask_worker.state.nthreads}"
+
+    def look(_):
+        return os.environ["TRAIL"], daskrig.preloaded("second"), os.environ["OTHER"]
+
+    steps = [
+        Env(TRAIL="env"),
+        Plugin(),
+        ForNanny(),
+        Environ({"OTHER": 1}),
+        Preload("first", lambda: os.environ["TRAIL"]),
+        Preload("second", lambda: daskrig.preloaded("first").upper()),
+    ]
+    with start(setup=steps) as cluster:
+        assert cluster.map(look, [0]) == [("env plugin nanny", "ENV PLUGIN NANNY", "1")]
+        cluster.setup(later)
+        expected = ("env plugin nanny 1", "ENV PLUGIN NANNY", "1")
+        assert through_client(cluster, look, 0) == cluster.submit(look, 0).result() == expected
+    assert int((tmp_path / "torn-down").read_text()) > 0
+    assert "TRAIL" not in os.environ
+
+
+def test_a_scheduler_plugin_is_registered_and_may_bring_plugins_for_workers(start, tmp_path):
+    class Noting(distributed.SchedulerPlugin):
+        name = "noting"
+
+    (tmp_path / "carried").mkdir()
+    (tmp_path / "carried" / "value.txt").write_text("7")
+
+    def read(_):
+        with open(f"{distributed.get_worker().local_directory}/carried/value.txt") as file:
+            return file.read()
+
+    with start(setup=[Noting(), UploadDirectory(str(tmp_path / "carried"))]) as cluster:
+        assert cluster.client.run_on_scheduler(
+            lambda dask_scheduler: "noting" in dask_scheduler.plugins
+        )
+        assert cluster.map(read, [0]) == ["7"]
+
+
+def test_tasks_sent_during_a_slow_step_wait_for_it(start, tmp_path):
+    with start() as cluster, ThreadPoolExecutor(1) as pool:
+        adding = pool.submit(cluster.setup, *held_step(tmp_path))
+        until(lambda: list(tmp_path.glob("began-*")))
+        # A coroutine needs no thread, so only the rule holds it back.
+
+        async def look():
+            return os.environ["DONE"]
+
+        future = cluster.client.submit(look, pure=False)
+        until(
+            lambda: any(
+                cluster.client.run(lambda dask_worker: len(dask_worker.state.executing)).values()
+            )
+        )
+        assert not adding.done()
+        (tmp_path / "go").touch()
+        assert future.result(timeout=60) == "yes"
+        adding.result(60)
+
+
+def test_after_a_failed_step_no_task_runs_until_setup_is_mended(start, tmp_path):
+    def broken():
+        raise ValueError(f"bad token {os.environ['TOKEN']}")
+
+    def touch(name):
+        (tmp_path / name).touch()
+
+    with pytest.raises(SetupError, match=r"(?s)step <lambda> failed on worker.*SystemExit: 3$"):
+        start(setup=[lambda: sys.exit(3)])
+    with start() as cluster:
+        with pytest.raises(SetupError, match=r"(?s)step broken.*test_rule.py.*bad token \*\*\*"):
+            cluster.setup(Env(TOKEN="hunter2"), broken, lambda: touch("following"))
+        for call in (
+            lambda: cluster.map(touch, ["map"]),
+            lambda: cluster.submit(touch, "submit").result(),
+            lambda: through_client(cluster, touch, "client"),
+            cluster.wait,
+        ):
+            with pytest.raises(SetupError, match="step broken"):
+                call()
+        cluster.setup(lambda: touch("mended"))
+        assert cluster.map(os.getenv, ["TOKEN"]) == ["hunter2"]
+    assert os.listdir(tmp_path) == ["mended"]
+
+
+def test_a_preload_is_built_once_on_the_tasks_thread_and_closed_at_the_end(start, tmp_path):
+    @contextlib.contextmanager
+    def database(log):
+        with open(log, "a", buffering=1) as file, contextlib.closing(sqlite3.connect("")) as db:
+            file.write("opened ")
+            yield db
+            file.write("closed")
+
+    def ask(x):
+        with daskrig.preloaded("lock"):
+            return daskrig.preloaded("db").execute("select ?", [x]).fetchone()[0]
+
+    steps = [
+        Preload("db", database, log=tmp_path / "log"),
+        Preload("lock", lambda: threading.Lock()),
+    ]
+    with start(setup=steps) as cluster:
+        assert cluster.map(ask, range(5)) == [0, 1, 2, 3, 4]
+        with pytest.raises(ConfigError, match="'dbb', only 'db', 'lock'"):
+            cluster.map(daskrig.preloaded, ["dbb"])
+    assert (tmp_path / "log").read_text() == "opened closed"
+
+
+def test_late_and_restarted_workers_run_every_step(tmp_path):
+    def look(_):
+        return os.getpid(), os.environ["EARLY"], daskrig.preloaded("pid")
+
+    with daskrig.Cluster(workers=1, setup=[Env(EARLY="1")], progress=False) as cluster:
+        cluster.setup(Preload("pid", os.getpid))
+        ((first, *_),) = cluster.map(look, [0])
+        os.kill(first, signal.SIGKILL)
+        cluster.scale(2)
+        until(lambda: first not in {w.pid for w in cluster._roster.ready()})
+        cluster.wait(2)
+        seen = cluster.client.run(look, 0).values()
+        assert [(early, pid) for _, early, pid in seen] == [("1", pid) for pid, *_ in seen]
+        assert len(seen) == 2
+        assert daskrig.preloaded("pid") == os.getpid()
+    with pytest.raises(ConfigError, match="open cluster"):
+        daskrig.preloaded("pid")
+
+
+def test_a_step_added_while_a_worker_is_starting_is_not_missed(tmp_path):
+    (tmp_path / "go").touch()
+    with daskrig.Cluster(workers=1, setup=held_step(tmp_path), progress=False) as cluster:
+        (tmp_path / "go").unlink()
+        cluster.scale(2)
+        until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
+        with ThreadPoolExecutor(1) as pool:
+            adding = pool.submit(cluster.setup, Env(LATER="1"))
+            until(lambda: cluster.map(os.getenv, ["LATER"]) == ["1"])
+            assert len(cluster.client.nthreads()) == 1
+            (tmp_path / "go").touch()
+            adding.result(60)
+        assert list(cluster.client.run(os.getenv, "LATER").values()) == ["1", "1"]
+
+
+def test_a_late_worker_whose_step_fails_takes_no_task_and_the_next_call_raises(tmp_path):
+    steps = [lambda: open(tmp_path / "only-once", "x").close()]
+    with daskrig.Cluster(workers=1, setup=steps, progress=False) as cluster:
+        cluster.scale(2)
+        with pytest.raises(SetupError, match="FileExistsError"):
+            cluster.wait(2)
+        assert len(cluster.client.nthreads()) == 1
+
+
+def test_a_step_that_kills_its_worker_is_a_setup_error():
+    def dying():
+        os._exit(7)
+
+    with pytest.raises(SetupError, match=r"crashed \(exit code 7\) during the setup step dying"):
+        daskrig.Cluster(workers=1, setup=[dying], progress=False)
+    with daskrig.Cluster(workers=1, progress=False) as cluster:
+        with pytest.raises(SetupError, match="during the setup step dying"):
+            cluster.setup(dying)
+        cluster.setup()
+        assert cluster.map(abs, [-1]) == [1]
+
+
+@pytest.mark.slow
+def test_slow_setup_is_not_taken_for_death():
+    def slow():
+        import ctypes
+
+        ctypes.PyDLL(None).sleep(3)  # holds the GIL
+
+    with daskrig.Cluster(workers=1, setup=[slow], progress=False, start_timeout="1s") as cluster:
+        (outcome,) = cluster.stream(abs, [-1], timeout=60)
+        assert (outcome.value, outcome.attempts, outcome.worker[-2:]) == (1, 1, ".1")
+
+
+@pytest.mark.parametrize(
+    ("step", "error", "message"),
+    [
+        (Env("NOT_SET_ANYWHERE"), ConfigError, "can't copy NOT_SET_ANYWHERE"),
+        (daskrig.Upload("missing.py"), ConfigError, "can't read .*missing.py"),
+        (daskrig.Secret("missing"), ConfigError, "finds no file"),
+        (distributed.WorkerPlugin, ConfigError, r"Write WorkerPlugin\(...\)"),
+        (object(), ConfigError, "is no setup step"),
+        (Preload("x", print, (n for n in "")), SetupError, "can't be pickled"),
+    ],
+)
+def test_a_step_that_cant_be_sent_leaves_the_cluster_working(cluster, step, error, message):
+    with pytest.raises(error, match=message):
+        cluster.setup(step)
+    assert cluster.map(abs, [-1]) == [1]
+
+
+@pytest.mark.slow
+def test_a_late_attached_worker_takes_no_task_before_setup_nor_after_a_failure(foreign, tmp_path):
+    async def look():
+        return os.environ["DONE"]
+
+    def picky():
+        assert distributed.get_worker().name != "bad", "not here"
+
+    def executing(dask_worker):
+        return len(dask_worker.state.executing)
+
+    (tmp_path / "go").touch()
+    with foreign.attach(setup=[*held_step(tmp_path), picky]) as cluster:
+        (tmp_path / "go").unlink()
+        client, late = cluster.client, [foreign.add_worker("late"), foreign.add_worker("bad")]
+        try:
+            until(lambda: len(list(tmp_path.glob("began-*"))) == 3, 120)
+            assert cluster.map(lambda _: os.environ["DONE"], range(20)) == ["yes"] * 20
+            good, bad = (client.submit(look, workers=[n], pure=False) for n in ("late", "bad"))
+            until(lambda: sum(client.run(executing).values()) == 2, 120)
+            (tmp_path / "go").touch()
+            with pytest.raises(SetupError, match="not here"):
+                bad.result(timeout=60)
+            with contextlib.suppress(SetupError):  # if it heard of the other's failure in time
+                assert good.result(timeout=60) == "yes"
+            with pytest.raises(SetupError, match="not here"):
+                cluster.map(abs, [1])
+            with distributed.Client(scheduler_file=foreign.file, set_as_default=False) as other:
+                assert other.submit(abs, -2, workers=["bad"]).result(timeout=60) == 2
+        finally:
+            for worker in late:
+                worker.kill()
+            until(lambda: len(client.nthreads()) == 1)
+
+
+@pytest.mark.slow
+def test_attached_scripts_see_only_their_own_preloads_and_output(foreign, capsys):
+    def look(_):
+        print("seen", daskrig.preloaded("who"))
+        return daskrig.preloaded("who")
+
+    with (
+        foreign.attach(setup=[Preload("who", str, "a")]) as a,
+        foreign.attach(setup=[Preload("who", str, "b")]) as b,
+        foreign.attach() as c,
+    ):
+        assert [*a.map(look, [0]), *b.map(look, [0]), through_client(a, look, 0)] == list("aba")
+        with pytest.raises(ConfigError, match="Nothing is preloaded"):
+            c.map(look, [0])
+    assert sorted(capsys.readouterr().out.splitlines()) == [f"[first] seen {x}" for x in "aab"]
+
+
+@pytest.mark.slow
+def test_a_killed_script_leaves_nothing_on_a_shared_cluster(foreign, tmp_path):
+    (tmp_path / "token").write_text("hunter2")
+    (tmp_path / "shipped.py").write_text("")
+    source = """
+        import os, sys, daskrig as d
+        steps = [d.Env(MINE="1"), d.Secret("token", env="TOKEN"), d.Upload("shipped.py")]
+        cluster = d.Cluster("attach", scheduler_file=sys.argv[1], setup=steps)
+        paths = cluster.map(lambda _: __import__("shipped") and os.environ["TOKEN"], [0])
+        print(*paths, flush=True)
+        input()
+    """
+
+    def traces(dask_worker):
+        names = [*os.environ, *sys.modules, *dask_worker.plugins, type(sys.stdout).__name__]
+        return [n for n in names if n in ("MINE", "TOKEN", "shipped", "_Tee") or "desk-" in n]
+
+    with distributed.Client(scheduler_file=foreign.file, set_as_default=False) as other:
+        with scripts.started(tmp_path, source, foreign.file) as script:
+            secret = script.stdout.readline().strip()
+            assert os.path.exists(secret), script.communicate()
+            assert [len(found) for found in other.run(traces).values()] == [5]
+        until(lambda: not any(other.run(traces).values()))
+        until(lambda: not os.path.exists(secret) and not list(foreign.folder.rglob("shipped.py")))
+        assert other.submit(abs, -3).result(timeout=60) == 3

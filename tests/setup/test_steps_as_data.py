@@ -1,0 +1,106 @@
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import daskrig
+from daskrig import Aws, ConfigError, Env, Install, Preload, Secret, Upload
+from daskrig._backends.standing import Standing
+from daskrig._steps import from_data
+from daskrig._worker import output
+from daskrig._worker.plan import Entry, Failed, Progress
+
+
+def test_a_profile_can_hold_every_step_that_is_plain_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLACE", "/data")
+    (tmp_path / "daskrig.yaml").write_text(
+        """
+        profiles:
+          mine:
+            setup:
+              - env: [AWS_*, {ID: 0123, FLAG: yes}]
+              - upload: $PLACE/analysis.py
+              - secret: {path: token, env: TOKEN_FILE}
+              - aws
+              - aws: survey
+              - install: [a==1, b]
+        """
+    )
+    steps = daskrig.Spec.load("mine").setup
+    assert steps == (
+        Env("AWS_*", ID="0123", FLAG="yes"),
+        Upload("/data/analysis.py"),
+        Secret(tmp_path / "token", env="TOKEN_FILE"),
+        Aws(),
+        Aws("survey"),
+        Install("a==1", "b"),
+    )
+    assert pickle.loads(pickle.dumps(steps)) == steps
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Env("TOKEN=hunter2"), 'Env\\(NAME="value"\\)'),
+        (lambda: Env({"TOKEN": "hunter2"}), "as keywords"),
+        (lambda: Env(TOKEN=["hunter2"]), "TOKEN must be text"),
+        (lambda: Env(TOKEN="hunter2\0"), "NUL"),
+        (lambda: Install("a\nhunter2"), "argument of its own"),
+        (lambda: Install(["hunter2"]), "one by one"),
+        (lambda: Aws(endpoint="hunter2"), "must be a URL"),
+        (lambda: Preload("model", "hunter2"), "takes a function"),
+        (lambda: from_data({"uplaod": "hunter2"}), "Did you mean `upload`"),
+        (lambda: from_data({"aws": {"key": "hunter2"}}), "no such field"),
+        (lambda: from_data("hunter2"), "a step is"),
+    ],
+)
+def test_a_mistaken_step_is_explained_without_its_value(make, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        make()
+    assert "hunter2" not in str(caught.value)
+
+
+scalars = st.sampled_from(["env", "upload", "secret", "aws", "install", "path", ""]) | st.text(
+    "a=~$ \0\n", max_size=3
+)
+
+
+@given(
+    st.recursive(
+        scalars | st.none(), lambda x: st.lists(x) | st.dictionaries(scalars, x), max_leaves=5
+    )
+)
+def test_any_entry_gives_a_step_or_a_message(entry):
+    try:
+        assert repr(from_data(entry)).startswith(("Env(", "Upload(", "Secret(", "Aws(", "Install("))
+    except ConfigError as error:
+        assert str(error)
+
+
+@pytest.mark.parametrize(
+    ("passed_elsewhere", "call_raised", "kept"),
+    [(False, False, "an"), (True, True, "an"), (True, False, "abcn")],
+)
+def test_a_failed_step_is_dropped_unless_workers_depend_on_it(passed_elsewhere, call_raised, kept):
+    standing = Standing()
+    standing.begin([Entry(key, key) for key in "abc"])
+    for step in "abc" if passed_elsewhere else "":
+        standing.progressed("good", Progress(1, step))
+    assert standing.failed("bad", Failed(1, "b", "no", stays=True))
+    if call_raised:
+        standing.reject()
+    standing.begin([Entry("n", "n")])
+    assert ("".join(step.key for step in standing.steps), standing.refusal) == (kept, "")
+
+
+@given(st.lists(st.tuples(st.integers(0, 10**4), st.floats(0, 1)), max_size=20))
+def test_output_never_passes_its_burst_and_rate(bursts):
+    allowance, now, passed = output.Allowance(0.0), 0.0, 0
+    for lines, pause in bursts:
+        now += pause
+        while lines and allowance.spend(10, now):
+            passed, lines = passed + 1, lines - 1
+    assert passed >= min(output.BURST_LINES, sum(lines for lines, _ in bursts))
+    assert passed <= output.BURST_LINES + now * output.LINES_PER_SECOND
