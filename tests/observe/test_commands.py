@@ -29,6 +29,22 @@ def test_the_report_of_a_run_that_never_started_leads_with_the_error(tmp_path):
     assert "Bad account." in text
 
 
+def test_futures_left_over_at_the_end_are_not_called_finished(tmp_path):
+    story = Story(tmp_path)
+    story.at(0, ev.CallStarted(1, "submit", "f", None))
+    story.items("1", range(3), 0, 1)
+    story.at(9, ev.CallEnded(1, "failed"))
+    assert story.report().verdict.headline == "Stopped early: 3 items finished"
+
+
+@pytest.mark.service("gateway")
+def test_status_lists_a_gateways_clusters_also_through_a_profile(tmp_path, monkeypatch):
+    (tmp_path / "daskrig.yaml").write_text("profiles:\n  cloud: {backend: gateway}")
+    monkeypatch.chdir(tmp_path)
+    for target in ("gateway", "cloud"):
+        assert isinstance(json.loads(command("status", target, "--json").stdout), list)
+
+
 def test_cost_is_the_rate_times_the_core_hours_booked(tmp_path):
     run = steady(tmp_path, cores=3, rate=0.9, queued=5000).end()
     usage = json.loads(command("report", run.path, "--json").stdout)["usage"]
@@ -145,6 +161,16 @@ def test_a_log_is_found_by_worker_job_name_or_the_schedulers_id(tmp_path):
     assert command("logs", "882", "--set", f"runs_dir={tmp_path}").stdout.count("jobs/j-2") == 30
     result = command("logs", run.path, "--job", "7")
     assert (result.exit_code, "There are j-2 (882)" in result.stderr) == (2, True)
+
+
+def test_an_attached_run_shows_the_logs_of_the_run_that_owns_its_workers(tmp_path):
+    for address, log in (("tls://a:1", "ours\n"), ("tls://a:2", "not ours\n"), ("tls://a:1", "")):
+        story = Story(tmp_path)
+        story.recorder.write("dask", 0, {"address": address})
+        if log:
+            (story.run.path / "workers" / "1.log").write_text(log)
+        story.end()
+    assert command("logs", story.run.path, "-w", "1").stdout == "ours\n"
 
 
 @settings(max_examples=50)

@@ -7,7 +7,7 @@ import click
 from daskrig._cli.target import set_option
 from daskrig._cli.which_run import find_run, run_argument
 from daskrig._errors import ConfigError
-from daskrig._observe.logs import Log, all_logs, matching, read_logs
+from daskrig._observe.logs import Log, all_logs, matching, owner_of_workers, read_logs
 from daskrig._observe.wording import one_line, plain
 from daskrig._runs import Run
 from daskrig._units import size_text
@@ -42,9 +42,9 @@ def command(
     """
     asked = [(kind, name) for kind, name in (("worker", worker), ("job", job)) if name]
     try:
-        run = find_run(wanted, assignments)
+        run = owner_of_workers(find_run(wanted, assignments))
     except ConfigError:
-        run = find_run(None, assignments)
+        run = owner_of_workers(find_run(None, assignments))
         named = [log for log in all_logs(run, with_ids=True) if wanted in (log.name, log.id)]
         if not named:
             raise

@@ -6,9 +6,10 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
-from daskrig._runs import RECORD, Run
+from daskrig._runs import RECORD, Run, all_runs
 
 _CHUNK = 2**16
 
@@ -44,6 +45,22 @@ def _job_ids(run: Run) -> dict[str, str]:
                     job = json.loads(line)
                     ids[str(job["job"])] = str(job["id"])
     return ids
+
+
+def owner_of_workers(run: Run) -> Run:
+    """Under `daskrig run` or `up`, the logs are in the earlier run that started the scheduler."""
+    if all_logs(run) or not (address := _address(run)):
+        return run
+    earlier = (other for other in all_runs(run.path.parent) if other.name < run.name)
+    return next((o for o in earlier if _address(o) == address and all_logs(o)), run)
+
+
+def _address(run: Run) -> object:
+    with suppress(OSError, ValueError, RecursionError), open(run.path / RECORD, "rb") as file:
+        for line in islice(file, 10_000):
+            if line.startswith(b'{"type":"dask"'):
+                return json.loads(line).get("address")
+    return None
 
 
 def matching(logs: list[Log], kind: str, wanted: str) -> list[Log]:

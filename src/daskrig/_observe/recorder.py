@@ -56,6 +56,8 @@ class Recorder:
                 ended = schema.CallEndLine(call=call, outcome=event.outcome)
                 if not shared:
                     self.write("call_end", now, ended)
+                elif event.outcome == "failed":
+                    self._detail("call_end", now, ended)
             case events.JobChanged():
                 self._job(event, now)
             case events.WorkerStarted() | events.WorkerReady() | events.WorkerEnded():

@@ -79,13 +79,13 @@ def verdict(history: History) -> Verdict:
         tone, headline = "bad", f"Killed after {took}: {outcome}"
     elif history.errors and (not done or done < total):
         tone, headline = "bad", f"Stopped by a {one_line(history.errors[-1]['error'])}: {outcome}"
+    elif not total:
+        tone, headline = "warning", f"Nothing ran in {took}"
     elif not is_complete(history) and not failed:
         tone, headline = "warning", f"Stopped early: {outcome}"
     elif failed:
         left = total - done - failed
         tone, headline = "bad", outcome + (f", {left:,} not run" if left else "")
-    elif not total:
-        tone, headline = "warning", f"No work was sent in {took}"
     else:
         tone = "warning" if findings else "good"
         headline = f"{'All ' if done > 1 else ''}{count} finished in {took}"
