@@ -11,12 +11,12 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import dask.config
-from distributed import Security
+from distributed import LocalCluster, Security
 from distributed.versions import VersionMismatchWarning, get_versions
 
 from daskrig._backends import names, reaching
 from daskrig._backends.backend import Backend
-from daskrig._backends.clients import LoopThread, close_client, open_client
+from daskrig._backends.clients import LoopThread, borrow_client, close_client, open_client
 from daskrig._backends.hub import flatten
 from daskrig._backends.line import Line
 from daskrig._backends.outlook import Outlook, differences
@@ -41,6 +41,10 @@ class AttachBackend(Backend):
     _line: Line | None = None
 
     @cached_property
+    def _undo(self) -> ExitStack:
+        return ExitStack()
+
+    @cached_property
     def thread(self) -> LoopThread:
         return LoopThread(self.run_dir / "workers" / "scheduler.log")
 
@@ -48,6 +52,12 @@ class AttachBackend(Backend):
         spec = self.spec
         if spec.address or spec.scheduler_file:
             self.live = _cluster_of(self.target)
+            if isinstance(self.live, LocalCluster):
+                # Dask closes a nanny for good if, 15 s after its worker left, it is restarting
+                # another. Timeouts and crashes make that likely.
+                self._undo.enter_context(
+                    dask.config.set({"distributed.deploy.lost-worker-timeout": "1d"})
+                )
             security = _security_of(self.target) or self._configured_security()
             address = spec.address
             if address is None:
@@ -79,7 +89,8 @@ class AttachBackend(Backend):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", VersionMismatchWarning)  # said below, in one line
-                self.client = client = open_client(address, thread, security=security)
+                client = borrow_client(self.target)
+                self.client = client = client or open_client(address, thread, security=security)
             expect = Shipped(own_code(), "daskrig._backends.foreign:expect")
             client.run_on_scheduler(expect, client.id, own_code())
             thread.run(line.open(client, address))
@@ -140,7 +151,7 @@ class AttachBackend(Backend):
 
     def close(self) -> None:
         self.bus.unsubscribe(self._hear_driver)
-        with ExitStack() as stack:
+        with self._undo as stack:
             if "thread" in vars(self):
                 stack.callback(self.thread.close)
             stack.callback(self.release)

@@ -16,7 +16,7 @@ _LOOPBACK = ("127.", "localhost:", "[::1]")
 
 
 class Backend(ABC):
-    """It emits `Scaled` and the events of workers and jobs, and obeys `Demand` and `RecycleWanted`."""
+    """It emits `Scaled` and the events of workers and jobs, and obeys the requests."""
 
     client: "Client"
     dashboard: str | None = None

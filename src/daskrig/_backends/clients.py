@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _lock = threading.Lock()
 _open_clients = 0
+_in_use: set[str] = set()  # the ids of clients that a `Cluster` has
+_borrowed: set[str] = set()
 _scheduler_setting: list[Any] = []  # Dask's `scheduler`, if it was set before our first client
 
 
@@ -101,11 +103,29 @@ def open_client(address: str, loop: LoopThread, **options: Any) -> Client:
         with suppress(AttributeError):  # it failed before there was anything to close
             close_client(client)
         raise
+    _in_use.add(client.id)
     _private_dask.send_at_once(client)
     return client
 
 
+def borrow_client(target: object) -> Client | None:
+    """The user's own client, if it is Dask's default and no other `Cluster` has it."""
+    if not isinstance(target, Client) or target.asynchronous or target.status != "running":
+        return None
+    with _lock, suppress(ValueError):
+        if default_client() is target and target.id not in _in_use:
+            _borrowed.add(target.id)
+            _in_use.add(target.id)
+            return target
+    return None
+
+
 def close_client(client: Client) -> None:
+    """Close a client, unless it was borrowed."""
+    _in_use.discard(getattr(client, "id", ""))
+    if getattr(client, "id", "") in _borrowed:
+        _borrowed.remove(client.id)
+        return
     try:
         with suppress(TimeoutError, OSError):
             client.close(timeout=5)
@@ -124,4 +144,5 @@ def _restore_default() -> None:
             if default_client().status == "running" and not _scheduler_setting:
                 return  # the user has opened one meanwhile
         dask.config.config.pop("scheduler", None)
-        dask.config.config.update({"scheduler": value for value in _scheduler_setting})
+        if _scheduler_setting:
+            dask.config.config["scheduler"] = _scheduler_setting[0]

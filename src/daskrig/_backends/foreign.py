@@ -10,7 +10,7 @@ from typing import Any
 from distributed import Scheduler
 
 from daskrig import _private_dask_attach
-from daskrig._backends.relay import OPERATION, Driver, Relay, Settled
+from daskrig._backends.relay import Driver, Relay, Settled
 from daskrig._backends.shipping import Code, ShippedPlugin
 from daskrig._backends.stint import Stint
 from daskrig._events import (
@@ -87,9 +87,9 @@ class ForeignRelay(Relay):
         self.publish(Scaled(len(scheduler.workers)))
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if isinstance(msg, dict) and msg.get("action") == "remove-worker":
-            if stint := self.by_address.get(topic):
-                stint.on_purpose = bool(msg.get("expected"))
+        stint = self.by_address.get(topic)
+        if stint and isinstance(msg, dict) and msg.get("action") == "remove-worker":
+            stint.on_purpose = bool(msg.get("expected"))
 
     def worker_name(self, address: str, dask_name: str) -> str:
         return self.by_address[address].name if address in self.by_address else dask_name
@@ -122,7 +122,7 @@ class ForeignRelay(Relay):
 
     async def left(self, driver: Driver) -> None:
         self._orphaned |= driver.owner
-        if driver.demand and driver.demand.slots:
+        if driver.demand:
             await asyncio.gather(*(stint.outlast_abandoned_items() for stint in list(self.stints)))
         await self._leave_if_alone()
 
@@ -146,7 +146,8 @@ class ForeignRelay(Relay):
         scheduler.worker_plugins.pop(enlisting.CODE_PLUGIN, None)
         self._cancel_tasks()
         await self.finish([stint.withdraw() for stint in self.stints])
-        del scheduler.handlers[OPERATION]
+        for operation in [name for name in scheduler.handlers if name.startswith("daskrig-")]:
+            del scheduler.handlers[operation]
         scheduler.remove_plugin(self.name)
         hosted.discard(self)
         if self._orphaned:

@@ -106,7 +106,8 @@ class GatewayBackend(AttachBackend):
             name = gateway_options.pick(spec.name, list(unlike))
             if clashes := [option for option in unlike[name] if option in spec.options]:
                 raise ConfigError(
-                    f"Cluster {name} was started with another {' and '.join(clashes)} than `options` "
+                    f"Cluster {name} was started with another {' and '.join(clashes)} than "
+                    "`options` "
                     "gives. Leave out `options` to use it, or `name` to start a new one."
                 )
             return name
@@ -129,7 +130,8 @@ class GatewayBackend(AttachBackend):
             if waited > limit:
                 raise StartupError(
                     f"The gateway has not started the scheduler of cluster {self.name} after "
-                    f"{time_text(waited)}. It may be out of machines. To wait longer, raise `start_timeout`."
+                    f"{time_text(waited)}. It may be out of machines. To wait longer, raise "
+                    "`start_timeout`."
                 )
             if waited > remind_at:
                 remind_at += 60
@@ -139,7 +141,8 @@ class GatewayBackend(AttachBackend):
             time.sleep(min(2.0, 0.1 + waited / 20))
         if cluster.status.name != "RUNNING":
             raise StartupError(
-                f"Gateway cluster {self.name} ended before it could be used ({cluster.status.name.lower()}). "
+                f"Gateway cluster {self.name} ended before it could be used "
+                f"({cluster.status.name.lower()}). "
                 "Check `options`, such as an image's name. The reason is in the gateway's own log."
             )
         return cluster

@@ -54,7 +54,8 @@ def pick(wanted: str, names: Sequence[str]) -> str:
             f"Several of your clusters start with {quoted(wanted)}: {', '.join(matches)}."
         )
     raise StartupError(
-        f"You have no running cluster {quoted(wanted)} on the gateway: it has stopped, or the name is wrong. "
+        f"You have no running cluster {quoted(wanted)} on the gateway: it has stopped, or the "
+        "name is wrong. "
         f"Running now: {', '.join(names) or 'none'}. Leave `name` out to start a new one."
     )
 

@@ -46,7 +46,8 @@ class Server:
         self.address = _without_login(self._gateway.address)
         if not re.match("https?://.", self.address):
             raise ConfigError(
-                f"The gateway's address must start with https:// or http://, unlike {self.address!r}."
+                "The gateway's address must start with https:// or http://, unlike "
+                f"{self.address!r}."
             )
 
     async def options(self) -> dict[str, Any]:
@@ -85,7 +86,8 @@ class Server:
                     f"allows a cluster at most {found[1]} workers" if found else f"says: {warning}"
                 )
                 raise ConfigError(
-                    f"The gateway at {self.address} {limit}. Lower `workers`, or choose smaller ones in `options`."
+                    f"The gateway at {self.address} {limit}. Lower `workers`, or choose smaller "
+                    "ones in `options`."
                 ) from None
 
     async def stop(self, name: str) -> None:
@@ -104,7 +106,10 @@ class Server:
         except Warning:
             raise
         except TimeoutError:
-            problem = f"{where} did not answer within {_ANSWER_SECONDS} s. Check the address, and any VPN or proxy."
+            problem = (
+                f"{where} did not answer within {_ANSWER_SECONDS} s. Check the address, and any "
+                "VPN or proxy."
+            )
         except aiohttp.ClientConnectionError as error:
             problem = (
                 f"{where} can't be reached ({error}). Check the address, and any VPN or proxy."
@@ -114,7 +119,8 @@ class Server:
         except aiohttp.ClientResponseError as error:
             if error.status == 401 or (error.status == 403 and "cluster" not in error.message):
                 problem = (
-                    f"{where} refused your login ({error.status} {error.message}). Check `gateway.auth` "
+                    f"{where} refused your login ({error.status} {error.message}). Check "
+                    "`gateway.auth` "
                     "in Dask's configuration; a JupyterHub token may have expired."
                 )
             else:

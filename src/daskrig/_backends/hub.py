@@ -77,7 +77,8 @@ class Hub:
     def start(self, host: str, ports: tuple[int, int] | None = None) -> None:
         if self._spec.dashboard and not find_spec("bokeh"):
             raise ConfigError(
-                "`dashboard` needs Bokeh. Install daskrig's `dashboard` extra, or run `pip install bokeh`."
+                "`dashboard` needs Bokeh. Install daskrig's `dashboard` extra, or run `pip "
+                "install bokeh`."
             )
         try:
             self.private.mkdir(mode=0o700, exist_ok=True)

@@ -76,7 +76,7 @@ class Line:
                 await comm.write({"data": pickle.dumps(await self._outgoing.get())})
 
     async def _count(self) -> None:
-        # Ticks are counted, so that time for which this process was suspended is not held against it.
+        # Counting ticks leaves out any time for which this process itself was suspended.
         while True:
             await asyncio.sleep(PULSE_SECONDS / 2)
             self._silence += PULSE_SECONDS / 2

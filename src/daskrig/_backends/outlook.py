@@ -105,7 +105,8 @@ class Outlook:
         if self._present:
             return [
                 Notice(
-                    f"The workers of the {self.label} don't answer: they are busy, or the scheduler can't connect to them. Still waiting."
+                    f"The workers of the {self.label} don't answer: they are busy, or the "
+                    "scheduler can't connect to them. Still waiting."
                 )
             ]
         return [Notice(f"The {self.label} has no workers. The work begins when one joins.")]
@@ -149,7 +150,10 @@ class Outlook:
         if not (different := differences(versions, self._versions)):
             return []
         verb = "have" if who == "Workers" else "has"
-        text = f"{who} of the {self.label} {verb} {different}. If work fails or stalls, install the same versions here."
+        text = (
+            f"{who} of the {self.label} {verb} {different}. If work fails or stalls, install the "
+            "same versions here."
+        )
         return self._once(different, text)
 
     def _admit_weakness(self) -> list[Event]:
@@ -157,7 +161,8 @@ class Outlook:
         if not bare:
             return []
         text = (
-            f"The {self.label} has {count_text(bare, 'worker')} with no nanny. There, daskrig can't "
+            f"The {self.label} has {count_text(bare, 'worker')} with no nanny. There, daskrig "
+            "can't "
             "stop an item, enforce a memory limit, explain a crash or replace a worker."
         )
         return self._once("no nanny", text)

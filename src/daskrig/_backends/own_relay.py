@@ -1,4 +1,4 @@
-"""The relay of a cluster that daskrig started, which stands between attached drivers and its bus."""
+"""The relay of a cluster that daskrig started: between its bus and attached drivers."""
 
 import asyncio
 from collections.abc import Callable

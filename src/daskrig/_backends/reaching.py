@@ -77,7 +77,8 @@ def connection_arguments(address: str, security: Security) -> dict[str, Any]:
         named = [str(file) for file in files if file and "\n" not in str(file)]
         culprits = [file for file in named if not os.access(file, os.R_OK)] or named
         raise ConfigError(
-            f"The TLS certificates can't be loaded from {', '.join(culprits)}: {error}.\n  {_CERTIFICATES}"
+            f"The TLS certificates can't be loaded from {', '.join(culprits)}: {error}.\n  "
+            f"{_CERTIFICATES}"
         ) from None
     if address.startswith(("tls://", "wss://")) and arguments["ssl_context"] is None:
         raise ConfigError(f"{address} needs TLS certificates, and none are set.\n  {_CERTIFICATES}")
@@ -120,11 +121,26 @@ def _why_not(address: str, error: BaseException) -> str:
         any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes)
         or "CERTIFICATE_VERIFY" in said
     ):
-        return f"The certificate of {address} is not signed by the authority that is set here.\n  {_CERTIFICATES}"
+        return (
+            f"The certificate of {address} is not signed by the authority that is set here.\n  "
+            f"{_CERTIFICATES}"
+        )
     if type(error) is TimeoutError:
-        return f"Something listens at {address}, but it does not answer as a Dask scheduler. Is that the dashboard's port, or is the scheduler suspended?"
+        return (
+            f"Something listens at {address}, but it does not answer as a Dask scheduler. Is "
+            "that the dashboard's port, or is the scheduler suspended?"
+        )
     if "TimeoutError" in said and "Closed" not in said:
-        return f"{address} does not answer. Check the address, and any firewall on the way. {_PATIENCE}"
+        return (
+            f"{address} does not answer. Check the address, and any firewall on the way. "
+            f"{_PATIENCE}"
+        )
     if address.startswith("tls://"):
-        return f"{address} refused the TLS connection ({causes[-1]}).\n  If it uses no TLS, write tcp://. Otherwise: {_CERTIFICATES}"
-    return f"{address} closed the connection ({causes[-1]}).\n  Check that this is the scheduler's port. If it uses TLS, write tls://."
+        return (
+            f"{address} refused the TLS connection ({causes[-1]}).\n  If it uses no TLS, write "
+            f"tcp://. Otherwise: {_CERTIFICATES}"
+        )
+    return (
+        f"{address} closed the connection ({causes[-1]}).\n  Check that this is the scheduler's "
+        "port. If it uses TLS, write tls://."
+    )

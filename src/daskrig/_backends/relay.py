@@ -37,7 +37,7 @@ from daskrig._worker import batch
 
 OPERATION = "daskrig-attach"
 PULSE_SECONDS = 1.0
-_GRACE_SECONDS = 2.0  # for a departed driver's items to end by themselves
+_GRACE_SECONDS = 0.5  # for a departed driver's items to end by themselves
 _TIDY_SECONDS = 5.0
 _PURSUIT_SECONDS = 60.0
 _MOST_UNSENT = 100_000  # beyond this, a suspended driver misses samples and finished tasks
@@ -166,7 +166,7 @@ class Relay(SchedulerPlugin):
             case WorkerEnded():
                 self._present.pop(("worker", event.worker), None)
             case WorkerSampled():
-                self._stop_abandoned_items(event)
+                self.stop_abandoned_items(event)
             case JobChanged() if event.state in LIVE_JOB_STATES:
                 self._present["job", event.job] = {JobChanged: event}
             case JobChanged():
@@ -175,9 +175,6 @@ class Relay(SchedulerPlugin):
                 self._present["cluster", ""] = {Scaled: event}
         for driver in self.drivers.values():
             driver.tell(event)
-
-    def has_abandoned_items(self, sample: WorkerSampled) -> bool:
-        return any(item.batch >> 32 << 32 in self._departed for item in sample.running)
 
     def update_graph(
         self, scheduler: Scheduler, *, client: str, tasks: list[Any], **_: Any
@@ -297,9 +294,10 @@ class Relay(SchedulerPlugin):
 
         await asyncio.wait([self.spawn(run())], timeout=_TIDY_SECONDS)
 
-    def _stop_abandoned_items(self, sample: WorkerSampled) -> None:
-        now = asyncio.get_running_loop().time()
-        for item in sample.running:
-            if now - self._departed.get(item.batch >> 32 << 32, now) > _GRACE_SECONDS:
-                self.request(RecycleWanted(sample.worker, "its item's driver has gone", now=True))
-                return
+    def stop_abandoned_items(self, sample: WorkerSampled) -> bool:
+        """Return whether the worker is running items of a driver that has gone."""
+        firsts = {item.batch >> 32 << 32 for item in sample.running}
+        left = [self._departed[first] for first in firsts & self._departed.keys()]
+        if left and asyncio.get_running_loop().time() - min(left) > _GRACE_SECONDS:
+            self.request(RecycleWanted(sample.worker, "its item's driver has gone", now=True))
+        return bool(left)

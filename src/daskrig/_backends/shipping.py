@@ -1,7 +1,6 @@
 """Send daskrig's own code along with a call, to processes that may not have it."""
 
 import json
-import operator
 import zlib
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 _DRIVER_ONLY = ("_cli", "_doctor", "_observe")
-_ARRIVE = "(exec(text, scope), scope['arrive'](*arguments))[1]"
 
 
 @dataclass(frozen=True)
@@ -42,19 +40,28 @@ class Shipped:
 
     code: Code
     name: str
-    optional: bool = False  # unpickle it even where daskrig can't be loaded
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = (self.code.version, self.code.packed, self.name, self.optional)
-        scope = {"__name__": "daskrig._worker.arrival"}
-        return eval, (_ARRIVE, {"text": self.code.arrival, "scope": scope, "arguments": arguments})
+        return _calling("arrive", self.code, self.name)
 
 
 @dataclass(frozen=True)
 class ShippedPlugin:
-    """Unpickles as a worker plugin that does nothing more. It never stops a worker's start."""
+    """Unpickles as a worker plugin that does nothing more."""
 
     code: Code
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.call, (Shipped(self.code, "distributed:WorkerPlugin", optional=True),)
+        return _calling("arrive_as_plugin", self.code)
+
+
+def _calling(function: str, code: Code, *more: str) -> tuple[Any, ...]:
+    # Text, unlike bytecode, also runs on another version of Python, which can then be reported.
+    return eval, (
+        f"(exec(text, scope), scope[{function!r}](*arguments))[1]",
+        {
+            "text": code.arrival,
+            "scope": {"__name__": "daskrig._worker.arrival"},
+            "arguments": (code.version, code.packed, *more),
+        },
+    )

@@ -68,7 +68,7 @@ class Stint:
         with suppress(Exception):
             while self._guarded and not self.removed.is_set():
                 event = pickle.loads(await self._ask_nanny(sentry.report, 0))
-                if not isinstance(event, WorkerSampled) or not self._relay.has_abandoned_items(
+                if not isinstance(event, WorkerSampled) or not self._relay.stop_abandoned_items(
                     event
                 ):
                     return

@@ -91,7 +91,8 @@ class Keeper(Cluster):
 def kept(spec: Spec, name: str) -> Iterator[Keeper]:
     if spec.backend in ("attach", "gateway", "debug"):
         raise ConfigError(
-            f"This command starts workers of its own, which the back end {spec.backend!r} does not. "
+            f"This command starts workers of its own, which the back end {spec.backend!r} does "
+            "not. "
             "Give it `local`, a batch scheduler, `allocation` or `ssh`, or a profile for one."
         )
     # The scripts show their own progress.

@@ -24,9 +24,7 @@ def command(spec: Spec, name: str) -> None:
 
     _stop_on_signals()
     with suppress(KeyboardInterrupt), kept(spec, name) as keeper:
-        say(
-            f'The cluster is up. Use it with daskrig.Cluster("attach", name="{name}"). Ctrl-C stops it.'
-        )
+        say(f'The cluster is up, for daskrig.Cluster("attach", name="{name}"). Ctrl-C stops it.')
         if keeper.dashboard:
             say(f"Its dashboard is at {keeper.dashboard}")
         while True:

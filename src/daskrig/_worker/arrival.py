@@ -7,6 +7,7 @@ import json
 import pkgutil
 import sys
 import zlib
+from contextlib import suppress
 from importlib import metadata
 from importlib.abc import ExecutionLoader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -21,7 +22,7 @@ class _Sources(MetaPathFinder, ExecutionLoader):
         self.daskrig_version = version
         self._files: dict[str, str] = json.loads(zlib.decompress(packed))
 
-    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> "ModuleSpec | None":
         return spec_from_loader(fullname, self) if self.get_filename(fullname) else None
 
     def get_filename(self, fullname: str) -> str:
@@ -35,14 +36,17 @@ class _Sources(MetaPathFinder, ExecutionLoader):
         return self._files[self.get_filename(fullname)]
 
 
-def arrive(version: str, packed: bytes, name: str, optional: bool) -> Any:
-    """Return the object called `name`. With `optional`, it does not need daskrig."""
-    try:
-        _install(version, packed)
-    except Exception:
-        if not optional:
-            raise
+def arrive(version: str, packed: bytes, name: str) -> Any:
+    """Return the object called `name`."""
+    _install(version, packed)
     return pkgutil.resolve_name(name)
+
+
+def arrive_as_plugin(version: str, packed: bytes) -> Any:
+    """An error here would stop the worker's start. It is reported when the worker is enlisted."""
+    with suppress(Exception):
+        _install(version, packed)
+    return pkgutil.resolve_name("distributed:WorkerPlugin")()
 
 
 def _install(version: str, packed: bytes) -> None:
@@ -64,7 +68,7 @@ def _install(version: str, packed: bytes) -> None:
 _SIGNS_OF_USE = (("daskrig._worker.batch", "guard"), ("daskrig._backends.foreign", "hosted"))
 
 
-def _installed_version() -> str | None:
+def _installed_version() -> "str | None":
     try:
         return metadata.version("daskrig")
     except metadata.PackageNotFoundError:

@@ -1,0 +1,261 @@
+"""`daskrig up` and `daskrig run`."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import scripts
+from waiting import is_running, until
+
+import daskrig
+from daskrig._backends import names
+
+pytestmark = pytest.mark.slow
+DASKRIG = (sys.executable, "-m", "daskrig")
+
+
+@contextmanager
+def started(folder, *words, **options):
+    with open(folder / "out", "w") as out, open(folder / "err", "w") as err:
+        process = psutil.Popen(
+            [*DASKRIG, *words],
+            cwd=folder,
+            stdout=out,
+            stderr=err,
+            start_new_session=True,
+            **options,
+        )
+    try:
+        yield process
+    finally:
+        if process.poll() is None:
+            process.terminate()
+            with suppress(psutil.TimeoutExpired):
+                process.wait(60)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def up(folder, name, *settings):
+    sets = [word for setting in settings for word in ("--set", setting)]
+    with started(folder, "up", "local", "--name", name, *sets) as process:
+        until(lambda: "is up" in (folder / "err").read_text() or process.poll() is not None, 120)
+        assert process.poll() is None, (folder / "err").read_text()
+        yield process
+
+
+def finished(*words):
+    return subprocess.run([*DASKRIG, *words], capture_output=True, text=True, timeout=150)
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    settings = ("workers=1-2", "memory=300MiB", "max_memory=1200MiB")
+    with up(tmp_path_factory.mktemp("up"), "work", *settings) as process:
+        yield process
+
+
+@pytest.fixture
+def attached(work):
+    with daskrig.Cluster("attach", name="work", progress=False) as cluster:
+        yield cluster
+
+
+def test_successive_scripts_find_the_same_worker(work):
+    pids = []
+    for _ in range(2):
+        with daskrig.Cluster("attach", name="work") as cluster:
+            assert cluster.client.scheduler.address.startswith("tls://")
+            pids.append(set(cluster.client.run(os.getpid).values()))
+    assert pids[0] == pids[1] != set()
+
+
+def test_timeouts_and_crash_reports_are_intact(attached):
+    def item(x):
+        return ctypes.string_at(0) if x == "crash" else time.sleep(x)
+
+    crash, fine, late = attached.map(item, ["crash", 0, 600], timeout=3, errors="return")
+    assert (crash.kind, fine, late.kind) == ("crash", None, "timeout")
+    assert "in item" in str(crash)
+
+
+def test_an_item_is_retried_with_more_memory_up_to_the_clusters_ceiling(attached):
+    def large(size):
+        hoard = b"x" * size
+        time.sleep(0.5)
+        return len(hoard)
+
+    assert attached.map(large, [400_000_000]) == [400_000_000]
+
+
+def test_an_attached_drivers_work_makes_the_cluster_grow(attached, tmp_path):
+    def meet(number):
+        (tmp_path / str(number)).touch()
+        while len(os.listdir(tmp_path)) < 2:
+            time.sleep(0.02)
+        return os.getpid()
+
+    assert len(set(attached.map(meet, [0, 1], timeout=120))) == 2
+
+
+def test_an_attached_driver_can_scale_it(attached):
+    attached.scale(1)
+    until(lambda: "1 worker ready" in repr(attached))
+    attached.scale("1-2")
+    attached.wait(2, timeout=120)
+
+
+def test_a_killed_drivers_items_stop_and_its_functions_are_freed(attached, tmp_path):
+    def functions():
+        return len(sys.modules["daskrig._worker.batch"]._functions)
+
+    source = """
+        import os, time, daskrig
+        def stay(seconds):
+            with open(f"{folder}/{seconds}", "w") as file:
+                file.write(str(os.getpid()))
+            time.sleep(seconds)
+        folder = os.getcwd()
+        daskrig.Cluster("attach", name="work").map(stay, [0, 600])
+    """
+    with scripts.started(tmp_path, source) as driver:
+        pid = int(
+            until(lambda: (tmp_path / "600").exists() and (tmp_path / "600").read_text(), 120)
+        )
+        driver.kill()
+    until(lambda: not is_running(pid))
+    until(lambda: not any(attached.client.run(functions, on_error="ignore").values()))
+    assert attached.map(abs, [-1]) == [1]
+
+
+def test_two_drivers_do_not_see_each_others_preloads(work):
+    def attach(value):
+        return daskrig.Cluster("attach", name="work", setup=[daskrig.Preload("model", str, value)])
+
+    with attach("first") as first, attach("second") as second:
+        assert first.map(daskrig.preloaded, ["model"]) == ["first"]
+        assert second.map(daskrig.preloaded, ["model"]) == ["second"]
+
+
+def test_the_name_is_private_and_cannot_be_taken_twice(work):
+    assert names.path_of("work").stat().st_mode & 0o077 == 0
+    second = finished("up", "local", "--name", "work")
+    assert second.returncode == 2
+    assert f"already running, kept by process {work.pid}" in second.stderr
+    with pytest.raises(daskrig.StartupError, match=r"No cluster is named 'wrok'.*now: work"):
+        daskrig.Cluster("attach", name="wrok")
+
+
+@pytest.mark.parametrize("name", ["../work", "a b", ".", "x" * 100])
+def test_a_name_is_never_a_path(name):
+    with pytest.raises(daskrig.ConfigError, match="can't name a cluster"):
+        daskrig.Cluster("attach", name=name)
+
+
+def test_a_stale_name_says_so_and_can_be_used_again(tmp_path):
+    with up(tmp_path, "old", "workers=1") as keeper, daskrig.Cluster("attach", name="old") as old:
+        keeper.kill()
+        keeper.wait(60)
+        with pytest.raises(daskrig.StartupError, match="daskrig up --name old"):
+            old.map(abs, [1])
+    with pytest.raises(daskrig.StartupError, match="'old' is stale"):
+        daskrig.Cluster("attach", name="old")
+
+    with up(tmp_path, "old", "workers=1", "idle_timeout=2s") as keeper:
+        with daskrig.Cluster("attach", name="old") as cluster:
+            pid = cluster.submit(os.getpid).result(120)
+            until(lambda: not is_running(pid), what="idle_timeout to free the worker")
+            pid = cluster.submit(os.getpid).result(120)
+        os.killpg(keeper.pid, signal.SIGINT)
+        assert keeper.wait(60) == 0
+    until(lambda: not is_running(pid))
+    assert not names.path_of("old").exists()
+    assert "Traceback" not in (tmp_path / "err").read_text()
+
+
+@contextmanager
+def run(folder, source, *arguments, **options):
+    (folder / "script.py").write_text(textwrap.dedent(source))
+    words = ("run", "local", "--set", "workers=1", "--", sys.executable, "script.py", *arguments)
+    with started(folder, *words, **options) as process:
+        yield process
+
+
+def test_run_points_every_kind_of_client_at_its_cluster_and_returns_the_status(tmp_path):
+    source = """
+        import json, os, sys, daskrig, distributed, sitecustomize
+        pids = []
+        for arguments in ({}, {"n_workers": 4, "threads_per_worker": 2}):
+            with distributed.Client(**arguments) as client:
+                assert client.scheduler.address.startswith("tls://")
+                pids.append(client.submit(os.getpid, pure=False).result())
+        with daskrig.Cluster(workers=8) as cluster:
+            pids += cluster.map(lambda _: os.getpid(), [0], timeout=60)
+        print(json.dumps([pids, sys.argv[1:], sitecustomize.SITE, os.environ["DASKRIG_RUN"]]))
+        sys.exit(7)
+    """
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text("SITE = 'still runs'")
+    arguments = ["--set", "$HOME a", "--", "--help"]
+    with run(tmp_path, source, *arguments, env={**os.environ, "PYTHONPATH": str(site)}) as process:
+        assert process.wait(150) == 7, (tmp_path / "err").read_text()
+    pids, received, site, name = json.loads((tmp_path / "out").read_text())
+    assert (len(set(pids)), received, site) == (1, arguments, "still runs")
+    assert (tmp_path / "err").read_text().splitlines() == [
+        "daskrig: Client() uses the cluster of `daskrig run`, and ignores n_workers, "
+        "threads_per_worker."
+    ]
+    until(lambda: not is_running(pids[0]))
+    assert not names.path_of(name).exists()
+
+
+def test_run_passes_each_signal_on_once_and_reports_a_death_by_signal(tmp_path):
+    source = """
+        import os, signal, time
+        for number in (signal.SIGINT, signal.SIGUSR1):
+            signal.signal(number, lambda number, _: os.write(1, b"%d " % number))
+        os.write(1, b"ready ")
+        time.sleep(600)
+    """
+
+    def heard():
+        return (tmp_path / "out").read_text().split()
+
+    with run(tmp_path, source, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)) as process:
+        until(heard, 120)
+        process.send_signal(signal.SIGINT)
+        until(lambda: len(heard()) > 1)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
+        until(lambda: len(heard()) > 2)
+        process.send_signal(signal.SIGUSR1)
+        until(lambda: str(int(signal.SIGUSR1)) in heard())
+        process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+    assert heard() == ["ready", "2", "2", str(int(signal.SIGUSR1))]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "python", "script.py"], "after --"),
+        (["run", "--", "script.py"], "-- python script.py"),
+        (["run", "debug", "--", "true"], "starts workers of its own"),
+    ],
+)
+def test_a_mistake_in_the_command_starts_nothing(words, message):
+    from click.testing import CliRunner
+
+    from daskrig._cli import main
+
+    result = CliRunner().invoke(main, words)
+    assert result.exit_code == 2
+    assert message in result.output
