@@ -31,6 +31,14 @@ def fail_late(block, tile):
     return block
 
 
+def fft_box(block):
+    """The sum of each 7 by 7 square, by FFT."""
+    padded = [n + 6 for n in block.shape]
+    box = np.fft.rfft2(np.ones((7, 7), block.dtype), padded, (0, 1))
+    sums = np.fft.irfft2(np.fft.rfft2(block, padded, (0, 1)) * box, padded, (0, 1))
+    return sums[3:-3, 3:-3].astype(block.dtype)
+
+
 def holes(array):
     array[::7, ::5] = np.nan
     return array

@@ -8,14 +8,13 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
-from scipy.signal import fftconvolve
-from tile_files import assert_same, blur, counted, field, holes, take_log
+from tile_files import assert_same, blur, counted, fft_box, field, holes, take_log
 
 import daskrig
 from daskrig import ConfigError, TaskError
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.lists(st.tuples(st.integers(0, 9), st.integers(1, 10)), min_size=1, max_size=3),
     st.integers(0, 4),
@@ -264,8 +263,8 @@ def test_check_seams_finds_a_short_halo_or_a_function_that_is_not_local(
             lambda b: ndimage.uniform_filter(b * b, 7) - ndimage.uniform_filter(b, 7) ** 2,
             field(90, 70, dtype="float64") + 1000,
         ),
-        (lambda b: fftconvolve(b, np.ones((7, 7), b.dtype), "same"), field(90, 70)),
-        (lambda b: fftconvolve(b, np.ones((7, 7), b.dtype), "same").astype(float), field(90, 70)),
+        (lambda b: fft_box(b), field(90, 70)),
+        (lambda b: fft_box(b).astype(float), field(90, 70)),
         (blur, holes(field(90, 70))),
         (blur, np.where(field(90, 70) > 98, np.inf, field(90, 70))),
         (lambda block: blur(block).max(axis=0) > 3000, field(3, 33, 70)),

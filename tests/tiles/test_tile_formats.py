@@ -1,6 +1,8 @@
+import contextlib
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -12,9 +14,14 @@ import rasterio
 import xarray as xr
 import zarr
 from tile_files import FILES, assert_same, blur, fail_late, field, load, notices, save
+from waiting import until
 
 from daskrig import ConfigError
 from daskrig._tiles.formats import hdf5
+from daskrig._tiles.grid import Grid
+from daskrig._tiles.opening import open_outputs
+from daskrig._tiles.output import Model
+from daskrig._tiles.results import Layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -199,6 +206,34 @@ def test_workers_never_race_on_a_chunk_or_shard(run, shards):
     assert_same(load("b.zarr"), blur(BLURRED))
 
 
+@pytest.mark.parametrize("name", ["a.zarr", "a.npy"])
+@pytest.mark.parametrize("published", [False, True])
+def test_a_worker_that_outlives_its_call_leaves_no_trace(name, published):
+    (output,), grid = open_outputs(name), Grid((64, 64), (64, 64), (0, 0))
+    data, window = field(64, 64), grid.tile(0).write
+    layout, model = Layout(data.shape, data.dtype, (0, 1)), Model(None, (0, 1))
+    output.stage.claim()
+    output.stage.use("0" * 32)
+    output.start(layout, grid, model)
+    write, writes = output.writer(grid, local=True, durable=False), []
+
+    def zombie():
+        with contextlib.suppress(FileNotFoundError):
+            while write(layout, window, data):
+                writes.append(True)
+
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(zombie)
+        until(lambda: len(writes) > 2)
+        if published:
+            output.publish(layout, model, durable=False)
+        output.stage.release(keep=False)
+        running.result()
+    assert os.listdir() == [name] * published
+    if published:
+        assert_same(load(name), data)
+
+
 def test_a_zarr_output_is_stored_like_its_source(run):
     save("two.zarr", ARRAY, chunks=(4, 5), zarr_format=2)
     zarr.create_array("three.zarr", data=ARRAY, chunks=(4, 5), shards=(8, 10))
@@ -219,6 +254,10 @@ def test_a_result_goes_beside_its_source_in_a_zarr_group_that_xarray_still_opens
     assert_same(zarr.open_group("a.zarr")["more/zero"][...], ARRAY * 0)
     with pytest.raises(ConfigError, match="/height, /more/zero, /smooth"):
         run("a.zarr")
+    lazy = xr.open_zarr("a.zarr", chunks=None)["height"]
+    assert_same(run(lazy).values, BLURRED)
+    with pytest.raises(ConfigError, match="its own source"):
+        run(lazy, "a.zarr/height", overwrite=True)
     with pytest.raises(ConfigError, match="is a Zarr group"):
         run(ARRAY, "a.zarr", overwrite=True)
 
@@ -324,6 +363,15 @@ def test_a_netcdf_result_has_the_dimensions_of_its_source(run):
         file.title = "still writable"
 
 
+def test_a_virtual_dataset_is_a_source(run):
+    save("part.h5:/x", ARRAY)
+    layout = h5py.VirtualLayout(ARRAY.shape, ARRAY.dtype)
+    layout[...] = h5py.VirtualSource("part.h5", "x", ARRAY.shape)
+    with h5py.File("a.h5", "w") as file:
+        file.create_virtual_dataset("x", layout).attrs["missing_value"] = "none"
+    assert_same(run("a.h5"), BLURRED)
+
+
 def test_netcdf_3_is_told_apart_from_damage(run):
     netCDF4.Dataset("a.nc", "w", format="NETCDF3_CLASSIC").close()
     with pytest.raises(ConfigError, match="NetCDF-3"):
@@ -344,6 +392,12 @@ def test_a_geotiff_keeps_its_place_on_earth_and_its_nodata_where_that_fits(run, 
         assert result.nodata == nodata
         assert result.block_shapes == [(256, 256)]
         assert result.compression is not None
+
+
+def test_any_source_can_give_a_geotiff_its_place(run):
+    run((ARRAY, save("a.tif", ARRAY)), "b.tif", np.add)
+    with rasterio.open("b.tif") as result:
+        assert result.crs == "EPSG:32616"
 
 
 def test_channels_become_bands(run):
@@ -385,10 +439,16 @@ def test_a_dask_array_larger_than_memory_is_only_computed_near_each_tile(run):
 # Workers that see other files than the driver
 
 
-@pytest.mark.parametrize("name", FILES[:4])
+@pytest.mark.parametrize(
+    ("name", "opened"),
+    [
+        *((name, str) for name in FILES[:4]),
+        ("a.zarr", da.from_zarr),
+    ],
+)
 @pytest.mark.parametrize("there", ["nothing", "another file"])
 def test_data_goes_through_the_driver_if_workers_cannot_see_it(
-    cluster, run, monkeypatch, name, there
+    cluster, run, monkeypatch, name, opened, there
 ):
     # For each process, /proc/self is its own folder.
     if not os.path.exists("/proc/self/cwd"):
@@ -403,13 +463,13 @@ def test_data_goes_through_the_driver_if_workers_cannot_see_it(
 
     class InTheirFolder:
         def __call__(self, block):
-            return blur(block)
+            raise AssertionError("workers get `blur` instead")
 
         def __reduce__(self):
             return (lambda: os.chdir(theirs) or blur), ()
 
     with notices(cluster) as texts:
-        run(f"/proc/self/cwd/{name}", f"/proc/self/cwd/{out}", InTheirFolder())
+        run(opened(f"/proc/self/cwd/{name}"), f"/proc/self/cwd/{out}", InTheirFolder())
     assert_same(load(out), BLURRED)
     assert ["through the driver" in text for text in texts] == [True]
     assert not [each for each in os.listdir("theirs") if each.startswith("b.")]

@@ -6,6 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -135,6 +136,15 @@ def test_a_changed_source_is_noticed(run, monkeypatch, name, largest_read):
     with pytest.raises(ConfigError, match="the data of the source changed"):
         run(source)
     assert_same(run(source, if_changed="restart")[0], blur(changed))
+
+
+def test_a_change_behind_a_large_dask_array_is_noticed(run, monkeypatch):
+    monkeypatch.setattr(stamps, "LARGEST_READ", 0)
+    run(da.from_zarr(save("a.zarr", ARRAY)), stop=True)
+    assert run(da.from_zarr("a.zarr"))[1] == [4]
+    zarr.open_array("a.zarr")[3, 3] = 0
+    with pytest.raises(ConfigError, match="the data of the source changed"):
+        run(da.from_zarr("a.zarr"))
 
 
 def test_saving_the_same_small_source_again_is_no_change(run):

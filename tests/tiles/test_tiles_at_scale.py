@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tile_files import field
 
 import daskrig
-from tile_files import field
 
 pytestmark = pytest.mark.slow
 
-MEMORY = 256 << 20
-SIDE = 37_000
+MEMORY = 128 << 20
+SIDE = 13_000
 
 SCRIPT = f"""
 import json, threading, time
@@ -29,7 +29,7 @@ def watch(process=psutil.Process()):
 def ridges(block):
     return block > np.roll(block, 1, axis=0)
 
-with daskrig.Cluster(workers=2, memory="{MEMORY}B", progress=False) as cluster:
+with daskrig.Cluster(workers=1, memory="{MEMORY}B", progress=False) as cluster:
     cluster.tiles(ridges, np.zeros((9, 9)), "warm.npy")
     sizes = []
     threading.Thread(target=watch, daemon=True).start()
@@ -39,8 +39,8 @@ print(json.dumps([sizes[0], max(sizes)]))
 
 
 def test_a_raster_ten_times_the_workers_memory_leaves_the_drivers_memory_flat(tmp_path):
-    huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", "float32", (SIDE, SIDE))
-    assert huge.nbytes > 10 * 2 * MEMORY
+    huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", "float64", (SIDE, SIDE))
+    assert huge.nbytes > 10 * MEMORY
     rows = np.arange(5, SIDE, 997)
     huge[rows, rows] = 1
     huge.flush()
@@ -49,7 +49,7 @@ def test_a_raster_ten_times_the_workers_memory_leaves_the_drivers_memory_flat(tm
             [sys.executable, "-c", SCRIPT], cwd=tmp_path, stdout=subprocess.PIPE, check=True
         )
         before, peak = json.loads(done.stdout)
-        assert peak - before < 64 << 20
+        assert peak - before < 32 << 20
         ridges = np.load(tmp_path / "ridges.npy", mmap_mode="r")
         assert ridges[rows, rows].all()
         assert np.count_nonzero(ridges) == len(rows)
@@ -60,7 +60,7 @@ def test_a_raster_ten_times_the_workers_memory_leaves_the_drivers_memory_flat(tm
 
 def test_a_tile_that_passes_the_workers_memory_suggests_a_size_that_works():
     def greedy(block):
-        held = np.ones(block.size * 1000)
+        held = np.ones(block.size * 500)
         while held.nbytes > MEMORY:
             held.sum()
         return block

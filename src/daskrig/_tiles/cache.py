@@ -86,7 +86,12 @@ def cache_capacity(source: Source, axes: Shape, grid: Grid, budget: int) -> int:
         return 0
     if not any(grid.halo) and grid.aligned_with(tuple(source.chunks[axis] for axis in axes)):
         return 0
-    return budget // max(1, source.dtype.itemsize)
+    # The walk is done with a chunk once it has passed the next row of tiles.
+    outer = next((number for number, count in enumerate(grid.counts) if count > 1), 0)
+    row = list(source.shape)
+    chunk = _group(source.chunks, source.shape)[axes[outer]]
+    row[axes[outer]] = min(grid.extent[outer], grid.block[outer] + 3 * chunk)
+    return min(math.prod(row), budget // max(1, source.dtype.itemsize))
 
 
 def _group(chunks: Shape, shape: Shape) -> Shape:

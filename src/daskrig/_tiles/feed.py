@@ -5,10 +5,8 @@ import dataclasses
 import itertools
 import math
 import secrets
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-
-import cloudpickle
 
 from daskrig._dispatch.dispatcher import Dispatcher
 from daskrig._dispatch.options import Options
@@ -19,14 +17,14 @@ from daskrig._tiles.grid import Grid, Shape, Tile, widen
 from daskrig._tiles.lanes import Lanes, walk
 from daskrig._tiles.locations import public
 from daskrig._tiles.parcels import discard, pack
+from daskrig._tiles.shipping import ship
 from daskrig._tiles.sizing import MIB, Load, Room
 from daskrig._tiles.source import Reader, Source, appearance
 from daskrig._tiles.work import Input, Sent, Unseen, Work
 
-AHEAD_BYTES = 32 * MIB
-MOST_AHEAD = 4096
+AHEAD_BYTES = 512 * MIB
+PARCEL_BYTES = 48 * MIB
 DRIVER_CACHE_BYTES = 128 * MIB
-LARGEST_READER = 32 * MIB  # one that carries more data than this costs each worker too much
 
 
 class Feed:
@@ -58,9 +56,13 @@ class Feed:
                 self._read_here(number)
 
     def run(
-        self, work: Work, indices: Sequence[int], **display: Any
-    ) -> Generator[Outcome[Any], None, None]:
-        """Yield an outcome for each tile, never an `Unseen`. `display` is for the dispatcher."""
+        self,
+        work: Work,
+        indices: Sequence[int],
+        take: Callable[[Outcome[Any]], None],
+        **display: Any,
+    ) -> None:
+        """Give `take` each tile's outcome, never an `Unseen`. `display` is for the dispatcher."""
         while len(indices):
             returned = []
             lanes, apart = self._lanes(indices)
@@ -70,7 +72,7 @@ class Feed:
                     for block in outcome.args[1]:
                         discard(block)
                     if not isinstance(outcome.value, Unseen):
-                        yield outcome
+                        take(outcome)
                         continue
                     returned.append(outcome.index)
                     number, reason = outcome.value.source, outcome.value.reason
@@ -93,7 +95,6 @@ class Feed:
             self._options, checkpoint=None, key=None, affinity=affinity if apart or chosen else None
         )
         names, arguments, wanted = itertools.tee(lanes, 3)
-        block_bytes = max(1, math.prod(self._grid.block) * max(self._load.bytes, 4))
         return self._dispatcher.stream(
             work,
             (arguments, self._blocks(work, wanted)),
@@ -102,9 +103,18 @@ class Feed:
             total=total,
             indices=names,
             label=self._grid.label,
-            ahead=max(3 * self._room.slots, min(MOST_AHEAD, AHEAD_BYTES // block_bytes)),
+            ahead=self._ahead(work, total, apart),
             **display,
         )
+
+    def _ahead(self, work: Work, total: int, apart: bool) -> int:
+        """How many tiles may be under way. More make longer batches, which cost less."""
+        direct = not self._readers and bool(work.writers) and all(work.writers)
+        # The dispatcher bounds what it carries itself, but can't see how large a parcel is.
+        budget = PARCEL_BYTES if work.parcel_folder and not direct else AHEAD_BYTES
+        fitting = budget // max(1, math.prod(self._grid.block) * max(self._load.bytes, 4))
+        # Lanes stay level only by the tiles that are still to be handed out.
+        return max(3 * self._room.slots, min(fitting, total // 8 if apart else total))
 
     def _lanes(self, indices: Sequence[int]) -> tuple[Lanes, bool]:
         """The order of the tiles, and whether each lane should keep to one worker."""
@@ -151,11 +161,8 @@ class Feed:
     def _input(self, source: Source, axes: Shape) -> Input:
         reader = witness = None
         if source.remote is not None and not self._dispatcher.in_process:
-            # What can't be sent, such as a Dask graph around an open file, is read here.
-            with contextlib.suppress(Exception):
+            with contextlib.suppress(OSError):
                 witness = (source.witness, appearance(source.witness)) if source.witness else None
-                reader = cloudpickle.dumps(source.remote)
-        if reader is not None and len(reader) > LARGEST_READER:
-            reader = None
+                reader = ship(source.remote)
         capacity = cache_capacity(source, axes, self._grid, self._room.cache_bytes // self._chunked)
         return Input(source.shape, axes, reader, witness, source.chunks, capacity)

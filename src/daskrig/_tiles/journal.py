@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskrig._dispatch.checkpoint import Checkpoint
+from daskrig._checkpoint import Checkpoint
 from daskrig._errors import ConfigError
 from daskrig._tiles.grid import Shape
 from daskrig._tiles.results import Array, Form, Layout

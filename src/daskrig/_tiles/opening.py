@@ -10,21 +10,22 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles.formats import arrays, geotiff, hdf5, lazy, npy, zarrs
+from daskrig._tiles.formats import arrays, geotiff, hdf5, lazy, npy, zarr_output, zarr_source
 from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.locations import Format, Location, locate
 from daskrig._tiles.output import FileOutput, Output
+from daskrig._tiles.shipping import zarr_arrays_in
 from daskrig._tiles.source import Place, Source
 
 _READERS: dict[Format, Callable[[Location], Source]] = {
     "npy": npy.open_path,
-    "zarr": zarrs.open_path,
+    "zarr": zarr_source.open_path,
     "geotiff": geotiff.open_path,
     "hdf5": hdf5.open_path,
 }
 _WRITERS: dict[Format, Callable[[Location], FileOutput]] = {
     "npy": npy.NpyOutput,
-    "zarr": zarrs.ZarrOutput,
+    "zarr": zarr_output.ZarrOutput,
     "geotiff": geotiff.GeoTiffOutput,
     "hdf5": hdf5.Hdf5Output,
 }
@@ -51,7 +52,7 @@ def open_source(value: Any, name: str) -> Source:
     if isinstance(value, np.ndarray):
         return npy.open_memmap(value, name) or arrays.open_array(value, name, _mapped(value))
     if is_like(value, "zarr", "Array"):
-        return zarrs.open_array(value, name)
+        return zarr_source.open_array(value, name)
     if is_like(value, "h5py", "Dataset"):
         return hdf5.open_dataset(value, name)
     if is_like(value, "rasterio", *_RASTERS):
@@ -87,7 +88,7 @@ def _open_output(value: Any, name: str) -> Output:
             raise arrays.read_only(name)
         return arrays.GivenArray(value, name, _mapped(value))
     if is_like(value, "zarr", "Array"):
-        return zarrs.given_output(value, name)
+        return zarr_output.given_output(value, name)
     if is_like(value, "h5py", "Dataset"):
         return hdf5.given_output(value, name)
     if is_like(value, "rasterio", *_RASTERS):
@@ -112,11 +113,12 @@ def refuse_overlaps(sources: Sequence[Source], outputs: Sequence[Output]) -> Non
 
 
 def _behind(source: Source) -> list[Source]:
+    """What a lazy array reads from."""
+    values = lazy.wrapped(source.holder) if is_like(source.holder, "dask", "Array") else []
     found = []
-    if is_like(source.holder, "dask", "Array"):
-        for value in lazy.wrapped(source.holder):
-            with contextlib.suppress(ConfigError):
-                found.append(dataclasses.replace(open_source(value, source.name), holder=value))
+    for value in (*values, *zarr_arrays_in(source.remote)):
+        with contextlib.suppress(ConfigError):
+            found.append(dataclasses.replace(open_source(value, source.name), holder=value))
     return found
 
 

@@ -2,8 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from daskrig._errors import ConfigError
@@ -23,6 +23,18 @@ class Model:
 
     source: Source | None
     axes: Shape
+
+    @classmethod
+    def of(cls, sources: Sequence[Source], axes: Shape) -> "Model":
+        """Any source on the same pixels may supply the place on Earth."""
+        if not sources:
+            return cls(None, axes)
+        first = sources[0]
+        for other in (each for each in sources if each.shape[-2:] == first.shape[-2:]):
+            if any(other.labels.georeference.values()):
+                labels = replace(first.labels, georeference=other.labels.georeference)
+                return cls(replace(first, labels=replace(labels, tags=other.labels.tags)), axes)
+        return cls(first, axes)
 
     def origins(self, layout: Layout) -> list[int | None]:
         """For each axis of a result, the axis of the source that it stands for."""

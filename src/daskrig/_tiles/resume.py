@@ -9,9 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from daskrig._dispatch.checkpoint import Checkpoint, stored_identity
-from daskrig._dispatch.fingerprint import digest, fingerprint
-from daskrig._dispatch.identity import hashed
+from daskrig._checkpoint import Checkpoint, digest, fingerprint, hashed, stored_identity
 from daskrig._errors import ConfigError
 from daskrig._tiles import journal
 from daskrig._tiles.grid import Grid, Shape, Tile, Window

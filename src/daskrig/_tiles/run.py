@@ -9,10 +9,11 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from daskrig._dispatch.checkpoint import Checkpoint
+from daskrig._checkpoint import Checkpoint
 from daskrig._dispatch.dispatcher import Dispatcher
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
+from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError, TaskError
 from daskrig._events import Notice
 from daskrig._tiles import resume, seams
@@ -68,7 +69,7 @@ def run_tiles(
     if size is None and options.checkpoint is not None:
         size = resume.stored_size(options.checkpoint, extent)
     grid = _grid(extent, size or choose_size(extent, halo, load, room), halo)
-    model = Model(sources[0] if sources else None, tiled.places)
+    model = Model.of(sources, tiled.places)
     for text in (text for each in sources for text in each.notices):
         warn(text)
 
@@ -98,39 +99,42 @@ def run_tiles(
 def _compute(
     feed: Feed, work: Work, left: Sequence[int], assembly: Assembly, options: Options
 ) -> None:
-    grid, failures = work.grid, []
-    outcomes = feed.run(
-        work, left, name=_name(work.fn), grid=grid.counts, restored=len(grid) - len(left)
+    grid = work.grid
+    failures: list[TaskError] = []
+
+    def take(outcome: Outcome[Any]) -> None:
+        error = outcome.error
+        if error is None:
+            try:
+                assembly.take(grid.tile(outcome.index), outcome.value)
+            except ResultError as wrong:
+                error = wrong
+            for packed in outcome.value.unwritten:
+                discard(packed)
+        if error is not None:
+            failures.append(_explained(error, grid, options))
+            if options.errors == "raise":
+                raise _raised(error)
+
+    feed.run(
+        work, left, take, name=_name(work.fn), grid=grid.counts, restored=len(grid) - len(left)
     )
-    with contextlib.closing(outcomes):
-        for outcome in outcomes:
-            error = outcome.error
-            if error is None:
-                try:
-                    assembly.take(grid.tile(outcome.index), outcome.value)
-                except ResultError as wrong:
-                    error = wrong
-                for packed in outcome.value.unwritten:
-                    discard(packed)
-            if error is not None:
-                failures.append(_explained(error, grid, options))
-                if options.errors == "raise":
-                    raise _raised(error)
     if failures:
         raise _summary(failures, grid, options) from failures[0].__cause__
 
 
 def _check_seams(feed: Feed, check: seams.SeamCheck, options: Options, quiet: bool) -> None:
     name = _name(check.fn)
-    outcomes = feed.run(check, seams.corners(check.grid), name=f"seams of {name}", quiet=quiet)
-    with contextlib.closing(outcomes):
-        for outcome in outcomes:
-            if outcome.error is not None and options.errors == "raise":
-                error = _raised(_explained(outcome.error, check.grid, options))
-                error.add_note("This was in `check_seams`, on a window around that tile's corner.")
-                raise error
-            if outcome.value is not None:
-                raise seams.seam_error(name, check.grid, outcome.value)
+
+    def take(outcome: Outcome[Any]) -> None:
+        if outcome.error is not None and options.errors == "raise":
+            error = _raised(_explained(outcome.error, check.grid, options))
+            error.add_note("This was in `check_seams`, on a window around that tile's corner.")
+            raise error
+        if outcome.value is not None:
+            raise seams.seam_error(name, check.grid, outcome.value)
+
+    feed.run(check, seams.corners(check.grid), take, name=f"seams of {name}", quiet=quiet)
 
 
 def _explained(error: TaskError, grid: Grid, options: Options) -> TaskError:

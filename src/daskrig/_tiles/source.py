@@ -15,6 +15,7 @@ from daskrig._tiles.locations import public
 from daskrig._tiles.results import Array
 
 Reader = Callable[[Window], Array]
+Appearance = tuple[int, int, int]
 Place = tuple[str, str]  # a file, and a name within it
 
 
@@ -61,7 +62,7 @@ def file_version(path: str) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def appearance(path: str) -> tuple[int, int, int]:
+def appearance(path: str) -> Appearance:
     """What tells a file from another of the same name on another machine."""
     with open(path, "rb") as file:
         status = os.fstat(file.fileno())
@@ -69,6 +70,11 @@ def appearance(path: str) -> tuple[int, int, int]:
         file.seek(max(0, status.st_size - (1 << 16)))
         # Whole seconds, because some shared file systems show fractions only to the writer.
         return status.st_size, int(status.st_mtime), zlib.crc32(file.read(1 << 16), checksum)
+
+
+def check_appearance(path: str, expected: Appearance) -> None:
+    if appearance(path) != expected:
+        raise FileNotFoundError(f"it has a different file at {path}")
 
 
 @contextlib.contextmanager

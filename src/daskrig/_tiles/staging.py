@@ -2,6 +2,7 @@
 
     shade.tif.partial/lock           held while a driver uses the folder
     shade.tif.partial/<token>/data   the tiles so far
+    shade.tif.partial/<token>/busy   shared by workers while they write there
 
 The token is new for each run that doesn't resume. A worker left over from another run therefore
 can't write here, and a worker that finds the path has found this very output.
@@ -14,11 +15,14 @@ import hashlib
 import os
 import re
 import shutil
+import time
+from collections.abc import Iterator
 from typing import Any
 
 from daskrig._errors import ConfigError
 from daskrig._tiles.locations import Location, library
 
+WRITER_SECONDS = 5
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 
 
@@ -69,6 +73,7 @@ class Stage:
     def create(self) -> None:
         if not self._location.is_url:
             os.makedirs(self.path, exist_ok=True)
+            open(f"{self.path}/busy", "ab").close()
 
     def was_moved(self) -> bool:
         """Whether the data has been renamed into place, and the rest is not yet removed."""
@@ -112,9 +117,34 @@ class Stage:
         # Renamed first, so that workers which are still writing lose their way to it, and so
         # that a stage which is half removed can't be resumed.
         doomed = f"{self.folder}/{os.urandom(16).hex()}"
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), undisturbed(path):
             os.rename(path, doomed)
         shutil.rmtree(doomed, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def writing_in(stage: str) -> Iterator[None]:
+    """Keep a stage where it is. Zarr makes folders as it writes, and would make this one again."""
+    with open(f"{stage}/busy", "rb") as busy:
+        with contextlib.suppress(OSError):
+            fcntl.flock(busy, fcntl.LOCK_SH)
+        yield
+
+
+@contextlib.contextmanager
+def undisturbed(stage: str) -> Iterator[None]:
+    """Wait, though not for long, until no worker is in the middle of writing to a stage."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            busy = stack.enter_context(open(f"{stage}/busy", "r+b"))
+            deadline = time.monotonic() + WRITER_SECONDS
+            while time.monotonic() < deadline:
+                try:
+                    fcntl.flock(busy, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    time.sleep(0.01)
+        yield
 
 
 def _lock(path: str) -> int | None:

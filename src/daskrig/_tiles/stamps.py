@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from daskrig._dispatch.fingerprint import digest
+from daskrig._checkpoint import digest
+from daskrig._tiles.formats.zarr_stores import version_of
 from daskrig._tiles.grid import Window, slab_grid, slabs
 from daskrig._tiles.results import plain
+from daskrig._tiles.shipping import zarr_arrays_in
 from daskrig._tiles.source import Source
 from daskrig._units import size_text
 
@@ -26,7 +28,8 @@ def source_stamp(source: Source, file_changes: bool, notify: Callable[[str], Non
     elements = math.prod(source.shape)
     size = elements * source.dtype.itemsize
     if source.version and not file_changes and (size > LARGEST_READ or source.costly):
-        return digest(source.version())
+        stores = [version_of(array) for array in zarr_arrays_in(source.remote)]
+        return digest((source.version(), stores))
     if size > 8 * LARGEST_READ:
         notify(f"Reading {source.name} ({size_text(size)}), so that the checkpoint can know it.")
     step = min(SLAB_BYTES // max(1, source.dtype.itemsize), elements // 16)

@@ -12,7 +12,7 @@ from daskrig._tiles.cache import ChunkCache
 from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, widen
 from daskrig._tiles.parcels import Parcel, pack, unpack
 from daskrig._tiles.results import Array, Form, Layout, crop_results, plain
-from daskrig._tiles.source import Reader, appearance
+from daskrig._tiles.source import Appearance, Reader, check_appearance
 
 # What the driver sends for each source: the block, why it can't be read, or None to read it here.
 Sent = Array | Parcel | Exception | None
@@ -27,7 +27,7 @@ class Input:
     axes: Shape
     # Pickled apart, so that a worker without the format's library can still take blocks.
     reader: bytes | None
-    witness: tuple[str, tuple[int, int, int]] | None
+    witness: tuple[str, Appearance] | None
     chunks: Shape | None
     cache_capacity: int
 
@@ -142,9 +142,7 @@ def _receive(given: Array | Parcel | Exception) -> Array:
 def _open(source: Input) -> Reader:
     assert source.reader is not None
     if source.witness is not None:
-        path, expected = source.witness
-        if appearance(path) != expected:
-            raise FileNotFoundError(f"it has a different file at {path}")
+        check_appearance(*source.witness)
     read: Reader = pickle.loads(source.reader)
     if source.chunks is None or not source.cache_capacity:
         return read

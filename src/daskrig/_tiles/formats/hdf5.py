@@ -90,8 +90,8 @@ def open_path(location: Location) -> Source:
         if not member or not _is_dataset(file.get(member)):
             member = only_member(location, _datasets(file), "dataset")
         source = _describe(file[member], location.text, (location.path, member))
-    assert source.remote is not None
-    return dataclasses.replace(source, read=source.remote)
+        packing = netcdf.read_packing(file[member].dtype, file[member].attrs)
+    return dataclasses.replace(source, read=_Reader(location.path, member, packing))
 
 
 def open_dataset(dataset: Any, name: str) -> Source:
@@ -204,8 +204,9 @@ class Hdf5Output(NpyOutput):
 
     def publish(self, layout: Layout, model: Model, durable: bool) -> None:
         path, finished = self.location.path, f"{self.stage.path}/finished"
+        is_netcdf = self.location.suffix == "nc"
         with _PUBLISHING:
-            coordinates = model.source.labels.coordinates() if model.source else {}
+            coordinates = model.source.labels.coordinates() if model.source and is_netcdf else {}
             if os.path.exists(path):
                 self._check_writable()
                 if self._in_place():

@@ -45,10 +45,7 @@ class Packing:
 def read_packing(dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> Packing | None:
     if dtype.kind not in "iuf":
         return None
-    numbers = {}
-    for name in PACKING:
-        values = np.ravel(attributes.get(name, []))
-        numbers[name] = list(values if values.dtype.kind in "iuf" else values.astype(float))
+    numbers = {name: _numbers(attributes.get(name, [])) for name in PACKING}
     scale, offset = (next(iter(numbers[name]), None) for name in PACKING[:2])
     fills = numbers["_FillValue"] + numbers["missing_value"]
     missing = tuple(dict.fromkeys(value for value in fills if not np.isnan(value)))
@@ -65,6 +62,14 @@ def read_packing(dtype: np.dtype[Any], attributes: Mapping[str, Any]) -> Packing
         single = isinstance(scale, np.float32) and isinstance(offset, np.float32)
         single = single and not (dtype.kind in "iu" and dtype.itemsize == 4)
     return Packing(stored, np.dtype("float32" if single else "float64"), missing, scale, offset)
+
+
+def _numbers(attribute: Any) -> list[Any]:
+    values = np.ravel(attribute)
+    try:
+        return list(values if values.dtype.kind in "iuf" else values.astype(float))
+    except (TypeError, ValueError):  # such as "none"
+        return []
 
 
 def read_dimensions(dataset: Any) -> tuple[str, ...] | None:
