@@ -1,9 +1,15 @@
 """The allocation back end, inside real Slurm jobs."""
 
 import json
+import os
+import re
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from waiting import is_running, until
@@ -38,13 +44,45 @@ def in_job(folder, command, code):
     return [json.loads(line) for line in (folder / "said").read_text().splitlines()]
 
 
+@pytest.fixture
+def two_nodes(monkeypatch):
+    """A Slurm of this test's own, on loopback, whose nodes differ. It borrows the service's munge."""
+    if os.geteuid() and os.environ.get("CI") != "true":
+        pytest.skip("slurmd needs root")
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        with ExitStack() as held:
+            servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in "abc"]
+            control, *ports = [server.getsockname()[1] for server in servers]
+        own = r"Cluster|Accounting|NodeName|PartitionName|StateSave|Slurm\w*(Port|Dir|File)="
+        lines = Path(os.environ["SLURM_CONF"]).read_text().splitlines()
+        lines = [line for line in lines if not re.match(own, line)]
+        lines += ["ClusterName=pair", f"SlurmctldPort={control}", f"StateSaveLocation={folder}"]
+        lines += [f"SlurmctldPidFile={folder}/pid", f"SlurmdPidFile={folder}/%n.pid"]
+        lines += [f"SlurmdSpoolDir={folder}/%n"]
+        for number, port in enumerate(ports, 1):
+            (folder / f"n{number}").mkdir()
+            where = f"NodeHostname={socket.gethostname()} NodeAddr=127.0.0.1 Port={port}"
+            lines.append(f"NodeName=n{number} {where} CPUs={number} RealMemory=4000")
+        (folder / "slurm.conf").write_text(
+            "\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES\n"])
+        )
+        monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+        for daemon in (["slurmctld"], ["slurmd", "-N", "n1"], ["slurmd", "-N", "n2"]):
+            process = stack.enter_context(subprocess.Popen([*daemon, "-D"], cwd=folder))
+            stack.callback(process.terminate)
+        idle = ["sinfo", "-hN", "-t", "idle"]
+        until(lambda: len(subprocess.run(idle, capture_output=True).stdout.splitlines()) == 2)
+        yield
+
+
 @pytest.mark.slow
 @pytest.mark.service("slurm")
-def test_workers_fill_a_batch_job_and_share_out_its_memory(tmp_path):
+def test_workers_fill_the_nodes_of_a_batch_job_and_share_out_their_memory(tmp_path, two_nodes):
     code = """
         def look(dask_worker):
             limit = dask_worker.memory_manager.memory_limit
-            return os.environ["SLURM_JOB_ID"], os.environ["SLURM_STEP_ID"], limit, os.getpid()
+            return os.environ["SLURM_JOB_ID"], os.environ["SLURMD_NODENAME"], limit, os.getpid()
 
         with Cluster() as cluster:
             cluster.wait()
@@ -52,12 +90,12 @@ def test_workers_fill_a_batch_job_and_share_out_its_memory(tmp_path):
             say(sum(cluster.map(abs, range(-9, 0))), len(list(cluster.run_dir.glob("workers/j*"))))
         say(steps())
     """
-    sbatch = "sbatch --wait --ntasks=2 --mem-per-cpu=1000M --time=5 --wrap"
+    sbatch = "sbatch --wait --nodes=2 --ntasks=3 --mem=1000M --time=5 --wrap"
     (job, steps, *workers), results, after = in_job(tmp_path, sbatch, code)
-    assert (steps, results, after) == (2, [45, 2], [0])
-    assert [worker[0] for worker in workers] == [job, job]
-    assert len({worker[1] for worker in workers}) == 2
-    assert [worker[2] for worker in workers] == [900 * 2**20] * 2
+    assert (steps, results, after) == (3, [45, 3], [0])
+    assert [worker[0] for worker in workers] == [job] * 3
+    shares = sorted((worker[1], worker[2] / 2**20) for worker in workers)
+    assert shares == [("n1", 900), ("n2", 450), ("n2", 450)]
     assert not any(is_running(worker[3]) for worker in workers)
 
 

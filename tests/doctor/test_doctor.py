@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 from contextlib import closing
 
 import pytest
@@ -85,6 +86,7 @@ def test_a_sound_profile_passes_with_one_small_job():
         ({"account": "nope"}, "accepted", ["Invalid account", "`account`"]),
         ({"queue": "short", "walltime": "1h"}, "accepted", ["time limit", "`walltime`"]),
         ({"queue": "down"}, "started", ["PartitionDown", "`queue`"]),
+        ({"directives": ["--begin=now+1hour"], "queue_timeout": "2s"}, "started", ["pending"]),
         ({"directives": ["--hold"]}, "started", ["held (JobHeldUser)", "`directives`"]),
         ({"prologue": "ls /no/such"}, "prologue", ["failed at: ls /no/such", "`prologue`"]),
         ({"python": "/no/such/python"}, "python", ["No such file", "`python`"]),
@@ -109,8 +111,15 @@ def test_another_version_of_dask_on_the_node_is_found(tmp_path):
 @slurm
 def test_a_failing_setup_step_is_shown_with_its_error(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
-    (wheel := tmp_path / "broken-1.0-py3-none-any.whl").write_text("not a wheel")
-    assert_only(doctor(setup=[{"install": str(wheel)}]), "setup", "broken-1.0", "`setup`")
+    wheel = tmp_path / "foreign-1.0-cp27-cp27m-win32.whl"
+    checks = doctor(setup=[{"install": str(wheel)}])
+    assert_only(checks, "setup", "foreign-1.0")
+    assert checks["accepted"]["status"] == "skipped"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        archive.writestr("foreign.py", "")
+    checks = doctor(setup=[{"install": str(wheel)}])
+    assert_only(checks, "setup", "foreign-1.0", "`setup`")
+    assert checks["route"]["status"] == "ok"
 
 
 @slurm
@@ -142,7 +151,7 @@ def test_the_interface_that_works_is_named_or_else_allocation_is_suggested(tmp_p
         )
         assert checks["versions"]["status"] == checks["folders"]["status"] == "ok"
 
-        login.block("iifname fabric tcp dport != 10000-10010", ["input"], "reject")
+        login.block("iifname fabric tcp flags == syn tcp dport != 10000-10010", ["input"], "reject")
         checks = doctor(login.enter, python=python, interface="fabric")
         assert_only(checks, "route", "fabric (10.77.2.1)", "public (", "`ports`", "`allocation`")
         checks = doctor(login.enter, python=python, interface="fabric", ports="10000-10010")

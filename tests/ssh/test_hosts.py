@@ -136,22 +136,32 @@ def test_each_host_gets_a_worker_and_needs_no_shared_disk(lab, drive):
         host.wait_until_clean()
 
 
-def test_workers_on_one_host_share_out_its_gpus_and_memory(lab, drive):
+def test_workers_on_one_host_share_out_its_gpus_and_memory_and_get_their_setup(lab, drive):
     driver = drive("""
         def look(dask_worker):
             limit = dask_worker.memory_manager.memory_limit
             return where(), os.environ["CUDA_VISIBLE_DEVICES"], limit
 
         devices = "export CUDA_VISIBLE_DEVICES=4,5,6,7"
-        with daskrig.Cluster("ssh", hosts="a,b", workers=4, gpus=2, prologue=devices) as cluster:
+        Path("token").write_text("hush")
+        Path("analysis.py").write_text("import os; read = lambda _: open(os.getenv('T')).read()")
+        import analysis
+
+        settings = dict(setup=[daskrig.Upload("analysis.py"), daskrig.Secret("token", env="T")])
+        settings |= dict(hosts="a,b", workers=4, gpus=2, prologue=devices)
+        with daskrig.Cluster("ssh", **settings) as cluster:
             cluster.wait()
             say(*sorted(cluster.client.run(look).values()))
+            say(*set(cluster.map(analysis.read, range(8))))
     """)
     workers = driver.hear()
     places = [[host, gpus] for host in ("host-a", "host-b") for gpus in ("4,5", "6,7")]
     assert [worker[:2] for worker in workers] == places
     assert [worker[2] for worker in workers] == [pytest.approx(0.45 * this_machine().memory)] * 4
+    assert driver.hear() == ["hush"]
     driver.finish()
+    for host in lab.hosts.values():
+        host.wait_until_clean()
 
 
 def test_settings_reach_the_host_as_text_and_tracing_shows_no_key(lab, drive):

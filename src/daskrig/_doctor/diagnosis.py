@@ -22,6 +22,8 @@ _SAME_VERSIONS = "Set `python` to an interpreter with the driver's versions, or 
 def diagnose(spec: Spec, seen: Evidence, ours: Mapping[str, str], folder: str) -> list[Check]:
     probed = kind_of(spec.backend) in PROBED
     found = _with_probe(spec, seen, ours, folder) if probed else _without_probe(spec, seen, ours)
+    if seen.in_setup and not (seen.id or seen.ready):
+        found = _setup_and_work(spec, seen)
     checks = {check.name: check for check in found}
     return [checks.get(name, Check(name, "skipped")) for name in trial_checks(spec)]
 
@@ -96,12 +98,14 @@ def _not_started(spec: Spec, seen: Evidence) -> Iterator[Check]:
     elif seen.state == "held" or " is held" in seen.error:
         fix = "Correct what the reason names: see `directives`, `account` and `runs_dir`."
         yield failure("started", f"It is held{why}.", fix)
-    elif seen.state in ("cancelled", "preempted", "node_failed"):
+    elif seen.state in ("cancelled", "preempted", "node_failed") and not seen.error:
         detail = f"It ended as {seen.state.replace('_', ' ')}{why}, before it ran."
         yield failure("started", detail, "Try again, or ask the site why.")
     else:
         code = "" if seen.exit_code is None else f" with exit code {seen.exit_code}"
-        how = "ran" if seen.state == "running" else f"ended as {seen.state}{code}{why}"
+        how = (
+            "ran" if seen.state in ("running", "cancelled") else f"ended as {seen.state}{code}{why}"
+        )
         yield Check("started", "warning", f"It {how}.{_log(seen)}")
         detail = f"The job wrote nothing to {spec.runs_dir}: its node can't see it, or write there."
         yield failure("folders", detail, "Set `runs_dir` to a folder on a shared file system.")

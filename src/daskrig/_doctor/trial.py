@@ -56,6 +56,9 @@ class _Watched(Cluster):
         self._bus.subscribe(self._listener)
         try:
             super()._start(target)
+        except DaskrigError:
+            self._seen.in_setup = not hasattr(self, "_backend")  # the steps are packed before it
+            raise
         finally:  # a job may fail before the constructor returns
             self._seen.run_dir = str(self.run_dir)
 
@@ -72,23 +75,27 @@ def run_trial(spec: Spec, say: Callable[[str], None]) -> Evidence:
     events: SimpleQueue[Event] = SimpleQueue()
     probed = kind_of(spec.backend) in PROBED
     with ExitStack() as stack:
-        if probed:
-            spec = _with_probe(spec, seen, stack)
+        tried = _with_probe(spec, seen, stack) if probed else spec
         try:
-            cluster = stack.enter_context(_Watched(spec, seen, events.put))
+            cluster = stack.enter_context(_Watched(tried, seen, events.put))
             if probed:
                 _watch(spec, seen, events, say)
                 # The reason for a job's end follows it in the same turn of Dask's event loop.
                 cluster.client.nthreads()
                 _note_all(seen, events)
             else:
+                if spec.backend in ("attach", "gateway"):
+                    say(
+                        f"Waiting up to {time_text(spec.start_timeout.total_seconds())} for a worker."
+                    )
                 cluster.wait(1, spec.start_timeout)
                 seen.ready, seen.versions = True, _versions(cluster)
             if seen.ready:
                 seen.worked = cluster.submit(abs, -1).result(_ITEM_SECONDS) == 1
         except DaskrigError as error:
             _note_all(seen, events)
-            seen.error, seen.in_setup = str(error), isinstance(error, SetupError)
+            seen.error = str(error)
+            seen.in_setup |= isinstance(error, SetupError)
         except TimeoutError:
             seen.error = f"A worker is ready, but gave no result in {time_text(_ITEM_SECONDS)}."
     if probed:
@@ -125,7 +132,7 @@ def _with_probe(spec: Spec, seen: Evidence, stack: ExitStack) -> Spec:
         f"set +xv; echo; echo {_PROLOGUE_PASSED}",
         f"command -- {' '.join(map(quote, words))} {scratch} || exit",
     ]
-    return Spec.load(spec, prologue=prologue)
+    return Spec.load(spec, prologue=prologue, queue_timeout=None)  # `_watch` keeps that time
 
 
 def _watch(

@@ -8,7 +8,7 @@ import signal
 import textwrap
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -43,7 +43,7 @@ class Carrier(Protocol):
     arrivals_at_once: int
     lost_code: int | None  # its exit code when the connection breaks
     arrival_fix: str  # what to do when it can't run anything on a host
-    environment: Mapping[str, str]
+    environment: dict[str, str]
 
     def command(self, host: str) -> list[str]:
         """The command that runs `script.SHELL` on a host."""
@@ -272,7 +272,7 @@ class HostProvider:
             troubled = [host for host in troubled if host.trouble == "was lost"]
         unnamed = [host for host in troubled if host not in self._named]
         self._named.update(unnamed)
-        rest = "It will be tried again. The other hosts carry on, and take over its items."
+        rest = "It will be tried again. Meanwhile, any other hosts run its items."
         return [Notice(f"{self._accounts[host]}\n  {rest}") for host in unnamed]
 
     def _summary(self, what: str) -> str:

@@ -44,8 +44,8 @@ class Session:
         with theirs, open(log if os.access(log.parent, os.W_OK) else os.devnull, "ab") as errors:
             self._process = subprocess.Popen(
                 command,
-                stdin=theirs,
-                stdout=theirs,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
                 stderr=errors,
                 env=environment,
                 start_new_session=True,  # no terminal to prompt on, and no Ctrl-C
