@@ -70,7 +70,7 @@ def test_only_the_users_own_tasks_are_counted_and_cancelled(cluster):
 def test_no_other_module_reaches_into_dask():
     private = re.compile(
         r"\b(?:client|scheduler|worker|nanny|future|distributed(?:\.\w+)*)\._[a-z]"
-        r"|from (?:distributed|dask)\S* import .*\b_[a-z]"
+        r"|from (?:distributed|dask)\b\S* import .*\b_[a-z]"
     )
     source = Path(daskrig.__file__).parent
     files = [path for path in source.rglob("*.py") if "_private_dask" not in str(path)]

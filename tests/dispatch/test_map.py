@@ -63,8 +63,9 @@ def test_a_wrong_option_is_named_with_its_fix(cluster, options, words):
         cluster.map(abs, [1], **options)
 
 
-def test_classes_that_workers_cannot_import_come_back_as_themselves(cluster):
-    @dataclasses.dataclass(frozen=True)
+@pytest.mark.parametrize("slots", [False, True])
+def test_classes_that_workers_cannot_import_come_back_as_themselves(cluster, slots):
+    @dataclasses.dataclass(frozen=True, slots=slots)
     class Point:
         x: int
 

@@ -168,7 +168,7 @@ class Dispatcher:
         total: int | None = None,  # items in the input, where it has no length
         grid: tuple[int, ...] = (),
         restored: int = 0,  # items that the caller has left out of the input
-        indices: Sequence[int] | None = None,  # of the items, if not 0, 1, 2...
+        indices: Iterable[int] | None = None,  # of the items, if not 0, 1, 2...
         label: Callable[[int], str] | None = None,  # names an item in messages
         quiet: bool = False,  # keep it out of progress and the record
         ahead: int | None = None,  # the most items to have read and not yet yielded
@@ -186,6 +186,7 @@ class Dispatcher:
             checkpoint = Checkpoint(options.checkpoint, fingerprint(fn), options.if_changed, notify)
         work = self.make_work(name, packer, frames, options, SimpleQueue())
         work.checkpoint, work.label, work.quiet = checkpoint, label, quiet
+        work.steals_at_once = kind == "tiles"
         work.halt = kind == "map" and options.errors == "raise"
         work.in_memory = all(type(iterable) in (range, list, tuple) for iterable in iterables)
         may_block = kind == "stream" and total is None and not self.in_process

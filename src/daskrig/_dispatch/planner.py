@@ -188,7 +188,8 @@ class Planner:
             if indices:
                 self._send(call, worker, indices, now)
                 return True
-            if not queued and now - max(worker.idle_since, call.opened) >= _STEAL_SECONDS:
+            idled = now - max(worker.idle_since, call.opened) >= _STEAL_SECONDS
+            if not queued and (idled or call.steals_at_once):
                 self._send(call, worker, call.backlog.steal(size), now).stolen = True
                 return True
         if too_late and not worker.batches:

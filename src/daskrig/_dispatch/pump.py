@@ -18,7 +18,7 @@ from daskrig._dispatch.courier import Courier
 from daskrig._dispatch.planner import Planner
 from daskrig._dispatch.roster import Roster, error_for
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
-from daskrig._errors import ConfigError, DaskrigError, TaskError
+from daskrig._errors import ConfigError, DaskrigError, SetupError, TaskError
 from daskrig._events import (
     Bus,
     ClusterFailed,
@@ -207,6 +207,7 @@ class Pump:
         self._works[work.id] = work
         call = self._planner.open(work.id, time.time(), labelled=work.options.affinity is not None)
         call.retries, call.succeeded = work.options.retries, resumed
+        call.steals_at_once = work.steals_at_once
         call.needs_guard = bool(work.options.timeout) and not self._in_process
 
     def _add(
@@ -240,7 +241,9 @@ class Pump:
                 f"Dask could not run a batch of items on worker {worker}: {summary(cause)}"
             )
             error.__cause__ = cause
-            self._abort(self._works[batch.call.id], error)
+            self._abort(
+                self._works[batch.call.id], cause if isinstance(cause, SetupError) else error
+            )
             self._planner.reported(id, Report(end=0, final=True), time.time())
 
     def _reported(self, batch: int, report: Report) -> None:

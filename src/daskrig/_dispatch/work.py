@@ -29,6 +29,7 @@ class Work:
     inbox: SimpleQueue["Message"]
     halt: bool = False  # the first failure ends the call
     quiet: bool = False
+    steals_at_once: bool = False
     in_memory: bool = False  # the input is, so reading it early has no effects
     label: Callable[[int], str] | None = None
     claim: Callable[["Work", list[int]], None] | None = None  # told of items as they are sent

@@ -23,7 +23,7 @@ from multiprocessing.connection import Connection, wait
 import dask.config
 
 from daskrig._events import Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
-from daskrig._worker import orders, processes
+from daskrig._worker import node, orders, processes
 from daskrig._worker.child import Seat
 from daskrig._worker.fork import Forked, fork_worker
 from daskrig._worker.marker import ASKED, DRAINING, FULL
@@ -331,3 +331,5 @@ class Launcher:
         leftovers = self._settings.leftovers if self._settings and self._driver is None else ()
         for folder in filter(None, [self._scratch, *leftovers]):
             shutil.rmtree(folder, ignore_errors=True)
+        if self._scratch:
+            node.sweep(node.parent_for(self._scratch))

@@ -8,6 +8,7 @@ that it goes by a token, in both directions. That is much faster, and results co
 instances of the driver's own class, even from a checkpoint.
 """
 
+import enum
 import io
 import pickle
 import sys
@@ -50,6 +51,12 @@ def _token_for(cls: type) -> str:
     return _tokens[cls]
 
 
+def _known_token(cls: type) -> str | None:
+    """Under `debug`, items run beside the script, whose classes need not have been sent."""
+    in_script = vars(sys.modules["__main__"]).get(cls.__qualname__) is cls
+    return _token_for(cls) if in_script else _tokens.get(cls)
+
+
 def _is_blank(field: object) -> bool:
     return isinstance(field, str) and field == "<dynamic-code>"
 
@@ -73,10 +80,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if obj not in _tokens and super().reducer_override(obj) is NotImplemented:
             return NotImplemented
         token = self._refer(obj)
-        return (named_class, (token,)) if token else super().reducer_override(obj)
+        if token:
+            return named_class, (token,)
+        whole = super().reducer_override(obj)
+        if "__slots__" in vars(obj) and not issubclass(obj, enum.Enum):
+            # cloudpickle leaves slots out, and the copy's instances would not fit the original.
+            whole[1][3]["__slots__"] = obj.__slots__  # type: ignore[attr-defined]
+        return whole
 
 
-def pack(value: Any, refer: Callable[[type], str | None] = _tokens.get) -> bytes:
+def pack(value: Any, refer: Callable[[type], str | None] = _known_token) -> bytes:
     """Pickle an argument tuple or a result."""
     try:
         data = pickle.dumps(value, 5)
@@ -87,7 +100,7 @@ def pack(value: Any, refer: Callable[[type], str | None] = _tokens.get) -> bytes
     return pack_thoroughly(value, refer)
 
 
-def pack_thoroughly(value: Any, refer: Callable[[type], str | None] = _tokens.get) -> bytes:
+def pack_thoroughly(value: Any, refer: Callable[[type], str | None] = _known_token) -> bytes:
     file = io.BytesIO()
     _Pickler(file, refer).dump(value)
     return file.getvalue()
