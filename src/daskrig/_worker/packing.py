@@ -83,7 +83,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if token:
             return named_class, (token,)
         whole = super().reducer_override(obj)
-        if "__slots__" in vars(obj) and not issubclass(obj, enum.Enum):
+        if vars(obj).get("__slots__") and not issubclass(obj, enum.Enum):
             # cloudpickle leaves slots out, and the copy's instances would not fit the original.
             whole[1][3]["__slots__"] = obj.__slots__  # type: ignore[attr-defined]
         return whole
