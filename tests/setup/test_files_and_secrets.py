@@ -328,6 +328,7 @@ def test_a_planted_secret_is_in_no_script_log_record_repr_or_command_line(target
 @pytest.mark.slow
 @pytest.mark.service("gateway")
 def test_a_gateway_needs_no_option_for_variables(capsys):
-    with daskrig.Cluster("gateway", workers=1, setup=[Env(TOKEN="a")], progress=False) as cluster:
+    settings = {"address": os.environ["DASK_GATEWAY__ADDRESS"], "workers": 1, "progress": False}
+    with daskrig.Cluster("gateway", setup=[Env(TOKEN="a")], **settings) as cluster:
         assert cluster.map(lambda name: print("heard") or os.getenv(name), ["TOKEN"]) == ["a"]
     assert capsys.readouterr().out.endswith("] heard\n")
