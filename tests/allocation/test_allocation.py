@@ -46,7 +46,7 @@ def in_job(folder, command, code):
 
 @pytest.fixture
 def two_nodes(monkeypatch):
-    """A Slurm of this test's own, on loopback, whose nodes differ. It borrows the service's munge."""
+    """A second Slurm, on loopback, whose nodes differ. It uses the service's munge."""
     if os.geteuid() and os.environ.get("CI") != "true":
         pytest.skip("slurmd needs root")
     with ExitStack() as stack:

@@ -85,9 +85,8 @@ def run_trial(spec: Spec, say: Callable[[str], None]) -> Evidence:
                 _note_all(seen, events)
             else:
                 if spec.backend in ("attach", "gateway"):
-                    say(
-                        f"Waiting up to {time_text(spec.start_timeout.total_seconds())} for a worker."
-                    )
+                    limit = time_text(spec.start_timeout.total_seconds())
+                    say(f"Waiting up to {limit} for a worker.")
                 cluster.wait(1, spec.start_timeout)
                 seen.ready, seen.versions = True, _versions(cluster)
             if seen.ready:

@@ -1,7 +1,7 @@
 """Describe a node for `daskrig doctor`: `python -c SOURCE QUESTIONS SCRATCH`.
 
-It runs where daskrig may be missing and Python may be old, so it uses the standard library of
-Python 3.5, and its annotations are strings. It connects only to the doctor's own listeners.
+It runs where daskrig may be missing and Python may be old, so it uses only the standard library
+and old syntax, and its annotations are strings. It connects only to the doctor's own listeners.
 """
 # ruff: noqa: UP031
 
