@@ -259,3 +259,20 @@ def test_a_mistake_in_the_command_starts_nothing(words, message):
     result = CliRunner().invoke(main, words)
     assert result.exit_code == 2
     assert message in result.output
+
+
+@pytest.mark.service("slurm")
+def test_run_gives_a_plain_dask_script_a_slurm_job_and_ends_it(tmp_path):
+    source = (
+        "import distributed, os\n"
+        "print(distributed.Client().submit(os.getenv, 'SLURM_JOB_ID').result())"
+    )
+    settings = ("--set", "interface=lo", "--set", "memory=400MiB", "--set", "walltime=10min")
+    with started(
+        tmp_path, "run", "slurm", *settings, "--", sys.executable, "-c", source
+    ) as process:
+        assert process.wait(170) == 0, (tmp_path / "err").read_text()
+    job = (tmp_path / "out").read_text().strip()
+    assert job.partition("_")[0].isdigit()
+    queue = subprocess.check_output(["squeue", "-h", "-t", "PD,R", "-o", "%A"], text=True)
+    assert job not in queue.split()

@@ -113,7 +113,7 @@ def borrow_client(target: object) -> Client | None:
     if not isinstance(target, Client) or target.asynchronous or target.status != "running":
         return None
     with _lock, suppress(ValueError):
-        if default_client() is target and target.id not in _in_use:
+        if target.id not in _in_use and id(default_client()) == id(target):
             _borrowed.add(target.id)
             _in_use.add(target.id)
             return target

@@ -98,7 +98,7 @@ class GatewayBackend(AttachBackend):
             self._run(self._server.clusters()), key=lambda cluster: cluster.start_time
         )
         defaults = self._run(self._server.defaults())
-        unlike = {
+        unlike: dict[str, list[str]] = {
             cluster.name: gateway_options.differing(options, cluster.options, defaults)
             for cluster in clusters
         }

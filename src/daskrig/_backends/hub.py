@@ -22,7 +22,7 @@ from daskrig._spec import Spec
 from daskrig._worker.batch import KEY_PREFIX
 from daskrig._worker.child import security
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     # The launcher judges whether a worker lives. Heartbeats stop while an item holds the GIL.
     "distributed.scheduler.worker-ttl": None,
     # A paused worker would wait for ever. The launcher enforces the limit, and says so.

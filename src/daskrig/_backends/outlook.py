@@ -1,6 +1,7 @@
 """Decide what an attached driver makes of the relay's messages. No I/O, and no clock."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from daskrig._backends.relay import Inspected
 from daskrig._events import (
@@ -91,7 +92,8 @@ class Outlook:
 
     def tick(self, silence: float) -> list[Event]:
         if refusal := self.refusal:
-            return [refusal] if self._slots or self._awaited else []
+            # A new event each time: whoever waits ignores the failure that it has seen.
+            return [replace(refusal)] if self._slots or self._awaited else []
         if silence > _SILENT_SECONDS:
             text = f"The scheduler of the {self.label} has not answered for a while. Still waiting."
             return self._once("silent", text)

@@ -73,7 +73,7 @@ def connection_arguments(address: str, security: Security) -> dict[str, Any]:
     try:
         arguments: dict[str, Any] = security.get_connection_args("client")
     except OSError as error:
-        files = (security.tls_ca_file, security.tls_client_cert, security.tls_client_key)
+        files = [getattr(security, f"tls_{n}") for n in ("ca_file", "client_cert", "client_key")]
         named = [str(file) for file in files if file and "\n" not in str(file)]
         culprits = [file for file in named if not os.access(file, os.R_OK)] or named
         raise ConfigError(

@@ -110,7 +110,7 @@ def finished_task(
     scheduler: Scheduler, key: Any, finish: str, details: dict[str, Any]
 ) -> DaskTaskFinished | None:
     """Describe the transition of a task out of `processing`, if the task ran."""
-    worker = scheduler.workers.get(details.get("worker"))
+    worker = scheduler.workers.get(details.get("worker", ""))
     for span in details.get("startstops") or ():
         if span["action"] == "compute" and worker:
             seconds = span["stop"] - span["start"]
@@ -178,7 +178,7 @@ class Relay(SchedulerPlugin):
 
     def update_graph(
         self, scheduler: Scheduler, *, client: str, tasks: list[Any], **_: Any
-    ) -> None:  # type: ignore[override]
+    ) -> None:
         if client not in self.drivers:
             return
         for key in tasks:

@@ -48,7 +48,7 @@ class Stint:
 
     def __init__(self, relay: "ForeignRelay", state: WorkerState, name: str) -> None:
         self._relay, self._scheduler, self._state, self.name = relay, relay.scheduler, state, name
-        self._key = uuid.uuid4().hex
+        self._key, self._nanny = uuid.uuid4().hex, state.nanny or ""
         self.settled, self.removed = asyncio.Event(), asyncio.Event()
         self.on_purpose = False
         self._guarded = self._draining = False
@@ -81,7 +81,7 @@ class Stint:
             if self.removed.is_set()
             else [call(self._scheduler, self._state.address, enlisting.leave)]
         )
-        if self._state.nanny:
+        if self._nanny:
             errands.append(self._ask_nanny(sentry.recall))
         await asyncio.gather(*errands, return_exceptions=True)
 
@@ -132,7 +132,7 @@ class Stint:
             with suppress(Exception):
                 shipped = Shipped(relay.code, "daskrig._worker.sentry:post")
                 limit = await _private_dask_attach.call_on(
-                    self._scheduler, state.nanny, shipped, *arguments
+                    self._scheduler, self._nanny, shipped, *arguments
                 )
                 self._guarded = True
         relay.publish(Inspected(self.name, versions_of(state.versions)))
@@ -180,7 +180,7 @@ class Stint:
 
     async def _ask_nanny(self, fn: Callable[..., Any], *args: Any) -> Any:
         return await _private_dask_attach.call_on(
-            self._scheduler, self._state.nanny, fn, self._key, *args
+            self._scheduler, self._nanny, fn, self._key, *args
         )
 
     def _mind_pause(self) -> None:
