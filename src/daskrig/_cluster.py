@@ -347,7 +347,7 @@ class Cluster:
         from daskrig._dispatch.dispatcher import Dispatcher
         from daskrig._dispatch.executor import Submissions
 
-        self._dispatcher = Dispatcher(
+        self._dispatcher: Dispatcher = Dispatcher(
             spec,
             bus,
             self._roster,
@@ -359,7 +359,7 @@ class Cluster:
         self._submissions = Submissions(self._dispatcher)
         on_close(self._submissions.close)
         on_close(self._dispatcher.close)
-        self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr]
+        self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr, arg-type]
         self._roster.raise_unreported_failure()
         if backend.prompt and self._roster.wanted:
             self._wait(self._roster.wanted, None)

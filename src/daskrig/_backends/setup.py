@@ -49,8 +49,9 @@ _LEAVE_SECONDS = 10.0
 class Setup:
     def __init__(self, backend: Backend) -> None:
         self._backend, self._bus, self._spec = backend, backend.bus, backend.spec
-        self._client: Any = backend.client
-        self._loop: asyncio.AbstractEventLoop = self._client.loop.asyncio_loop
+        client: Any = backend.client
+        self._client = client
+        self._loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
         run = uuid.uuid4().hex[:12]
         self._driver = OWNER if backend.owned else run
         self._plan = Plan(run, (os.uname().nodename, os.getpid()), terminal())

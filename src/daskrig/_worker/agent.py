@@ -297,8 +297,8 @@ class _Gate:
 
 
 def _gate_of(worker: Worker) -> _Gate:
-    if not isinstance(worker.stream_handlers.get(NEWS), _Gate):
-        worker.stream_handlers[NEWS] = new = _Gate()
-        _private_dask_setup.surround_tasks(worker, new.admit, SetupError)
-    gate: _Gate = worker.stream_handlers[NEWS]
+    gate = worker.stream_handlers.get(NEWS)
+    if not isinstance(gate, _Gate):
+        worker.stream_handlers[NEWS] = gate = _Gate()
+        _private_dask_setup.surround_tasks(worker, gate.admit, SetupError)
     return gate
