@@ -49,6 +49,11 @@ def gateway_choices(options: Any, name: str) -> tuple[str, ...]:
     return tuple(getattr(options._fields[name], "options", ()))
 
 
+async def stop_gateway_cluster(scheduler: Scheduler) -> None:
+    """Have the gateway that started this scheduler stop its cluster, as it does for an idle one."""
+    await scheduler.services["gateway"].gateway.shutdown()
+
+
 def raise_adaptive_target(scheduler: Scheduler, least: Callable[[], int]) -> Callable[[], None]:
     """Make whatever adapts this cluster ask for `least()` workers or more. Returns the undoing."""
     own, handler = scheduler.adaptive_target, scheduler.handlers["adaptive_target"]

@@ -1,6 +1,7 @@
 """A cluster that somebody else started, where daskrig is not installed."""
 
 import ctypes
+import dataclasses
 import os
 import signal
 import subprocess
@@ -200,6 +201,13 @@ def test_a_killed_driver_leaves_no_item_running_and_nothing_behind(foreign, tmp_
     until(lambda: not traces(foreign))
     with distributed.Client(foreign.address) as client:
         assert client.submit(abs, -3).result(120) == 3
+
+
+def test_a_tunnel_does_not_make_an_unencrypted_cluster_private(attached):
+    backend = attached._backend
+    assert backend.private
+    backend._welcome = dataclasses.replace(backend._welcome, address="tcp://node1:8786")
+    assert not backend.private
 
 
 def test_scale_explains_why_it_cannot(attached):

@@ -6,6 +6,7 @@ import threading
 import dask
 import pytest
 from foreign_clusters import Foreign, free_port
+from waiting import until
 
 import daskrig
 from daskrig._backends import reaching
@@ -16,7 +17,7 @@ def refusal(*target, **settings):
     before = set(threading.enumerate())
     with pytest.raises((daskrig.ConfigError, daskrig.StartupError)) as caught:
         daskrig.Cluster(*target, **{"start_timeout": 0.5, **settings})
-    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("daskrig")]
+    until(lambda: not any(t.name.startswith("daskrig") for t in {*threading.enumerate()} - before))
     assert "scheduler" not in dask.config.config
     return str(caught.value)
 

@@ -15,7 +15,7 @@ from distributed import LocalCluster, Security
 from distributed.versions import VersionMismatchWarning, get_versions
 
 from daskrig._backends import names, reaching
-from daskrig._backends.backend import Backend
+from daskrig._backends.backend import Backend, is_private
 from daskrig._backends.clients import LoopThread, borrow_client, close_client, open_client
 from daskrig._backends.hub import flatten
 from daskrig._backends.line import Line
@@ -39,6 +39,7 @@ class AttachBackend(Backend):
     named = False  # it is kept by `daskrig up` or `daskrig run`
     live: Any = None  # the Dask cluster that can be scaled, if we have it
     _line: Line | None = None
+    _welcome: Welcome
 
     @cached_property
     def _undo(self) -> ExitStack:
@@ -47,6 +48,11 @@ class AttachBackend(Backend):
     @cached_property
     def thread(self) -> LoopThread:
         return LoopThread(self.run_dir / "workers" / "scheduler.log")
+
+    @property
+    def private(self) -> bool:
+        # A tunnel's end is on loopback, but beyond it the cluster may be open to its network.
+        return super().private and is_private(self._welcome.address)
 
     def start(self) -> None:
         spec = self.spec

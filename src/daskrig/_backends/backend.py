@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 _LOOPBACK = ("127.", "localhost:", "[::1]")
 
 
+def is_private(address: str) -> bool:
+    scheme, _, place = address.partition("://")
+    return scheme in ("tls", "wss", "gateway", "inproc") or place.startswith(_LOOPBACK)
+
+
 class Backend(ABC):
     """It emits `Scaled` and the events of workers and jobs, and obeys the requests."""
 
@@ -31,8 +36,7 @@ class Backend(ABC):
     @property
     def private(self) -> bool:
         """Whether nobody on the network can read what is sent: TLS, or loopback only."""
-        scheme, _, place = self.client.scheduler.address.partition("://")  # type: ignore[union-attr]
-        return scheme in ("tls", "wss", "gateway", "inproc") or place.startswith(_LOOPBACK)
+        return is_private(self.client.scheduler.address)  # type: ignore[union-attr]
 
     @abstractmethod
     def start(self) -> None:

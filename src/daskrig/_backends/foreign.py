@@ -151,7 +151,10 @@ class ForeignRelay(Relay):
         scheduler.remove_plugin(self.name)
         hosted.discard(self)
         if self._orphaned:
-            await scheduler.close()
+            try:
+                await _private_dask_attach.stop_gateway_cluster(scheduler)
+            except Exception:
+                await scheduler.close()  # The gateway notices that too, within a minute.
 
     def _cancel_tasks(self) -> None:
         for task in self._chores:
