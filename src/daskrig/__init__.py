@@ -1,5 +1,6 @@
 """Run maps and tiled arrays on Dask, with one script for a laptop and a cluster."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,9 @@ if TYPE_CHECKING:
     from daskrig._spec import Spec
     from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload, preloaded
     from daskrig._tiles.grid import Tile
+
+if sys.platform == "win32":
+    raise ImportError("daskrig runs on Linux and macOS. On Windows, run it inside WSL.")
 
 __all__ = [  # noqa: RUF022
     "Cluster",

@@ -1,12 +1,13 @@
 """`Cluster`: the one place where the parts are wired together."""
 
+import gc
 import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, overload
@@ -16,7 +17,7 @@ from daskrig._backends.choose import backend_class
 from daskrig._backends.standing import ADVICE
 from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._dispatch.roster import Roster
-from daskrig._errors import ConfigError, DaskrigError, SetupError, TaskError
+from daskrig._errors import ConfigError, SetupError, TaskError
 from daskrig._events import Bus, Notice, Waiting
 from daskrig._observe.observer import Observer
 from daskrig._spec import Spec, notices, parse_duration, parse_workers
@@ -54,10 +55,8 @@ class Cluster:
     __module__ = "daskrig"
 
     def __init__(self, target: Any = None, /, **settings: Any) -> None:
-        if sys.platform == "win32":
-            raise DaskrigError("daskrig runs on Linux and macOS. On Windows, run it inside WSL.")
         self._spec = Spec.load(target, **settings)
-        self._bus, self._roster = Bus(), _Roster()
+        self._bus, self._roster = Bus(), Roster()
         self._bus.subscribe(self._roster.hear)
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._closers = ExitStack()
@@ -266,13 +265,9 @@ class Cluster:
             StartupError: They can't start, or `timeout` has passed. The message says why.
         """
         self._dispatcher.check_open()
-        seconds = (
-            None
-            if timeout is None
-            else 0.0
-            if timeout == 0
-            else parse_duration(timeout).total_seconds()
-        )
+        seconds = None
+        if timeout is not None:
+            seconds = 0.0 if timeout == 0 else parse_duration(timeout).total_seconds()
         low, high = self._workers if isinstance(self._workers, tuple) else (self._workers,) * 2
         if self._spec.backend == "debug":
             self._roster.raise_unreported_failure()
@@ -332,7 +327,8 @@ class Cluster:
         self._backend = backend = backend_class(spec.backend)(spec, bus, self._run.path, target)
         on_close(backend.close)
         on_close(self._roster.close)
-        backend.start()
+        with _without_garbage_collection():
+            backend.start()
         _exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
         self._spec = spec = backend.spec
         self._workers = spec.workers
@@ -380,21 +376,17 @@ class Cluster:
             self._bus.emit(Waiting(None))
 
 
-class _Roster(Roster):
-    """Every call asks it for failures first, and one of setup lasts until it is mended."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.refusal: Callable[[], str] = str
-
-    def raise_unreported_failure(self) -> None:
-        if refusal := self.refusal():
-            raise SetupError(refusal)
-        super().raise_unreported_failure()
-
-    def setup_failure_was_reported(self) -> None:
-        if self._failure and self._failure.error == "SetupError":
-            self.failure_was_reported()
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Importing Dask makes much that lasts and no garbage, so collecting then only costs time."""
+    paused = gc.isenabled() and "distributed" not in sys.modules
+    if paused:
+        gc.disable()
+    try:
+        yield
+    finally:
+        if paused:
+            gc.enable()
 
 
 def _create_run(spec: Spec) -> tuple[_runs.Run, list[str]]:

@@ -36,6 +36,7 @@ def error_for(failure: ClusterFailed) -> DaskrigError:
 class Roster:
     def __init__(self) -> None:
         self.wanted = 0
+        self.refusal: Callable[[], str] = str  # a failure of setup lasts until it is mended
         self._ready: dict[str, WorkerReady] = {}
         self._queued: dict[str, str] = {}
         self._shortfall = ""
@@ -82,8 +83,14 @@ class Roster:
     def failure_was_reported(self) -> None:
         self._unreported = False
 
+    def setup_failure_was_reported(self) -> None:
+        if self._failure and self._failure.error == "SetupError":
+            self.failure_was_reported()
+
     def raise_unreported_failure(self) -> None:
         """A failure that came while no call was waiting belongs to the next one."""
+        if refusal := self.refusal():
+            raise SetupError(refusal)
         with self._changed:
             unreported, self._unreported = self._unreported, False
             if unreported and self._failure:
