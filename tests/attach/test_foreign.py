@@ -195,7 +195,9 @@ def test_a_killed_driver_leaves_no_item_running_and_nothing_behind(foreign, tmp_
     """
     with scripts.started(tmp_path, source, foreign.address) as driver:
         note = tmp_path / "pid"
-        pid = int(until(lambda: note.exists() and note.read_text(), 120))
+        until(lambda: driver.poll() is not None or (note.exists() and note.read_text()), 120)
+        assert driver.poll() is None, driver.stderr.read()
+        pid = int(note.read_text())
         driver.kill()
     until(lambda: not is_running(pid))
     until(lambda: not traces(foreign))

@@ -136,9 +136,9 @@ def test_options_from_a_profile_become_the_types_that_the_server_wants():
     assert check(offered, given) == {"cores": 4, "memory": 7.5, "spot": True, "tag": "2026"}
 
 
-def test_an_unreachable_gateway_says_so_without_its_password():
+def test_an_unreachable_gateway_says_so_without_its_password(closed_port):
     with pytest.raises(daskrig.StartupError, match="can't be reached") as caught:
-        daskrig.Cluster("gateway", address=f"http://ada:hunter2@127.0.0.1:{free_port()}")
+        daskrig.Cluster("gateway", address=f"http://ada:hunter2@127.0.0.1:{closed_port}")
     assert "hunter2" not in str(caught.value)
     with pytest.raises(daskrig.ConfigError, match="must start with https://"):
         daskrig.Cluster("gateway", address="127.0.0.1")

@@ -5,7 +5,7 @@ import threading
 
 import dask
 import pytest
-from foreign_clusters import Foreign, free_port
+from foreign_clusters import Foreign
 from waiting import until
 
 import daskrig
@@ -31,20 +31,20 @@ def test_an_address_needs_a_port(address):
     assert "needs a host and a port" in refusal(address=address)
 
 
-def test_an_address_where_nothing_listens_says_so():
-    assert "Nothing listens at" in refusal(f"tcp://127.0.0.1:{free_port()}")
+def test_an_address_where_nothing_listens_says_so(closed_port):
+    assert "Nothing listens at" in refusal(f"tcp://127.0.0.1:{closed_port}")
 
 
 def test_an_unknown_scheme_is_named():
     assert "tpc" in refusal("tpc://127.0.0.1:1")
 
 
-def test_an_unknown_host_says_so(monkeypatch):
+def test_an_unknown_host_says_so(monkeypatch, closed_port):
     def unknown(*args, **kwargs):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
     monkeypatch.setattr(socket, "getaddrinfo", unknown)
-    assert "is not known here" in refusal(f"tcp://localhost:{free_port()}")
+    assert "is not known here" in refusal(f"tcp://localhost:{closed_port}")
 
 
 def test_a_server_that_is_not_dask_does_not_hang_the_driver(monkeypatch):
@@ -52,6 +52,20 @@ def test_a_server_that_is_not_dask_does_not_hang_the_driver(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         message = refusal(f"tcp://127.0.0.1:{silent.getsockname()[1]}")
     assert "does not answer" in message
+
+
+def test_a_server_that_speaks_another_protocol_is_not_taken_for_dask():
+    def greet():
+        connection, _ = server.accept()
+        with connection:
+            connection.sendall(b"SSH-2.0-OpenSSH_9.2\r\n")
+            while connection.recv(4096):
+                pass
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=greet, daemon=True).start()
+        message = refusal(f"tcp://127.0.0.1:{server.getsockname()[1]}", start_timeout=30)
+    assert "does not answer as a Dask scheduler" in message
 
 
 @pytest.mark.parametrize(
@@ -74,8 +88,8 @@ def test_a_scheduler_file_that_cannot_be_used_says_why(tmp_path, content, proble
     assert str(path) in message
 
 
-def test_a_scheduler_file_left_by_a_dead_scheduler_says_so(tmp_path):
-    (path := tmp_path / "old.json").write_text(f'{{"address": "tcp://127.0.0.1:{free_port()}"}}')
+def test_a_scheduler_file_left_by_a_dead_scheduler_says_so(tmp_path, closed_port):
+    (path := tmp_path / "old.json").write_text(f'{{"address": "tcp://127.0.0.1:{closed_port}"}}')
     assert "Nothing listens at" in refusal(scheduler_file=path)
 
 

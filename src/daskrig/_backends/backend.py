@@ -36,7 +36,7 @@ class Backend(ABC):
     @property
     def private(self) -> bool:
         """Whether nobody on the network can read what is sent: TLS, or loopback only."""
-        return is_private(self.client.scheduler.address)  # type: ignore[union-attr]
+        return is_private(str(self.client.scheduler.address))  # type: ignore[union-attr]
 
     @abstractmethod
     def start(self) -> None:

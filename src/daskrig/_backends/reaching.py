@@ -102,7 +102,23 @@ async def greet(address: str, arguments: dict[str, Any], seconds: float) -> dict
     except ConfigError:
         raise
     except Exception as error:
-        raise StartupError(_why_not(address, error)) from None
+        raise StartupError(_why_not(address, await _plain_failure(address) or error)) from None
+
+
+async def _plain_failure(address: str) -> OSError | None:
+    """Dask reports only its last attempt, which its deadline may have cut short."""
+    scheme, place = parse_address(address)
+    if scheme not in ("tcp", "tls"):
+        return None
+    try:
+        async with asyncio.timeout(2):
+            _, writer = await asyncio.open_connection(*parse_host_port(place))
+        writer.transport.abort()
+    except (ConnectionRefusedError, socket.gaierror) as error:
+        return error
+    except (OSError, ValueError):
+        pass
+    return None
 
 
 def _why_not(address: str, error: BaseException) -> str:
@@ -125,7 +141,8 @@ def _why_not(address: str, error: BaseException) -> str:
             f"The certificate of {address} is not signed by the authority that is set here.\n  "
             f"{_CERTIFICATES}"
         )
-    if type(error) is TimeoutError:
+    # Dask takes another protocol's first bytes for a length.
+    if type(error) is TimeoutError or isinstance(error, MemoryError):
         return (
             f"Something listens at {address}, but it does not answer as a Dask scheduler. Is "
             "that the dashboard's port, or is the scheduler suspended?"
