@@ -14,7 +14,16 @@ from daskrig._spec.display import plain_value
 LEFT_OUT = "***"
 # Other packages keep their settings in Dask's too, under names that we can't judge.
 _DASK_SECTIONS = frozenset(
-    ("admin", "array", "dataframe", "distributed", "optimization", "temporary-directory")
+    [
+        "admin",
+        "array",
+        "dataframe",
+        "distributed",
+        "optimization",
+        "temporary-directory",
+        "tokenize",
+        "visualization",
+    ]
 )
 _SECRET_NAME = re.compile(
     r"secret|passw|credential|cookie|preload|auth|(?<![a-z])(token|key|tls|env|environ)s?(?![a-z])",
