@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import importlib.util
 import itertools
 import os
 import sys
@@ -79,6 +80,18 @@ def test_classes_that_workers_cannot_import_come_back_as_themselves(cluster, slo
     assert found == [Pair(Point(-x), Colour.RED) for x in range(500)]
     assert type(found[0]) is Pair
     assert Point.__eq__ is method
+
+
+def test_a_file_that_was_loaded_by_its_path_works_like_the_script(cluster, tmp_path, monkeypatch):
+    source = "class Box:\n    size = 1\ndef grow(box):\n    box.size += 1\n    return box"
+    (tmp_path / "plugin.py").write_text(source)
+    spec = importlib.util.spec_from_file_location(
+        f"plugin_{cluster.spec.backend}", tmp_path / "plugin.py"
+    )
+    monkeypatch.setitem(sys.modules, spec.name, plugin := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(plugin)
+    (box,) = cluster.map(plugin.grow, [plugin.Box()])
+    assert (type(box), box.size) == (plugin.Box, 2)
 
 
 def test_items_never_see_each_others_changes(cluster):

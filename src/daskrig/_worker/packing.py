@@ -15,8 +15,8 @@ import sys
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import reduce
-from types import CodeType
+from functools import cache, reduce
+from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -57,6 +57,16 @@ def _known_token(cls: type) -> str | None:
     return _token_for(cls) if in_script else _tokens.get(cls)
 
 
+@cache
+def _send_whole_unless_importable(name: str) -> None:
+    """A file that was loaded by its path, as plugins and tests often are, is like the script."""
+    module, package = sys.modules.get(name), name.partition(".")[0]
+    if name != "__main__" and str(getattr(module, "__file__", "")).endswith(".py"):
+        with suppress(Exception):
+            if not any(finder.find_spec(package, None) for finder in sys.meta_path):
+                cloudpickle.register_pickle_by_value(module)
+
+
 def _is_blank(field: object) -> bool:
     return isinstance(field, str) and field == "<dynamic-code>"
 
@@ -75,6 +85,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Tracebacks and debuggers need the file's name, which cloudpickle may blank.
             build, fields = self.dispatch_table[CodeType](obj)
             return build, tuple(obj.co_filename if _is_blank(field) else field for field in fields)
+        if isinstance(obj, FunctionType | type) and isinstance(obj.__module__, str):
+            _send_whole_unless_importable(obj.__module__)
         if not isinstance(obj, type) or obj.__module__ in ("builtins", "types"):
             return super().reducer_override(obj)
         if obj not in _tokens and super().reducer_override(obj) is NotImplemented:
@@ -113,8 +125,7 @@ class Packer:
         self.definitions: dict[str, bytes] = {}  # classes that only the arguments use
         self._sent: set[str] = set()
         self._in_process = in_process
-        # Plain pickle knows nothing of modules that were registered to travel whole.
-        self._pack = pack_thoroughly if cloudpickle.list_registry_pickle_by_value() else pack
+        self._pack = pack
 
     def function(self, fn: Any) -> list[memoryview]:
         """Return a pickle, then views of the large arrays that it leaves out."""
@@ -126,7 +137,10 @@ class Packer:
             bulk.append(buffer.raw())
             return False
 
-        return [memoryview(self._define(fn, buffer_callback=set_aside)), *bulk]
+        frames = [memoryview(self._define(fn, buffer_callback=set_aside)), *bulk]
+        if cloudpickle.list_registry_pickle_by_value():  # plain pickle knows nothing of these
+            self._pack = pack_thoroughly
+        return frames
 
     def arguments(self, args: tuple[Any, ...]) -> bytes:
         return self._pack(args, self._refer)
