@@ -113,6 +113,8 @@ def _profile_spec(conf: Mapping[str, Any]) -> Spec:
     for key, name in (("nb_workers", "workers"), ("max_ram_per_worker", "memory")):
         # A value that only repeats the profile's must not turn its range into a number.
         if key in conf and conf[key] != _sizes(spec)[key]:
+            if name == "memory" and name in settings and conf[key] < _sizes(spec)[key]:
+                continue  # tiles are sized for less than the limit
             if name in settings:
                 raise ConfigError(f"`{key}` and `{name}` disagree. Keep one of them.")
             value = conf[key] if name == "workers" else _memory(conf[key] * spec.threads)

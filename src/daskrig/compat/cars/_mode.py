@@ -21,7 +21,7 @@ from daskrig._observe.context import without_secrets
 from daskrig._spec import Spec
 from daskrig.compat.cars._conf import read_conf
 from daskrig.compat.cars._results import Results
-from daskrig.compat.cars._worker import MemoryLogger, count_true_sizes, run_task
+from daskrig.compat.cars._worker import LoadCars, MemoryLogger, run_task
 
 
 class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
@@ -43,7 +43,7 @@ class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
         self.nb_workers, self.task_timeout = conf["nb_workers"], conf["task_timeout"]
         if not launch_worker:
             return
-        steps = [*self._spec.setup, count_true_sizes]
+        steps = [*self._spec.setup, LoadCars()]
         if conf["use_memory_logger"]:
             steps.append(MemoryLogger(str(folder / "dask_log")))
         spec = Spec.load(self._spec, setup=steps)

@@ -36,15 +36,24 @@ def _logger(log_dir: str, log_level: int) -> Any:
     return cars_logging.logger
 
 
-def count_true_sizes() -> None:
-    """Dask leaves out xarray's attributes and a DataArray's coordinates, and all of a CarsDict."""
-    # Dask and CARS each register their own measures at first use, which must not follow ours.
-    import_module("cars.orchestrator.cluster")
-    import xarray
+class LoadCars(WorkerPlugin):
+    """Imports CARS, and has Dask count the true size of its results.
 
-    sizeof(xarray.Dataset())
-    sizeof.register((xarray.Dataset, xarray.DataArray), _size_of_xarray)
-    sizeof.register(import_module("cars.data_structures.cars_dict").CarsDict, _size_of_cars_dict)
+    Dask leaves out xarray's attributes, a DataArray's coordinates, and all of a CarsDict.
+    """
+
+    name = "cars-load"
+
+    def setup(self, worker: Worker) -> None:
+        # A plugin, to be on the main thread: CARS imports dask-jobqueue, which sets a signal.
+        import_module("cars.orchestrator.cluster")
+        import xarray
+
+        # Dask and CARS register their own measures at first use, which must not follow ours.
+        sizeof(xarray.Dataset())
+        sizeof.register((xarray.Dataset, xarray.DataArray), _size_of_xarray)
+        cars_dict = import_module("cars.data_structures.cars_dict").CarsDict
+        sizeof.register(cars_dict, _size_of_cars_dict)
 
 
 def _size_of_xarray(data: Any) -> int:
