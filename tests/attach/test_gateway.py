@@ -28,6 +28,7 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def gateway():
     with dask_gateway.Gateway(service_environment("gateway")["DASK_GATEWAY__ADDRESS"]) as gateway:
         yield gateway
+    gateway.close = lambda: None  # Its finalizer closes it again, which raises.
 
 
 @pytest.fixture
