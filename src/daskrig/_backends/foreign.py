@@ -9,7 +9,7 @@ from typing import Any
 
 from distributed import Scheduler
 
-from daskrig import _private_dask_attach
+from daskrig import _private_dask
 from daskrig._backends.relay import Driver, Relay, Settled
 from daskrig._backends.shipping import Code, ShippedPlugin
 from daskrig._backends.stint import Stint
@@ -54,7 +54,7 @@ class ForeignRelay(Relay):
         self._threads = 0  # of a typical worker
         self._chores: set[asyncio.Task[Any]] = set()
         self._names: Counter[str] = Counter()
-        self._restore_target = _private_dask_attach.raise_adaptive_target(scheduler, self.needed)
+        self._restore_target = _private_dask.raise_adaptive_target(scheduler, self.needed)
         scheduler.worker_plugins[enlisting.CODE_PLUGIN] = pickle.dumps(ShippedPlugin(code))
         self.publish(Scaled(len(scheduler.workers)))
         for address in scheduler.workers:
@@ -152,7 +152,7 @@ class ForeignRelay(Relay):
         hosted.discard(self)
         if self._orphaned:
             try:
-                await _private_dask_attach.stop_gateway_cluster(scheduler)
+                await _private_dask.stop_gateway_cluster(scheduler)
             except Exception:
                 await scheduler.close()  # The gateway notices that too, within a minute.
 

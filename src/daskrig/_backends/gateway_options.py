@@ -4,7 +4,7 @@ from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from daskrig import _private_dask_attach
+from daskrig import _private_dask
 from daskrig._errors import ConfigError, StartupError
 from daskrig._spec.mistakes import did_you_mean, printable, quoted
 
@@ -24,7 +24,7 @@ def check(offered: MutableMapping[str, Any], given: Mapping[str, Any]) -> dict[s
         try:
             offered[name] = _as_kind_of(offered[name], _plain(value))
         except (TypeError, ValueError) as error:
-            choices = _private_dask_attach.gateway_choices(offered, name)
+            choices = _private_dask.gateway_choices(offered, name)
             advice = f" Choose from: {', '.join(choices)}." if choices else ""
             problem = f"{name} can't be a mapping" if isinstance(value, Mapping) else error
             mistakes.append(f"The gateway refuses the option {quoted(name)}: {problem}.{advice}")

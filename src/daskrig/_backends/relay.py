@@ -16,7 +16,7 @@ from typing import Any
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
 
-from daskrig import _private_dask_attach
+from daskrig import _private_dask
 from daskrig._events import (
     LIVE_JOB_STATES,
     DaskTaskFinished,
@@ -274,7 +274,7 @@ class Relay(SchedulerPlugin):
             self._departed[batch.first_id(name)] = loop.time()
             loop.call_later(_PURSUIT_SECONDS, self._departed.pop, batch.first_id(name), None)
             errands += [
-                _private_dask_attach.call_on(scheduler, address, batch.dismiss, name)
+                _private_dask.call_on(scheduler, address, batch.dismiss, name)
                 for address in scheduler.workers
             ]
         for plugins, remove in (

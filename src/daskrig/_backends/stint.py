@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from distributed.scheduler import WorkerState
 
-from daskrig import _private_dask_attach
+from daskrig import _private_dask
 from daskrig._backends.relay import Inspected
 from daskrig._backends.shipping import Shipped
 from daskrig._events import (
@@ -75,7 +75,7 @@ class Stint:
                 await asyncio.sleep(0.1)
 
     async def withdraw(self) -> None:
-        call = _private_dask_attach.call_on
+        call = _private_dask.call_on
         errands = (
             []
             if self.removed.is_set()
@@ -116,7 +116,7 @@ class Stint:
             if not isinstance(event, WorkerSampled):
                 return event
             if event.running and self._guarded:
-                _private_dask_attach.vouch_for(self._scheduler, self._state.address)
+                _private_dask.vouch_for(self._scheduler, self._state.address)
             self._sample = dataclasses.replace(event, held=self._state.nbytes)
             self._relay.publish(self._sample)
             self._mind_pause()
@@ -131,7 +131,7 @@ class Stint:
             # Where the nanny can't watch, the worker is still as good as one that has none.
             with suppress(Exception):
                 shipped = Shipped(relay.code, "daskrig._worker.sentry:post")
-                limit = await _private_dask_attach.call_on(
+                limit = await _private_dask.call_on(
                     self._scheduler, self._nanny, shipped, *arguments
                 )
                 self._guarded = True
@@ -155,7 +155,7 @@ class Stint:
         shipped = Shipped(self._relay.code, f"daskrig._worker.{function}")
         while True:
             try:
-                return await _private_dask_attach.call_on(self._scheduler, address, shipped, *args)
+                return await _private_dask.call_on(self._scheduler, address, shipped, *args)
             except OSError as error:
                 if error.errno in _DISK_ERRORS:
                     raise
@@ -179,9 +179,7 @@ class Stint:
         return WorkerSampled(self.name, memory, memory, cpu_seconds)
 
     async def _ask_nanny(self, fn: Callable[..., Any], *args: Any) -> Any:
-        return await _private_dask_attach.call_on(
-            self._scheduler, self._nanny, fn, self._key, *args
-        )
+        return await _private_dask.call_on(self._scheduler, self._nanny, fn, self._key, *args)
 
     def _mind_pause(self) -> None:
         """Dask pauses a worker that is nearly full, for ever if the memory has leaked."""

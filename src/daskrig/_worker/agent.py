@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from distributed import Worker, WorkerPlugin
 
-from daskrig import _private_dask, _private_dask_setup
+from daskrig import _private_dask
 from daskrig._errors import SetupError
 from daskrig._steps import preloads
 from daskrig._worker import output
@@ -225,7 +225,7 @@ class Agent:
 
     def _run_in_pool(self, job: Callable[[], None]) -> None:
         # Tasks get a step's own thread where they can: SQLite, for one, insists on that.
-        if _private_dask_setup.has_free_thread(self._worker):
+        if _private_dask.has_free_thread(self._worker):
             with suppress(RuntimeError):  # the pool has been shut down
                 self._worker.executor.submit(job)
                 return
@@ -300,5 +300,5 @@ def _gate_of(worker: Worker) -> _Gate:
     gate = worker.stream_handlers.get(NEWS)
     if not isinstance(gate, _Gate):
         worker.stream_handlers[NEWS] = gate = _Gate()
-        _private_dask_setup.surround_tasks(worker, gate.admit, SetupError)
+        _private_dask.surround_tasks(worker, gate.admit, SetupError)
     return gate

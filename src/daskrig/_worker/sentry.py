@@ -11,7 +11,7 @@ import time
 
 from distributed import Nanny
 
-from daskrig import _private_dask_attach
+from daskrig import _private_dask
 from daskrig._events import WorkerEnded, WorkerSampled
 from daskrig._units import size_text
 from daskrig._worker import processes
@@ -62,8 +62,8 @@ class _Sentry:
         self, key: str, name: str, pid: int, threads: int, paths: list[str], nanny: Nanny
     ) -> None:
         self._key, self._nanny = key, nanny
-        self._exit_code = _private_dask_attach.exit_code_reader(nanny, pid)
-        self.limit = _private_dask_attach.enforced_memory(nanny)
+        self._exit_code = _private_dask.exit_code_reader(nanny, pid)
+        self.limit = _private_dask.enforced_memory(nanny)
         with open(paths[0], "r+b") as file:
             marker = Marker(threads, file.fileno())
         stack_fd = os.open(paths[1], os.O_RDONLY)
@@ -94,7 +94,7 @@ class _Sentry:
     def _explain(self, ended: WorkerEnded) -> WorkerEnded:
         if ended.cause not in ("crash", "killed"):
             return ended
-        if _private_dask_attach.was_killed_for_memory(self._nanny, self.watch.pid):
+        if _private_dask.was_killed_for_memory(self._nanny, self.watch.pid):
             detail = (
                 f"the limit is {size_text(self.limit)}, and the peak seen was "
                 f"{size_text(ended.peak)} when Dask's nanny killed it"
