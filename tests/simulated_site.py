@@ -7,7 +7,6 @@ from daskrig._backends.rules import Cancel, Explain, Poll, Rules, Submit, Tell
 from daskrig._backends.sizing import Sizing
 from daskrig._backends.supervisor import Supervisor
 from daskrig._events import (
-    LIVE_JOB_STATES,
     Demand,
     WorkerEnded,
     WorkerReady,
@@ -43,7 +42,7 @@ class Site:
         self.sizing = Sizing(low, low if high is None else high, 1, idle_timeout, 30, self.now)
         self.supervisor = Supervisor(self.rules, self.sizing)
         self.queue_wait, self.start_up = 3.0, 2.0
-        self.down = self.loses_replies = self.lists_nothing = False
+        self.down = self.loses_replies = self.lists_nothing = self.stuck_in_setup = False
         self.limit, self.rejection = 10**9, ""
         self.place = lambda job: "node"
         self.exit_codes = {}  # by node: its jobs die before they connect
@@ -162,9 +161,7 @@ class Site:
 
     def _follow(self, job, order):
         match order:
-            case orders.StartJob(workers=workers) if job.state in LIVE_JOB_STATES:
-                if self.start_up > (self.rules.walltime or float("inf")) - 5:
-                    return  # It drains before a worker is ready.
+            case orders.StartJob(workers=workers) if not self.stuck_in_setup:
                 job.workers = [f"{job.name}.{number}" for number in range(workers)]
                 for worker in job.workers:
                     self.supervisor.heard(WorkerStarted(worker, job.name, job.node, 1), self.now)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+from waiting import until
 
 from daskrig import Spec
 from daskrig._backends.batch.provider import BatchProvider
@@ -196,6 +197,7 @@ class Desk:
         (self.folder / "stop").touch()
         for provider in self._providers:
             provider.close()
+        until(lambda: self.queued() == 0)  # A dead driver's jobs are cancelled from its ledger.
         shutil.rmtree(self.folder, ignore_errors=True)
 
 

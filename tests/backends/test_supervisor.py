@@ -189,10 +189,18 @@ def test_one_bad_node_is_named_and_does_not_stop_jobs_that_are_starting_elsewher
 
 def test_a_walltime_too_short_to_start_in_is_an_error_and_not_a_loop():
     site = Site(1, walltime=60)
-    site.start_up = 57
+    site.stuck_in_setup = True
     site.run(1000)
     [failure] = site.seen(ClusterFailed)
     assert "Raise `walltime`" in failure.message
+
+
+def test_workers_that_are_stuck_in_setup_are_mentioned_once():
+    site = Site(2, start_timeout=100)
+    site.stuck_in_setup = True
+    site.run(500)
+    assert ["none of its workers" in notice.text for notice in site.seen(Notice)] == [True]
+    assert len(site.live) == 2
 
 
 @pytest.mark.parametrize(("limit", "reason"), [(9, "Priority"), (0, "limit reached")])

@@ -12,7 +12,7 @@ import pytest
 from sites import on
 from waiting import until
 
-from daskrig import Cluster, StartupError
+from daskrig import Cluster, ConfigError, StartupError
 
 SCRIPT = """
 import json, os, pathlib, sys, time, daskrig
@@ -135,6 +135,15 @@ def test_one_job_without_a_route_is_named_and_the_rest_carry_on(desk, misleading
     assert driver.wait(150) == 0, driver.said()
     assert f"{socket.gethostname()} can't reach the driver at tls://{address}" in driver.said()
     assert driver.said().endswith("[1]\n")
+
+
+@on("slurm")
+def test_an_interface_that_one_side_lacks_is_an_error_that_lists_those_it_has(desk):
+    with pytest.raises(ConfigError, match=r"(?s)ib9.*\blo\b.*`worker_interface`"):
+        Cluster(**desk.settings(interface="ib9"))
+    settings = desk.settings(workers=3, worker_interface="ib9")
+    with Cluster(**settings) as cluster, pytest.raises(StartupError, match=r"(?s)ib9.*\blo\b"):
+        cluster.map(abs, [1])
 
 
 @on("slurm")

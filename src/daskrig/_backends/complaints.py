@@ -56,6 +56,14 @@ def never_connected(rules: Rules, job: Job) -> str:
     )
 
 
+def slow_to_set_up(rules: Rules, job: Job) -> str:
+    return (
+        f"{_call(rules, job)} connected {time_text(rules.start_timeout)} ago, and none of its "
+        "workers is ready yet.\n  Still waiting. If `setup` should be done by now, see "
+        "`daskrig logs`."
+    )
+
+
 def still_pending(rules: Rules, job: Job, reason: str) -> str:
     waited = time_text(rules.queue_timeout or 0)
     return (

@@ -336,8 +336,12 @@ class Supervisor:
                 status = JobStatus(job.id, state, "it lost its connection to the driver")
                 book.cancel(job, status.reason, now, status.state)
                 self._count_death(job, status, now)
-        elif job.connected or job.retired:
+        elif job.retired or job.worked:
             return
+        elif job.connected:
+            # Not an error: setup may install packages or load a model.
+            if now - job.connected > rules.start_timeout:
+                self._say_once("slow setup", complaints.slow_to_set_up(rules, job))
         elif job.running_since is not None:
             if now - job.running_since > rules.start_timeout:
                 book.cancel(job, "it never connected", now)

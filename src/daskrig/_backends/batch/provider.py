@@ -137,7 +137,7 @@ class BatchProvider:
         except OSError as error:
             raise StartupError(
                 f"The job script can't be written to {self._folder}: {error.strerror}.\n"
-                "Free some space there, or set `runs_dir` to another folder that jobs can see."
+                "  Free some space there, or set `runs_dir` to another folder that jobs can see."
             ) from error
         return text
 

@@ -78,7 +78,7 @@ class Scheduler:
             if not shutil.which(program, path=self._environment.get("PATH")):
                 raise StartupError(
                     f"{dialect.label}'s `{program}` command was not found on this machine's PATH.\n"
-                    f"Run this on a login node, or load the module that has `{program}`. "
+                    f"  Run this on a login node, or load the module that has `{program}`. "
                     'To work on this machine instead, use the "local" back end.'
                 )
 

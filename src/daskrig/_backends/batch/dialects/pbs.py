@@ -37,10 +37,10 @@ class PbsPro(Dialect):
     }
 
     def for_version(self, text: str) -> Dialect:
-        if re.search(r"\b(SGE|UGE|OGS|AGE|GE|OCS|GCS) \d|SGE_ROOT|invalid option argument", text):
+        if re.search(r"\b(SGE|UGE|OGS|AGE|GE|OCS|GCS) \d|SGE_ROOT|qmaster", text):
             raise StartupError(
                 "The `qsub` on your PATH belongs to Grid Engine, not to PBS.\n"
-                'Use the "sge" back end, or load the module that has PBS\'s commands.'
+                '  Use the "sge" back end, or load the module that has PBS\'s commands.'
             )
         if re.search(r"^\s*version: \d", text, re.IGNORECASE | re.MULTILINE):
             return Torque(self.settings)
