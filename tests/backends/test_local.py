@@ -192,15 +192,16 @@ def test_a_plain_script_runs_with_no_guard_no_noise_and_no_litter(tmp_path):
     out, err = scripts.run(
         folder,
         """
-        import dataclasses, multiprocessing
+        import dataclasses, functools, multiprocessing
         import beside, daskrig
 
         @dataclasses.dataclass
         class Result:
             value: int
 
+        @functools.cache
         def square(x):
-            return x * x
+            return x and square(x - 1) + 2 * x - 1
 
         def work(method):
             with multiprocessing.get_context(method).Pool(2) as pool:

@@ -40,7 +40,7 @@ def test_bytes_and_other_plain_values_come_back_unchanged(cluster):
 @pytest.mark.parametrize("kind", [list, iter])
 @pytest.mark.parametrize("second", [[1], [1, 2, 3]])
 def test_inputs_of_unequal_length_are_an_error(cluster, kind, second):
-    with pytest.raises(ValueError, match=r"lengths|shorter|longer"):
+    with pytest.raises(ValueError, match="different lengths"):
         cluster.map(max, [1, 2], kind(second))
 
 
@@ -92,6 +92,14 @@ def test_a_file_that_was_loaded_by_its_path_works_like_the_script(cluster, tmp_p
     spec.loader.exec_module(plugin)
     (box,) = cluster.map(plugin.grow, [plugin.Box()])
     assert (type(box), box.size) == (plugin.Box, 2)
+
+
+def test_a_random_generator_that_would_be_copied_is_pointed_out(cluster, capsys):
+    rng = np.random.default_rng(0)
+    cluster.map(lambda seed: np.random.default_rng(seed).random(), range(2))
+    assert capsys.readouterr().err == ""
+    cluster.map(lambda _: rng.random(), range(2))
+    assert "uses the random generator `rng`" in capsys.readouterr().err
 
 
 def test_items_never_see_each_others_changes(cluster):

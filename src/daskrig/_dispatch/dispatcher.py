@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from itertools import count
@@ -14,6 +14,7 @@ from distributed import Client
 
 from daskrig._checkpoint import Checkpoint, fingerprint
 from daskrig._dispatch.call import Call, Stream
+from daskrig._dispatch.generators import carried_generator
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.pump import NO_GUARD, Pump
 from daskrig._dispatch.roster import Roster
@@ -142,6 +143,14 @@ class Dispatcher:
         ):
             raise ConfigError(NO_GUARD)
 
+    def warn_of_generators(self, fn: Any) -> None:
+        if name := carried_generator(fn):
+            text = (
+                f"{name_of(fn)} uses the random generator `{name}`. Each worker gets a copy, so "
+                "they draw the same numbers. Make one inside it, from a seed for each item."
+            )
+            self.bus.emit(Notice(text))
+
     def check_open(self) -> None:
         if not self._open:
             raise DaskrigError(
@@ -174,8 +183,11 @@ class Dispatcher:
         ahead: int | None = None,  # the most items to have read and not yet yielded
     ) -> Call:
         self.check(fn, options)
+        self.warn_of_generators(fn)
         total = _length(kind, iterables) if total is None else total
-        rows = zip(*iterables, strict=True)
+        rows: Iterator[tuple[Any, ...]] = zip(*iterables, strict=True)
+        if total is None and len(iterables) > 1:
+            rows = _checked(kind, rows)
         items = enumerate(rows) if indices is None else zip(indices, rows, strict=True)
         name = name or name_of(fn)
         packer, frames = self.pack(fn, name)
@@ -210,6 +222,24 @@ class Dispatcher:
         return call
 
 
+def _unequal(method: str, evidence: object) -> ValueError:
+    return ValueError(
+        f"The inputs of `{method}` have different lengths: {evidence}. "
+        "For a constant argument, use `functools.partial`."
+    )
+
+
+def _checked(method: str, rows: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    try:
+        yield from rows
+    except ValueError as error:
+        if not str(error).startswith("zip() argument"):
+            raise
+        raise _unequal(
+            method, str(error).replace("zip() ", "").replace("argument", "input")
+        ) from None
+
+
 def _length(method: str, iterables: Sequence[Iterable[Any]]) -> int | None:
     if not iterables:
         raise TypeError(f"`{method}` needs the function's inputs: `cluster.{method}(fn, items)`.")
@@ -220,8 +250,5 @@ def _length(method: str, iterables: Sequence[Iterable[Any]]) -> int | None:
         except (TypeError, OverflowError):
             continue
     if len(set(lengths)) > 1:
-        raise ValueError(
-            f"The inputs of `{method}` have different lengths: {', '.join(map(str, lengths))}. "
-            "For a constant argument, use `functools.partial`."
-        )
+        raise _unequal(method, ", ".join(map(str, lengths)))
     return lengths[0] if len(lengths) == len(iterables) else None

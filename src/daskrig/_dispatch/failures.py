@@ -34,6 +34,8 @@ def task_error(
     lines = [f"{name} {message}".rstrip(".") + "."]
     if cause is not None:
         note = f"{name} raised this{where}{tries}."
+        if type(cause).__name__ == "BdbQuit":
+            note += ' For `breakpoint()`, use `Cluster("debug")`.'
         object.__setattr__(cause, "__notes__", [*getattr(cause, "__notes__", ()), note])
     elif failure.text:
         lines.append(failure.text.rstrip())

@@ -38,6 +38,8 @@ class Options:
 def read_options(method: str, given: Mapping[str, Any], without: Collection[str] = ()) -> Options:
     """Check what the user passed to `method`, which takes all options but `without`."""
     known = [field.name for field in fields(Options) if field.name not in without]
+    if method == "tiles":
+        known = ["size", "halo", "axes", "shape", "overwrite", "check_seams", *known]
     for name in given.keys() - known:
         near = difflib.get_close_matches(name, known, n=1)
         fix = (

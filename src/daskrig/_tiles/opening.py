@@ -104,8 +104,8 @@ def refuse_overlaps(sources: Sequence[Source], outputs: Sequence[Output]) -> Non
     for source, output in itertools.product(sources, outputs):
         if any(_overlap(each, output) for each in (source, *_behind(source))):
             raise ConfigError(
-                f"The output would overwrite its own source, {source.name}, while other tiles "
-                "still need it. Write the result somewhere else."
+                f"The output would overwrite its own source: other tiles still need {source.name}. "
+                "Write the result somewhere else."
             )
     for first, second in itertools.combinations(outputs, 2):
         if _overlap(first, second):

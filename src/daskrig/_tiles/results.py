@@ -61,10 +61,11 @@ def crop_results(
         array = _as_array(part, where)
         places = axes.find(array.shape, lengths(tile.read))
         if places is None:
+            colour = " If the tiled axes come first, as in a colour image, pass axes=(0, 1)."
             raise ResultError(
                 f"{where} shape {array.shape} for a block of shape {block_shape}. The result "
                 f"must be {lengths(tile.read)} on the tiled axes, halo included: daskrig crops "
-                "it. If the tiled axes come first, as in a colour image, pass axes=(0, 1)."
+                f"it.{colour if max(array.ndim, len(block_shape)) > 2 else ''}"
             )
         shape = list(array.shape)
         for place, length in zip(places, extent, strict=True):

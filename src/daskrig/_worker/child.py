@@ -27,6 +27,7 @@ from daskrig._worker import batch, node, processes
 from daskrig._worker.agent import Preparation
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.orders import Configure
+from daskrig._worker.packing import CACHED, pack_thoroughly
 
 _FETCH_SECONDS = 120  # for the driver to fetch a draining worker's last results
 _HANDOVER_SECONDS = 120  # for other workers to take over its Dask results
@@ -215,6 +216,6 @@ class _Leaks:
 
 def _script_code_travels_whole(_: Any, obj: Any) -> Any:
     """Let an item give `multiprocessing` the script's functions, which it can't import here."""
-    if isinstance(obj, FunctionType | type) and obj.__module__ == "__main__":
-        return cloudpickle.loads, (cloudpickle.dumps(obj),)
+    if isinstance(obj, FunctionType | type | CACHED) and obj.__module__ == "__main__":
+        return cloudpickle.loads, (pack_thoroughly(obj, lambda cls: None),)
     return NotImplemented
