@@ -72,7 +72,7 @@ def _whole_modules() -> set[str]:
     return {"__main__", *cloudpickle.list_registry_pickle_by_value()}
 
 
-def _cached(fn: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+def _cached(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return lru_cache(**parameters)(fn)
 
 
