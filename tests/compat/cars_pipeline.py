@@ -23,8 +23,7 @@ def cut(shared, window):
 
 def square_and_negate(block, window, infos, hangs_once):
     logging.getLogger("CARS").warning("squaring %s", block[0, 0])
-    if hangs_once and block[0, 0] == 0 and not os.path.exists("hung"):
-        open("hung", "w").close()
+    if hangs_once and block[0, 0] == 0 and not os.path.exists("second-try"):
         threading.Event().wait()
     tiles = [xr.Dataset({"im": (("row", "col"), values)}) for values in (block**2, -block)]
     for tile, info in zip(tiles, infos, strict=True):

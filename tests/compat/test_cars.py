@@ -143,7 +143,15 @@ def test_real_cars_runs_on_slurm(desk, mode, monkeypatch):
 @pytest.mark.slow
 def test_after_a_timeout_real_cars_finishes_on_a_new_cluster_with_its_scattered_data(runs):
     cars = pipeline()
-    with cars.orchestrator(mode="local_dask", task_timeout=8) as conductor:
+    with cars.orchestrator(mode="local_dask", task_timeout=2) as conductor:
+        reset = conductor.reset_cluster
+
+        def reset_and_be_patient():
+            reset()
+            Path("second-try").touch()
+            conductor.task_timeout = 600
+
+        conductor.reset_cluster = reset_and_be_patient
         cars.run(conductor, hangs_once=True)
     assert len(runs()) == 2
 
@@ -157,6 +165,7 @@ def test_time_in_the_queue_is_not_a_timeout_and_a_rejected_job_is_an_error(desk)
         with pytest.raises(StartupError, match="Invalid account"):
             list(results(cluster, [cluster.create_task(abs)(-1)], 60))
 
+    before = desk.names()
     with cars.orchestrator(mode="daskrig", backend="slurm", directives=["--hold"]) as conductor:
         cluster, waits = conductor.cluster, threading.Event()
         cluster.cluster._bus.subscribe(lambda e: type(e).__name__ == "Waiting" and waits.set())
@@ -167,7 +176,6 @@ def test_time_in_the_queue_is_not_a_timeout_and_a_rejected_job_is_an_error(desk)
             name = f"jobname={desk.names().difference(before).pop()}"
             subprocess.run(["scontrol", "release", name], check=True)
 
-        before = set()
         (releasing := threading.Thread(target=release)).start()
         with pytest.raises(TimeoutError, match="task_timeout"):
             list(results(cluster, [cluster.create_task(lambda: threading.Event().wait())()], 0.1))

@@ -190,9 +190,13 @@ def test_real_bigstream_runs_on_the_layer_and_on_a_plain_cluster():
     regions = [(slice(0, 12),) * 3, (slice(12, 24),) * 3]
     expected = [np.corrcoef(image[r].ravel(), whole[r].ravel())[0, 1] for r in regions]
 
+    resample = piecewise_transform.distributed_apply_transform
+    # Without any cluster, bigstream's blocks already differ from the whole at one edge.
+    serial = resample.__wrapped__(*args, (12, 12, 12))
+    np.testing.assert_allclose(serial[:, :-1], whole[:, :-1], atol=1e-6)
+
     def check(**how):
-        moved = piecewise_transform.distributed_apply_transform(*args, (12, 12, 12), **how)
-        np.testing.assert_allclose(moved, whole, atol=1e-6)
+        np.testing.assert_array_equal(resample(*args, (12, 12, 12), **how), serial)
 
     check(cluster_kwargs={"cluster_type": "local_cluster", "n_workers": 2})
     with daskrig.Cluster(workers=1) as plain:

@@ -1,5 +1,6 @@
 """Check the orchestrator's configuration, fill it in, and turn it into a `Spec`."""
 
+import copy
 import math
 import re
 import shlex
@@ -56,7 +57,7 @@ def read_conf(conf: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[dict
     mode = conf["mode"]
     keys = _KEYS | dict.fromkeys(_MORE_KEYS.get(mode, ()), (None, _TEXT_OR_NONE))
     _check(conf, keys)
-    defaults = {key: {} if key == "profiling" else default for key, (default, _) in keys.items()}
+    defaults = {key: copy.copy(default) for key, (default, _) in keys.items()}
     if mode == "daskrig":
         spec = _profile_spec(conf)
         defaults |= _sizes(spec)

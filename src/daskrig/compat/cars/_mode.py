@@ -80,13 +80,13 @@ class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
         key = f"scattered-{uuid.uuid4().hex}"
         return delayed(pickle.loads)(cloudpickle.dumps(data), dask_key_name=key)
 
-    def start_tasks(self, task_list: Sequence[Any]) -> list[Future]:
+    def start_tasks(self, task_list: Sequence[Any]) -> "list[Future[Any]]":
         # The warning about a large graph advises scattering.
         with dask.config.set({"distributed.admin.large-graph-warning-threshold": "1 PB"}):
             return list(self.client.compute(list(task_list)))
 
     def future_iterator(
-        self, future_list: Sequence[Future], timeout: float | None = None
+        self, future_list: "Sequence[Future[Any]]", timeout: float | None = None
     ) -> Iterator[Any]:
         return self._results.of(future_list, timeout)
 

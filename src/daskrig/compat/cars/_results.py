@@ -23,9 +23,9 @@ class Results:
         self._death: WorkerEnded | None = None
         cluster._bus.subscribe(self._hear)
 
-    def of(self, futures: Sequence[Future], timeout: float | None) -> Iterator[Any]:
+    def of(self, futures: "Sequence[Future[Any]]", timeout: float | None) -> Iterator[Any]:
         """Yield in the order of completion. Ending early cancels the rest."""
-        done: SimpleQueue[Future] = SimpleQueue()
+        done: SimpleQueue[Future[Any]] = SimpleQueue()
         left = len(futures)
         try:
             for future in futures:
@@ -42,7 +42,7 @@ class Results:
             for future in futures:
                 future.release()
 
-    def _next(self, done: "SimpleQueue[Future]", timeout: float | None) -> Future:
+    def _next(self, done: "SimpleQueue[Future[Any]]", timeout: float | None) -> "Future[Any]":
         waited = 0.0
         while timeout is None or waited < timeout:
             started = time.monotonic()
@@ -57,7 +57,7 @@ class Results:
             f"No task has finished for {time_text(waited)}. If they are slow, raise `task_timeout`."
         )
 
-    def _fetch(self, future: Future, timeout: float | None) -> list[Any]:
+    def _fetch(self, future: "Future[Any]", timeout: float | None) -> list[Any]:
         """Return the result in a list, which is empty if it was lost with its worker."""
         try:
             return [future.result(timeout)] if future.done() and future.status != "lost" else []
