@@ -160,10 +160,11 @@ def test_after_a_timeout_real_cars_finishes_on_a_new_cluster_with_its_scattered_
 @on("slurm")
 def test_time_in_the_queue_is_not_a_timeout_and_a_rejected_job_is_an_error(desk):
     cars = pipeline()
-    with cars.orchestrator(mode="daskrig", backend="slurm", account="nope") as conductor:
-        cluster = conductor.cluster
-        with pytest.raises(StartupError, match="Invalid account"):
-            list(results(cluster, [cluster.create_task(abs)(-1)], 60))
+    with (
+        pytest.raises(StartupError, match="Invalid account"),
+        cars.orchestrator(mode="daskrig", backend="slurm", account="nope") as conductor,
+    ):
+        list(results(conductor.cluster, [conductor.cluster.create_task(abs)(-1)], 60))
 
     before = desk.names()
     with cars.orchestrator(mode="daskrig", backend="slurm", directives=["--hold"]) as conductor:
