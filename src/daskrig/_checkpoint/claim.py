@@ -82,6 +82,7 @@ class Claim:
         who = f"process {holder['pid']} on {holder['host']}"
         if (holder["machine"], int(holder["pid"])) == (self._machine, self._pid):
             who = f"another call in this process ({self._pid}), such as a stream that is still open"
+            who += " (end that with its `close()`)"
         raise ConfigError(
             f"The checkpoint {self._folder} is in use by {who}.\n"
             "  Let that finish or stop it, or give this call a folder of its own."
