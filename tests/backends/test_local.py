@@ -1,4 +1,5 @@
 import asyncio
+import importlib
 import os
 import signal
 import ssl
@@ -85,6 +86,17 @@ def test_workers_follow_the_drivers_folder_and_import_path(cluster, tmp_path, mo
     import added_later
 
     assert cluster.map(added_later.read, ["data.txt"]) == ["here"]
+
+
+def test_an_edited_module_reaches_every_worker_with_the_next_call(cluster, tmp_path, monkeypatch):
+    source = "import time\ndef value(_): return time.sleep(0.02) or %d"
+    (tmp_path / "edited.py").write_text(source % 1)
+    monkeypatch.syspath_prepend(tmp_path)
+    import edited
+
+    assert cluster.map(edited.value, range(8)) == [1] * 8
+    (tmp_path / "edited.py").write_text(source % 222)
+    assert cluster.map(importlib.reload(edited).value, range(8)) == [222] * 8
 
 
 @pytest.mark.slow
@@ -199,6 +211,18 @@ def test_a_plain_script_runs_with_no_guard_no_noise_and_no_litter(tmp_path):
         class Result:
             value: int
 
+            @functools.cached_property
+            def half(self):
+                return self.value / 2
+
+        @functools.singledispatch
+        def kind(x):
+            return "other"
+
+        @kind.register
+        def _(x: Result):
+            return f"{kind(None)} {x.half}"
+
         @functools.cache
         def square(x):
             return x and square(x - 1) + 2 * x - 1
@@ -210,6 +234,7 @@ def test_a_plain_script_runs_with_no_guard_no_noise_and_no_litter(tmp_path):
         print("once")
         cluster = daskrig.Cluster(workers=2, progress=False)  # and never closed
         assert cluster.map(work, ["fork", "spawn"]) == [Result(28)] * 2
+        assert cluster.map(kind, [Result(1)]) == ["other 0.5"]
         with multiprocessing.get_context("fork").Pool(1) as pool:
             pool.map(abs, [1])
         future = cluster.client.submit(abs, -1)

@@ -15,9 +15,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from daskrig._worker import parcels
+from daskrig._worker import edits, parcels
 from daskrig._worker.exceptions import Failure, capture, summary
-from daskrig._worker.marker import BATCH, DRAINING, POSITION, STARTED, TIMEOUT, Marker
+from daskrig._worker.marker import BATCH, DRAINING, POSITION, STALE, STARTED, TIMEOUT, Marker
 from daskrig._worker.packing import ATOMS, load_definition, pack
 from daskrig._worker.parcels import Parcel
 
@@ -135,8 +135,13 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
     token = current_driver.set(batch.function.driver)
     try:
         with _slot(batch) as (header, slot):
+            follows = guard is not None and guard.follows_driver
+            if follows and batch.function.id not in _functions and edits.any_edited():
+                header[DRAINING] = header[DRAINING] or STALE  # a new call gets the new code
             if not header[DRAINING]:
                 _load_and_run(batch, report, header, slot, escapes)
+            if follows:
+                edits.note_imports(batch.function.import_path)
     finally:
         current_driver.reset(token)
         with _lock:

@@ -26,7 +26,7 @@ from daskrig._events import Cause, Event, WorkerDraining, WorkerReady, WorkerSta
 from daskrig._worker import node, orders, processes
 from daskrig._worker.child import Seat
 from daskrig._worker.fork import Forked, fork_worker
-from daskrig._worker.marker import ASKED, DRAINING, FULL
+from daskrig._worker.marker import ASKED, DRAINING, FULL, STALE
 
 _TICK = 0.05
 _MOST_KILLS_WHILE_STARTING = 20
@@ -267,6 +267,8 @@ class Launcher:
                 watch.kill(*(worker.leaving or ("retired", "")))
             elif watch.marker.header[DRAINING] == FULL:
                 self._drain(worker, "recycled", "memory that items left behind was filling it")
+            elif watch.marker.header[DRAINING] == STALE:
+                self._drain(worker, "recycled", "a module that it had imported was edited")
             elif worker.expires and now > worker.expires:
                 self._drain(worker, "recycled", "its lifetime ended")
         if self._settings and self._driver and now > self._next_sample:

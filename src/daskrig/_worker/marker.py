@@ -11,7 +11,7 @@ from daskrig._events import Running
 # The header.
 DRAINING = 0  # 0, or why the worker is to take no more items
 HELD = 1  # bytes of Dask results
-ASKED, FULL = 1.0, 2.0  # values of DRAINING
+ASKED, FULL, STALE = 1.0, 2.0, 3.0  # values of DRAINING
 
 # One slot for each thread.
 BATCH = 0  # 0 when idle

@@ -15,16 +15,18 @@ import sys
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache, reduce
+from functools import cache, cached_property, reduce
 from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
 
+from daskrig._worker import decorators
+
 ATOMS = frozenset({int, float, bool, type(None)})  # values that need no pickle of their own
 _BULK = 64 * 1024  # buffers from this size stay outside a function's pickle
-CACHED = type(cache(abs))
+_DECORATED = (decorators.CACHED, cached_property, FunctionType)
 
 _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
@@ -68,14 +70,6 @@ def _send_whole_unless_importable(name: str) -> None:
                 cloudpickle.register_pickle_by_value(module)
 
 
-def _whole_modules() -> set[str]:
-    return {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-
-
-def _cached(fn: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return lru_cache(**parameters)(fn)
-
-
 def _is_blank(field: object) -> bool:
     return isinstance(field, str) and field == "<dynamic-code>"
 
@@ -94,8 +88,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # Tracebacks and debuggers need the file's name, which cloudpickle may blank.
             build, fields = self.dispatch_table[CodeType](obj)
             return build, tuple(obj.co_filename if _is_blank(field) else field for field in fields)
-        if isinstance(obj, CACHED) and obj.__module__ in _whole_modules():  # it would go by name
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if isinstance(obj, _DECORATED) and (rebuilt := decorators.reduce(obj)):
+            return rebuilt
         if isinstance(obj, FunctionType | type) and isinstance(obj.__module__, str):
             _send_whole_unless_importable(obj.__module__)
         if not isinstance(obj, type) or obj.__module__ in ("builtins", "types"):
