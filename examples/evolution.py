@@ -7,7 +7,7 @@ import numpy as np
 
 import daskrig
 
-LIFETIME = "2s"  # short enough to see here; for a real simulator that leaks, more like "30min"
+LIFETIME = "5s"  # for a real simulator that leaks, more like "30min"
 
 
 class Simulator:
@@ -42,11 +42,11 @@ simulators = set()
 # With one thread in each worker, no simulator ever has two runs at once.
 setup = [daskrig.Preload("simulator", Simulator)]
 with daskrig.Cluster(workers=2, threads=1, lifetime=LIFETIME, setup=setup) as cluster:
-    for generation in range(20):
+    for generation in range(12):
         errors, used = zip(*cluster.map(misfit, population, timeout="1m"), strict=True)
         simulators.update(used)
         parents = population[np.argsort(errors)[:8]]
-        children = rng.choice(parents, 24) + rng.normal(0, 0.3 * 0.8**generation, (24, 2))
+        children = rng.choice(parents, 24) + rng.normal(0, 0.3 * 0.7**generation, (24, 2))
         population = np.vstack([parents, children.clip(0.1, 3)])
 
 birth, death = parents[0]

@@ -27,7 +27,7 @@ def misfit(parameters):
 
 
 with daskrig.Cluster(workers=2) as cluster:
-    cluster.wait()  # joblib sizes its batches by the workers that are there
+    cluster.wait()  # joblib gives up after 10 s without a worker
     with joblib.parallel_config(backend="dask"):
         search.fit(points, labels)
 
