@@ -4,6 +4,7 @@ Each is exercised by a test, which fails when a release of Dask changes it.
 """
 
 import asyncio
+import inspect
 import logging
 import socket
 import time
@@ -100,6 +101,22 @@ def pause(worker: Worker) -> None:
     """Start no more tasks."""
     if worker.status == Status.running:
         worker.status = Status.paused
+
+
+async def tear_down_plugins(worker: Worker) -> None:
+    """Once each, newest first, although Dask may begin to close the worker at any moment."""
+    if worker.status in (Status.closing, Status.closed):
+        await worker.finished()
+        return
+    plugins, worker.plugins = worker.plugins, {}
+    for plugin in reversed(plugins.values()):
+        try:
+            if hasattr(plugin, "teardown") and inspect.isawaitable(
+                ending := plugin.teardown(worker=worker)
+            ):
+                await ending
+        except Exception:
+            logging.getLogger("daskrig").exception("The teardown of a plugin failed")
 
 
 def is_executing(worker: Worker) -> bool:

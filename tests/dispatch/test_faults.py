@@ -250,6 +250,17 @@ def test_workers_drain_when_their_lifetime_ends_and_nothing_runs_twice(tmp_path,
     assert sorted(map(int, (tmp_path / "runs").read_text().split())) == list(range(1500))
 
 
+def test_a_function_that_loads_for_longer_than_the_lifetime_still_runs():
+    class Slow:
+        def __reduce__(self):
+            return time.sleep, (2.5,)
+
+    slow = Slow()
+    with daskrig.Cluster(workers=1, lifetime="1.5s", progress=False) as cluster:
+        assert cluster.map(lambda x: slow or x, [7]) == [7]
+    assert not any("Traceback" in log.read_text() for log in cluster.run_dir.glob("workers/j*"))
+
+
 def test_an_item_that_needs_more_memory_gets_a_larger_worker():
     def work(size):
         from distributed import get_worker

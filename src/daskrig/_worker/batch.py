@@ -279,7 +279,8 @@ def _run_items(
     started = next_look = clock()
     stop_at = started + batch.budget
     for position, packed in enumerate(batch.items):
-        if position >= report.end or header[DRAINING]:
+        # The first always runs, or a function that loads for longer than a lifetime never would.
+        if position >= report.end or (header[DRAINING] and position):
             return
         slot[STARTED] = started
         slot[POSITION] = position

@@ -150,8 +150,7 @@ async def _work(worker: Worker, marker: Marker, parent: Connection) -> None:
         task.cancel()
     with suppress(OSError):
         parent.send(("closing",))
-    while worker.plugins and worker.status.name != "closed":  # else Dask has torn them down
-        await worker.plugin_remove(next(reversed(worker.plugins)))
+    await _private_dask.tear_down_plugins(worker)
 
 
 async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str]) -> None:
