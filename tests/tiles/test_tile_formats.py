@@ -50,7 +50,7 @@ def test_workers_read_any_source_for_any_output(cluster, run, source):
         assert run(source, outs, lambda block: (blur(block),) * len(outs)) == outs
     for out in outs:
         assert_same(load(out), BLURRED)
-    assert texts == []
+    assert ["lack the georeferencing" in text for text in texts] == [True] * 3 * (source == "a.tif")
     assert sorted(os.listdir("résumé 1")) == sorted(Path(out.split(":")[0]).name for out in outs)
 
 

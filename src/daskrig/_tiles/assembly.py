@@ -179,6 +179,9 @@ class Assembly:
             if self._states.get(number) not in ("moved", "published"):
                 with self._writing(output):
                     output.start(layout, self._grid, self._model)
+                if isinstance(output, FileOutput) and self._model.source:
+                    for text in output.caveats(layout, self._model.source):
+                        self._notify(text)
         if self._resume is not None:
             self._resume.begin(self._token, self._paths(len(self.outputs)), form)
 

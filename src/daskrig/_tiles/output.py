@@ -9,6 +9,7 @@ from typing import Any
 from daskrig._errors import ConfigError
 from daskrig._tiles.grid import Grid, Shape, Window
 from daskrig._tiles.locations import Location
+from daskrig._tiles.placement import lost_labels
 from daskrig._tiles.results import Array, Layout
 from daskrig._tiles.source import Place, Source
 from daskrig._tiles.staging import Stage
@@ -107,6 +108,12 @@ class FileOutput(Output):
             raise ConfigError(
                 f"{self.name} can't hold Python objects. Return numbers, or leave `out` as None."
             )
+
+    def caveats(self, layout: Layout, source: Source) -> list[str]:
+        """Notices of what the result loses, or inherits to its harm."""
+        lost = lost_labels(source.labels, self.location)
+        fix = "Copy that over afterwards, or write the source's own format."
+        return [f"{self.name} will lack the {lost} of {source.name}. {fix}"] if lost else []
 
     @abstractmethod
     def staged(self, layout: Layout) -> bool:

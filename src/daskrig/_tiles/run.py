@@ -26,6 +26,7 @@ from daskrig._tiles.grid import Grid, Shape
 from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
 from daskrig._tiles.output import Model, Output, Writer
 from daskrig._tiles.parcels import discard
+from daskrig._tiles.placement import misplaced
 from daskrig._tiles.results import ResultError
 from daskrig._tiles.sizing import Load, Room, choose_size, smaller_size
 from daskrig._tiles.source import Source
@@ -70,7 +71,7 @@ def run_tiles(
         size = resume.stored_size(options.checkpoint, extent)
     grid = _grid(extent, size or choose_size(extent, halo, load, room), halo)
     model = Model.of(sources, tiled.places)
-    for text in (text for each in sources for text in each.notices):
+    for text in (*(text for each in sources for text in each.notices), *misplaced(placed)):
         warn(text)
 
     with contextlib.ExitStack() as stack:

@@ -26,13 +26,27 @@ class Coordinate:
 
 
 @dataclass(frozen=True, slots=True)
+class Auxiliary:
+    """A coordinate that is no dimension, or a grid mapping. It may be as large as the source."""
+
+    attributes: Mapping[str, Any]
+    dimensions: tuple[str, ...] = ()
+    shape: Shape = ()
+    read: Reader = lambda window: np.zeros((), "i4")  # a grid mapping has only attributes
+
+
+@dataclass(frozen=True, slots=True)
 class Labels:
     """What a source says about its values and axes, for outputs that can keep it."""
 
     dimensions: tuple[str, ...] | None = None
     coordinates: Callable[[], Mapping[str, Coordinate]] = dict
+    auxiliaries: Callable[[], Mapping[str, Auxiliary]] = dict
+    grid_mapping: str = ""
     georeference: Mapping[str, Any] = field(default_factory=dict)  # arguments for rasterio
     tags: Mapping[str, str] = field(default_factory=dict)
+    bands: Mapping[str, Any] = field(default_factory=dict)  # attributes for rasterio
+    palette: Mapping[int, Any] | None = None
     nodata: float | None = None
     zarr_format: int | None = None
     sharded: bool = False

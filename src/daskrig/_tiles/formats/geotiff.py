@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,8 +115,17 @@ def _describe(dataset: Any, name: str) -> Source:
     if set(dataset.scales) != {1} or set(dataset.offsets) != {0}:
         notices.append(
             f"{name} has scale {dataset.scales[0]:g} and offset {dataset.offsets[0]:g}. "
-            "The function gets the stored values, as rasterio reads them."
+            "The function gets the stored values, and outputs get no scale or offset."
         )
+    if [flag.name for flag in dataset.mask_flag_enums[0]] == ["per_dataset"]:
+        notices.append(
+            f"{name} has a mask band, which neither the function nor the outputs get. "
+            "To use it, pass rasterio's `dataset_mask()` as another source."
+        )
+    bands = {"colorinterp": dataset.colorinterp, "descriptions": dataset.descriptions}
+    palette = None
+    with contextlib.suppress(ValueError):  # it has none
+        palette = dataset.colormap(1)
     shape = _shape(dataset)
     return Source(
         name,
@@ -124,7 +133,13 @@ def _describe(dataset: Any, name: str) -> Source:
         _dtype(dataset),
         read,
         chunks=(*shape[:-2], *dataset.block_shapes[0]),
-        labels=Labels(georeference=georeference, tags=tags, nodata=dataset.nodata),
+        labels=Labels(
+            georeference=georeference,
+            tags=tags,
+            bands=bands,
+            palette=palette,
+            nodata=dataset.nodata,
+        ),
         notices=tuple(notices),
     )
 
@@ -171,22 +186,34 @@ class GeoTiffOutput(NpyOutput):
                 "or (band, y, x), with no empty axis. Write .zarr, .h5 or .npy instead."
             )
 
+    def caveats(self, layout: Layout, source: Source) -> list[str]:
+        nodata, found = source.labels.nodata, []
+        if not any(_georeference(layout, source).values()):
+            found += super().caveats(layout, source)
+        is_likely = layout.dtype.kind in "iu" or nodata == 0
+        if is_likely and layout.dtype != source.dtype and _can_hold(layout.dtype, nodata):
+            found.append(
+                f"{self.name} is {layout.dtype}, and inherits nodata={nodata:g} from "
+                f"{source.name}, so every {nodata:g} in it will read as missing. If that is "
+                'wrong, open it with rasterio in mode "r+" and set `nodata`.'
+            )
+        return found
+
     def publish(self, layout: Layout, model: Model, durable: bool) -> None:
         assert self.file is not None
-        channels_last = len(layout.shape) == 3 and set(layout.axes) == {0, 1}
-        order = (2, 0, 1) if channels_last else tuple(range(len(layout.shape)))
+        order = _order(layout)
         shape = tuple(layout.shape[axis] for axis in order)
         dtype = np.dtype(_STORED_AS.get(layout.dtype.name, layout.dtype))
         labels = model.source.labels if model.source else Labels()
-        on_same_pixels = model.source is not None and model.source.shape[-2:] == shape[-2:]
-        keeps_nodata = layout.dtype.kind != "b" and _can_hold(dtype, labels.nodata)
+        alike = model.source and (model.source.shape, model.source.dtype) == (shape, layout.dtype)
+        bands = labels.bands if alike else {}
         profile = {
             "driver": "GTiff",
             "count": shape[0] if len(shape) == 3 else 1,
             "height": shape[-2],
             "width": shape[-1],
             "dtype": dtype.name,
-            "nodata": labels.nodata if keeps_nodata else None,
+            "nodata": labels.nodata if _can_hold(layout.dtype, labels.nodata) else None,
             "tiled": True,
             "blockxsize": BLOCK,
             "blockysize": BLOCK,
@@ -195,14 +222,20 @@ class GeoTiffOutput(NpyOutput):
             "zlevel": 1,
             "bigtiff": "if_safer",
             "num_threads": min(4, os.cpu_count() or 1),
-            **(labels.georeference if on_same_pixels else {}),
+            **(_georeference(layout, model.source) if model.source else {}),
         }
-        if not channels_last:
+        if [each.name for each in bands.get("colorinterp", ())[:3]] == ["red", "green", "blue"]:
+            profile["photometric"] = "rgb"
+        elif order[0] == 0:
             # GDAL would take the fourth band of any bytes for transparency.
             profile["photometric"] = "minisblack"
         finished = f"{self.stage.path}/finished"
         with _gdal(self.name) as rasterio, rasterio.open(finished, "w", **profile) as dataset:
             dataset.update_tags(**labels.tags)
+            if alike and labels.palette:
+                dataset.write_colormap(1, labels.palette)
+            for key, value in bands.items():
+                setattr(dataset, key, value)
             unit = (1, BLOCK, BLOCK)[-len(shape) :]
             for window in slabs(shape, unit, SLAB_BYTES // dtype.itemsize):
                 staged = tuple(window[order.index(axis)] for axis in range(len(shape)))
@@ -214,6 +247,17 @@ class GeoTiffOutput(NpyOutput):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.location.path + sidecar)
         staging.replace(finished, self.location.path, durable)
+
+
+def _order(layout: Layout) -> Shape:
+    """A result's axes as the file has them, with any channels first."""
+    channels_last = len(layout.shape) == 3 and set(layout.axes) == {0, 1}
+    return (2, 0, 1) if channels_last else tuple(range(len(layout.shape)))
+
+
+def _georeference(layout: Layout, source: Source) -> Mapping[str, Any]:
+    pixels = tuple(layout.shape[axis] for axis in _order(layout)[-2:])
+    return source.labels.georeference if pixels == source.shape[-2:] else {}
 
 
 def _check_written(path: str, name: str) -> None:
@@ -233,8 +277,9 @@ def _check_written(path: str, name: str) -> None:
 
 
 def _can_hold(dtype: np.dtype[Any], value: float | None) -> bool:
-    if value is None:
+    if value is None or dtype.kind == "b":
         return False
+    dtype = np.dtype(_STORED_AS.get(dtype.name, dtype))
     if dtype.kind in "iu":
         return float(value).is_integer() and np.iinfo(dtype).min <= value <= np.iinfo(dtype).max
     return not math.isfinite(value) or abs(value) <= float(np.finfo(dtype).max)

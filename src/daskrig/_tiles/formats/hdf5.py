@@ -20,7 +20,15 @@ from daskrig._tiles.grid import Window, slabs
 from daskrig._tiles.locations import Location, library, only_member
 from daskrig._tiles.output import Model, Output
 from daskrig._tiles.results import Array, Layout
-from daskrig._tiles.source import Coordinate, Labels, Place, Source, file_version, reading
+from daskrig._tiles.source import (
+    Auxiliary,
+    Coordinate,
+    Labels,
+    Place,
+    Source,
+    file_version,
+    reading,
+)
 
 DEFAULT_NAME = "data"
 SLAB_BYTES = 8 << 20
@@ -62,6 +70,12 @@ class _Reader:
         with _opened(self.path) as file:
             return netcdf.read_coordinates(file[self.member])
 
+    def auxiliaries(self) -> dict[str, Auxiliary]:
+        with _opened(self.path) as file:
+            return netcdf.read_auxiliaries(
+                file[self.member], lambda member: _Reader(self.path, member, None)
+            )
+
 
 def _read(dataset: Any, window: Window, packing: netcdf.Packing | None) -> Array:
     block: Array = dataset[window]
@@ -71,13 +85,16 @@ def _read(dataset: Any, window: Window, packing: netcdf.Packing | None) -> Array
 def _datasets(file: Any) -> list[str]:
     """The names of a file's arrays, leaving out coordinates and single values if it has others."""
     found: dict[str, bool] = {}
+    labels = {f"/{name}" for name in netcdf.described_by(file.attrs)}
 
     def visit(name: str, node: Any) -> None:
         if _is_dataset(node):
             found[name] = bool(node.shape) and not node.is_scale
+            others = netcdf.described_by(node.attrs)
+            labels.update({posixpath.join(node.parent.name, each) for each in others} - {node.name})
 
     file.visititems(visit)
-    return [name for name, is_data in found.items() if is_data] or list(found)
+    return [name for name in found if found[name] and f"/{name}" not in labels] or list(found)
 
 
 def _is_dataset(node: Any) -> bool:
@@ -136,9 +153,11 @@ def _describe(dataset: Any, name: str, place: Place | None) -> Source:
     if place is None:
         return source
     reader = _Reader(*place, packing)
-    source = dataclasses.replace(
-        source, place=place, labels=Labels(netcdf.read_dimensions(dataset), reader.coordinates)
+    mapping = " ".join(netcdf.words(dataset.attrs.get("grid_mapping")))
+    labels = Labels(
+        netcdf.read_dimensions(dataset), reader.coordinates, reader.auxiliaries, mapping
     )
+    source = dataclasses.replace(source, place=place, labels=labels)
     if dataset.is_virtual:
         # Where one of its files is out of sight, HDF5 gives fill values and no error.
         return source
@@ -246,6 +265,8 @@ class Hdf5Output(NpyOutput):
         if self.location.suffix == "nc" and all(layout.shape):
             names = model.dimensions(layout, f"{name}_dim")
             netcdf.attach_dimensions(group[name], names, coordinates)
+            labels = model.source.labels if model.source else Labels()
+            netcdf.attach_auxiliaries(group[name], names, labels.auxiliaries(), labels.grid_mapping)
         file.flush()
 
     def _open_here(self) -> list[str]:

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
+from daskrig._tiles.formats import netcdf
 from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.grid import Window
 from daskrig._tiles.output import Model
-from daskrig._tiles.results import Array, Layout
-from daskrig._tiles.source import Coordinate, Labels, Source, file_version
+from daskrig._tiles.results import Array, Layout, native
+from daskrig._tiles.source import Auxiliary, Coordinate, Labels, Source, file_version
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +92,13 @@ def open_xarray(array: Any, name: str, open_data: Callable[[Any, str], Source]) 
 
         place = (path, "" if path.lower().endswith((".tif", ".tiff")) else str(array.name))
         source = dataclasses.replace(source, witness=path, version=version, place=place)
+    packing = netcdf.read_packing(array.dtype, array.attrs)
+    if packing and (packing.scale not in (None, 1) or packing.offset not in (None, 0)):
+        notice = (
+            f"The values of {name} are packed ({packing}), and the function gets them as stored. "
+            f"Only a returned DataArray of {native(array.dtype)} keeps the packing attributes."
+        )
+        source = dataclasses.replace(source, notices=(*source.notices, notice))
     return dataclasses.replace(source, labels=_labels(array))
 
 
@@ -104,14 +112,30 @@ def _describe(array: Any) -> object:
 
 
 def _labels(array: Any) -> Labels:
-    def coordinates() -> dict[str, Coordinate]:
-        from xarray.conventions import encode_cf_variable
+    from xarray.conventions import encode_cf_variable
 
-        named = [name for name in array.dims if name in array.coords]
+    mapping = netcdf.words(array.attrs.get("grid_mapping", array.encoding.get("grid_mapping")))
+
+    def coordinates() -> dict[str, Coordinate]:
+        stacked = [name for name, index in array.indexes.items() if index.nlevels > 1]
+        named = [name for name in array.dims if name in array.coords and name not in stacked]
         encoded = {name: encode_cf_variable(array[name].variable) for name in named}
         return {str(name): Coordinate(value.values, value.attrs) for name, value in encoded.items()}
 
-    labels = Labels(tuple(map(str, array.dims)), coordinates, xarray=array)
+    def auxiliaries() -> dict[str, Auxiliary]:
+        found = {}
+        for name, value in array.coords.variables.items():
+            if name in netcdf.mappings(mapping):
+                found[name] = Auxiliary(value.attrs)
+            elif name not in array.dims and value.dtype.kind in "iufMm":
+                each = value if value.dtype.kind in "iuf" else encode_cf_variable(value)
+                found[str(name)] = Auxiliary(
+                    each.attrs, each.dims, each.shape, _VariableReader(each)
+                )
+        return found
+
+    dimensions = tuple(map(str, array.dims))
+    labels = Labels(dimensions, coordinates, auxiliaries, " ".join(mapping), xarray=array)
     rio = getattr(array, "rio", None)  # there if the caller has imported rioxarray
     if rio is None or rio.crs is None:
         return labels
@@ -133,10 +157,12 @@ def labelled(data: Array, layout: Layout, model: Model) -> Any:
             name += "_"
         dimensions.append(name)
     dropped = [name for name, value in original.coords.items() if not kept >= set(value.dims)]
+    # On another dtype, they would make a saved result read back as other numbers.
+    stale = () if data.dtype == native(original.dtype) else netcdf.ABOUT_STORED_VALUES
     return type(original)(
         data,
         coords=original.drop_vars(dropped).coords,
         dims=dimensions,
         name=original.name,
-        attrs=dict(original.attrs),
+        attrs={key: value for key, value in original.attrs.items() if key not in stale},
     )

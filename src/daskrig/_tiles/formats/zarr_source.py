@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
+from daskrig._tiles.formats.netcdf import described_by
 from daskrig._tiles.formats.zarr_stores import (
     address_of,
     is_modern,
@@ -54,7 +55,10 @@ def _arrays(group: Any) -> list[str]:
     """The names of a group's arrays, leaving out coordinates and single values."""
     if not hasattr(group, "arrays"):
         return []
-    names = [name for name, array in group.arrays() if array.shape and _names(array) != (name,)]
+    arrays = dict(group.arrays())
+    names = [name for name, array in arrays.items() if array.shape and _names(array) != (name,)]
+    labels = {name for node in (group, *arrays.values()) for name in described_by(node.attrs)}
+    names = [name for name in names if name not in labels] or names
     names += [f"{name}/{inner}" for name, child in group.groups() for inner in _arrays(child)]
     return sorted(names)
 
