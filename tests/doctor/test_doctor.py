@@ -85,7 +85,7 @@ def test_a_sound_profile_passes_with_one_small_job():
         ({"memory": "4000"}, "settings", ["has no unit"]),
         ({"account": "nope"}, "accepted", ["Invalid account", "`account`"]),
         ({"queue": "short", "walltime": "1h"}, "accepted", ["time limit", "`walltime`"]),
-        ({"queue": "down"}, "started", ["PartitionDown", "`queue`"]),
+        ({"queue": "down"}, "started", ["PartitionDown", "starts no jobs now", "`queue`"]),
         ({"directives": ["--begin=now+1hour"], "queue_timeout": "2s"}, "started", ["pending"]),
         ({"directives": ["--hold"]}, "started", ["held (JobHeldUser)", "`directives`"]),
         ({"prologue": "ls /no/such"}, "prologue", ["failed at: ls /no/such", "`prologue`"]),

@@ -1,5 +1,6 @@
 """Turn the evidence of a trial into checks. There is no I/O here."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Mapping
 
@@ -39,6 +40,15 @@ def failure(name: str, message: str, fix: str = "") -> Check:
         message, fix = (detail, fix.strip()) if detail else (fix, "")
     fix = fix.replace(", then try `daskrig doctor`", "")
     return Check(name, "failed", message, fix)
+
+
+def fix_if_stuck(reason: str) -> str:
+    """What to do about a pending job whose reason won't pass. Empty if it may."""
+    if re.search(r"Partition(Down|Inactive)|disabled", reason):
+        return "This queue starts no jobs now. Choose another `queue`, or ask the site why."
+    if re.search(r"Partition\w+Limit|PerJob|no machine has", reason):
+        return "Waiting won't help. Ask for less, or choose another `queue`."
+    return ""
 
 
 def _with_probe(
@@ -94,7 +104,7 @@ def _not_started(spec: Spec, seen: Evidence) -> Iterator[Check]:
     if seen.state == "pending":
         detail = f"It is still pending after {time_text(seen.queued_seconds)}{why}."
         fix = "Ask for less, choose another `queue`, or raise `queue_timeout` to wait longer."
-        yield failure("started", detail, fix)
+        yield failure("started", detail, fix_if_stuck(seen.reason) or fix)
     elif seen.state == "held" or " is held" in seen.error:
         fix = "Correct what the reason names: see `directives`, `account` and `runs_dir`."
         yield failure("started", f"It is held{why}.", fix)

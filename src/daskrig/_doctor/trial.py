@@ -6,7 +6,6 @@ The probe answers in the job's log, which needs no connection to the driver.
 import inspect
 import json
 import os
-import re
 import socket
 import time
 from collections.abc import Callable
@@ -20,7 +19,7 @@ from daskrig._backends.addresses import scheduler_host
 from daskrig._backends.batch.script import EXIT_NOTE, expanding, quote
 from daskrig._backends.hosts.provider import HEADING
 from daskrig._cluster import Cluster
-from daskrig._doctor.diagnosis import PROBED
+from daskrig._doctor.diagnosis import PROBED, fix_if_stuck
 from daskrig._doctor.findings import Evidence
 from daskrig._doctor.listeners import Listeners, interfaces
 from daskrig._errors import DaskrigError, SetupError
@@ -41,7 +40,6 @@ _STARTED = "daskrig-probe started"
 _PROLOGUE_PASSED = "daskrig-probe passed the prologue"
 _QUEUE_SECONDS = 300.0  # unless `queue_timeout` is set
 _STUCK_SECONDS = 5.0
-_STUCK = re.compile(r"Partition(Down|Inactive|\w+Limit)|PerJob|disabled|no machine has")
 _ITEM_SECONDS = 30.0
 _LOG_SECONDS = 3.0  # for a shared file system to show the log of a job that has ended
 _LOG_BYTES = 2**22
@@ -150,10 +148,11 @@ def _watch(
         waited = time.monotonic() - began
         if not seen.started and seen.state in ("", "pending"):
             seen.queued_seconds = waited
-            if waited > (_STUCK_SECONDS if _STUCK.search(seen.reason) else patience):
+            longest = min(_STUCK_SECONDS, patience) if fix_if_stuck(seen.reason) else patience
+            if waited > longest:
                 seen.error = "The scheduler took no job. Try again when it answers."
             why = f" ({seen.reason})" if seen.reason else ""
-            news = f"Job {seen.id} is pending{why}. Waiting up to {time_text(patience)}."
+            news = f"Job {seen.id} is pending{why}. Waiting up to {time_text(longest)}."
         elif waited - seen.queued_seconds > limit:
             seen.error = f"The doctor waited {time_text(limit)}."
         elif seen.answer and seen.answer["routes"].get(seen.interface):
