@@ -15,7 +15,7 @@ from daskrig._observe import logs
 
 def test_the_summary_explains_a_crash_a_memory_death_and_an_expired_job(tmp_path):
     text = " ".join(command("report", bad_night(tmp_path).end().path).stdout.split())
-    assert text.startswith("22 of 25 items finished, 3 failed.")
+    assert text.startswith("21 of 24 items finished, 3 failed, besides 1 Dask task.")
     assert "1 item of scene crashed the worker. scene (item 19) crashed its worker with" in text
     assert "1 item of scene ran out of memory. f(20) (item 20)" in text
     assert "1 job expired at the walltime of 10 min. This cut off 1 item after 4 min 20 s" in text

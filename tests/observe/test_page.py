@@ -53,7 +53,7 @@ def brightness(page, selector, style):
 @pytest.mark.parametrize(("width", "scheme"), [(1100, "light"), (1100, "dark"), (360, "light")])
 def test_the_page_leads_with_the_verdict_and_fits_the_screen(show, tmp_path, width, scheme):
     page = show(bad_night(tmp_path), width, scheme)
-    assert page.inner_text("h1") == "22 of 25 items finished, 3 failed"
+    assert page.inner_text("h1") == "21 of 24 items finished, 3 failed, besides 1 Dask task"
     for words in ("SIGSEGV", "ran out of memory", "expired at the walltime"):
         assert words in page.inner_text("header")
     assert page.locator(".lane .cause").all_inner_texts() == [

@@ -45,7 +45,7 @@ with daskrig.Cluster(workers=2, setup=[daskrig.Env(PLAIN="hunter" + "2")]) as cl
     assert "fitting 3" in command("logs").stdout
     text = command("report", "-o", tmp_path / "page.html").stdout
     assert text.startswith("Killed after")
-    assert "3 of 5 items finished, 1 failed" in text
+    assert "2 of 4 items finished, 1 failed, besides 1 Dask task" in text
     page = (tmp_path / "page.html").read_text()
     for words in ("fit(3) (item 3) had run for", "ZeroDivisionError", "my-task"):
         assert words in page

@@ -66,7 +66,7 @@ def _brief(run: Run) -> dict[str, str]:
         "state": state,
         "backend": snapshot["backend"] if snapshot else "",
         "time": time_text(snapshot["seconds"]) if snapshot else "",
-        "done": str(snapshot["done"] + snapshot["dask_done"]) if snapshot else "",
+        "done": str(snapshot["done"] or snapshot["dask_done"]) if snapshot else "",
         "failed": str(snapshot["failed"]) if snapshot else "",
     }
 

@@ -2,16 +2,18 @@
 
 import textwrap
 import time
+from decimal import Decimal
 from statistics import median
 
 from daskrig._observe.advice import Advice
 from daskrig._observe.history import History
 from daskrig._observe.usage import Usage, core_time_text
 from daskrig._observe.verdict import Verdict
-from daskrig._observe.wording import one_line
+from daskrig._observe.wording import one_line, plain
 from daskrig._units import count_text, size_text, time_text
 
 _FINDINGS = 8
+_CAUSE_LINES = 15
 
 
 def heading(history: History) -> str:
@@ -22,7 +24,7 @@ def heading(history: History) -> str:
 
 
 def cost_text(cost: float) -> str:
-    return f"{cost:,.2f}" if cost >= 0.1 or not cost else f"{cost:.2g}"
+    return f"{cost:,.2f}" if cost >= 0.1 or not cost else f"{Decimal(f'{cost:.2g}'):f}"
 
 
 def figures(history: History, usage: Usage) -> list[tuple[str, str, str]]:
@@ -55,7 +57,11 @@ def summary(history: History, verdict: Verdict, usage: Usage, advice: Advice) ->
     lines += [f"  {label:8} {value} ({note})" for label, value, note in figures(history, usage)]
     if findings := verdict.findings:
         lines += ["", "What went wrong"]
-        lines += [_paragraph(f"{found.title}. {found.text}") for found in findings[:_FINDINGS]]
+        for found in findings[:_FINDINGS]:
+            lines.append(_paragraph(f"{found.title}. {found.text}"))
+            if found.trace_has_cause:
+                cause = textwrap.dedent(plain(found.trace)).splitlines()
+                lines += [f"    {line[:500]}" for line in cause[-_CAUSE_LINES:]]
         if len(findings) > _FINDINGS:
             lines.append(f"  - and {len(findings) - _FINDINGS} more, in the report's page")
     if advice.tips:

@@ -45,6 +45,7 @@ class Finding:
     examples: tuple[str, ...] = ()
     more: int = 0  # examples that aren't listed
     trace: str = ""
+    trace_has_cause: bool = False  # so even the short report needs it
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,10 @@ class Verdict:
 
 
 def verdict(history: History) -> Verdict:
-    calls = history.calls.values()
+    # As in `daskrig status`, Dask's own tasks are counted apart from items.
+    items = [call for call in history.calls.values() if call.kind != "dask"]
+    calls = items or list(history.calls.values())
+    tasks = [call for call in history.calls.values() if items and call.kind == "dask"]
     restored = sum(call.restored for call in calls)
     done = sum(call.done for call in calls)
     failed = sum(call.failed for call in calls)
@@ -65,7 +69,7 @@ def verdict(history: History) -> Verdict:
         done = max(done, history.snapshot["done"])
     done += restored
     total = sum(max(call.total or 0, call.done + call.restored + call.failed) for call in calls)
-    noun = "Dask task" if calls and all(call.kind == "dask" for call in calls) else "item"
+    noun = "Dask task" if calls and not items else "item"
     total = max(total, done + failed)
     count = f"{done:,} of {count_text(total, noun)}" if total > done else count_text(done, noun)
     outcome = f"{count} finished" + (f", {failed:,} failed" if failed else "")
@@ -89,6 +93,10 @@ def verdict(history: History) -> Verdict:
     else:
         tone = "warning" if findings else "good"
         headline = f"{'All ' if done > 1 else ''}{count} finished in {took}"
+    if ran := sum(call.done + call.failed for call in tasks):
+        headline += f", besides {count_text(ran, 'Dask task')}"
+    if raised := sum(call.failed for call in tasks):
+        tone, headline = "live" if tone == "live" else "bad", f"{headline} ({raised:,} failed)"
     return Verdict(tone, headline, done, failed, findings)
 
 
@@ -105,7 +113,9 @@ def is_complete(history: History) -> bool:
 def _driver(history: History) -> Iterator[Finding]:
     for error in {e["message"].partition("\n")[0]: e for e in history.errors[-3:]}.values():
         first, _, rest = error["message"].partition("\n")
-        yield Finding("bad", one_line(error["error"]), one_line(first, 500), trace=rest)
+        yield Finding(
+            "bad", one_line(error["error"]), one_line(first, 500), trace=rest, trace_has_cause=True
+        )
     running = tuple(map(running_text, history.snapshot["running"])) if history.snapshot else ()
     if history.state == "killed":
         yield Finding(
