@@ -218,6 +218,20 @@ def test_run_points_every_kind_of_client_at_its_cluster_and_returns_the_status(t
     assert not names.path_of(name).exists()
 
 
+def test_run_serves_a_plain_dask_script_with_a_module_beside_it(tmp_path):
+    (tmp_path / "model.py").write_text("def double(x): return 2 * x")
+    source = """
+        import distributed, model
+        client = distributed.Client()
+        print(client.dashboard_link, client.submit(model.double, 4).result())
+        """
+    (tmp_path / "script.py").write_text(textwrap.dedent(source))
+    done = finished(
+        "run", "local", "--set", "workers=1", "--", sys.executable, tmp_path / "script.py"
+    )
+    assert done.stdout == "None 8\n", done.stderr
+
+
 def test_run_passes_each_signal_on_once_and_reports_a_death_by_signal(tmp_path):
     source = """
         import os, signal, time

@@ -97,6 +97,10 @@ def test_an_edited_module_reaches_every_worker_with_the_next_call(cluster, tmp_p
     assert cluster.map(edited.value, range(8)) == [1] * 8
     (tmp_path / "edited.py").write_text(source % 222)
     assert cluster.map(importlib.reload(edited).value, range(8)) == [222] * 8
+    (other := tmp_path / "other").mkdir()
+    (other / "edited.py").write_text(source % 3)
+    monkeypatch.syspath_prepend(other)
+    assert cluster.map(importlib.reload(edited).value, range(8)) == [3] * 8
 
 
 @pytest.mark.slow

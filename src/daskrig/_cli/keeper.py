@@ -1,5 +1,7 @@
 """The cluster that `daskrig up` and `daskrig run` keep for other processes."""
 
+import os
+import sys
 import threading
 import time
 from collections import Counter
@@ -95,6 +97,7 @@ def kept(spec: Spec, name: str) -> Iterator[Keeper]:
             "not. "
             "Give it `local`, a batch scheduler, `allocation` or `ssh`, or a profile for one."
         )
+    sys.path.append(os.getcwd())  # Dask's scheduler imports the modules that tasks name
     # The scripts show their own progress.
     with names.claim(name), Keeper(spec, progress=bool(spec.progress)) as keeper:
         hub = keeper.hub

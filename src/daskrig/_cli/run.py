@@ -53,6 +53,12 @@ def command(ctx: click.Context, target: str | None, assignments: tuple[str, ...]
     if not shutil.which(words[0]):
         advice = f" For a script, write: -- python {words[0]}" if words[0].endswith(".py") else ""
         raise ConfigError(f"The command {words[0]!r} is not found, or is not executable.{advice}")
+    # Dask's scheduler and workers must find the modules that lie beside a script.
+    sys.path += [
+        os.path.dirname(os.path.realpath(w))
+        for w in words
+        if w.endswith(".py") and os.path.isfile(w)
+    ]
     name = f"run-{uuid.uuid4().hex[:12]}"
     try:
         with kept(spec, name) as keeper:

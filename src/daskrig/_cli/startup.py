@@ -1,6 +1,7 @@
 """The `sitecustomize` of a command under `daskrig run`, whose Python may not have daskrig.
 
-Given a scheduler's address, Dask refuses `Client(n_workers=4)`. Here such arguments are dropped.
+Given a scheduler's address, Dask refuses `Client(n_workers=4)`. Here such arguments are dropped,
+and `dashboard_link` is None, not an error, when there is no dashboard.
 """
 
 import functools
@@ -34,6 +35,18 @@ def _drop_local_arguments(client: type) -> None:
     client.__init__ = start_on_the_cluster  # type: ignore[misc]
 
 
+def _allow_no_dashboard(client: type) -> None:
+    link = vars(client)["dashboard_link"].fget
+
+    def link_or_none(self: object) -> object:
+        try:
+            return link(self)
+        except KeyError:
+            return None
+
+    client.dashboard_link = property(link_or_none)  # type: ignore[attr-defined]
+
+
 class _WhenDaskLoads:
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         if name != "distributed.client":
@@ -47,6 +60,7 @@ class _WhenDaskLoads:
         def load_and_adapt(module: ModuleType) -> None:
             load(module)
             _drop_local_arguments(module.Client)
+            _allow_no_dashboard(module.Client)
 
         spec.loader.exec_module = load_and_adapt  # type: ignore[method-assign]
         return spec

@@ -73,6 +73,8 @@ class Guard:
     marker: Marker
     is_full: Callable[[], bool] | None = None  # asked between items
     follows_driver: bool = False  # in its folder and import path
+    import_path: tuple[str, ...] = ()
+    followed: set[str] = field(default_factory=set)  # folders that came from drivers
 
     def __post_init__(self) -> None:
         self.free = list(self.marker.slots)
@@ -136,7 +138,8 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
     try:
         with _slot(batch) as (header, slot):
             follows = guard is not None and guard.follows_driver
-            if follows and batch.function.id not in _functions and edits.any_edited():
+            is_new = batch.function.id not in _functions
+            if follows and is_new and edits.any_outdated(batch.function.import_path):
                 header[DRAINING] = header[DRAINING] or STALE  # a new call gets the new code
             if not header[DRAINING]:
                 _load_and_run(batch, report, header, slot, escapes)
@@ -260,7 +263,13 @@ def _load(batch: Batch) -> _Loaded:
 
 
 def _follow(function: Function) -> None:
-    sys.path[:0] = [folder for folder in function.import_path if folder not in sys.path]
+    if guard and guard.import_path != function.import_path:
+        guard.import_path = own = function.import_path
+        # In the driver's order, behind whatever setup has put first.
+        first = next((at for at, folder in enumerate(sys.path) if folder in guard.followed), 0)
+        rest = [folder for folder in sys.path[first:] if folder not in own]
+        sys.path[first:] = [*own, *rest]
+        guard.followed |= set(own)
     with suppress(OSError):
         os.chdir(function.folder)
 

@@ -95,6 +95,7 @@ async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
         host = get_ip(get_address_host(settings.scheduler))
     leaks = _Leaks(seat.memory, marker)
     batch.guard = batch.Guard(marker, leaks.is_full if seat.memory else None, follows_driver=True)
+    batch.guard.import_path, batch.guard.followed = settings.import_path, set(settings.import_path)
     ports = [0]
     if settings.ports:
         ports = list(range(settings.ports[0], settings.ports[1] + 1))

@@ -1,9 +1,11 @@
-"""Notice that a module of the user's has been edited since this worker imported it."""
+"""Notice that a module of the user's is no longer the one that the driver would import."""
 
 import os
 import sys
+from importlib.machinery import PathFinder
 
 _stamps: dict[str, tuple[int, int]] = {}  # by file
+_origins: dict[str, str] = {}  # the files of top-level modules
 _modules_seen = 0
 
 
@@ -20,9 +22,16 @@ def note_imports(folders: tuple[str, ...]) -> None:
             continue
         if file not in _stamps and name.partition(".")[0] != "daskrig" and (stamp := _stamp(file)):
             _stamps[file] = stamp
+            if "." not in name:
+                _origins[name] = file
 
 
-def any_edited() -> bool:
+def any_outdated(folders: tuple[str, ...]) -> bool:
+    """Whether one has been edited, or another script has a module of its own by that name."""
+    for name, file in list(_origins.items()):
+        found = PathFinder.find_spec(name, list(folders))
+        if found and found.origin and found.origin != file:
+            return True
     return any(_stamp(file) not in (stamp, None) for file, stamp in list(_stamps.items()))
 
 

@@ -268,7 +268,7 @@ class Launcher:
             elif watch.marker.header[DRAINING] == FULL:
                 self._drain(worker, "recycled", "memory that items left behind was filling it")
             elif watch.marker.header[DRAINING] == STALE:
-                self._drain(worker, "recycled", "a module that it had imported was edited")
+                self._drain(worker, "recycled", "a module that it had imported has changed")
             elif worker.expires and now > worker.expires:
                 self._drain(worker, "recycled", "its lifetime ended")
         if self._settings and self._driver and now > self._next_sample:
