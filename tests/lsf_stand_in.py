@@ -93,8 +93,12 @@ def bsub(arguments):
             suffix = f"[{index}]" if index else ""
             keys.append(f"{number}{suffix}")
             jobs[keys[-1]] = {
-                "JOBID": str(number), "JOBINDEX": str(index), "JOB_NAME": name + suffix,
-                "STAT": stat, "PEND_REASON": reason, "limit": seconds,
+                "JOBID": str(number),
+                "JOBINDEX": str(index),
+                "JOB_NAME": name + suffix,
+                "STAT": stat,
+                "PEND_REASON": reason,
+                "limit": seconds,
                 "output": options.o.replace("%I", str(index)).replace("%J", str(number)),
             }
     for key in keys if reason.startswith("New job") else []:

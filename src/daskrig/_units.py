@@ -1,5 +1,7 @@
 """Sizes and times, written for people."""
 
+from decimal import Decimal
+
 
 def size_text(size: float) -> str:
     """Write bytes in binary units: `1.5 GiB`."""
@@ -24,6 +26,11 @@ def time_text(seconds: float) -> str:
             rest = whole % size // part
             return f"{whole // size} {unit}" + (f" {rest} {part_unit}" if rest else "")
     return f"{whole} s"
+
+
+def cost_text(cost: float) -> str:
+    """Write money with two decimals, or as many as it takes to show two digits."""
+    return f"{cost:,.2f}" if cost >= 0.1 or not cost else f"{Decimal(f'{cost:.2g}'):f}"
 
 
 def count_text(count: int, noun: str) -> str:

@@ -1,9 +1,11 @@
 import csv
 import json
+import os
 import subprocess
 import sys
 import unicodedata
 
+import dask
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -41,8 +43,10 @@ def test_futures_left_over_at_the_end_are_not_called_finished(tmp_path):
 def test_status_lists_a_gateways_clusters_also_through_a_profile(tmp_path, monkeypatch):
     (tmp_path / "daskrig.yaml").write_text("profiles:\n  cloud: {backend: gateway}")
     monkeypatch.chdir(tmp_path)
-    for target in ("gateway", "cloud"):
-        assert isinstance(json.loads(command("status", target, "--json").stdout), list)
+    # Dask read its variables when this process first imported it.
+    with dask.config.set({"gateway.address": os.environ["DASK_GATEWAY__ADDRESS"]}):
+        for target in ("gateway", "cloud"):
+            assert isinstance(json.loads(command("status", target, "--json").stdout), list)
 
 
 def test_cost_is_the_rate_times_the_core_hours_booked(tmp_path):

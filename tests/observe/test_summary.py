@@ -4,7 +4,7 @@ import pytest
 from made_up_runs import START, Story, command
 
 from daskrig import _events as ev
-from daskrig._observe.summary import cost_text
+from daskrig._units import cost_text
 
 
 @pytest.mark.parametrize(

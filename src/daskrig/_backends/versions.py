@@ -14,7 +14,8 @@ def compare(
 ) -> tuple[str, str]:
     """Describe the fatal differences, and the others. Either may be empty."""
     ours = ours or _driver_versions()
-    fatal, lesser = [], []
+    fatal: list[str] = []
+    lesser: list[str] = []
     for name, version in ours.items():
         if (other := theirs.get(name, version)) != version:
             # Functions travel as bytecode, which changes with Python's minor version.

@@ -2,7 +2,6 @@
 
 import textwrap
 import time
-from decimal import Decimal
 from statistics import median
 
 from daskrig._observe.advice import Advice
@@ -10,7 +9,7 @@ from daskrig._observe.history import History
 from daskrig._observe.usage import Usage, core_time_text
 from daskrig._observe.verdict import Verdict
 from daskrig._observe.wording import one_line, plain
-from daskrig._units import count_text, size_text, time_text
+from daskrig._units import cost_text, count_text, size_text, time_text
 
 _FINDINGS = 8
 _CAUSE_LINES = 15
@@ -21,10 +20,6 @@ def heading(history: History) -> str:
     started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"]))
     about = f": {run['backend']}, started {started} from {run['host']}" if run["started"] else ""
     return one_line(f"Run {history.name}{about}")
-
-
-def cost_text(cost: float) -> str:
-    return f"{cost:,.2f}" if cost >= 0.1 or not cost else f"{Decimal(f'{cost:.2g}'):f}"
 
 
 def figures(history: History, usage: Usage) -> list[tuple[str, str, str]]:

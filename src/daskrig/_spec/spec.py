@@ -113,7 +113,9 @@ class Spec:
     )
     queue: str | None = _setting(v.parse_text, None, "The queue or partition", _BATCH)
     account: str | None = _setting(v.parse_text, None, "The account or project to charge", _BATCH)
-    qos: str | None = _setting(v.parse_text, None, "The quality of service", _BATCH)
+    qos: str | None = _setting(
+        v.parse_text, None, "The quality of service (Slurm, PBS, LSF)", _BATCH
+    )
     walltime: timedelta = _setting(
         q.parse_walltime, timedelta(hours=1), "The time limit of each job", _BATCH
     )

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from daskrig import _units
 from daskrig._backends.batch import script
 from daskrig._backends.batch.dialect import Job, Row
 from daskrig._backends.batch.ledger import Ledger
@@ -290,10 +291,8 @@ class BatchProvider:
 def cost_text(spec: "Spec", rate: float) -> str:
     most = spec.workers if isinstance(spec.workers, int) else spec.workers[1]
     cores = math.ceil(most / spec.workers_per_job) * spec.workers_per_job * spec.cores
-    cost = cores * rate
-    amount = f"{cost:,.2f}" if cost >= 0.1 else f"{cost:.2g}"
     return (
-        f"This cluster costs at most {amount} per hour "
+        f"This cluster costs at most {_units.cost_text(cores * rate)} per hour "
         f"({count_text(cores, 'core')} at {rate:g} per core-hour)."
     )
 

@@ -130,7 +130,7 @@ def _labels(array: Any) -> Labels:
             elif name not in array.dims and value.dtype.kind in "iufMm":
                 each = value if value.dtype.kind in "iuf" else encode_cf_variable(value)
                 found[str(name)] = Auxiliary(
-                    each.attrs, each.dims, each.shape, _VariableReader(each)
+                    each.attrs, tuple(map(str, each.dims)), each.shape, _VariableReader(each)
                 )
         return found
 
