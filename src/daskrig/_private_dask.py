@@ -8,6 +8,7 @@ import inspect
 import logging
 import socket
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import Any
@@ -45,13 +46,18 @@ def send_at_once(node: Client | Worker | Scheduler) -> None:
         streams = list(node.client_comms.values())
     for stream in streams:
         if stream is not None:
-            stream.interval = 0
+            _streamline(stream)
+
+
+def _streamline(stream: Any) -> None:
+    stream.interval = 0
+    stream.recent_message_log = deque(maxlen=0)  # it would keep the last thousand batches
 
 
 def send_at_once_to(scheduler: Scheduler, address: str) -> None:
     """Also keep the connection when the worker reads nothing, as while an item holds the GIL."""
     stream: Any = scheduler.stream_comms[address]
-    stream.interval = 0
+    _streamline(stream)
 
     def be_patient() -> None:
         with suppress(AttributeError, OSError):  # it has closed, or this is not Linux

@@ -227,7 +227,7 @@ class Call:
         if self._restored_last:  # and so will the next few be, most likely
             wanted = max(wanted, 2 * self._restored_last)
         if self._eager:  # have a full batch ready when the first times come in
-            wanted = max(wanted, MOST_ITEMS)
+            wanted = max(wanted, 2 * MOST_ITEMS)
         if isinstance(self._reader, ReaderThread):  # the consumer may want only a few
             wanted = min(wanted, 3 * slots + 4 * self._handed_on)
         if self.work.options.affinity:

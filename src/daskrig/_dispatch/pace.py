@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-MOST_ITEMS = 20_000
+MOST_ITEMS = 10_000
 MOST_BYTES = 8 * 2**20
-_BATCH_SECONDS = 0.2
-_SHORTEST_BATCH_SECONDS = 0.02
+_BATCH_SECONDS = 0.5
+_SHORTEST_BATCH_SECONDS = 0.05
 # A Dask task costs the one scheduler 2 to 3 ms, so batches lengthen as workers are added.
 _BATCHES_PER_SECOND = 100
 
