@@ -9,11 +9,11 @@ from array import array
 from bisect import bisect
 from collections import Counter
 
-from daskrig._backends import rules
 from daskrig._backends.batch.provider import BatchProvider
-from daskrig._backends.jobs import JobStatus
-from daskrig._backends.sizing import Sizing
-from daskrig._backends.supervisor import Supervisor
+from daskrig._backends.fleet import rules
+from daskrig._backends.fleet.jobs import JobStatus
+from daskrig._backends.fleet.sizing import Sizing
+from daskrig._backends.fleet.supervisor import Supervisor
 from daskrig._dispatch import state
 from daskrig._dispatch.planner import Planner
 from daskrig._events import (

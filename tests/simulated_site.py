@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from daskrig._backends.jobs import JobStatus
-from daskrig._backends.rules import Cancel, Explain, Poll, Rules, Submit, Tell
-from daskrig._backends.sizing import Sizing
-from daskrig._backends.supervisor import Supervisor
+from daskrig._backends.fleet.jobs import JobStatus
+from daskrig._backends.fleet.rules import Cancel, Explain, Poll, Rules, Submit, Tell
+from daskrig._backends.fleet.sizing import Sizing
+from daskrig._backends.fleet.supervisor import Supervisor
 from daskrig._events import (
     Demand,
     WorkerEnded,

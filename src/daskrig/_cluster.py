@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from daskrig import _runs
 from daskrig._backends.choose import backend_class
-from daskrig._backends.standing import ADVICE
+from daskrig._backends.setup.standing import ADVICE
 from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._dispatch.roster import Roster
 from daskrig._errors import ConfigError, SetupError, TaskError
@@ -27,7 +27,7 @@ from daskrig._units import count_text
 if TYPE_CHECKING:
     from distributed import Client
 
-    from daskrig._backends.shipments import Shipment
+    from daskrig._backends.setup.shipments import Shipment
     from daskrig._dispatch.call import Stream
 
 P = ParamSpec("P")
@@ -333,7 +333,7 @@ class Cluster:
         self._spec = spec = backend.spec
         self._workers = spec.workers
 
-        from daskrig._backends.setup import Setup
+        from daskrig._backends.setup.setup import Setup
 
         self._setup = setup = Setup(backend)
         on_close(setup.close)
@@ -363,7 +363,7 @@ class Cluster:
     def _ship(self, steps: Sequence[Any]) -> list["Shipment"]:
         if not steps:
             return []
-        from daskrig._backends.shipments import ship
+        from daskrig._backends.setup.shipments import ship
 
         return [ship(step, in_process=self._spec.backend == "debug") for step in steps]
 

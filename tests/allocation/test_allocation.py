@@ -15,7 +15,7 @@ import pytest
 from waiting import is_running, until
 
 import daskrig
-from daskrig._backends.allocation import Node, expand, parse_job, workers_per_step
+from daskrig._backends.hosts.allocation import Node, expand, parse_job, workers_per_step
 
 START = """
 import json, os, signal, subprocess, sys, time

@@ -48,7 +48,9 @@ def traces(foreign):
     def in_worker(dask_worker):
         import sys
 
-        batch, sentry = (sys.modules.get(f"daskrig._worker.{name}") for name in ("batch", "sentry"))
+        batch, sentry = (
+            sys.modules.get(f"daskrig._worker.{name}") for name in ("batch", "guest.sentry")
+        )
         found = {
             "daskrig's guard": batch and batch.guard,
             "daskrig's functions": batch and batch._functions,

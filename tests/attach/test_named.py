@@ -16,7 +16,7 @@ import scripts
 from waiting import is_running, until
 
 import daskrig
-from daskrig._backends import names
+from daskrig._backends.attach import names
 
 pytestmark = pytest.mark.slow
 DASKRIG = (sys.executable, "-m", "daskrig")

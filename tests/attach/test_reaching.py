@@ -9,8 +9,8 @@ from foreign_clusters import Foreign
 from waiting import until
 
 import daskrig
-from daskrig._backends import reaching
-from daskrig._backends.keys import make_key_file
+from daskrig._backends.attach import reaching
+from daskrig._backends.hub.keys import make_key_file
 
 
 def refusal(*target, **settings):

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
-from daskrig._backends.outlook import Outlook
-from daskrig._backends.relay import Inspected
-from daskrig._backends.shipping import Shipped, ShippedPlugin, own_code
+from daskrig._backends.attach.outlook import Outlook
+from daskrig._backends.attach.relay import Inspected
+from daskrig._backends.attach.shipping import Shipped, ShippedPlugin, own_code
 from daskrig._events import ClusterFailed, Demand, Notice, Scaled, WorkerEnded, WorkerReady
 
 OURS = {"Python": "3.11", "distributed": "2026.1.0"}

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from simulated_site import MEMORY, Site
 
-from daskrig._backends.jobs import JobStatus
+from daskrig._backends.fleet.jobs import JobStatus
 from daskrig._events import (
     ClusterFailed,
     JobChanged,

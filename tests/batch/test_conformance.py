@@ -9,7 +9,7 @@ from waiting import until
 from daskrig import StartupError
 from daskrig._backends.batch import provider as provider_module
 from daskrig._backends.batch import scheduler
-from daskrig._backends.jobs import Submission, TryLater
+from daskrig._backends.fleet.jobs import Submission, TryLater
 from daskrig._events import LIVE_JOB_STATES
 
 MEMORY = 100 * 2**20

@@ -15,7 +15,7 @@ from waiting import until
 from daskrig import ConfigError, Spec, StartupError, _runs
 from daskrig._backends.batch import scheduler
 from daskrig._backends.batch.provider import BatchProvider
-from daskrig._backends.jobs import Submission, TryLater
+from daskrig._backends.fleet.jobs import Submission, TryLater
 from daskrig._cli import main
 
 MEMORY = 100 * 2**20
@@ -143,7 +143,7 @@ DRIVER = """
 import json, os, pathlib, sys, time
 from daskrig import Spec, _runs
 from daskrig._backends.batch.provider import BatchProvider
-from daskrig._backends.jobs import Submission
+from daskrig._backends.fleet.jobs import Submission
 spec = Spec.load(**json.loads(sys.argv[1]))
 provider = BatchProvider(spec, _runs.create(spec.runs_dir).path, print)
 provider.submit(Submission("a", 2, spec.memory))

@@ -20,7 +20,8 @@ from waiting import until
 import daskrig
 from daskrig import Aws, ConfigError, Env, Install, Preload, Secret, SetupError, Upload
 from daskrig._backends.backend import Backend
-from daskrig._worker import archives, node
+from daskrig._worker import node
+from daskrig._worker.setup import archives
 
 BUILDER = """
 import shutil

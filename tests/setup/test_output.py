@@ -11,7 +11,7 @@ import scripts
 from waiting import until
 
 import daskrig
-from daskrig._worker.output import BURST_LINES, LONGEST_LINE
+from daskrig._worker.setup.output import BURST_LINES, LONGEST_LINE
 
 
 def unlabelled(text):

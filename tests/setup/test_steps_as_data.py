@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import daskrig
 from daskrig import Aws, ConfigError, Env, Install, Preload, Secret, Upload
-from daskrig._backends.standing import Standing
+from daskrig._backends.setup.standing import Standing
 from daskrig._steps import from_data
-from daskrig._worker import output
-from daskrig._worker.plan import Entry, Failed, Progress
+from daskrig._worker.setup import output
+from daskrig._worker.setup.plan import Entry, Failed, Progress
 
 
 def test_a_profile_can_hold_every_step_that_is_plain_data(tmp_path, monkeypatch):

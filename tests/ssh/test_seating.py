@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import daskrig
 from daskrig._backends.hosts.seating import Host, Seating
-from daskrig._backends.ssh import Ssh
+from daskrig._backends.hosts.ssh import Ssh
 
 
 def fill(seating, jobs, now=0):

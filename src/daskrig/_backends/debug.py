@@ -11,7 +11,7 @@ from distributed import Worker
 
 from daskrig import _private_dask
 from daskrig._backends.backend import Backend
-from daskrig._backends.hub import Hub
+from daskrig._backends.hub.hub import Hub
 from daskrig._events import Notice, Scaled, WorkerEnded, WorkerReady, WorkerStarted
 from daskrig._spec.spec import resolution_of
 from daskrig._worker.child import security

@@ -15,14 +15,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from daskrig._backends.jobs import JobStatus, Provider, Submission
-from daskrig._backends.supervised import SupervisedBackend, thread_variables
+from daskrig._backends.fleet.jobs import JobStatus, Provider, Submission
+from daskrig._backends.fleet.supervised import SupervisedBackend, thread_variables
 from daskrig._events import WorkerEnded, WorkerStarted
 from daskrig._worker import orders
 from daskrig._worker.__main__ import HASH_SEED
 
 if TYPE_CHECKING:
-    from daskrig._backends.fleet import Fleet
+    from daskrig._backends.fleet.fleet import Fleet
 
 # With -c, `multiprocessing` inside an item finds no main script to run again.
 _BOOT = (

@@ -4,7 +4,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Mapping
 
-from daskrig._backends.versions import compare
+from daskrig._backends.fleet.versions import compare
 from daskrig._doctor.findings import Answer, Check, Evidence
 from daskrig._spec import Spec
 from daskrig._spec.spec import kind_of

@@ -8,10 +8,10 @@ from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from daskrig._backends import allocation, ssh
 from daskrig._backends.batch.scheduler import Refused, Scheduler, Unconfirmed
 from daskrig._backends.batch.script import job_of, render, settings_of
-from daskrig._backends.jobs import TryLater
+from daskrig._backends.fleet.jobs import TryLater
+from daskrig._backends.hosts import allocation, ssh
 from daskrig._doctor.diagnosis import PROBED, diagnose, failure, trial_checks
 from daskrig._doctor.findings import Check
 from daskrig._doctor.trial import listen_interface, run_trial

@@ -14,10 +14,10 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from daskrig._backends import ssh
-from daskrig._backends.addresses import scheduler_host
 from daskrig._backends.batch.script import EXIT_NOTE, expanding, quote
+from daskrig._backends.hosts import ssh
 from daskrig._backends.hosts.provider import HEADING
+from daskrig._backends.hub.addresses import scheduler_host
 from daskrig._cluster import Cluster
 from daskrig._doctor.diagnosis import PROBED, fix_if_stuck
 from daskrig._doctor.findings import Evidence

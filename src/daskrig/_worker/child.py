@@ -24,11 +24,11 @@ from distributed.utils import get_ip
 from daskrig import _private_dask
 from daskrig._errors import SetupError, StartupError
 from daskrig._worker import batch, node, processes
-from daskrig._worker.agent import Preparation
 from daskrig._worker.decorators import CACHED
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.orders import Configure
 from daskrig._worker.packing import pack_thoroughly
+from daskrig._worker.setup.agent import Preparation
 
 _FETCH_SECONDS = 120  # for the driver to fetch a draining worker's last results
 _HANDOVER_SECONDS = 120  # for other workers to take over its Dask results

@@ -20,7 +20,7 @@ from daskrig._backends.batch.dialect import Job, Row
 from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.scheduler import QueueFull, Refused, Scheduler, Unconfirmed, to_cancel
 from daskrig._backends.batch.sweep import Watchdog
-from daskrig._backends.jobs import JobStatus, Submission, TryLater
+from daskrig._backends.fleet.jobs import JobStatus, Submission, TryLater
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._units import count_text

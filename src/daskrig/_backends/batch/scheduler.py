@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from daskrig._backends.batch.dialect import Job, Row, Settings
 from daskrig._backends.batch.dialects import dialect_for
-from daskrig._backends.jobs import ENDING, TryLater
+from daskrig._backends.fleet.jobs import ENDING, TryLater
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
 

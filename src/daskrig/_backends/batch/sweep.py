@@ -11,7 +11,7 @@ from pathlib import Path
 
 from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.scheduler import Scheduler, to_cancel
-from daskrig._backends.jobs import TryLater
+from daskrig._backends.fleet.jobs import TryLater
 
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60, 120, 300)
 

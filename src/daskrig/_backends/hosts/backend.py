@@ -6,12 +6,12 @@ import time
 from abc import abstractmethod
 from pathlib import Path
 
+from daskrig._backends.fleet.jobs import Provider
+from daskrig._backends.fleet.rules import Rules
+from daskrig._backends.fleet.supervised import SupervisedBackend, bounds, thread_variables
 from daskrig._backends.hosts import script
 from daskrig._backends.hosts.provider import Carrier, HostProvider
 from daskrig._backends.hosts.seating import Host, Seat, Seating
-from daskrig._backends.jobs import Provider
-from daskrig._backends.rules import Rules
-from daskrig._backends.supervised import SupervisedBackend, bounds, thread_variables
 from daskrig._worker.keeper import Invitation
 
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from daskrig._backends.fleet.jobs import JobStatus, Submission
 from daskrig._backends.hosts.seating import Host, Seat, Seating
 from daskrig._backends.hosts.session import Session, append
-from daskrig._backends.jobs import JobStatus, Submission
 from daskrig._events import (
     LIVE_JOB_STATES,
     Bus,

@@ -1,0 +1,162 @@
+"""In a scheduler that daskrig did not start: follow its workers, for as long as drivers stay."""
+
+import asyncio
+import pickle
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from distributed import Scheduler
+
+from daskrig import _private_dask
+from daskrig._backends.attach.relay import Driver, Relay, Settled
+from daskrig._backends.attach.shipping import Code, ShippedPlugin
+from daskrig._backends.attach.stint import Stint
+from daskrig._events import (
+    Demand,
+    RecycleWanted,
+    Scaled,
+    Waiting,
+)
+from daskrig._worker.guest import enlisting
+
+_EXPECT_SECONDS = 60  # for a driver to connect, once it has said that it will
+_SETTLE_SECONDS = 10
+
+hosted: set["ForeignRelay"] = set()
+
+
+async def expect(client: str, code: Code, dask_scheduler: Scheduler) -> None:
+    """Have a relay ready for this client. A cluster of daskrig's own has one already."""
+    while (
+        isinstance(relay := dask_scheduler.plugins.get(Relay.name), ForeignRelay) and relay.leaving
+    ):
+        await asyncio.sleep(0.02)
+    if relay is None:
+        relay = ForeignRelay(dask_scheduler, code)
+    if isinstance(relay, ForeignRelay):
+        relay.expected.add(client)
+        relay.chore(relay.give_up_on(client))
+
+
+class ForeignRelay(Relay):
+    supervised = False
+
+    def __init__(self, scheduler: Scheduler, code: Code) -> None:
+        super().__init__(scheduler)
+        hosted.add(self)
+        self.code, self.leaving = code, False
+        self.expected: set[str] = set()
+        self.stints: set[Stint] = set()
+        self.by_address: dict[str, Stint] = {}
+        self._orphaned = False
+        self._threads = 0  # of a typical worker
+        self._chores: set[asyncio.Task[Any]] = set()
+        self._names: Counter[str] = Counter()
+        self._restore_target = _private_dask.raise_adaptive_target(scheduler, self.needed)
+        scheduler.worker_plugins[enlisting.CODE_PLUGIN] = pickle.dumps(ShippedPlugin(code))
+        self.publish(Scaled(len(scheduler.workers)))
+        for address in scheduler.workers:
+            self._follow(address)
+
+    def chore(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task that ends when the last driver leaves."""
+        self._chores.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    def needed(self) -> int:
+        """Items wait in their drivers, where Dask's adaptive scaling can't see them."""
+        drivers, workers = self.drivers.values(), self.scheduler.workers
+        slots = sum(driver.demand.slots for driver in drivers if driver.demand)
+        if workers:
+            self._threads = max(1, self.scheduler.total_nthreads // len(workers))
+        elif not self._threads:
+            slots = min(slots, 1)  # The first worker shows how large they are.
+        return max([-(-slots // (self._threads or 1)), *(driver.awaited for driver in drivers)])
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        if not self.leaving:
+            self.publish(Scaled(len(scheduler.workers)))
+            self._follow(worker)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        if stint := self.by_address.pop(worker, None):
+            stint.removed.set()
+        self.publish(Scaled(len(scheduler.workers)))
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        stint = self.by_address.get(topic)
+        if stint and isinstance(msg, dict) and msg.get("action") == "remove-worker":
+            stint.on_purpose = bool(msg.get("expected"))
+
+    def worker_name(self, address: str, dask_name: str) -> str:
+        return self.by_address[address].name if address in self.by_address else dask_name
+
+    def request(self, event: Demand | RecycleWanted | Waiting) -> None:
+        if isinstance(event, RecycleWanted):
+            for stint in self.stints:
+                if stint.name == event.worker:
+                    stint.recycle(event.reason, event.now)
+
+    async def scale(self, workers: int | tuple[int, int]) -> str:
+        return (
+            "daskrig did not start this cluster, and knows only its scheduler, so it can't scale "
+            "it. Give `Cluster` the live Dask cluster, or scale it where it was started."
+        )
+
+    async def joined(self, driver: Driver) -> None:
+        self.expected.discard(driver.client)
+        stints = list(self.stints)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SETTLE_SECONDS):
+                for stint in stints:
+                    await stint.settled.wait()
+        driver.tell(Settled())
+
+    async def give_up_on(self, client: str) -> None:
+        await asyncio.sleep(_EXPECT_SECONDS)
+        self.expected.discard(client)
+        await self._leave_if_alone()
+
+    async def left(self, driver: Driver) -> None:
+        self._orphaned |= driver.owner
+        if driver.demand:
+            await asyncio.gather(*(stint.outlast_abandoned_items() for stint in list(self.stints)))
+        await self._leave_if_alone()
+
+    async def close(self) -> None:
+        hosted.discard(self)
+        self._cancel_tasks()
+
+    def _follow(self, address: str) -> None:
+        state = self.scheduler.workers[address]
+        # A restarted worker has its old name, and may have its old address.
+        self._names[label := str(state.name).rpartition("://")[2]] += 1
+        name = label if self._names[label] == 1 else f"{label}.{self._names[label]}"
+        self.by_address[address] = stint = Stint(self, state, name)
+        self.stints.add(stint)
+
+    async def _leave_if_alone(self) -> None:
+        if self.drivers or self.expected or self.leaving:
+            return
+        self.leaving, scheduler = True, self.scheduler
+        self._restore_target()
+        scheduler.worker_plugins.pop(enlisting.CODE_PLUGIN, None)
+        self._cancel_tasks()
+        await self.finish([stint.withdraw() for stint in self.stints])
+        for operation in [name for name in scheduler.handlers if name.startswith("daskrig-")]:
+            del scheduler.handlers[operation]
+        scheduler.remove_plugin(self.name)
+        hosted.discard(self)
+        if self._orphaned:
+            try:
+                await _private_dask.stop_gateway_cluster(scheduler)
+            except Exception:
+                await scheduler.close()  # The gateway notices that too, within a minute.
+
+    def _cancel_tasks(self) -> None:
+        for task in self._chores:
+            if task is not asyncio.current_task():
+                task.cancel()

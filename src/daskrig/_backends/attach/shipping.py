@@ -1,0 +1,67 @@
+"""Send daskrig's own code along with a call, to processes that may not have it."""
+
+import json
+import zlib
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+_DRIVER_ONLY = ("_cli", "_doctor", "_observe")
+
+
+@dataclass(frozen=True)
+class Code:
+    version: str
+    arrival: str  # the text of `_worker/guest/arrival.py`
+    packed: bytes
+
+
+@cache
+def own_code() -> Code:
+    package = Path(__file__).parents[2]
+    files = {
+        f"daskrig/{name.as_posix()}": path.read_text(encoding="utf-8")
+        for path in sorted(package.rglob("*.py"))
+        if (name := path.relative_to(package)).parts[0].removesuffix(".py") not in _DRIVER_ONLY
+    }
+    packed = zlib.compress(json.dumps(files).encode(), 3)
+    try:
+        version = metadata.version("daskrig")
+    except metadata.PackageNotFoundError:
+        version = f"0+{zlib.crc32(packed):x}"
+    return Code(version, files["daskrig/_worker/guest/arrival.py"], packed)
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """Unpickles as the object called `name`, having made daskrig importable."""
+
+    code: Code
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _calling("arrive", self.code, self.name)
+
+
+@dataclass(frozen=True)
+class ShippedPlugin:
+    """Unpickles as a worker plugin that does nothing more."""
+
+    code: Code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _calling("arrive_as_plugin", self.code)
+
+
+def _calling(function: str, code: Code, *more: str) -> tuple[Any, ...]:
+    # Text, unlike bytecode, also runs on another version of Python, which can then be reported.
+    return eval, (
+        f"(exec(text, scope), scope[{function!r}](*arguments))[1]",
+        {
+            "text": code.arrival,
+            "scope": {"__name__": "daskrig._worker.guest.arrival"},
+            "arguments": (code.version, code.packed, *more),
+        },
+    )

@@ -1,0 +1,225 @@
+"""In a foreign scheduler: enlist one worker, have its nanny watch it, and report its end."""
+
+import asyncio
+import dataclasses
+import errno
+import pickle
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from distributed.scheduler import WorkerState
+
+from daskrig import _private_dask
+from daskrig._backends.attach.relay import Inspected
+from daskrig._backends.attach.shipping import Shipped
+from daskrig._events import (
+    Notice,
+    WorkerDraining,
+    WorkerEnded,
+    WorkerReady,
+    WorkerSampled,
+    WorkerStarted,
+)
+from daskrig._worker.batch import KEY_PREFIX
+from daskrig._worker.exceptions import summary
+from daskrig._worker.guest import enlisting, sentry
+
+if TYPE_CHECKING:
+    from daskrig._backends.attach.foreign import ForeignRelay
+
+_VERDICT_SECONDS = 10  # for a nanny to say why its worker left
+_PAUSED_SECONDS = 3
+_SAMPLES_PER_SECOND = 100  # from all workers together
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.ENOENT, errno.EROFS, errno.EACCES)
+
+
+def versions_of(described: dict[str, Any]) -> dict[str, str]:
+    """Pick, from what Dask reports of a node, the versions that matter."""
+    packages = described.get("packages", {})
+    found = {name: packages.get(name.lower()) for name in ("Python", "dask", "distributed")}
+    found["Python"] = ".".join(str(found["Python"] or "").split(".")[:2])
+    return {name: str(version) for name, version in found.items() if version}
+
+
+class Stint:
+    """One worker process, from when it registers until its end has been explained."""
+
+    def __init__(self, relay: "ForeignRelay", state: WorkerState, name: str) -> None:
+        self._relay, self._scheduler, self._state, self.name = relay, relay.scheduler, state, name
+        self._key, self._nanny = uuid.uuid4().hex, state.nanny or ""
+        self.settled, self.removed = asyncio.Event(), asyncio.Event()
+        self.on_purpose = False
+        self._guarded = self._draining = False
+        self._sample = WorkerSampled(name, 0, 0, 0.0)
+        self._paused_since: float | None = None
+        self._told_of_pause = False
+        relay.chore(self._live())
+
+    def recycle(self, reason: str, now: bool) -> None:
+        if self._guarded and (now or not self._draining):
+            self._draining = True
+            self._relay.publish(WorkerDraining(self.name, reason))
+            self._relay.chore(self._replace(reason, now))
+
+    async def outlast_abandoned_items(self) -> None:
+        """Stay until the relay has had the chance to stop what a departed driver left running."""
+        with suppress(Exception):
+            while self._guarded and not self.removed.is_set():
+                event = pickle.loads(await self._ask_nanny(sentry.report, 0))
+                if not isinstance(event, WorkerSampled) or not self._relay.stop_abandoned_items(
+                    event
+                ):
+                    return
+                await asyncio.sleep(0.1)
+
+    async def withdraw(self) -> None:
+        call = _private_dask.call_on
+        errands = (
+            []
+            if self.removed.is_set()
+            else [call(self._scheduler, self._state.address, enlisting.leave)]
+        )
+        if self._nanny:
+            errands.append(self._ask_nanny(sentry.recall))
+        await asyncio.gather(*errands, return_exceptions=True)
+
+    async def _live(self) -> None:
+        following = self._relay.chore(self._follow())
+        await self.removed.wait()
+        ended = None
+        if self._guarded:
+            with suppress(Exception):
+                ended = await asyncio.wait_for(following, _VERDICT_SECONDS)
+        following.cancel()
+        self.settled.set()
+        if ended is None and self.on_purpose:
+            ended = WorkerEnded(self.name, "retired", "Dask retired it")
+        self._relay.publish(ended or WorkerEnded(self.name, "lost", "the loss of its connection"))
+        self._relay.stints.discard(self)
+        await self._relay.finish([self.withdraw()])
+
+    async def _follow(self) -> WorkerEnded | None:
+        try:
+            await self._enlist()
+        except Exception as error:
+            self._relay.publish(
+                Inspected(self.name, versions_of(self._state.versions), summary(error))
+            )
+            return None
+        finally:
+            self.settled.set()
+        seconds = 0.1
+        while True:
+            event = await self._look(seconds)
+            if not isinstance(event, WorkerSampled):
+                return event
+            if event.running and self._guarded:
+                _private_dask.vouch_for(self._scheduler, self._state.address)
+            self._sample = dataclasses.replace(event, held=self._state.nbytes)
+            self._relay.publish(self._sample)
+            self._mind_pause()
+            seconds = max(1.0, len(self._relay.stints) / _SAMPLES_PER_SECOND)
+
+    async def _enlist(self) -> None:
+        state, relay = self._state, self._relay
+        host, *paths = await self._insist(state.address, "enlisting:enlist", state.nthreads)
+        limit = 0
+        if paths:
+            arguments = (self._key, self.name, state.pid, state.nthreads, paths)
+            # Where the nanny can't watch, the worker is still as good as one that has none.
+            with suppress(Exception):
+                shipped = Shipped(relay.code, "daskrig._worker.guest.sentry:post")
+                limit = await _private_dask.call_on(
+                    self._scheduler, self._nanny, shipped, *arguments
+                )
+                self._guarded = True
+        relay.publish(Inspected(self.name, versions_of(state.versions)))
+        relay.publish(WorkerStarted(self.name, "", host, state.pid))
+        relay.publish(
+            WorkerReady(
+                self.name,
+                state.address,
+                host,
+                state.pid,
+                state.nthreads,
+                limit or state.memory_limit,
+                guarded=self._guarded,
+                replaceable=self._guarded,
+            )
+        )
+
+    async def _insist(self, address: str, function: str, *args: Any) -> Any:
+        """A worker that is loading a model, or whose task holds the GIL, can't answer for now."""
+        shipped = Shipped(self._relay.code, f"daskrig._worker.guest.{function}")
+        while True:
+            try:
+                return await _private_dask.call_on(self._scheduler, address, shipped, *args)
+            except OSError as error:
+                if error.errno in _DISK_ERRORS:
+                    raise
+            await asyncio.sleep(0.5)
+
+    async def _look(self, seconds: float) -> WorkerSampled | WorkerEnded | None:
+        while self._guarded:
+            try:
+                event: WorkerSampled | WorkerEnded = pickle.loads(
+                    await self._ask_nanny(sentry.report, seconds)
+                )
+                return event
+            except OSError:
+                if self.removed.is_set():
+                    return None
+                await asyncio.sleep(0.2)
+        await asyncio.sleep(seconds)
+        metrics = self._state.metrics
+        memory = int(metrics.get("memory", 0))
+        cpu_seconds = self._sample.cpu_seconds + seconds * metrics.get("cpu", 0) / 100
+        return WorkerSampled(self.name, memory, memory, cpu_seconds)
+
+    async def _ask_nanny(self, fn: Callable[..., Any], *args: Any) -> Any:
+        return await _private_dask.call_on(self._scheduler, self._nanny, fn, self._key, *args)
+
+    def _mind_pause(self) -> None:
+        """Dask pauses a worker that is nearly full, for ever if the memory has leaked."""
+        state, now = self._state, asyncio.get_running_loop().time()
+        idle = not (self._sample.running or state.executing)
+        if state.status.name != "paused" or not idle or not self._relay.needed():
+            self._paused_since = None
+        elif now - (since := self._paused_since or now) < _PAUSED_SECONDS:
+            self._paused_since = since
+        elif self._guarded and state.nbytes < 0.1 * state.memory_limit:
+            self.recycle("memory that items left behind had filled it", now=False)
+        elif not self._told_of_pause:
+            self._told_of_pause = True
+            text = (
+                f"Dask has paused worker {self.name}, because its memory is nearly full. "
+                "Items that were sent to it wait until memory is freed, or it is restarted."
+            )
+            self._relay.publish(Notice(text))
+
+    async def _replace(self, reason: str, now: bool) -> None:
+        """The nanny starts another as soon as this one is dead."""
+        state = self._state
+        with suppress(Exception):
+            if not now:
+                await self._ask_nanny(sentry.drain)
+                await self._until(
+                    lambda: (
+                        not any(
+                            str(task.key).startswith(KEY_PREFIX)
+                            for task in (*state.processing, *state.has_what)
+                        )
+                    )
+                )
+                if state.has_what or state.processing:  # those of other clients
+                    await self._scheduler.retire_workers(
+                        workers=[state.address], close_workers=False, remove=False
+                    )
+                    await self._until(lambda: not state.executing)
+            await self._ask_nanny(sentry.kill, reason)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not (condition() or self.removed.is_set()):
+            await asyncio.sleep(0.05)

@@ -1,0 +1,1 @@
+"""Keep the wanted number of workers running, wherever daskrig starts them."""

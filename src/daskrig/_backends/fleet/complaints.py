@@ -1,0 +1,87 @@
+"""What the user is told when jobs don't become workers."""
+
+from daskrig._backends.fleet.jobbook import Job
+from daskrig._backends.fleet.jobs import JobStatus
+from daskrig._backends.fleet.rules import LOG, Rules
+from daskrig._units import count_text, size_text, time_text
+from daskrig._worker.orders import UNREACHABLE
+
+FAILURES_IN_A_ROW = 3
+
+
+def ending(rules: Rules, job: Job, status: JobStatus) -> str:
+    how = "" if status.state == "gone" else f" as {status.state.replace('_', ' ')}"
+    code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
+    return f"{_call(rules, job)} ended{how}{code}{_why(status.reason)}.{LOG}"
+
+
+def died_in_a_row(rules: Rules, job: Job, status: JobStatus) -> str:
+    if status.exit_code == UNREACHABLE:
+        fix = (
+            "Set `interface` to a network that the nodes can reach, or `ports` to a range that "
+            "the firewall allows"
+        )
+    elif status.state == "expired":
+        fix = "Raise `walltime`, or shorten `prologue` and `setup`"
+    elif status.state == "out_of_memory":
+        fix = "Raise `memory`"
+    else:
+        fix = "Check `python`, `prologue` and `runs_dir`, which the nodes must be able to use"
+    jobs = count_text(FAILURES_IN_A_ROW, f"{rules.label} job")
+    return (
+        f"{jobs} in a row ended before a worker connected.\n"
+        f"  {ending(rules, job, status)}\n  {fix}, then try `daskrig doctor`."
+    )
+
+
+def no_worker_started(job: Job, problem: str) -> str:
+    where = f" on {job.node}" if job.node else ""
+    return (
+        f"No worker could start, {FAILURES_IN_A_ROW} times in a row. The last{where}:\n  {problem}"
+    )
+
+
+def held(rules: Rules, job: Job, reason: str) -> str:
+    return (
+        f"{_call(rules, job)} is held, and will not start: "
+        f"{reason.rstrip('.') or 'no reason is given'}.\n"
+        "  Correct what the reason names, or what holds it, then try `daskrig doctor`."
+    )
+
+
+def never_connected(rules: Rules, job: Job) -> str:
+    return (
+        f"{_call(rules, job)} has run for {time_text(rules.start_timeout)} without connecting.{LOG}"
+        "\n  If it is only slow, raise `start_timeout`. Otherwise try `daskrig doctor`."
+    )
+
+
+def slow_to_set_up(rules: Rules, job: Job) -> str:
+    return (
+        f"{_call(rules, job)} connected {time_text(rules.start_timeout)} ago, and none of its "
+        "workers is ready yet.\n  Still waiting. If `setup` should be done by now, see "
+        "`daskrig logs`."
+    )
+
+
+def still_pending(rules: Rules, job: Job, reason: str) -> str:
+    waited = time_text(rules.queue_timeout or 0)
+    return (
+        f"{_call(rules, job)} is still pending after {waited}{_why(reason)}.\n"
+        "  Ask for less, choose another `queue`, or raise `queue_timeout`."
+    )
+
+
+def too_large(memory: int, rejection: str) -> str:
+    return (
+        f"An item needs a worker with {size_text(memory)}. Lower `max_memory` if the site has none."
+        f"\n  {rejection}"
+    )
+
+
+def _call(rules: Rules, job: Job) -> str:
+    return f"{rules.label} job {job.id or job.name}" + (f" on {job.node}" if job.node else "")
+
+
+def _why(reason: str) -> str:
+    return f" ({reason})" if reason else ""

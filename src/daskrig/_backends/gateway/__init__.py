@@ -1,0 +1,1 @@
+"""Start or pick a Dask Gateway cluster."""

@@ -1,0 +1,1 @@
+"""The Dask scheduler that runs inside the driver, and the client of any scheduler."""

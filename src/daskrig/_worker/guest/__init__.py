@@ -1,0 +1,1 @@
+"""What runs in workers and nannies that daskrig did not start."""

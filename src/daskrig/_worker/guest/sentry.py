@@ -1,0 +1,105 @@
+"""In a nanny that daskrig did not start: watch its worker as a launcher would.
+
+The scheduler calls these functions. Events go back as pickles.
+"""
+
+import asyncio
+import dataclasses
+import os
+import pickle
+import time
+
+from distributed import Nanny
+
+from daskrig import _private_dask
+from daskrig._events import WorkerEnded, WorkerSampled
+from daskrig._units import size_text
+from daskrig._worker import processes
+from daskrig._worker.guest.enlisting import CLOSING
+from daskrig._worker.marker import ASKED, DRAINING, Marker
+from daskrig._worker.watch import Watch
+
+_TICK = 0.05
+_FORGOTTEN_SECONDS = 300  # with no word from the scheduler
+
+_sentries: dict[str, "_Sentry"] = {}  # several nannies may share a process
+
+
+async def post(
+    key: str, name: str, pid: int, threads: int, paths: list[str], dask_worker: Nanny
+) -> int:
+    """Begin to watch. Returns the memory limit that is enforced."""
+    if key not in _sentries:
+        _sentries[key] = _Sentry(key, name, pid, threads, paths, dask_worker)
+    return _sentries[key].limit
+
+
+async def report(key: str, seconds: float) -> bytes:
+    """The worker's end as soon as it comes, or else a sample after `seconds`."""
+    sentry = _sentries[key]
+    sentry.asked = time.monotonic()
+    await asyncio.wait([sentry.ended], timeout=seconds)
+    return pickle.dumps(sentry.ended.result() if sentry.ended.done() else sentry.sample())
+
+
+def drain(key: str) -> None:
+    _sentries[key].watch.marker.header[DRAINING] = ASKED
+
+
+def kill(key: str, reason: str) -> None:
+    if not (sentry := _sentries[key]).ended.done():
+        sentry.watch.kill("recycled", reason)
+
+
+def recall(key: str) -> None:
+    """Stop watching."""
+    if sentry := _sentries.pop(key, None):
+        sentry.patrol.cancel()
+
+
+class _Sentry:
+    def __init__(
+        self, key: str, name: str, pid: int, threads: int, paths: list[str], nanny: Nanny
+    ) -> None:
+        self._key, self._nanny = key, nanny
+        self._exit_code = _private_dask.exit_code_reader(nanny, pid)
+        self.limit = _private_dask.enforced_memory(nanny)
+        with open(paths[0], "r+b") as file:
+            marker = Marker(threads, file.fileno())
+        stack_fd = os.open(paths[1], os.O_RDONLY)
+        for path in paths:
+            os.unlink(path)
+        self.watch = Watch(name, pid, marker, stack_fd, self.limit)
+        self.asked = time.monotonic()
+        self.ended: asyncio.Future[WorkerEnded] = asyncio.Future()
+        self.patrol = asyncio.create_task(self._patrol())
+        self.patrol.add_done_callback(lambda _: os.close(stack_fd))
+
+    def sample(self) -> WorkerSampled:
+        sample = self.watch.sample()
+        if sample.running:
+            return sample
+        memory = processes.memory_of(self.watch.pid)
+        return dataclasses.replace(sample, memory=memory, peak=max(memory, sample.peak))
+
+    async def _patrol(self) -> None:
+        while (code := self._exit_code()) is None:
+            if time.monotonic() - self.asked > _FORGOTTEN_SECONDS:
+                recall(self._key)
+            elif self.watch.marker.running():  # other people's tasks are the nanny's business
+                self.watch.check()
+            await asyncio.sleep(_TICK)
+        self.ended.set_result(self._explain(self.watch.ended(code)))
+
+    def _explain(self, ended: WorkerEnded) -> WorkerEnded:
+        if ended.cause not in ("crash", "killed"):
+            return ended
+        if _private_dask.was_killed_for_memory(self._nanny, self.watch.pid):
+            detail = (
+                f"the limit is {size_text(self.limit)}, and the peak seen was "
+                f"{size_text(ended.peak)} when Dask's nanny killed it"
+            )
+            return dataclasses.replace(ended, cause="memory", detail=detail)
+        if self.watch.marker.header[CLOSING]:
+            return dataclasses.replace(ended, cause="retired", detail="Dask closed it")
+        return ended
