@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+INSTALLER ?= pip install
 
-.PHONY: help demo test quick lint format docs chaos bench package
+.PHONY: help demo test quick lint format docs chaos bench package versions
 .DEFAULT_GOAL := help
 
 help: ## List these commands
@@ -41,11 +42,14 @@ bench: $(VENV)/.bench ## Measure daskrig beside its peers; ARGS picks rows
 package: $(VENV)/.lint ## Run the demo from a wheel and from a git URL, outside the checkout
 	PYTHON="$(BIN)/python" tests/packaging.sh
 
+versions: $(VENV)/.lint ## Run the quick tests on the oldest and newest Python and dependencies
+	PYTHON="$(BIN)/python" tests/versions.sh $(ARGS)
+
 $(VENV)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "daskrig needs Python 3.11 or later. Try: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv "$(VENV)"
 
 # One stamp for each extra in pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(VENV)/pyvenv.cfg
-	"$(BIN)/python" -m pip install --quiet --editable '.[$*]'
+	"$(BIN)/python" -m $(INSTALLER) --quiet --editable '.[$*]'
 	@touch "$@"

@@ -5,7 +5,7 @@ set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
-export UV_NATIVE_TLS=1 XDG_STATE_HOME=$work/state
+export UV_SYSTEM_CERTS=1 XDG_STATE_HOME=$work/state
 uv() { "$PYTHON" -m uv --quiet "$@"; }
 
 # demo NAME REQUIREMENT

@@ -3,22 +3,16 @@
 #
 #   tests/compat/environments.sh [mintpy] [bigstream] [cars]
 #
-# COMPAT_ENVIRONMENTS says where they go, and PYTHON which interpreter they use.
+# COMPAT_ENVIRONMENTS says where they go, and PYTHON which interpreter they use. It must have uv.
 set -euo pipefail
 
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 checkout=$(dirname "$(dirname "$here")")
 root=${COMPAT_ENVIRONMENTS:-/var/tmp/daskrig-compat}
-python=$("${PYTHON:-python3}" -c 'import sys; print(sys.executable)')
+python=${PYTHON:-$checkout/.venv/bin/python}
 testing=(hypothesis pytest pytest-timeout)
-export UV_NATIVE_TLS=1
-
-mkdir -p "$root"
-uv=$root/uv/bin/uv
-if [[ ! -x $uv ]]; then
-    "$python" -m venv "$root/uv"
-    "$root/uv/bin/pip" install --quiet --disable-pip-version-check uv
-fi
+export UV_SYSTEM_CERTS=1
+uv() { "$python" -m uv --quiet "$@"; }
 
 # The packages on the first line of NAME.txt are installed without their dependencies, which run
 # to gigabytes. The other lines are those that the tested code imports.
@@ -27,8 +21,8 @@ build() {
     stamp=$({ echo "$checkout $python"; cat "$list" "$here/environments.sh" "$checkout/pyproject.toml"; } | cksum)
     [[ -f $place/built && $(<"$place/built") == "$stamp" ]] && return
     rm -f "$place/built"
-    "$uv" venv --quiet --clear --python "$python" "$place"
-    local install=("$uv" pip install --quiet --python "$place/bin/python")
+    uv venv --clear --python "$python" "$place"
+    local install=(uv pip install --python "$place/bin/python")
     tail -n +2 "$list" | "${install[@]}" --editable "$checkout" "${testing[@]}" --requirement -
     head -n 1 "$list" | tr " " "\n" | "${install[@]}" --no-deps --requirement -
     echo "$stamp" >"$place/built"
