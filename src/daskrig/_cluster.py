@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, Future
@@ -393,7 +392,7 @@ def _create_run(spec: Spec) -> tuple[_runs.Run, list[str]]:
     try:
         return _runs.create(spec.runs_dir), []
     except OSError as error:
-        run = _runs.create(Path(tempfile.mkdtemp(prefix="daskrig-runs-")))
+        run = _runs.create_spare(spec.runs_dir)
         return run, [
             f"{spec.runs_dir} can't be written ({error.strerror}), "
             f"so this run's folder is {run.path}. Set `runs_dir`."

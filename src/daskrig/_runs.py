@@ -4,10 +4,14 @@ import json
 import os
 import re
 import shutil
+import stat
+import tempfile
 import time
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from daskrig._errors import ConfigError
 
@@ -19,15 +23,15 @@ SILENCE_SECONDS = 600
 RECORD = "events.jsonl"
 SNAPSHOT = "status.json"
 _DRIVER = "driver.json"
+_TRIAL = "doctor"
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 _OURS = re.compile(
-    r"driver\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log"
+    r"doctor|driver\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log"
     r"|jobs/[^/]+\.(sh|log|out(-\d+)?)"
 )
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """One run's folder."""
 
     path: Path
@@ -56,6 +60,11 @@ class Run:
         with suppress(OSError):
             os.utime(self.path / _DRIVER)
 
+    def mark_as_trial(self) -> None:
+        """Keep a run of `daskrig doctor` from hiding the one that the user wants explained."""
+        with suppress(OSError):
+            (self.path / _TRIAL).touch()
+
     def finish(self) -> None:
         with suppress(OSError):
             (self.path / _DRIVER).unlink()
@@ -75,19 +84,52 @@ def create(runs_dir: Path) -> Run:
             break
         now += 1 / 0x10000
     driver = {"machine": _machine(), "pid": os.getpid(), "started": now}
-    (path / _DRIVER).write_text(json.dumps(driver))
-    for folder in ("workers", "jobs"):
-        (path / folder).mkdir(mode=0o700)
+    try:
+        (path / _DRIVER).write_text(json.dumps(driver))
+        for folder in ("workers", "jobs"):
+            (path / folder).mkdir(mode=0o700)
+    except OSError:  # a full disk may still allow an empty file
+        shutil.rmtree(path, ignore_errors=True)
+        raise
     return Run(path)
+
+
+def create_spare(runs_dir: Path) -> Run:
+    """Make a run among the temporary files, where `all_runs(runs_dir)` finds it too."""
+    try:
+        folder = spare_for(runs_dir)
+        with suppress(FileExistsError):
+            folder.mkdir(mode=0o700)
+        return create(folder if is_private(folder) else Path(tempfile.mkdtemp(prefix="daskrig-")))
+    except OSError as error:
+        raise ConfigError(
+            f"Neither {runs_dir} nor a temporary folder can be written ({error.strerror}). "
+            "Set `runs_dir` to a folder of yours that has room."
+        ) from None
+
+
+def spare_for(folder: Path) -> Path:
+    """Name this user's stand-in for a folder that can't be written, as in a read-only home."""
+    digest = zlib.crc32(os.fsencode(folder.absolute()))
+    return Path(tempfile.gettempdir(), f"daskrig-{os.getuid()}-{digest:08x}")
+
+
+def is_private(folder: Path) -> bool:
+    """Anybody may have taken a name among the temporary files first."""
+    found = folder.lstat()
+    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77
 
 
 def all_runs(runs_dir: Path) -> list[Run]:
     """List this user's runs, newest first."""
-    try:
-        paths = [path for path in runs_dir.absolute().iterdir() if _NAME.fullmatch(path.name)]
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    return [Run(path) for path in sorted(paths, reverse=True) if _is_run(path)]
+    paths: list[Path] = []
+    with suppress(OSError):
+        paths += runs_dir.absolute().iterdir()
+    with suppress(OSError):
+        if is_private(spare := spare_for(runs_dir)):
+            paths += spare.iterdir()
+    paths.sort(key=lambda path: path.name, reverse=True)
+    return [Run(path) for path in paths if _NAME.fullmatch(path.name) and _is_run(path)]
 
 
 def at(folder: str) -> Run | None:
@@ -101,7 +143,7 @@ def find(runs_dir: Path, wanted: str | None) -> Run:
     runs = all_runs(runs_dir)
     matches = [run for run in runs if run.name.startswith(wanted or "")]
     if matches and (not wanted or len(matches) == 1):
-        return matches[0]
+        return next((run for run in matches if not (run.path / _TRIAL).exists()), matches[0])
     if matches:
         names = ", ".join(run.name for run in matches[:5])
         raise ConfigError(f"{len(matches)} runs start with {wanted!r}: {names}. Give more of one.")
@@ -113,13 +155,15 @@ def find(runs_dir: Path, wanted: str | None) -> Run:
     )
 
 
-def prune(runs_dir: Path) -> list[Run]:
+def prune(runs_dir: Path, stop: Callable[[], bool] = lambda: False) -> list[Run]:
     """Delete the runs that are neither among the newest nor recently written, and return them.
 
     A run stays whole if it is live, may have left jobs, or holds a file that isn't ours.
     """
     pruned = []
     for run in all_runs(runs_dir)[KEEP_RUNS:]:
+        if stop():
+            break
         with suppress(OSError):  # another driver may be pruning too
             if _is_spent(run):
                 shutil.rmtree(run.path)

@@ -38,8 +38,10 @@ def test_each_kind_of_waste_changes_only_its_own_setting(tmp_path, waste, advice
     assert changes(steady(tmp_path, **waste)) == advice
 
 
-def test_time_in_the_queue_and_stragglers_are_named(tmp_path):
-    queue, straggler = steady(tmp_path, queued=900, longest=600).report().advice.tips
+@pytest.mark.parametrize("backend", ["slurm", "htcondor"])
+def test_time_in_the_queue_and_stragglers_are_named(tmp_path, backend):
+    story = steady(tmp_path, backend=backend, queued=900, longest=600)
+    queue, straggler = story.report().advice.tips
     assert "For 15 min of 44 min 1 s" in queue.text
     assert "(Priority)" in queue.text
     assert "item 76 of simulate, took 10 min, and a typical one 1 min" in straggler.text

@@ -2,12 +2,16 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
+import threading
 import time
 
 import pytest
 from waiting import is_running, until
 
-from daskrig import ConfigError, _runs
+from daskrig import ConfigError, Spec, _runs
+from daskrig._events import Bus
+from daskrig._observe import observer
 
 
 def age(run, days):
@@ -93,3 +97,42 @@ def test_a_run_is_found_by_name_or_unique_prefix(tmp_path):
         _runs.find(tmp_path, "2024")
     with pytest.raises(ConfigError, match=r"no run '2025'.*20240102-090000-bbbb"):
         _runs.find(tmp_path, "2025")
+
+
+def test_a_run_of_the_doctor_is_the_latest_only_if_there_is_no_other(tmp_path):
+    first = finished(tmp_path)
+    first.mark_as_trial()
+    assert _runs.find(tmp_path, None) == first
+    night, trial = finished(tmp_path), finished(tmp_path)
+    trial.mark_as_trial()
+    assert (_runs.find(tmp_path, None), _runs.find(tmp_path, trial.name)) == (night, trial)
+
+
+def test_spare_runs_are_listed_with_the_others_unless_their_folder_is_open(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    folder = tmp_path / "runs"
+    runs = [_runs.create(folder), _runs.create_spare(folder), _runs.create(folder)]
+    assert _runs.all_runs(folder) == runs[::-1]
+    assert _runs.all_runs(tmp_path / "other") == []
+    (spare := runs[1].path.parent).chmod(0o777)
+    assert _runs.all_runs(folder) == [runs[2], runs[0]]
+    assert _runs.create_spare(folder).path.parent != spare
+
+
+def test_with_nowhere_to_write_the_error_names_the_setting(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    with pytest.raises(ConfigError, match="Set `runs_dir`"):
+        _runs.create_spare(tmp_path)
+
+
+def test_a_new_run_prunes_and_leaves_no_thread_behind(tmp_path, monkeypatch):
+    monkeypatch.setattr(_runs, "KEEP_RUNS", 1)
+    monkeypatch.setattr(observer, "_PATIENCE_AT_CLOSE", 60)
+    age(old := finished(tmp_path), 8)
+    before = set(threading.enumerate())
+    watching = observer.Observer(Spec(), _runs.create(tmp_path), Bus())
+    ours = [thread for thread in set(threading.enumerate()) - before if "daskrig" in thread.name]
+    until(lambda: not old.path.exists())
+    watching.close()
+    assert ours
+    assert [thread.name for thread in ours if thread.is_alive()] == []

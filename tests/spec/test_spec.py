@@ -94,6 +94,14 @@ def test_batch_settings_on_a_laptop_are_shown_as_unused():
     assert used == {"queue": False, "walltime": False, "jobqueue": False, "threads": True}
 
 
+@pytest.mark.parametrize(
+    ("backend", "unused"), [("slurm", []), ("sge", ["qos"]), ("htcondor", ["queue", "qos"])]
+)
+def test_what_a_scheduler_lacks_is_shown_as_unused(backend, unused):
+    rows = explain(Spec.load(backend, queue="big", qos="high", account="geo"))
+    assert [row.name for row in rows if row.origin == "keyword" and not row.used] == unused
+
+
 def test_every_mistake_is_named_at_once_with_the_nearest_setting():
     with pytest.raises(ConfigError) as caught:
         Spec(wokers=2, n_workers=2, partition="a", memory=8, retries=1, backend="slrum")
@@ -190,8 +198,8 @@ def test_the_manual_lists_every_setting_as_the_code_declares_it():
     table = page.partition("\n## Settings\n")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*?) \| (.*?) \|$", table, re.MULTILINE)
     assert [(name, help, users) for name, help, _, users in rows] == [
-        (name, setting.help, ", ".join(setting.backends) or "all")
-        for name, setting in SETTINGS.items()
+        (name, each.help, ", not ".join([", ".join(each.backends) or "all", *each.exceptions]))
+        for name, each in SETTINGS.items()
     ]
     for name, _, default, _ in rows:
         if literal := re.fullmatch("`([^`]*)`", default):

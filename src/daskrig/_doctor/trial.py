@@ -59,6 +59,7 @@ class _Watched(Cluster):
             raise
         finally:  # a job may fail before the constructor returns
             self._seen.run_dir = str(self.run_dir)
+            self._run.mark_as_trial()
 
 
 def listen_interface(spec: Spec) -> str:

@@ -105,7 +105,7 @@ def _more_memory(history: History) -> Iterator[Tip]:
 
 def _memory(history: History, usage: Usage) -> Iterator[Tip]:
     # An unset limit on one's own machine books nothing.
-    booked = history.uses("queue") or "memory" in history.run["profile"]
+    booked = history.has_queue or "memory" in history.run["profile"]
     if not (booked and usage.peak and usage.limit):
         return
     memory = _round_memory(usage.peak * _MEMORY_MARGIN)
@@ -185,14 +185,14 @@ def _idleness(history: History) -> Iterator[Tip]:
     up = covered(_ready_spans(history))
     idle = up - covered(history.spans)
     unset = history.uses("idle_timeout") and "idle_timeout" not in history.run["profile"]
-    if unset and history.uses("queue") and idle > max(900, up / 2):
+    if unset and history.has_queue and idle > max(900, up / 2):
         text = f"For {time_text(idle)} of {time_text(up)}, no worker had anything to do."
         yield Tip("Idle time", f"{text} Release them meanwhile.", {"idle_timeout": "5min"})
 
 
 def _walltime(history: History, slowdown: float, enough: bool) -> Iterator[Tip]:
     walltime = history.run["walltime"]
-    if not history.uses("walltime") or not walltime:
+    if not history.has_queue or not walltime:
         return
     ran = [history.end_of(j) - j.started for j in history.jobs.values() if j.started is not None]
     expired = expired_jobs(history)
@@ -224,7 +224,7 @@ def _queue(history: History) -> Iterator[Tip]:
     never = [job for job in jobs if job.started is None and job.queue_reason]
     reasons = Counter(job.queue_reason for job in never or jobs if job.queue_reason)
     why = f" ({one_line(reasons.most_common(1)[0][0])})" if reasons else ""
-    if not history.uses("queue"):
+    if not history.has_queue:
         return
     if lost >= max(10, history.seconds / 5):
         yield Tip(

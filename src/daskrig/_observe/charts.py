@@ -104,9 +104,7 @@ def timeline(history: History) -> tuple[list[Lane], int]:
         ready, started, phases = end if worker.ready is None else worker.ready, worker.started, []
         if job and job.started is not None and started <= first_in_job[job.name] + 1:
             started = job.started
-            phases.append(
-                phase("queue" if history.uses("queue") else "setup", job.submitted, started)
-            )
+            phases.append(phase("queue" if history.has_queue else "setup", job.submitted, started))
         phases += [phase("setup", started, ready), phase("idle", ready, end)]
         levels = np.digitize(share / worker.threads, [0.005, 0.35, 0.75])
         died = worker.cause not in ("", *PLANNED_ENDS)
@@ -176,7 +174,7 @@ def activity(history: History) -> Plot | None:
         [
             (job.submitted, end_of(job) if job.started is None else job.started, job.workers)
             for job in history.jobs.values()
-            if history.uses("queue")
+            if history.has_queue
         ]
     )
     top = math.ceil((alive + queued).max() - 1e-6)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -111,3 +112,8 @@ class History:
 
     def uses(self, setting: str) -> bool:
         return any(name == setting and used for name, _, _, used in self.run["settings"])
+
+    @cached_property
+    def has_queue(self) -> bool:
+        """Whether the back end is a batch scheduler."""
+        return self.uses("walltime")

@@ -5,8 +5,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from daskrig import _runs
@@ -20,6 +19,7 @@ from daskrig._observe.views import say
 from daskrig._runs import Run
 from daskrig._spec import Spec
 
+_REFRESH_SECONDS = 0.2
 _FLUSH_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 30
 _PATIENCE_AT_CLOSE = 5
@@ -32,17 +32,19 @@ class Observer:
     def __init__(self, spec: Spec, run: Run, bus: Bus) -> None:
         self._spec, self._run, self._bus = spec, run, bus
         self._started = time.time()
-        self._lock = threading.RLock()  # a stream that is collected as garbage ends its call
+        self._lock = threading.RLock()  # a signal handler may close the cluster
         self._live = Live(spec.backend, self._started)
         self._queue: deque[tuple[Event, float]] = deque()
         self._dask: deque[tuple[dict[str, Any], str]] = deque()
         self._recording = True
         self._closed = threading.Event()
+        self._threads: list[threading.Thread] = []
         self._progress = None
         if spec.progress is not False:
             self._progress = Progress(self._snapshot, insist=bool(spec.progress))
-        self._writer = threading.Thread(target=self._keep, name="daskrig-record", daemon=True)
-        self._writer.start()
+            self._start("progress", self._show_progress)
+        self._start("record", self._keep)
+        self._start("prune", self._prune)
         bus.subscribe(self._hear)
 
     def describe(self, dask_config: Mapping[str, Any], address: str) -> None:
@@ -62,8 +64,14 @@ class Observer:
         self._closed.set()
         if self._progress:
             self._progress.close()
-        if threading.current_thread() is not self._writer:
-            self._writer.join(_PATIENCE_AT_CLOSE)
+        deadline = time.monotonic() + _PATIENCE_AT_CLOSE
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(deadline - time.monotonic())
+
+    def _start(self, name: str, job: Callable[[], None]) -> None:
+        self._threads.append(threading.Thread(target=job, name=f"daskrig-{name}", daemon=True))
+        self._threads[-1].start()
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, Demand):
@@ -81,6 +89,10 @@ class Observer:
     def _snapshot(self) -> Snapshot:
         with self._lock:
             return self._live.snapshot(time.time(), self._closed.is_set())
+
+    def _show_progress(self) -> None:
+        while self._progress and not self._closed.wait(_REFRESH_SECONDS):
+            self._progress.refresh()
 
     def _keep(self) -> None:
         try:
@@ -111,8 +123,6 @@ class Observer:
                     self._write_snapshot()
                 if last:
                     return
-                if not beat_due:
-                    threading.Thread(target=self._prune, name="daskrig-prune", daemon=True).start()
                 if age >= beat_due:
                     beat_due = age + _HEARTBEAT_SECONDS
                     self._run.beat()
@@ -133,8 +143,7 @@ class Observer:
         new.replace(self._run.path / _runs.SNAPSHOT)
 
     def _prune(self) -> None:
-        with suppress(OSError):
-            _runs.prune(self._run.path.parent)
+        _runs.prune(self._run.path.parent, stop=self._closed.is_set)
 
 
 def _private(path: str, flags: int) -> int:

@@ -4,8 +4,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import FrameType
+from typing import NamedTuple
 
 from daskrig import _events as events
 from daskrig._observe import notebook, terminal, wording
@@ -69,15 +69,14 @@ def _is_debugging() -> bool:
     return False
 
 
-@dataclass
-class _Shown:
+class _Shown(NamedTuple):
     view: View
     since: float
     workers: int = 0  # for a wait
 
 
 class Progress:
-    """Keeps a view for each call and wait of one cluster, and refreshes them from a thread."""
+    """Keeps a view for each call and wait of one cluster, and shows them on each `refresh`."""
 
     def __init__(self, snapshot: Callable[[], Snapshot], insist: bool) -> None:
         self._snapshot = snapshot
@@ -86,8 +85,7 @@ class Progress:
         self._waits: list[_Shown] = []
         self._background: _Shown | None = None
         self._lock = threading.RLock()
-        self._closed = threading.Event()
-        threading.Thread(target=self._refresh_forever, name="daskrig-progress", daemon=True).start()
+        self._closed = False
 
     def hear(self, event: events.Event) -> None:
         match event:
@@ -105,8 +103,8 @@ class Progress:
                         self._waits.pop(0).view.close(None)
 
     def close(self) -> None:
-        self._closed.set()
         with self._lock:
+            self._closed = True
             for shown in [*self._calls.values(), *self._waits, self._background]:
                 if shown:
                     shown.view.close(None)
@@ -125,11 +123,10 @@ class Progress:
             call = next((call for call in state["calls"] if call["call"] == number), None)
             shown.view.close(call and call_panel(call, state))
 
-    def _refresh_forever(self) -> None:
-        while not self._closed.wait(0.2):
-            with self._lock:
-                if not self._closed.is_set():
-                    self._refresh(self._snapshot(), time.monotonic())
+    def refresh(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._refresh(self._snapshot(), time.monotonic())
 
     def _refresh(self, state: Snapshot, now: float) -> None:
         panels = [

@@ -294,7 +294,7 @@ class _Reader:
     def _spot_expiries(self) -> None:
         """Near its walltime, a worker is retired for its replacement. That is an expiry too."""
         history, walltime = self._history, self._history.run["walltime"]
-        if not history.uses("walltime"):
+        if not history.has_queue:
             return
         last_start = history.spans["start"].max(initial=0)
         for worker in history.workers.values():

@@ -68,7 +68,7 @@ def usage(history: History) -> Usage:
         queue_waits=[
             max((history.end_of(job) if job.started is None else job.started) - job.submitted, 0)
             for job in jobs
-            if history.uses("queue")
+            if history.has_queue
         ],
     )
 

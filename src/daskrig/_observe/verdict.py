@@ -137,7 +137,7 @@ def _driver(history: History) -> Iterator[Finding]:
 
 def _where(history: History, name: str) -> str:
     worker = history.workers.get(name)
-    job = history.jobs.get(worker.job) if worker and history.uses("queue") else None
+    job = history.jobs.get(worker.job) if worker and history.has_queue else None
     places = [job and job.id and f"job {job.id}", worker and worker.host]
     known = ", ".join(place for place in places if place)
     return one_line(f"{name} ({known})" if known else name)
@@ -197,7 +197,7 @@ def _cost(workers: list[Worker]) -> str:
 
 
 def _jobs(history: History) -> Iterator[Finding]:
-    if not history.uses("queue"):
+    if not history.has_queue:
         return
     if expired := expired_jobs(history):
         workers = [worker for worker in history.workers.values() if worker.cause == "walltime"]

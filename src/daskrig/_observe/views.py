@@ -2,14 +2,12 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 _LONGEST_SILENCE = 300
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     """The progress of one call or wait. All text is safe to print."""
 
     title: str

@@ -28,9 +28,12 @@ class Setting(NamedTuple):
     help: str
     backends: tuple[str, ...]
     """The kinds of back end that use it; empty for all."""
+    exceptions: tuple[str, ...]
+    """The schedulers that have no such thing."""
 
     def is_used_by(self, backend: str) -> bool:
-        return not self.backends or kind_of(backend) in self.backends
+        is_of_kind = not self.backends or kind_of(backend) in self.backends
+        return is_of_kind and backend not in self.exceptions
 
 
 class Given(NamedTuple):
@@ -52,10 +55,14 @@ def kind_of(backend: str) -> str:
 
 
 def _setting(
-    parse: Callable[[object], Any], default: Any, help: str, backends: tuple[str, ...] = ()
+    parse: Callable[[object], Any],
+    default: Any,
+    help: str,
+    backends: tuple[str, ...] = (),
+    but: tuple[str, ...] = (),
 ) -> Any:
     hashed = not isinstance(default, dict) and parse is not v.parse_setup
-    return field(hash=hashed, metadata={"setting": Setting(parse, default, help, backends)})
+    return field(hash=hashed, metadata={"setting": Setting(parse, default, help, backends, but)})
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -111,10 +118,12 @@ class Spec:
     dask: Mapping[str, Any] = _setting(
         v.parse_mapping, {}, "Dask configuration for this cluster and its workers"
     )
-    queue: str | None = _setting(v.parse_text, None, "The queue or partition", _BATCH)
+    queue: str | None = _setting(
+        v.parse_text, None, "The queue or partition", _BATCH, but=("htcondor",)
+    )
     account: str | None = _setting(v.parse_text, None, "The account or project to charge", _BATCH)
     qos: str | None = _setting(
-        v.parse_text, None, "The quality of service (Slurm, PBS, LSF)", _BATCH
+        v.parse_text, None, "The quality of service", _BATCH, but=("sge", "htcondor")
     )
     walltime: timedelta = _setting(
         q.parse_walltime, timedelta(hours=1), "The time limit of each job", _BATCH
