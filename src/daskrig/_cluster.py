@@ -385,6 +385,9 @@ def _without_garbage_collection() -> Iterator[None]:
         yield
     finally:
         if paused:
+            if not gc.get_freeze_count():  # count it all as old, without a look at each object
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()
 
 

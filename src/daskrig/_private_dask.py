@@ -11,15 +11,19 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import distributed.gc
+import distributed.versions
 import distributed.worker
+import tornado.tcpserver
 from distributed import Client, Future, Nanny, Scheduler, Worker
 from distributed.core import Status, clean_exception
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import Serialized, deserialize
 from distributed.worker_state_machine import ExecuteFailureEvent
+from tornado.iostream import SSLIOStream
 
 
 class QuietScheduler(Scheduler):
@@ -34,6 +38,19 @@ class QuietWorker(Worker):
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+
+def skip_system_certificates() -> None:
+    """Tornado loads them for the first TLS connection that it accepts, and never uses them there.
+
+    That would cost the driver and every worker about 0.1 s.
+    """
+    vars(tornado.tcpserver)["SSLIOStream"] = partial(SSLIOStream, ssl_options={})
+
+
+def look_up_versions() -> None:
+    """Dask caches them, so that the workers forked after this need not read the disk again."""
+    distributed.versions.get_versions()
 
 
 def send_at_once(node: Client | Worker | Scheduler) -> None:

@@ -18,6 +18,7 @@ class Bulletin:
         self._demand = Demand(driver, 0)
         self._slow: tuple[SlowItem, ...] = ()
         self._next_demand = self._next_slow = 0.0
+        bus.emit(self._demand)  # so that the cluster knows this driver before its first batch
 
     @property
     def at_rest(self) -> bool:

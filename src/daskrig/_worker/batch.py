@@ -2,13 +2,12 @@
 
 import os
 import pickle
-import sys
 import threading
 import time
 import zlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -43,11 +42,32 @@ class Function:
 
 
 @dataclass(frozen=True)
+class Columns:
+    """Items whose arguments are all atoms, as one sequence for each argument."""
+
+    columns: Sequence[Sequence[Any]]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return zip(*self.columns, strict=True)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return tuple([column[index] for column in self.columns])
+
+    def take(self, indices: Sequence[int]) -> "Columns":
+        if isinstance(indices, range):
+            return Columns([column[indices.start : indices.stop] for column in self.columns])
+        return Columns([list(map(column.__getitem__, indices)) for column in self.columns])
+
+
+@dataclass(frozen=True)
 class Batch:
     id: int
     function: Function
     definitions: dict[str, bytes]
-    items: list[bytes | tuple[Any, ...]]  # pickles, or tuples of atoms
+    items: list[bytes] | Columns
     budget: float  # seconds, after which the rest is handed back
     timeout: float  # per item; 0 for none
     halt: bool  # hand the rest back after a failure
@@ -73,8 +93,6 @@ class Guard:
     marker: Marker
     is_full: Callable[[], bool] | None = None  # asked between items
     follows_driver: bool = False  # in its folder and import path
-    import_path: tuple[str, ...] = ()
-    followed: set[str] = field(default_factory=set)  # folders that came from drivers
 
     def __post_init__(self) -> None:
         self.free = list(self.marker.slots)
@@ -92,6 +110,7 @@ _lock = threading.Lock()
 _functions: OrderedDict[str, _Loaded] = OrderedDict()
 _running: dict[int, Report] = {}
 _closed: OrderedDict[int, None] = OrderedDict()  # batches that have finished or been recalled
+_dismissed: set[str] = set()  # drivers that have gone, whose batches may still be on the way
 
 
 def run_batch(payload: bytes | Parcel) -> Report:
@@ -131,7 +150,7 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
     """Run items until the batch, or its time, is used up. `escapes` are raised, not reported."""
     report = Report(end=len(batch.items))
     with _lock:
-        if batch.id in _closed:
+        if batch.id in _closed or batch.function.driver in _dismissed:
             return Report(end=0, final=True)
         _running[batch.id] = report
     token = current_driver.set(batch.function.driver)
@@ -188,6 +207,8 @@ def first_id(driver: str) -> int:
 
 def dismiss(driver: str) -> None:
     """Stop the batches of a driver that has gone, and free its functions."""
+    with _lock:
+        _dismissed.add(driver)
     for batch in list(_running):
         if batch >> 32 == first_id(driver) >> 32:
             recall(batch)
@@ -245,7 +266,9 @@ def _load_and_run(
 def _load(batch: Batch) -> _Loaded:
     function = batch.function
     if guard and guard.follows_driver:
-        _follow(function)
+        edits.follow(function.import_path)
+        with suppress(OSError):
+            os.chdir(function.folder)
     with _lock:
         loaded = _functions.setdefault(function.id, _Loaded())
         _functions.move_to_end(function.id)
@@ -262,18 +285,6 @@ def _load(batch: Batch) -> _Loaded:
     return loaded
 
 
-def _follow(function: Function) -> None:
-    if guard and guard.import_path != function.import_path:
-        guard.import_path = own = function.import_path
-        # In the driver's order, behind whatever setup has put first.
-        first = next((at for at, folder in enumerate(sys.path) if folder in guard.followed), 0)
-        rest = [folder for folder in sys.path[first:] if folder not in own]
-        sys.path[first:] = [*own, *rest]
-        guard.followed |= set(own)
-    with suppress(OSError):
-        os.chdir(function.folder)
-
-
 def _run_items(
     fn: Callable[..., Any],
     batch: Batch,
@@ -287,6 +298,7 @@ def _run_items(
     is_full = guard.is_full if guard else None
     started = next_look = clock()
     stop_at = started + batch.budget
+    packed: Any
     for position, packed in enumerate(batch.items):
         # The first always runs, or a function that loads for longer than a lifetime never would.
         if position >= report.end or (header[DRAINING] and position):

@@ -23,7 +23,7 @@ from distributed.utils import get_ip
 
 from daskrig import _private_dask
 from daskrig._errors import SetupError, StartupError
-from daskrig._worker import batch, node, processes
+from daskrig._worker import batch, edits, node, processes
 from daskrig._worker.decorators import CACHED
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.orders import Configure
@@ -45,6 +45,7 @@ class Seat:
 
 def security(key_file: str | None) -> Security:
     """Mutual TLS in which every party shows the cluster's one certificate, and trusts only that."""
+    _private_dask.skip_system_certificates()
     roles = ("client", "scheduler", "worker")
     files = {f"tls_{role}_{part}": key_file for role in roles for part in ("cert", "key")}
     return Security(require_encryption=key_file is not None, tls_ca_file=key_file, **files)
@@ -95,7 +96,7 @@ async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
         host = get_ip(get_address_host(settings.scheduler))
     leaks = _Leaks(seat.memory, marker)
     batch.guard = batch.Guard(marker, leaks.is_full if seat.memory else None, follows_driver=True)
-    batch.guard.import_path, batch.guard.followed = settings.import_path, set(settings.import_path)
+    edits.start_from(settings.import_path)
     ports = [0]
     if settings.ports:
         ports = list(range(settings.ports[0], settings.ports[1] + 1))

@@ -1,4 +1,4 @@
-"""Notice that a module of the user's is no longer the one that the driver would import."""
+"""Keep a worker's imports like the driver's: follow its import path, and notice edited modules."""
 
 import os
 import sys
@@ -7,6 +7,23 @@ from importlib.machinery import PathFinder
 _stamps: dict[str, tuple[int, int]] = {}  # by file
 _origins: dict[str, str] = {}  # the files of top-level modules
 _modules_seen = 0
+_import_path: tuple[str, ...] = ()
+_followed: set[str] = set()  # folders that came from drivers
+
+
+def start_from(folders: tuple[str, ...]) -> None:
+    """Note the driver's folders that `sys.path` has already."""
+    global _import_path
+    _import_path = folders
+    _followed.update(folders)
+
+
+def follow(folders: tuple[str, ...]) -> None:
+    """Put the folders on `sys.path` in the driver's order, behind whatever setup has put first."""
+    if folders != _import_path:
+        first = next((at for at, folder in enumerate(sys.path) if folder in _followed), 0)
+        sys.path[first:] = [*folders, *(rest for rest in sys.path[first:] if rest not in folders)]
+        start_from(folders)
 
 
 def note_imports(folders: tuple[str, ...]) -> None:

@@ -22,6 +22,7 @@ from multiprocessing.connection import Connection, wait
 
 import dask.config
 
+from daskrig import _private_dask
 from daskrig._events import Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
 from daskrig._worker import node, orders, processes
 from daskrig._worker.child import Seat
@@ -79,6 +80,7 @@ class Launcher:
     def run(self) -> int:
         """Return the exit status."""
         processes.adopt_orphans()
+        _private_dask.look_up_versions()
         wakeup, wake = socket.socketpair()
         wake.setblocking(False)
         signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
