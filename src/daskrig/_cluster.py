@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
 from daskrig import _runs
-from daskrig._backends.choose import backend_class
+from daskrig._backends.backend import backend_class
 from daskrig._backends.setup.standing import ADVICE
 from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._dispatch.roster import Roster

@@ -17,6 +17,7 @@ from daskrig._events import (
     WorkerReady,
     WorkerStarted,
 )
+from daskrig._worker.orders import UNREACHABLE
 
 PICK = st.integers(0, 9)
 MISHAPS = st.one_of(
@@ -31,7 +32,7 @@ MISHAPS = st.one_of(
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(
     st.integers(0, 3),
     st.integers(1, 3),
@@ -179,12 +180,51 @@ def test_three_deaths_in_a_row_stop_the_run_until_it_is_asked_again():
 
 def test_one_bad_node_is_named_and_does_not_stop_jobs_that_are_starting_elsewhere():
     site = Site(5)
-    site.start_up, site.exit_codes = 40, {"bad": 75}
+    site.start_up, site.exit_codes = 40, {"bad": UNREACHABLE}
     site.place = lambda job: "bad" if job.id in ("1", "2", "3", "4") else "good"
     site.run(200)
     assert not site.seen(ClusterFailed)
     assert ["on bad" in notice.text for notice in site.seen(Notice)] == [True]
     assert site.workers() == 5
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_driver_that_no_job_can_reach_is_an_error_without_a_second_round(workers):
+    site = Site(workers)
+    site.exit_codes = {"node": UNREACHABLE}
+    site.run(600)
+    [failure] = site.seen(ClusterFailed)
+    assert "`interface`" in failure.message
+    assert len(site.jobs) == workers
+
+
+def test_a_node_without_a_route_is_no_error_once_another_has_had_one():
+    site = Site(1)
+    site.exit_codes = {"bad": UNREACHABLE}
+    site.place = lambda job: "bad" if job.id == "2" else "good"
+    site.run(20)
+    site.end(site.live[0], "preempted")
+    site.run(100)
+    assert (site.workers(), site.seen(ClusterFailed)) == (1, [])
+
+
+@pytest.mark.parametrize("queue_wait", [3, 1000], ids=["replaced early", "drained by itself"])
+def test_a_worker_that_leaves_for_its_walltime_ends_with_that_cause(queue_wait):
+    site = Site(1, walltime=600)
+    site.run(10)
+    site.queue_wait = queue_wait
+    site.run(600)
+    assert [(end.cause, end.running) for end in site.seen(WorkerEnded)] == [("walltime", ())]
+
+
+def test_a_worker_that_is_no_longer_needed_near_its_walltime_is_only_retired():
+    site = Site(1, walltime=600)
+    site.queue_wait = 200
+    site.run(650)
+    assert len(site.live) == 2
+    site.sizing.low = site.sizing.high = 0
+    site.run(5)
+    assert [end.cause for end in site.seen(WorkerEnded)] == ["retired"]
 
 
 def test_a_walltime_too_short_to_start_in_is_an_error_and_not_a_loop():

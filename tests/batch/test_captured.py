@@ -2,9 +2,9 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
+from transcripts import captured, said
 
 from daskrig import StartupError
 from daskrig._backends.batch.dialect import Job, Settings
@@ -16,21 +16,6 @@ SLURM, PBS, SGE, CONDOR, LSF = (
     dialect_for(Settings(name)) for name in ("slurm", "pbs", "sge", "htcondor", "lsf")
 )
 TORQUE = PBS.for_version("Version: 6.1.3\nCommit: 0")
-
-
-def captured(file):
-    """Yield (heading, command, output, errors, exit code) for each command in a transcript."""
-    text = (Path(__file__).with_name("captured") / f"{file}.txt").read_text()
-    for section in text.split("######## "):
-        heading = section.partition("\n")[0]
-        for command, said, code in re.findall(r"^\$ (.*)\n((?s:.*?))\[rc=(\d+)\]", section, re.M):
-            errors = "\n".join(re.findall(r"\[stderr\] ?(.*)", said))
-            yield heading, command, re.sub(r"\[stderr\].*\n", "", said), errors, int(code)
-
-
-def said(file, command, heading=""):
-    found = [entry for entry in captured(file) if entry[1] == command and heading in entry[0]]
-    return found[0][2]
 
 
 def as_text(text):

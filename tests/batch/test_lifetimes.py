@@ -10,7 +10,7 @@ from sites import on
 from waiting import until
 
 from daskrig import Cluster, TaskError
-from daskrig._backends.fleet.supervised import BatchBackend
+from daskrig._backends.batch.backend import BatchBackend
 from daskrig._events import WorkerReady
 
 

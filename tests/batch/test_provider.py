@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from sites import on
 from waiting import until
 
-from daskrig import ConfigError, Spec, StartupError, _runs
+from daskrig import Cluster, ConfigError, Spec, StartupError, _runs
 from daskrig._backends.batch import scheduler
 from daskrig._backends.batch.provider import BatchProvider
 from daskrig._backends.fleet.jobs import Submission, TryLater
@@ -33,11 +33,24 @@ def test_a_missing_submit_command_is_named(backend, command, tmp_path, monkeypat
 
 
 @on("lsf")
-def test_the_highest_cost_per_hour_is_told_at_the_start(desk):
-    desk.provider(workers=(0, 9), workers_per_job=2, cores=4, rate=0.05)
-    assert desk.notices == [
-        "This cluster costs at most 2.00 per hour (40 cores at 0.05 per core-hour)."
-    ]
+def test_the_highest_cost_per_hour_is_told_at_the_start(desk, capsys):
+    Cluster(**desk.settings(workers=(0, 9), workers_per_job=2, cores=4, rate=0.05)).close()
+    cost = "This cluster costs at most 2.00 per hour (40 cores at 0.05 per core-hour)."
+    assert cost in capsys.readouterr().err
+
+
+@on("lsf")
+def test_a_run_folder_that_cannot_be_written_is_an_error_with_its_fix(desk):
+    (desk.runs / "jobs").touch()
+    with pytest.raises(StartupError, match="set `runs_dir`"):
+        BatchProvider(Spec.load("lsf"), desk.runs, print)
+
+
+@on("lsf")
+def test_a_log_is_quoted_without_what_a_terminal_would_obey(desk):
+    provider = desk.provider(r"printf '\e[31mred\e[0m\a\n'")
+    provider.submit(Submission("a", 1, MEMORY))
+    assert until(lambda: provider.log_tail("a-1")) == "red"
 
 
 @on("slurm")
@@ -235,8 +248,6 @@ def install(folder, source, monkeypatch, target="example_dialect:Example"):
 
 @on("slurm")
 def test_the_manuals_dialect_runs_a_cluster(desk, monkeypatch):
-    from daskrig import Cluster
-
     page = (Path(__file__).parents[2] / "docs" / "dialects.md").read_text()
     source = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     assert source.count("\n") < 100

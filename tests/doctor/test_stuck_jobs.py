@@ -6,8 +6,7 @@ import pytest
 
 from daskrig import Spec
 from daskrig._doctor import trial
-from daskrig._doctor.diagnosis import diagnose
-from daskrig._doctor.findings import Evidence
+from daskrig._doctor.diagnosis import Evidence, diagnose
 
 
 @pytest.mark.parametrize(
@@ -24,5 +23,5 @@ def test_the_wait_and_the_fix_suit_the_reason(monkeypatch, reason, wait, advice)
     monkeypatch.setattr(trial, "time", type("Clock", (), {"monotonic": iter([0, 4, 301]).__next__}))
     trial._watch(spec, seen, SimpleQueue(), said.append)
     assert said == [f"Job 7 is pending ({reason}). Waiting up to {wait}."]
-    (failed,) = (check for check in diagnose(spec, seen, {}, ".") if check.status == "failed")
+    (failed,) = (check for check in diagnose(spec, seen) if check.status == "failed")
     assert {words for words in ("Ask for less", "queue_timeout") if words in failed.fix} == advice

@@ -45,6 +45,15 @@ def test_a_failed_host_is_tried_by_one_job_ever_less_often_and_keeps_its_part():
     assert tries == [5, 15, 35, 75, 155, 315, 615, 915]
 
 
+def test_a_host_whose_jobs_all_fail_together_is_tried_again_as_soon_as_after_one():
+    seating = Seating([host := Host("a")], 8, 8)
+    for seat in fill(seating, 8):
+        seating.leave(seat, arrived=True)
+        seating.failed(host, "can't start a worker", 0)
+    assert seating.take(4) is None
+    assert seating.take(5)
+
+
 def test_only_a_few_logins_are_under_way_at_once():
     seating = Seating([Host(str(number)) for number in range(30)], 90, 8)
     seats = list(iter(lambda: seating.take(0), None))
@@ -58,7 +67,7 @@ def test_names_mean_what_the_users_configuration_says_and_never_an_option(tmp_pa
     ssh = Ssh(("-F", str(config)))
     assert ssh.destination("me@near") == "127.0.0.9"
     assert ssh.destination("far") is None
-    assert ssh.command("-x")[-4:-2] == ["--", "-x"]
+    assert ssh.command("-x")[-2:] == ["--", "-x"]
     with pytest.raises(daskrig.ConfigError, match="is an option"):
         daskrig.Cluster("ssh", hosts=["-x"])
 

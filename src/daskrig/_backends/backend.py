@@ -1,5 +1,6 @@
-"""What a `Cluster` needs from a back end."""
+"""What a `Cluster` needs from a back end, and which one a name stands for."""
 
+import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -12,6 +13,14 @@ from daskrig._spec import Spec
 if TYPE_CHECKING:
     from distributed import Client
 
+_CLASSES = {
+    "local": "local:LocalBackend",
+    "debug": "debug:DebugBackend",
+    "attach": "attach.backend:AttachBackend",
+    "gateway": "gateway.backend:GatewayBackend",
+    "ssh": "hosts.ssh:SshBackend",
+    "allocation": "hosts.allocation:AllocationBackend",
+}
 _LOOPBACK = ("127.", "localhost:", "[::1]")
 
 
@@ -58,3 +67,10 @@ class Backend(ABC):
     def as_worker(self) -> AbstractContextManager[None]:
         """The context in which the calling thread runs items, if it does."""
         return nullcontext()
+
+
+def backend_class(name: str) -> type[Backend]:
+    """Any name not listed is a batch scheduler's, ours or a third party's."""
+    where = _CLASSES.get(name, "batch.backend:BatchBackend")
+    found: type[Backend] = pkgutil.resolve_name(f"daskrig._backends.{where}")
+    return found

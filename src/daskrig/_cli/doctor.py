@@ -10,7 +10,7 @@ from contextlib import nullcontext, redirect_stdout
 import click
 
 from daskrig._cli.target import load_spec, set_option
-from daskrig._doctor.findings import Check
+from daskrig._doctor.diagnosis import Check
 from daskrig._errors import ConfigError
 from daskrig._observe.wording import plain
 

@@ -3,15 +3,15 @@
 import re
 import textwrap
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict
 
-from daskrig._backends.fleet.versions import compare
-from daskrig._doctor.findings import Answer, Check, Evidence
+from daskrig._backends.fleet.complaints import other_versions
 from daskrig._spec import Spec
 from daskrig._spec.spec import kind_of
 from daskrig._units import count_text, time_text
 from daskrig._worker.orders import UNREACHABLE
 
-PROBED = ("batch", "allocation", "ssh")
 _WITH_PROBE = (
     *("accepted", "started", "prologue", "python", "versions"),
     *("route", "folders", "setup", "work"),
@@ -20,9 +20,61 @@ _WITHOUT_PROBE = ("started", "versions", "setup", "work")
 _SAME_VERSIONS = "Set `python` to an interpreter with the driver's versions, or install them."
 
 
-def diagnose(spec: Spec, seen: Evidence, ours: Mapping[str, str], folder: str) -> list[Check]:
-    probed = kind_of(spec.backend) in PROBED
-    found = _with_probe(spec, seen, ours, folder) if probed else _without_probe(spec, seen, ours)
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "failed", "skipped"]
+    detail: str = ""
+    fix: str = ""
+    host: str = ""  # with ssh, which is checked host by host
+
+
+class Answer(TypedDict):
+    """The probe's. The state of a folder or route is empty if all is well."""
+
+    host: str
+    python: str
+    missing: list[str]
+    versions: dict[str, str]
+    runs: str
+    folder: str
+    scratch: tuple[str, str]
+    routes: dict[str, str]
+
+
+@dataclass
+class Evidence:
+    """How far one trial got."""
+
+    ours: dict[str, str] = field(default_factory=dict)  # the driver's versions
+    folder: str = ""  # the driver's
+    interface: str = ""  # the one that the scheduler listens on
+    addresses: dict[str, str] = field(default_factory=dict)  # of the interfaces offered
+    job: str = ""  # our name for the probe job
+    id: str = ""
+    state: str = ""
+    reason: str = ""
+    exit_code: int | None = None
+    queued_seconds: float = 0.0
+    started: bool = False
+    prologue_passed: bool = False
+    answer: Answer | None = None
+    log: str = ""  # its last lines, without the doctor's own
+    connected: bool = False
+    ready: bool = False
+    versions: dict[str, str] = field(default_factory=dict)  # of a worker that had no probe
+    worked: bool = False
+    error: str = ""  # the cluster's, or why the doctor stopped waiting
+    in_setup: bool = False
+    run_dir: str = ""
+
+
+def is_probed(spec: Spec) -> bool:
+    return kind_of(spec.backend) in ("batch", "allocation", "ssh")
+
+
+def diagnose(spec: Spec, seen: Evidence) -> list[Check]:
+    found = _with_probe(spec, seen) if is_probed(spec) else _without_probe(spec, seen)
     if seen.in_setup and not (seen.id or seen.ready):
         found = _setup_and_work(spec, seen)
     checks = {check.name: check for check in found}
@@ -30,7 +82,7 @@ def diagnose(spec: Spec, seen: Evidence, ours: Mapping[str, str], folder: str) -
 
 
 def trial_checks(spec: Spec) -> tuple[str, ...]:
-    return _WITH_PROBE if kind_of(spec.backend) in PROBED else _WITHOUT_PROBE
+    return _WITH_PROBE if is_probed(spec) else _WITHOUT_PROBE
 
 
 def failure(name: str, message: str, fix: str = "") -> Check:
@@ -51,9 +103,7 @@ def fix_if_stuck(reason: str) -> str:
     return ""
 
 
-def _with_probe(
-    spec: Spec, seen: Evidence, ours: Mapping[str, str], folder: str
-) -> Iterator[Check]:
+def _with_probe(spec: Spec, seen: Evidence) -> Iterator[Check]:
     batch = kind_of(spec.backend) == "batch"
     if not (seen.id if batch else seen.started):
         yield failure("accepted", seen.error.removeprefix("No host can run workers.\n  "))
@@ -82,20 +132,23 @@ def _with_probe(
         yield failure("python", f"{about} has no {' or '.join(answer['missing'])}.", fix)
     else:
         yield Check("python", "ok", about)
-    early = [_versions(answer["versions"], answer["host"], ours), _route(spec, seen, answer)]
-    early.append(_folders(spec, answer, folder))
+    early = [
+        _versions(answer["versions"], seen.ours, answer["host"]),
+        _route(spec, seen, answer),
+        _folders(spec, answer, seen.folder),
+    ]
     yield from early
     if seen.connected or not (answer["missing"] or any(c.status == "failed" for c in early)):
         yield from _setup_and_work(spec, seen)
 
 
-def _without_probe(spec: Spec, seen: Evidence, ours: Mapping[str, str]) -> Iterator[Check]:
+def _without_probe(spec: Spec, seen: Evidence) -> Iterator[Check]:
     if not (seen.ready or seen.in_setup):
         yield failure("started", seen.error)
         return
     yield Check("started", "ok")
     if seen.versions:
-        yield _versions(seen.versions, "the cluster", ours)
+        yield _versions(seen.versions, seen.ours, "the cluster")
     yield from _setup_and_work(spec, seen)
 
 
@@ -121,8 +174,8 @@ def _not_started(spec: Spec, seen: Evidence) -> Iterator[Check]:
         yield failure("folders", detail, "Set `runs_dir` to a folder on a shared file system.")
 
 
-def _versions(theirs: Mapping[str, str], host: str, ours: Mapping[str, str]) -> Check:
-    fatal, lesser = compare(theirs, host, ours)
+def _versions(theirs: Mapping[str, str], ours: Mapping[str, str], host: str) -> Check:
+    fatal, lesser = other_versions(theirs, ours, host)
     if fatal:
         return failure("versions", fatal.partition("\n")[0], _SAME_VERSIONS)
     if lesser:

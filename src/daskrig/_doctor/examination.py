@@ -2,30 +2,27 @@
 
 import dataclasses
 import os
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
-from daskrig._backends.batch.scheduler import Refused, Scheduler, Unconfirmed
+from daskrig._backends.batch.scheduler import COMMAND_SECONDS, Scheduler
 from daskrig._backends.batch.script import job_of, render, settings_of
+from daskrig._backends.fleet import commands
 from daskrig._backends.fleet.jobs import TryLater
 from daskrig._backends.hosts import allocation, ssh
-from daskrig._doctor.diagnosis import PROBED, diagnose, failure, trial_checks
-from daskrig._doctor.findings import Check
+from daskrig._doctor.diagnosis import Check, diagnose, failure, is_probed, trial_checks
 from daskrig._doctor.trial import listen_interface, run_trial
 from daskrig._errors import DaskrigError
 from daskrig._spec import Spec, notices
-from daskrig._spec.spec import kind_of
-from daskrig._worker import link, probe
+from daskrig._worker import probe
 
 _SHORT = timedelta(minutes=15)
 
 
 def examine(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
     """`say` is told what is being waited for."""
-    first = [_settings(spec), *([_commands(spec)] if kind_of(spec.backend) in PROBED else [])]
+    first = [_settings(spec), *([_commands(spec)] if is_probed(spec) else [])]
     yield from first
     if any(check.status == "failed" for check in first):
         yield from (Check(name, "skipped") for name in trial_checks(spec))
@@ -33,7 +30,7 @@ def examine(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
     small = _smallest(spec)
     for host in dict.fromkeys(spec.hosts) if spec.backend == "ssh" else [""]:
         seen = run_trial(Spec.load(small, hosts=[host]) if host else small, say)
-        for check in diagnose(spec, seen, link.versions(), os.getcwd()):
+        for check in diagnose(spec, seen):
             yield dataclasses.replace(check, host=host)
 
 
@@ -43,7 +40,7 @@ def _settings(spec: Spec) -> Check:
             ssh.require_hosts(spec)
         if spec.backend == "allocation":
             allocation.enclosing_job(os.environ)
-        if kind_of(spec.backend) in PROBED:
+        if is_probed(spec):
             listen_interface(spec)
     except DaskrigError as error:
         return failure("settings", str(error))
@@ -79,25 +76,18 @@ def _smallest(spec: Spec) -> Spec:
     if spec.backend == "attach" or (spec.backend == "gateway" and (spec.name or spec.reuse)):
         return small  # it is somebody's, and keeps its size
     small = Spec.load(small, workers=1)
-    if kind_of(spec.backend) in PROBED and (interface := listen_interface(spec)):
+    if is_probed(spec) and (interface := listen_interface(spec)):
         small = Spec.load(small, interface=interface)
-    if spec.backend == "slurm" and _would_be_accepted(spec):
+    if spec.backend == "slurm" and _slurm_would_accept(spec):
         short = f"{min(spec.walltime, _SHORT).total_seconds():.0f}s"
         small = Spec.load(small, workers_per_job=1, walltime=short)
     return small
 
 
-def _would_be_accepted(spec: Spec) -> bool:
-    settings = dataclasses.replace(
-        settings_of(spec), submit_args=("--test-only", *spec.submit_args)
-    )
-    with tempfile.TemporaryDirectory() as name, suppress(Refused, TryLater, OSError):
-        folder, job = Path(name), job_of(spec, spec.memory or 0)
-        scheduler = Scheduler(settings, folder)
-        script = render(scheduler.dialect, job, spec, folder, folder)
-        (folder / job.script).write_bytes(os.fsencode(script))
-        try:
-            scheduler.submit(job, script)
-        except Unconfirmed as reply:  # a test has no id
-            return " to start at " in str(reply)
-    return False
+def _slurm_would_accept(spec: Spec) -> bool:
+    here = Path.cwd()
+    dialect = Scheduler(settings_of(spec), here).dialect
+    script = render(dialect, job_of(spec, spec.memory or 0), spec, here, here)
+    command = ["sbatch", "--test-only", *spec.submit_args]
+    reply = commands.run(command, COMMAND_SECONDS, dialect.environment(os.environ), given=script)
+    return reply.exit_code == 0

@@ -14,13 +14,13 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from daskrig._backends.batch.script import EXIT_NOTE, expanding, quote
+from daskrig._backends.batch.script import EXIT_NOTE
+from daskrig._backends.fleet.shell import expanding, quote
 from daskrig._backends.hosts import ssh
 from daskrig._backends.hosts.provider import HEADING
 from daskrig._backends.hub.addresses import scheduler_host
 from daskrig._cluster import Cluster
-from daskrig._doctor.diagnosis import PROBED, fix_if_stuck
-from daskrig._doctor.findings import Evidence
+from daskrig._doctor.diagnosis import Evidence, fix_if_stuck, is_probed
 from daskrig._doctor.listeners import Listeners, interfaces
 from daskrig._errors import DaskrigError, SetupError
 from daskrig._events import (
@@ -32,7 +32,6 @@ from daskrig._events import (
     WorkerStarted,
 )
 from daskrig._spec import Spec
-from daskrig._spec.spec import kind_of
 from daskrig._units import time_text
 from daskrig._worker import link, probe
 
@@ -70,9 +69,9 @@ def listen_interface(spec: Spec) -> str:
 
 
 def run_trial(spec: Spec, say: Callable[[str], None]) -> Evidence:
-    seen = Evidence()
+    seen = Evidence(link.versions(), os.getcwd())
     events: SimpleQueue[Event] = SimpleQueue()
-    probed = kind_of(spec.backend) in PROBED
+    probed = is_probed(spec)
     with ExitStack() as stack:
         tried = _with_probe(spec, seen, stack) if probed else spec
         try:
@@ -114,9 +113,9 @@ def _with_probe(spec: Spec, seen: Evidence, stack: ExitStack) -> Spec:
     listeners = Listeners(offered, spec.ports)
     stack.callback(listeners.close)
     questions = {
-        "packages": [name for name in link.versions() if name != "Python"],
+        "packages": [name for name in seen.ours if name != "Python"],
         "runs": str(spec.runs_dir.absolute()),
-        "folder": os.getcwd(),
+        "folder": seen.folder,
         "listeners": listeners.addresses,
         "chosen": chosen,
         "token": listeners.token,

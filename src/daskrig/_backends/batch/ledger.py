@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from daskrig._backends.batch.dialect import Settings
+from daskrig._errors import DaskrigError
 
 FILE = "ledger.jsonl"
 
@@ -44,25 +45,27 @@ class Ledger:
             self.path.unlink()
 
     def read(self) -> Entries | None:
-        """Return what may still be in the queue, if anything."""
+        """Return what may still be in the queue, if anything. Raises `DaskrigError`."""
         try:
             lines = self.path.read_bytes().splitlines()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        known = {field.name for field in dataclasses.fields(Settings)}
         settings, host = None, ""
         submitted: dict[str, list[str] | None] = {}
         for line in lines:
-            try:
-                entry = json.loads(line)
-                if "settings" in entry:
-                    given = {key: value for key, value in entry["settings"].items() if key in known}
-                    settings, host = Settings(**given), entry["host"]
-                elif "name" in entry:
-                    submitted[entry["name"]] = entry.get("ids")
-            except (ValueError, TypeError, KeyError, AttributeError):
-                continue  # cut short by the driver's death
+            # A line may have been cut short by the driver's death.
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                match json.loads(line):
+                    case {"settings": dict(given), "host": str(host)}:
+                        settings = _settings(given)
+                    case {"name": str(name), **rest}:
+                        submitted[name] = rest["ids"] if _is_texts(rest.get("ids")) else None
         submitted = {name: ids for name, ids in submitted.items() if ids != []}
+        if submitted and not settings:
+            raise DaskrigError(
+                f"{self.path} is damaged, and doesn't say which scheduler had its jobs. Cancel "
+                f"any with a name like {next(iter(submitted))!r} yourself, then delete that file."
+            )
         return Entries(settings, host, submitted) if settings and submitted else None
 
     def _write(self, **entry: Any) -> None:
@@ -71,3 +74,15 @@ class Ledger:
             file.write((b"\n" if torn else b"") + json.dumps(entry).encode() + b"\n")
             file.flush()
             os.fsync(file.fileno())
+
+
+def _settings(given: dict[str, Any]) -> Settings | None:
+    """A later release may have written more of them."""
+    known = {field.name for field in dataclasses.fields(Settings)}
+    settings = Settings(**{name: value for name, value in given.items() if name in known})
+    lists = ([settings.backend], settings.directives, settings.submit_args, settings.cancel_args)
+    return settings if all(map(_is_texts, lists)) else None
+
+
+def _is_texts(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(text, str) for text in value)

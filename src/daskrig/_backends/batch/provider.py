@@ -1,9 +1,6 @@
 """Starts, watches and stops the jobs of one run on a batch scheduler."""
 
-import contextlib
-import dataclasses
 import itertools
-import math
 import os
 import re
 import secrets
@@ -11,22 +8,20 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from daskrig import _units
 from daskrig._backends.batch import script
-from daskrig._backends.batch.dialect import Job, Row
+from daskrig._backends.batch.dialect import Job
 from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.scheduler import QueueFull, Refused, Scheduler, Unconfirmed, to_cancel
 from daskrig._backends.batch.sweep import Watchdog
-from daskrig._backends.fleet.jobs import JobStatus, Submission, TryLater
+from daskrig._backends.fleet.jobs import JobStatus, Submission, TryLater, log_tail
+from daskrig._backends.fleet.pacing import Backoff
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
-from daskrig._units import count_text
-
-if TYPE_CHECKING:
-    from daskrig._spec import Spec
+from daskrig._spec import Spec
 
 SINGLES_AT_ONCE = 20  # without arrays; the supervisor asks again for the rest
 MISSING_SECONDS = 4.0  # a new job may not be listed yet, nor an ended one in the history
@@ -39,7 +34,7 @@ CLOSE_SECONDS = 25.0
 class BatchProvider:
     poll_seconds = (1.0, 30.0)
 
-    def __init__(self, spec: "Spec", run_dir: Path, notify: Callable[[str], None]) -> None:
+    def __init__(self, spec: Spec, run_dir: Path, notify: Callable[[str], None]) -> None:
         self._spec = spec
         self._notify = notify
         self._run_dir = run_dir.absolute()
@@ -52,28 +47,28 @@ class BatchProvider:
 
         token = secrets.token_hex(4)
         self._new_names = (f"daskrig-{token}-{number}" for number in itertools.count(1))
-        self._names: dict[str, str] = {}  # the scheduler's name, by id, of jobs not seen to end
+        self._names: dict[str, str] = {}  # the scheduler's name, by id
         self._ours: dict[str, str] = {}  # our name, by id
         self._unconfirmed: list[tuple[Job, float]] = []
         self._missing_since: dict[str, float] = {}
-        self._reasons: dict[str, str] = {}  # by state
-        self._reason_due, self._reason_pause = math.inf, REASON_SECONDS[0]
+        self._pending_reason, self._reason_pace = "", Backoff(*REASON_SECONDS)
         self._largest_array = sys.maxsize if self._scheduler.dialect.array_index else 1
         self._checked = False
         self._room = sys.maxsize  # a guess at what submit limits leave
 
-        self._folder.mkdir(parents=True, exist_ok=True)
         self._ledger = Ledger(self._run_dir)
-        self._ledger.begin(settings)
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._ledger.begin(settings)
+        except OSError as error:
+            raise self._unwritable(error) from error
         self._watchdog = Watchdog(self._run_dir)
-        if spec.rate is not None:
-            notify(cost_text(spec, spec.rate))
 
     def submit(self, submission: Submission) -> dict[str, str]:
         one = script.job_of(self._spec, submission.memory)
-        one = dataclasses.replace(one, submission=submission.name, folder=str(self._folder))
+        one = replace(one, submission=submission.name, folder=str(self._folder))
         if not self._checked and (never := self._scheduler.check(one)):
-            raise StartupError(self._rejection(never))
+            raise self._rejection(never)
         self._checked = True
         if found := self._look_for_unconfirmed(submission):
             return found
@@ -102,7 +97,7 @@ class BatchProvider:
                     break
                 if isinstance(error, TryLater):
                     raise
-                raise StartupError(self._rejection(str(error))) from None
+                raise self._rejection(str(error)) from None
         else:
             self._room = max(self._room, 2 * wanted)
         if array_refused:
@@ -111,19 +106,19 @@ class BatchProvider:
 
     def _send(self, one: Job, *, script: str, count: int = 1, number: int = 1) -> dict[str, str]:
         name = next(self._new_names)
-        job = dataclasses.replace(one, name=name, script=script, count=count, number=number)
+        job = replace(one, name=name, script=script, count=count, number=number)
         text = self._write_script(job)
         try:
             return self._adopt(job, self._scheduler.submit(job, text))
         except Unconfirmed:
             self._unconfirmed.append((job, time.monotonic()))
-            with contextlib.suppress(TryLater):
+            with suppress(TryLater):
                 if ids := _ids_in_order(self._scheduler.find([name])):
                     self._unconfirmed.pop()
                     return self._adopt(job, ids)
             raise
         except (Refused, QueueFull):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 self._ledger.settle(name, [])
             raise
 
@@ -136,17 +131,14 @@ class BatchProvider:
             path.chmod(0o755)
             self._ledger.intend(job.name)
         except OSError as error:
-            raise StartupError(
-                f"The job script can't be written to {self._folder}: {error.strerror}.\n"
-                "  Free some space there, or set `runs_dir` to another folder that jobs can see."
-            ) from error
+            raise self._unwritable(error) from error
         return text
 
     def _adopt(self, job: Job, ids: list[str]) -> dict[str, str]:
         taken = {job.stem(str(index)): id for index, id in enumerate(ids, 1)}
         self._names |= dict.fromkeys(ids, job.name)
         self._ours |= {id: name for name, id in taken.items()}
-        with contextlib.suppress(OSError):  # Its name is there, and is enough.
+        with suppress(OSError):  # Its name is there, and is enough.
             self._ledger.settle(job.name, ids)
         return taken
 
@@ -154,10 +146,10 @@ class BatchProvider:
         """Adopt a submission that turned up late if it is the one being retried; cancel others."""
         if not self._unconfirmed:
             return {}
-        rows = self._scheduler.find([job.name for job, _ in self._unconfirmed])
+        found = self._scheduler.find([job.name for job, _ in self._unconfirmed])
         taken: dict[str, str] = {}
         for job, since in list(self._unconfirmed):
-            own = [row for row in rows if row["name"] == job.name]
+            own = [status for status in found if status.name == job.name]
             ids = _ids_in_order(own)
             is_retry = retried and retried.name == job.submission and retried.count >= job.count
             if is_retry and len(ids) == job.count and not taken:
@@ -168,11 +160,17 @@ class BatchProvider:
                 self._unconfirmed.remove((job, since))
         return taken
 
-    def _rejection(self, words: str) -> str:
-        return (
+    def _rejection(self, words: str) -> StartupError:
+        return StartupError(
             f"{self.label} rejected the job:\n{textwrap.indent(words, '    ')}\n"
             "  Check `queue`, `account`, `walltime`, `memory` and `directives` against the site's "
             "rules; `daskrig script` shows what they ask for."
+        )
+
+    def _unwritable(self, error: OSError) -> StartupError:
+        return StartupError(
+            f"The job script can't be written to {self._folder}: {error.strerror}.\n"
+            "  Free some space there, or set `runs_dir` to another folder that jobs can see."
         )
 
     def poll(self, ids: Sequence[str]) -> list[JobStatus]:
@@ -183,68 +181,54 @@ class BatchProvider:
         ids = [id for id in ids if id in self._ours]
         if not ids:
             return []
-        rows = {row["id"]: row for row in self._scheduler.find(self._names_of(ids), ids)}
-        if missing := [id for id in ids if id not in rows]:
+        found = {job.id: job for job in self._scheduler.find(self._names_of(ids), ids)}
+        if missing := [id for id in ids if id not in found]:
             history = self._scheduler.history(self._names_of(missing), missing)
-            rows = {row["id"]: row for row in history} | rows
-        statuses = [self._status(id, rows.get(id)) for id in ids]
+            found = {job.id: job for job in history} | found
+        statuses = [self._status(id, found.get(id)) for id in ids]
         return self._with_reasons([status for status in statuses if status])
 
     def _names_of(self, ids: Iterable[str]) -> set[str]:
         return {self._names[id] for id in ids if id in self._names}
 
-    def _status(self, id: str, row: Row | None) -> JobStatus | None:
-        if row is not None:
+    def _status(self, id: str, listed: JobStatus | None) -> JobStatus | None:
+        if listed:
             self._missing_since.pop(id, None)
-            fields = {field.name for field in dataclasses.fields(JobStatus)}
-            status = JobStatus(**{key: value for key, value in row.items() if key in fields})
-            if status.state != "gone":
-                return status
+            if listed.state != "gone":
+                return listed
         note = re.search(rf"{script.EXIT_NOTE} ([1-9]\d*)\Z", self.log_tail(self._ours[id]))
         if note:
             return JobStatus(id, "failed", exit_code=int(note[1]))
         since = self._missing_since.setdefault(id, time.monotonic())
-        if row is not None or time.monotonic() - since >= MISSING_SECONDS:
+        if listed or time.monotonic() - since >= MISSING_SECONDS:
             return JobStatus(id, "gone")
         return None
 
     def _with_reasons(self, statuses: list[JobStatus]) -> list[JobStatus]:
         """Ask why jobs wait, where the queue doesn't say: seldom, and for one job of each state."""
-        silent = {
-            s.state: s.id for s in statuses if s.state in ("pending", "held") and not s.reason
-        }
-        now = time.monotonic()
-        if "held" in silent:
-            self._reasons["held"] = self._scheduler.reason(silent["held"])
+        silent = {status.state: status.id for status in statuses if not status.reason}
+        pace, now = self._reason_pace, time.monotonic()
         if "pending" not in silent:
-            self._reasons.pop("pending", None)
-            self._reason_due, self._reason_pause = math.inf, REASON_SECONDS[0]
-        elif now >= self._reason_due:
-            self._reasons["pending"] = self._scheduler.reason(silent["pending"])
-            self._reason_pause = min(2 * self._reason_pause, REASON_SECONDS[1])
-            self._reason_due = now + self._reason_pause
-        else:
-            self._reason_due = min(self._reason_due, now + self._reason_pause)
-        return [
-            dataclasses.replace(s, reason=s.reason or self._reasons.get(s.state, ""))
-            for s in statuses
-        ]
+            self._pending_reason = ""
+            pace.reset()
+        elif now >= pace.until:
+            if pace.pause:  # not at first sight: most jobs start before it matters
+                self._pending_reason = self._scheduler.reason(silent["pending"])
+            pace.setback(now)
+        held = self._scheduler.reason(silent["held"]) if "held" in silent else ""
+        reasons = {"pending": self._pending_reason, "held": held}
+        return [replace(s, reason=s.reason or reasons.get(s.state, "")) for s in statuses]
 
     def cancel(self, ids: Sequence[str]) -> None:
         self._scheduler.cancel(self._names_of(ids), ids)
 
     def log_tail(self, job: str) -> str:
         # The scheduler's own file has what a job printed if it couldn't open its log.
-        for name in (f"{job}.log", f"{job}.out", ".out-".join(job.rsplit("-", 1))):
-            with contextlib.suppress(OSError), (self._folder / name).open("rb") as file:
-                file.seek(max(0, file.seek(0, os.SEEK_END) - 4000))
-                text = file.read().decode(errors="replace").rstrip()
-                text = re.sub(r"\x1b\[[\d;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
-                return "\n".join(text.split("\n")[-15:])
-        return ""
+        names = (f"{job}.log", f"{job}.out", ".out-".join(job.rsplit("-", 1)))
+        return next(filter(None, (log_tail(self._folder / name) for name in names)), "")
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # Without it, a job that starts now exits at once.
+        with suppress(OSError):  # Without it, a job that starts now exits at once.
             (self._run_dir / "private" / "launch.json").unlink()
         try:
             self._empty_the_queue()
@@ -264,40 +248,27 @@ class BatchProvider:
         """Cancel queued jobs, and give running ones a moment, so that they end as completed."""
         start, pause = time.monotonic(), 0.2
         cancelled: set[str] = set()
-        with contextlib.suppress(TryLater):
+        with suppress(TryLater):
             self._look_for_unconfirmed()
-        while self._names:
-            waited = time.monotonic() - start
-            names = set(self._names.values())
+        ids = list(self._names)
+        while ids:
+            waited, names = time.monotonic() - start, self._names_of(ids)
             try:
-                rows = self._scheduler.find(names, list(self._names))
+                live = [s for s in self._scheduler.find(names, ids) if s.state in LIVE_JOB_STATES]
             except TryLater:
-                # Cancelling may work where listing doesn't.
-                self._scheduler.cancel(names, list(self._names))
-                self._names = {}
+                self._scheduler.cancel(names, ids)  # which may work where listing doesn't
                 return
-            rows = [row for row in rows if row["state"] in LIVE_JOB_STATES]
-            self._names = {row["id"]: row["name"] for row in rows}
-            due = [row for row in rows if row["state"] != "running" or waited > EXIT_SECONDS]
-            ids = [id for id in to_cancel(due) if id not in cancelled]
-            self._scheduler.cancel(names, ids)
-            cancelled.update(ids)
-            if not rows or waited > CLOSE_SECONDS:
+            due = [job for job in live if job.state != "running" or waited > EXIT_SECONDS]
+            self._scheduler.cancel(names, [id for id in to_cancel(due) if id not in cancelled])
+            cancelled.update(to_cancel(due))
+            if not live or waited > CLOSE_SECONDS:
                 return
+            ids = [job.id for job in live]
             time.sleep(pause)
-            pause = min(pause * 1.5, 2.0)
+            pause = min(pause * 1.5, 1.0)
 
 
-def cost_text(spec: "Spec", rate: float) -> str:
-    most = spec.workers if isinstance(spec.workers, int) else spec.workers[1]
-    cores = math.ceil(most / spec.workers_per_job) * spec.workers_per_job * spec.cores
-    return (
-        f"This cluster costs at most {_units.cost_text(cores * rate)} per hour "
-        f"({count_text(cores, 'core')} at {rate:g} per core-hour)."
-    )
-
-
-def _ids_in_order(rows: Iterable[Row]) -> list[str]:
+def _ids_in_order(jobs: Iterable[JobStatus]) -> list[str]:
     """Sort the jobs of an array by index."""
-    ids = {row["id"] for row in rows}
+    ids = {job.id for job in jobs}
     return sorted(ids, key=lambda id: [int(number) for number in re.findall(r"\d+", id)])

@@ -1,24 +1,22 @@
-"""Runs a dialect's commands."""
+"""Runs a dialect's commands.
 
-import contextlib
+Whatever a dialect raises on text that it didn't expect counts as "no answer", never as news.
+"""
+
 import os
 import re
 import shutil
-import signal
-import subprocess
-import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import get_args
 
 from daskrig._backends.batch.dialect import Job, Row, Settings
 from daskrig._backends.batch.dialects import dialect_for
-from daskrig._backends.fleet.jobs import ENDING, TryLater
+from daskrig._backends.fleet import commands
+from daskrig._backends.fleet.jobs import ENDING, JobStatus, TryLater, quotable
 from daskrig._errors import StartupError
-from daskrig._events import LIVE_JOB_STATES
-
-T = TypeVar("T")
+from daskrig._events import LIVE_JOB_STATES, JobState
 
 COMMAND_SECONDS = 45.0
 EXTRA_SECONDS = 10.0  # for what a run can do without: history and reasons
@@ -35,26 +33,6 @@ class QueueFull(TryLater):
 
 class Unconfirmed(TryLater):
     """The scheduler may or may not have taken a submission."""
-
-
-@dataclass(frozen=True)
-class Reply:
-    program: str
-    exit_code: int | None  # None: it didn't finish
-    output: str
-    errors: str
-
-    @property
-    def words(self) -> str:
-        """What it said, to quote to the user."""
-        text = re.sub(r"[^\S\n]+", " ", f"{self.errors}\n{self.output}")
-        lines = ["".join(filter(str.isprintable, line)).strip() for line in text.split("\n")]
-        said = "\n".join([line[:500] for line in lines if line][:20])
-        return said or f"{self.program} exited with status {self.exit_code}"
-
-    @property
-    def summary(self) -> str:
-        return self.words.split("\n")[0][:200]
 
 
 class Scheduler:
@@ -93,8 +71,9 @@ class Scheduler:
         command = dialect.submit_command(job)
         reply = self._run(command, COMMAND_SECONDS, dialect.submit_input(job, script))
         if reply.exit_code == 0:
-            if len(ids := dialect.parse_submitted(job, reply.output)) == job.count:
-                return ids
+            with suppress(Exception):
+                if len(ids := dialect.parse_submitted(job, reply.output)) == job.count:
+                    return ids
             raise Unconfirmed(f"{reply.program} gave no job id: {reply.summary}")
         finished = reply.exit_code is not None and reply.exit_code > 0
         if finished and (limit := _line_with(dialect.limit_words, reply.words)):
@@ -104,32 +83,37 @@ class Scheduler:
             raise Unconfirmed(f"{dialect.label} is not answering: {outage or reply.summary}")
         raise Refused(reply.words)
 
-    def find(self, names: Collection[str], ids: Sequence[str] = ()) -> list[Row]:
+    def find(self, names: Collection[str], ids: Sequence[str] = ()) -> list[JobStatus]:
         """Return the jobs with these names that the scheduler knows. Raises `TryLater`."""
-        commands = {
+        queries = {
             tuple(self.dialect.queue_command(some_names, some_ids)): None
             for some_names in _chunks(sorted(names))
             for some_ids in (_chunks(ids) if ids else [ids])
         }
-        rows: list[Row] = []
-        for command in commands:
+        found = []
+        for command in queries:
             reply = self._run(command, COMMAND_SECONDS)
             if reply.exit_code is None or not self.dialect.answered(reply.exit_code, reply.errors):
                 raise TryLater(f"{self.dialect.label} is not answering: {reply.summary}")
             try:
-                rows += self.dialect.parse_queue(reply.output)
-            except (ValueError, LookupError, SyntaxError) as error:
-                raise TryLater(f"{reply.program}'s answer can't be read: {error}") from error
-        return [row for row in rows if row["name"] in names]
+                found += _statuses(self.dialect.parse_queue(reply.output), names)
+            except Exception as error:
+                why = quotable(f"{type(error).__name__}: {error}")[:200]
+                raise TryLater(f"{reply.program}'s answer can't be read ({why})") from error
+        return found
 
-    def history(self, names: Collection[str], ids: Sequence[str]) -> list[Row]:
+    def history(self, names: Collection[str], ids: Sequence[str]) -> list[JobStatus]:
         command = self.dialect.history_command(sorted(names), ids[:IDS_PER_COMMAND])
-        rows = self._extra("history", command, self.dialect.parse_history) or []
-        return [row for row in rows if row["name"] in names]
+        if text := self._extra("history", command):
+            with suppress(Exception):
+                return _statuses(self.dialect.parse_history(text), names)
+        return []
 
     def reason(self, id: str) -> str:
-        command = self.dialect.reason_command(id)
-        return self._extra("reason", command, self.dialect.parse_reason) or ""
+        if text := self._extra("reason", self.dialect.reason_command(id)):
+            with suppress(Exception):
+                return quotable(self.dialect.parse_reason(text))
+        return ""
 
     def cancel(self, names: Collection[str], ids: Sequence[str]) -> None:
         """Raises `TryLater`."""
@@ -139,53 +123,42 @@ class Scheduler:
             if reply.exit_code != 0 and set(some) & set(to_cancel(self.find(names, some))):
                 raise TryLater(f"{reply.program} failed: {reply.summary}")
 
-    def _extra(self, kind: str, command: Sequence[str], parse: Callable[[str], T]) -> T | None:
+    def _extra(self, kind: str, command: Sequence[str]) -> str:
         if not command or kind in self._given_up:
-            return None
+            return ""
         reply = self._run(command, EXTRA_SECONDS)
         if reply.exit_code is None:  # It is missing here, or costs the site too much.
             self._given_up.add(kind)
-            return None
-        try:
-            return parse(reply.output)
-        except (ValueError, LookupError, SyntaxError):
-            return None
+            return ""
+        return reply.output
 
-    def _run(self, command: Sequence[str], seconds: float, given: str = "") -> Reply:
-        # Files, not pipes: a site's wrapper may leave a process behind that holds them open.
-        with contextlib.ExitStack() as stack:
-            try:
-                files = [stack.enter_context(tempfile.TemporaryFile()) for _ in range(3)]
-                files[0].write(os.fsencode(given))
-                files[0].seek(0)
-                # In its own session, so that Ctrl-C doesn't cut a submission in half.
-                process = subprocess.Popen(
-                    command,
-                    stdin=files[0],
-                    stdout=files[1],
-                    stderr=files[2],
-                    cwd=self._folder if self._folder.is_dir() else "/",
-                    env=self._environment,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                return Reply(command[0], None, "", f"{command[0]}: {error.strerror}")
-            try:
-                code, note = process.wait(seconds), ""
-            except subprocess.TimeoutExpired:
-                with contextlib.suppress(OSError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-                code, note = None, f"{command[0]} timed out after {seconds:g} s\n"
-            for file in files:
-                file.seek(0)
-            output, errors = (file.read().decode(errors="replace") for file in files[1:])
-            return Reply(command[0], code, output, note + errors)
+    def _run(self, command: Sequence[str], seconds: float, given: str = "") -> commands.Reply:
+        folder = self._folder if self._folder.is_dir() else Path("/")
+        return commands.run(command, seconds, self._environment, folder, given)
 
 
-def to_cancel(rows: Sequence[Row]) -> list[str]:
-    live = (row for row in rows if row["state"] in LIVE_JOB_STATES)
-    return [row["id"] for row in live if row.get("reason") != ENDING]
+def to_cancel(jobs: Iterable[JobStatus]) -> list[str]:
+    return [job.id for job in jobs if job.state in LIVE_JOB_STATES and job.reason != ENDING]
+
+
+def _statuses(rows: Iterable[Row], names: Collection[str]) -> list[JobStatus]:
+    """Keep the rows with these names, and trust none of their types."""
+    found = []
+    for row in (row for row in rows if row["name"] in names):
+        if row["state"] not in get_args(JobState):
+            raise ValueError(f"{row['state']!r} is not a state")
+        code, left = row.get("exit_code"), row.get("seconds_left")
+        status = JobStatus(
+            id=quotable(str(row["id"])),
+            state=row["state"],
+            reason=quotable(row.get("reason") or ""),
+            exit_code=None if code is None else int(code),
+            node=quotable(row.get("node") or ""),
+            seconds_left=None if left is None else float(left),
+            name=row["name"],
+        )
+        found.append(status)
+    return found
 
 
 def _chunks(ids: Sequence[str]) -> Iterator[Sequence[str]]:

@@ -32,12 +32,12 @@ def sweep(run_dir: Path, *, final: bool = True) -> list[str]:
     unconfirmed = {name for name, ids in entries.submitted.items() if ids is None}
     known = [] if unconfirmed else [id for ids in entries.submitted.values() for id in ids or ()]
     # Only jobs that bear our names: ids come round again, and differ between clusters.
-    rows = scheduler.find(entries.submitted, known)
-    ids = to_cancel(rows)
+    found = scheduler.find(entries.submitted, known)
+    ids = to_cancel(found)
     scheduler.cancel(entries.submitted, ids)
     # Clusters may share a home folder, and an empty queue on this one says nothing of the other.
-    right_cluster = bool(rows) or entries.host == socket.gethostname()
-    if right_cluster and (final or unconfirmed <= {row["name"] for row in rows}):
+    right_cluster = bool(found) or entries.host == socket.gethostname()
+    if right_cluster and (final or unconfirmed <= {job.name for job in found}):
         ledger.remove()
     return ids
 

@@ -1,5 +1,7 @@
 """What the user is told when jobs don't become workers."""
 
+from collections.abc import Mapping
+
 from daskrig._backends.fleet.jobbook import Job
 from daskrig._backends.fleet.jobs import JobStatus
 from daskrig._backends.fleet.rules import LOG, Rules
@@ -7,20 +9,16 @@ from daskrig._units import count_text, size_text, time_text
 from daskrig._worker.orders import UNREACHABLE
 
 FAILURES_IN_A_ROW = 3
-
-
-def ending(rules: Rules, job: Job, status: JobStatus) -> str:
-    how = "" if status.state == "gone" else f" as {status.state.replace('_', ' ')}"
-    code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
-    return f"{_call(rules, job)} ended{how}{code}{_why(status.reason)}.{LOG}"
+_MUST_MATCH = ("daskrig", "distributed", "dask")
+_NO_ROUTE_FIX = (
+    "Set `interface` to a network that the nodes can reach, or `ports` to a range that the "
+    "firewall allows"
+)
 
 
 def died_in_a_row(rules: Rules, job: Job, status: JobStatus) -> str:
     if status.exit_code == UNREACHABLE:
-        fix = (
-            "Set `interface` to a network that the nodes can reach, or `ports` to a range that "
-            "the firewall allows"
-        )
+        fix = _NO_ROUTE_FIX
     elif status.state == "expired":
         fix = "Raise `walltime`, or shorten `prologue` and `setup`"
     elif status.state == "out_of_memory":
@@ -30,14 +28,26 @@ def died_in_a_row(rules: Rules, job: Job, status: JobStatus) -> str:
     jobs = count_text(FAILURES_IN_A_ROW, f"{rules.label} job")
     return (
         f"{jobs} in a row ended before a worker connected.\n"
-        f"  {ending(rules, job, status)}\n  {fix}, then try `daskrig doctor`."
+        f"  {_ending(rules, job, status)}\n  {fix}, then try `daskrig doctor`."
     )
+
+
+def no_route(rules: Rules, job: Job, status: JobStatus) -> str:
+    return (
+        f"No job has reached the driver.\n  {_ending(rules, job, status)}\n"
+        f"  {_NO_ROUTE_FIX}, then try `daskrig doctor`."
+    )
+
+
+def no_route_from_one(rules: Rules, job: Job, status: JobStatus) -> str:
+    return f"{_ending(rules, job, status)}\n  Another job will take its place."
 
 
 def no_worker_started(job: Job, problem: str) -> str:
     where = f" on {job.node}" if job.node else ""
     return (
-        f"No worker could start, {FAILURES_IN_A_ROW} times in a row. The last{where}:\n  {problem}"
+        f"No worker could start, {FAILURES_IN_A_ROW} times in a row. The last{where}:\n"
+        f"  {problem.rstrip()}\n  Correct that, then try `daskrig doctor`."
     )
 
 
@@ -77,6 +87,32 @@ def too_large(memory: int, rejection: str) -> str:
         f"An item needs a worker with {size_text(memory)}. Lower `max_memory` if the site has none."
         f"\n  {rejection}"
     )
+
+
+def other_versions(
+    theirs: Mapping[str, str], ours: Mapping[str, str], host: str
+) -> tuple[str, str]:
+    """Describe a node's fatal differences from the driver, and the others. Either may be empty."""
+    fatal: list[str] = []
+    lesser: list[str] = []
+    for name, version in ours.items():
+        if (other := theirs.get(name, version)) != version:
+            # Functions travel as bytecode, which changes with Python's minor version.
+            minor = name == "Python" and other.split(".")[:2] != version.split(".")[:2]
+            (fatal if minor or name in _MUST_MATCH else lesser).append(
+                f"{name} {other} (the driver has {version})"
+            )
+    error = (
+        f"Workers on {host} can't work with this driver: they have {', '.join(fatal)}.\n"
+        "  Set `python` to an interpreter with the driver's versions."
+    )
+    return error if fatal else "", f"Workers on {host} have {', '.join(lesser)}." if lesser else ""
+
+
+def _ending(rules: Rules, job: Job, status: JobStatus) -> str:
+    how = "" if status.state == "gone" else f" as {status.state.replace('_', ' ')}"
+    code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
+    return f"{_call(rules, job)} ended{how}{code}{_why(status.reason)}.{LOG}"
 
 
 def _call(rules: Rules, job: Job) -> str:

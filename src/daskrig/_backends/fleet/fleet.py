@@ -4,24 +4,23 @@ All of it runs on Dask's event loop, except the provider's calls, which have a t
 """
 
 import asyncio
-import dataclasses
 import pickle
 import textwrap
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any
 
 from distributed.comm import Comm
 
 from daskrig import _private_dask
+from daskrig._backends.fleet.complaints import other_versions
 from daskrig._backends.fleet.jobs import Provider, Submission, TryLater
 from daskrig._backends.fleet.rules import LOG, Cancel, Explain, Poll, Submit, Tell
 from daskrig._backends.fleet.supervisor import Supervisor
-from daskrig._backends.fleet.versions import compare
 from daskrig._backends.hub.hub import Hub
 from daskrig._errors import DaskrigError
 from daskrig._events import (
@@ -41,6 +40,7 @@ Send = Callable[[orders.Order], None]
 
 _TICK = 0.25
 _STOP_SECONDS = 15
+_our_versions = cache(link.versions)
 
 
 class Fleet:
@@ -55,9 +55,7 @@ class Fleet:
         self._hub, self._bus, self._supervisor, self._provider = hub, bus, supervisor, provider
         self._settings = settings
         self._links: dict[str, Send] = {}
-        self._warned: set[str] = set()
-        self._closing = self._planned = False
-        self._ticker: asyncio.Task[None] | None = None
+        self._closing = self._planned = self._warned_of_versions = False
         self._answered = threading.Event()
         self._quiet = threading.Event()
         self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -100,6 +98,10 @@ class Fleet:
             reminder.cancel()
             self._hub.thread.call(self._tell, self._supervisor.close)
 
+    def give_up(self, job: str, message: str) -> None:
+        """No worker can come of this job, nor of another like it. Any thread may call."""
+        self._hub.thread.soon(self._tell, self._supervisor.refused, job, message)
+
     # Any thread may call these three, in this order, for each job.
 
     def connected(self, job: str, host: str, send: Send) -> None:
@@ -115,27 +117,26 @@ class Fleet:
 
     def _begin(self) -> None:
         self._hub.scheduler.handlers[link.OPERATION] = self._serve
-        self._ticker = asyncio.create_task(self._tick())
-        self._plan()
+        self._tick()
         if not self._supervisor.jobs:
             self._answered.set()
 
-    async def _tick(self) -> None:
+    def _tick(self) -> None:
+        if self._closing:
+            return
+        # First, so that one error doesn't end all supervision.
+        self._hub.thread.asyncio.call_later(_TICK, self._tick)
         scheduler, sizing = self._hub.scheduler, self._supervisor.sizing
-        while True:
-            await asyncio.sleep(_TICK)
-            tasks = _private_dask.tasks_to_run(scheduler, KEY_PREFIX)
-            if tasks != sizing.dask_tasks:
-                self._bus.emit(DaskTasksWaiting(tasks))
-            if tasks and not sizing.dask_tasks:
-                self._supervisor.resume()
-            sizing.dask_tasks = tasks
-            if sizing.low != sizing.high or sizing.idle_timeout:
-                ours_only = not tasks and any(demand.slots for demand in sizing.demands.values())
-                sizing.dask_workers = (
-                    0 if ours_only else scheduler.adaptive_target(target_duration=1)
-                )
-            self._plan()
+        tasks = _private_dask.tasks_to_run(scheduler, KEY_PREFIX)
+        if tasks != sizing.dask_tasks:
+            self._bus.emit(DaskTasksWaiting(tasks))
+        if tasks and not sizing.dask_tasks:
+            self._supervisor.resume()
+        sizing.dask_tasks = tasks
+        if sizing.low != sizing.high or sizing.idle_timeout:
+            ours_only = not tasks and any(demand.slots for demand in sizing.demands.values())
+            sizing.dask_workers = 0 if ours_only else scheduler.adaptive_target(target_duration=1)
+        self._plan()
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, Demand | RecycleWanted | Waiting):
@@ -164,7 +165,7 @@ class Fleet:
         """Talk to one batch job's launcher, for as long as it lives."""
         outgoing: asyncio.Queue[orders.Order] = asyncio.Queue()
         refusal, status = "", 0
-        fatal, lesser = compare(versions, host)
+        fatal, lesser = other_versions(versions, _our_versions(), host)
         if fatal:
             refusal, status = fatal, 1
             self._tell(self._supervisor.refused, job, fatal)
@@ -172,8 +173,8 @@ class Fleet:
             outgoing.put_nowait(self._settings())
             if not self._admit(job, host, age, outgoing.put_nowait):
                 refusal = "this job is no longer needed."
-        if lesser and "versions" not in self._warned:
-            self._warned.add("versions")
+        if lesser and not self._warned_of_versions:
+            self._warned_of_versions = True
             self._bus.emit(Notice(lesser))
 
         async def write() -> None:
@@ -217,8 +218,6 @@ class Fleet:
 
     def _stop_launchers(self) -> None:
         self._closing = True
-        if self._ticker:
-            self._ticker.cancel()
         for send in set(self._links.values()):
             send(orders.Stop())
         if not self._links:
@@ -260,12 +259,11 @@ class Fleet:
         tail = self._provider.log_tail(job).strip() if job else ""
         log = f" Its log ends:\n{textwrap.indent(tail, '    ')}" if tail else " It left no log."
         if isinstance(event, Notice):
-            self._bus.emit(dataclasses.replace(event, text=event.text.replace(LOG, log)))
+            self._bus.emit(Notice(event.text.replace(LOG, log)))
         elif not self._closing:
-            self._bus.emit(
-                event := dataclasses.replace(event, message=event.message.replace(LOG, log))
-            )
-            _private_dask.cancel_unfinished(self._hub.scheduler, event.message, KEY_PREFIX)
+            message = event.message.replace(LOG, log)
+            self._bus.emit(ClusterFailed(event.error, message))
+            _private_dask.cancel_unfinished(self._hub.scheduler, message, KEY_PREFIX)
 
     # On the provider's thread.
 
@@ -287,11 +285,11 @@ class Fleet:
             self._answer(self._supervisor.submitted, submission, self._provider.submit(submission))
         except TryLater as reason:
             self._answer(self._supervisor.submitted, submission, {}, delay=str(reason))
+        except DaskrigError as error:
+            self._answer(self._supervisor.rejected, submission, str(error))
         except Exception as error:
             message = (
-                str(error)
-                if isinstance(error, DaskrigError)
-                else f"Jobs can't be submitted: {error!r}"
+                f"Jobs can't be submitted: {error!r}\n  Correct that, or try `daskrig doctor`."
             )
             self._answer(self._supervisor.rejected, submission, message)
 
@@ -299,11 +297,8 @@ class Fleet:
         try:
             self._answer(self._supervisor.polled, self._provider.poll(ids))
         except Exception as error:
-            self._answer(
-                self._supervisor.polled,
-                [],
-                problem=str(error) if isinstance(error, TryLater) else repr(error),
-            )
+            problem = str(error) if isinstance(error, TryLater) else repr(error)
+            self._answer(self._supervisor.polled, [], problem=problem)
 
     def _cancel(self, ids: list[str]) -> None:
         try:

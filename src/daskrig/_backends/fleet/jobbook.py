@@ -43,12 +43,20 @@ class Job:
     deadline: float | None = None
     worked: bool = False  # one of its workers has been ready
     retired: bool = False  # we asked it to go
+    for_walltime: bool = False  # because it had too little time left
     workers: dict[str, WorkerReady | None] = field(default_factory=dict)
     running: dict[str, tuple[Running, ...]] = field(default_factory=dict)
 
     @property
     def leaving(self) -> bool:
         return self.retired or self.silent_since is not None
+
+    def is_out_of_time(self, now: float) -> bool:
+        """Whether its walltime is the reason if its workers leave now."""
+        if self.retired or self.deadline is None or self.connected is None:
+            return self.for_walltime
+        # Its launcher drains them by itself.
+        return self.deadline - now < orders.drain_margin(self.deadline - self.connected) + 1
 
 
 class JobBook:
@@ -77,6 +85,9 @@ class JobBook:
             case WorkerEnded() if job := self.by_worker.pop(event.worker, None):
                 del job.workers[event.worker]
                 job.running.pop(event.worker, None)
+                if event.cause == "retired" and not event.running and job.is_out_of_time(now):
+                    detail = "replaced just before its job's end" if job.retired else event.detail
+                    event = replace(event, cause="walltime", detail=detail, running=())
             case WorkerStarted() | WorkerReady() | WorkerSampled() | WorkerEnded():
                 return
         self.out.append(event)
@@ -90,9 +101,9 @@ class JobBook:
                 replace(ready, deadline=deadline) for ready in job.workers.values() if ready
             ]
 
-    def retire(self, job: Job, now: float) -> None:
+    def retire(self, job: Job, now: float, for_walltime: bool = False) -> None:
         if not job.leaving:
-            job.retired = True
+            job.retired, job.for_walltime = True, for_walltime
             if job.connected:
                 self.out.append(Tell(job.name, orders.RetireJob(job.name)))
             elif job.id:

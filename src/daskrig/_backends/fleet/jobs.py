@@ -1,12 +1,16 @@
 """What the supervisor needs from anything that runs launchers."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from daskrig._events import JobState
+from daskrig._worker import orders
 
 ENDING = "ending"  # the reason of a running job that the scheduler is taking down
+_TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class JobStatus:
     exit_code: int | None = None
     node: str = ""
     seconds_left: float | None = None  # until its walltime ends, if it is running
+    name: str = ""  # a batch scheduler's for the submission that it came with
 
 
 class TryLater(Exception):
@@ -67,3 +72,12 @@ class Provider(Protocol):
 
     def close(self) -> None:
         """Leave no job behind. Running launchers have been told to stop."""
+
+
+def quotable(text: str) -> str:
+    """Drop the colours, and whatever else a terminal would obey, from another program's words."""
+    return _TERMINAL_CODES.sub("", text).rstrip()
+
+
+def log_tail(path: Path) -> str:
+    return quotable(orders.log_tail(path))

@@ -1,6 +1,5 @@
 """Back ends whose workers daskrig starts: a scheduler of our own, and a fleet of launchers."""
 
-import dataclasses
 import json
 import os
 import time
@@ -14,7 +13,6 @@ from daskrig._backends.fleet.rules import Rules
 from daskrig._backends.fleet.sizing import Sizing
 from daskrig._backends.fleet.supervisor import Supervisor
 from daskrig._backends.hub.keys import write_private
-from daskrig._events import Notice
 from daskrig._spec import Spec
 from daskrig._worker.orders import Configure, own_import_path
 
@@ -113,8 +111,8 @@ class SupervisedBackend(Backend):
         sizing = Sizing(
             *bounds(spec.workers), spec.threads, idle_timeout, self.patience, last_busy=time.time()
         )
-        self.supervisor = Supervisor(self.rules(provider), sizing)
-        self.fleet = Fleet(hub, self.bus, self.supervisor, provider, self.settings)
+        supervisor = Supervisor(self.rules(provider), sizing)
+        self.fleet = Fleet(hub, self.bus, supervisor, provider, self.settings)
         self.fleet.start()
 
     def dask_config(self) -> Mapping[str, Any]:
@@ -136,20 +134,3 @@ class SupervisedBackend(Backend):
         finally:
             if self.hub:
                 self.hub.close()
-
-
-class BatchBackend(SupervisedBackend):
-    def make_provider(self) -> Provider:
-        from daskrig._backends.batch.provider import BatchProvider
-
-        return BatchProvider(self.spec, self.run_dir, lambda text: self.bus.emit(Notice(text)))
-
-    def rules(self, provider: Provider) -> Rules:
-        spec = self.spec
-        return dataclasses.replace(
-            super().rules(provider),
-            workers_per_job=spec.workers_per_job,
-            walltime=spec.walltime.total_seconds(),
-            max_pending=spec.max_pending,
-            queue_timeout=spec.queue_timeout.total_seconds() if spec.queue_timeout else None,
-        )

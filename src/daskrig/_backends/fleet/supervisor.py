@@ -29,8 +29,6 @@ from daskrig._events import (
 )
 from daskrig._worker import orders
 
-__all__ = ["Rules", "Supervisor"]
-
 _VERDICT_SECONDS = 15.0  # for the scheduler to say why a job fell silent
 _TRUST_SECONDS = 120.0  # a launcher that was heard this lately outweighs a queue that lacks its job
 _STALE_SECONDS = 180.0  # PBS reports time used only every two minutes
@@ -50,6 +48,7 @@ class Supervisor:
         self._submitting = False
         self._delayed: Submission | None = None  # The scheduler may have it all the same.
         self._failures = 0.0
+        self._reached = False  # some job has connected
         self._bad_nodes: set[str] = set()
         self._said: set[str] = set()
         self._queue_wait = 0.0
@@ -123,7 +122,7 @@ class Supervisor:
         book, job = self._book, self.jobs.get(name)
         if job is None or job.leaving or job.connected:
             return False
-        job.connected = job.heard = now
+        self._reached, job.connected, job.heard = True, now, now
         job.node, job.state, job.reason = host, "running", ""
         self._queue_wait = max(now - job.submitted, self._queue_wait / 2)
         book.announce(job)
@@ -163,7 +162,7 @@ class Supervisor:
 
     def recycle(self, request: RecycleWanted, now: float) -> None:
         if (job := self._book.by_worker.get(request.worker)) and request.job:
-            self._book.retire(job, now)
+            self._book.retire(job, now, for_walltime=True)
         elif job:
             order = orders.Recycle(request.worker, request.reason, request.now)
             self._book.out.append(Tell(job.name, order))
@@ -209,14 +208,14 @@ class Supervisor:
         lasting, expiring = list[Job](), list[Job]()
         for job in jobs:
             (expiring if self._is_expiring(job, now) else lasting).append(job)
-        spare = []
         if len(lasting) > wanted:
-            spare = sorted(lasting, key=_worth)[: len(lasting) - wanted]
+            for job in sorted(lasting, key=_worth)[: len(lasting) - wanted]:
+                self._book.retire(job, now)
         # One that is about to expire makes way as soon as its replacement works.
-        overlap = len(expiring) + min(wanted, sum(job.worked for job in lasting)) - wanted
-        spare += sorted(expiring, key=lambda job: job.deadline or 0)[: max(0, overlap)]
-        for job in spare:
-            self._book.retire(job, now)
+        working = min(wanted, sum(job.worked for job in lasting))
+        overlap = max(0, len(expiring) + working - wanted)
+        for job in sorted(expiring, key=lambda job: job.deadline or 0)[:overlap]:
+            self._book.retire(job, now, for_walltime=working > 0)
         return max(0, wanted - len(lasting))
 
     def _is_expiring(self, job: Job, now: float) -> bool:
@@ -304,10 +303,13 @@ class Supervisor:
         if self._failures >= complaints.FAILURES_IN_A_ROW and not hopeful:
             self._trouble(complaints.died_in_a_row(self.rules, job, status), now, job)
         elif status.exit_code == orders.UNREACHABLE:
-            text = (
-                f"{complaints.ending(self.rules, job, status)}\n  Another job will take its place."
-            )
-            self._say_once(f"unreachable from {job.node}", text, job)
+            # A route doesn't mend by itself, so only the jobs that were already in get their turn.
+            peers = any(other.submitted <= job.submitted for other in self.jobs.values())
+            if self._reached or hopeful or peers:
+                text = complaints.no_route_from_one(self.rules, job, status)
+                self._say_once(f"unreachable from {job.node}", text, job)
+            else:
+                self._trouble(complaints.no_route(self.rules, job, status), now, job)
 
     def _done(self, done: orders.JobDone, now: float) -> None:
         if (job := self.jobs.get(done.job)) is None:

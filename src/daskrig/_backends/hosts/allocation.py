@@ -5,17 +5,16 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from daskrig._backends.batch.dialect import clock_seconds
+from daskrig._backends.fleet import commands
 from daskrig._backends.fleet.supervised import bounds
 from daskrig._backends.hosts.backend import HostsBackend
 from daskrig._backends.hosts.provider import Carrier
-from daskrig._backends.hosts.script import SHELL
 from daskrig._backends.hosts.seating import Host
 from daskrig._errors import ConfigError, StartupError
 from daskrig._events import Notice
@@ -29,6 +28,7 @@ _LAST_SECONDS = 8.0  # too few to start a worker in
 _REFRESH_SECONDS = 60.0  # an administrator may change the time limit
 _COMMAND_SECONDS = 45.0
 _LEAST_MEMORY = 128 * 2**20
+_MOST_NAMES = 2**16  # Slurm's own limit on a range
 # `srun` reads these as options, and they describe the whole job, or the driver's own step.
 _NOT_PASSED_ON = re.compile(
     r"SRUN_|SLURM_(NTASKS|NPROCS|NNODES|JOB_NUM_NODES|CPUS_PER_|TRES_|MEM_|GPUS(_PER|$)|GRES"
@@ -61,7 +61,7 @@ class Grant:
 
 
 def parse_job(text: str, job: str) -> Grant:
-    """Read `scontrol --details show job`, which may also list other jobs of an array."""
+    """Read `scontrol --details show job`, which may list a whole array."""
     records = re.split(r"^(?=JobId=\d+ )", text, flags=re.MULTILINE)
     record = next((record for record in records if record.startswith(f"JobId={job} ")), "")
     state = re.search(r"^ +JobState=(\w+)", record, re.MULTILINE)
@@ -73,7 +73,7 @@ def parse_job(text: str, job: str) -> Grant:
         gpus = sum(map(int, re.findall(r"[=,]gpu(?::[^:,(]+)?:(\d+)(?=[(,\s]|$)", rest)))
         cores = len(expand(f"[{ids}]"))
         nodes += [Node(name, cores, int(mebibytes) * 2**20, gpus) for name in expand(names)]
-    left = None if used is None or limit is None else limit - used
+    left = None if used is None or limit is None else float(limit - used)
     return Grant(state[1] if state else "UNKNOWN", left, tuple(nodes))
 
 
@@ -88,6 +88,8 @@ def expand(names: str) -> list[str]:
             low, _, high = span.partition("-")
             for number in range(int(low), int(high or low) + 1):
                 found += expand(f"{match[1]}{number:0{len(low)}}{match[3]}")
+                if len(found) > _MOST_NAMES:
+                    raise ValueError(f"{name[:80]!r} is too long a list")
     return found
 
 
@@ -103,8 +105,8 @@ def enclosing_job(environment: Mapping[str, str]) -> str:
     if not (job.isascii() and job.isdecimal()):
         raise ConfigError(
             "The allocation back end runs inside a Slurm job, and this is none: SLURM_JOB_ID is "
-            'not set.\n  Run the script under `sbatch` or `salloc`, or use the "slurm" back end, '
-            "which submits jobs itself."
+            f"{repr(job) if job else 'not set'}.\n  Run the script under `sbatch` or `salloc`, or "
+            'use the "slurm" back end, which submits jobs itself.'
         )
     return job
 
@@ -142,7 +144,7 @@ class Srun:
         step = [f"--jobid={self._job}", f"--nodelist={host}", "--nodes=1", "--ntasks=1"]
         whole_node = [f"--cpus-per-task={self.nodes[host].cores}", "--mem=0", "--cpu-bind=none"]
         plain = ["--job-name=daskrig", "--export=ALL", "--mpi=none"]
-        return ["srun", *step, *whole_node, *plain, *self._arguments, *SHELL]
+        return ["srun", *step, *whole_node, *plain, *self._arguments]
 
     def seconds_left(self) -> float | None:
         if time.monotonic() > self._asked + _REFRESH_SECONDS:
@@ -160,23 +162,17 @@ class Srun:
 
     def _ask(self) -> Grant:
         self._asked = time.monotonic()
+        command = ["scontrol", "--details", "show", "job", self._job]
+        reply = commands.run(command, _COMMAND_SECONDS)
         try:
-            reply = subprocess.run(
-                ["scontrol", "--details", "show", "job", self._job],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_COMMAND_SECONDS,
-                check=True,
-            )
-        except (OSError, subprocess.SubprocessError) as error:
-            words = error.stderr.strip() if isinstance(error, subprocess.CalledProcessError) else ""
+            if reply.exit_code != 0:
+                raise ValueError(reply.summary)
+            grant = parse_job(reply.output, self._job)
+        except (ValueError, OverflowError) as error:
             raise StartupError(
-                f"Slurm can't describe job {self._job}: {words or error}\n"
+                f"Slurm can't describe job {self._job}: {error}\n"
                 "  If the job has ended, start a new one with `sbatch` or `salloc`."
             ) from None
-        grant = parse_job(reply.stdout, self._job)
         self._state, left = grant.state, grant.seconds_left
         self._deadline = None if left is None else self._asked + left
         return grant

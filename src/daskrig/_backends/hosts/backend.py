@@ -2,16 +2,15 @@
 
 import dataclasses
 import json
-import time
 from abc import abstractmethod
 from pathlib import Path
 
 from daskrig._backends.fleet.jobs import Provider
 from daskrig._backends.fleet.rules import Rules
 from daskrig._backends.fleet.supervised import SupervisedBackend, bounds, thread_variables
-from daskrig._backends.hosts import script
 from daskrig._backends.hosts.provider import Carrier, HostProvider
 from daskrig._backends.hosts.seating import Host, Seat, Seating
+from daskrig._backends.hosts.session import script
 from daskrig._worker.keeper import Invitation
 
 
@@ -26,7 +25,7 @@ class HostsBackend(SupervisedBackend):
 
     def make_provider(self) -> Provider:
         carrier, hosts = self.survey()
-        self._script = script.render(self.spec, self._folder)
+        self._script = script(self.spec, self._folder)
         self._seating = Seating(hosts, self._jobs(self.spec.workers), carrier.arrivals_at_once)
         self._hosts = HostProvider(
             carrier,
@@ -51,8 +50,8 @@ class HostsBackend(SupervisedBackend):
         return -(-bounds(workers)[1] // self.workers_per_job)
 
     def _give_up(self, job: str, message: str) -> None:
-        assert self.hub is not None
-        self.hub.thread.soon(self.supervisor.refused, job, message, time.time())
+        assert self.fleet is not None
+        self.fleet.give_up(job, message)
 
     def _given(self, job: str, seat: Seat) -> bytes:
         assert self.hub is not None

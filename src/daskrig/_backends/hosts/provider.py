@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from daskrig._backends.fleet.jobs import JobStatus, Submission
+from daskrig._backends.fleet.jobs import JobStatus, Submission, log_tail
 from daskrig._backends.hosts.seating import Host, Seat, Seating
 from daskrig._backends.hosts.session import Session, append
 from daskrig._events import (
@@ -46,7 +46,7 @@ class Carrier(Protocol):
     environment: dict[str, str]
 
     def command(self, host: str) -> list[str]:
-        """The command that runs `script.SHELL` on a host."""
+        """The words to put before a command to run it on a host."""
 
     def seconds_left(self) -> float | None:
         """Until the hosts are taken away. It may block."""
@@ -127,7 +127,7 @@ class HostProvider:
                 self._forget(id)
 
     def log_tail(self, job: str) -> str:
-        return orders.log_tail(self._folder / f"{job}.log")
+        return log_tail(self._folder / f"{job}.log")
 
     def scale(self, jobs: int) -> None:
         with self._lock:
@@ -233,10 +233,8 @@ class HostProvider:
                 log = self._folder / f"{job.name}.log"
                 append(log, f"{HEADING} {seat.host.name}\n".encode(errors="replace"))
                 try:
-                    command, given = (
-                        self._carrier.command(seat.host.name),
-                        self._given(job.name, seat),
-                    )
+                    command = self._carrier.command(seat.host.name)
+                    given = self._given(job.name, seat)
                     session = Session(command, self._carrier.environment, given, log, self._advance)
                 except OSError as error:
                     append(log, f"{error}\n".encode(errors="replace"))

@@ -54,6 +54,7 @@ class Seating:
             return None
         host = min(ready, key=lambda host: len(host.places) / host.weight)
         if host.trouble:
+            host.pause = min(2 * host.pause, RETRY_SECONDS[1])
             host.retry_at = now + host.pause
         seat = Seat(host, next(place for place in count() if place not in host.places), extra)
         host.places.add(seat.place)
@@ -74,7 +75,7 @@ class Seating:
         seat.host.arriving -= not arrived
 
     def failed(self, host: Host, trouble: str, now: float) -> None:
-        host.pause = min(max(2 * host.pause, RETRY_SECONDS[0]), RETRY_SECONDS[1])
+        host.pause = host.pause or RETRY_SECONDS[0]  # it grows with each try, not with each job
         host.trouble, host.retry_at, host.answers = trouble, now + host.pause, False
 
     def try_again(self) -> None:

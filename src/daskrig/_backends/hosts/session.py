@@ -1,4 +1,4 @@
-"""One `ssh` or `srun` process."""
+"""One `ssh` or `srun` process, and the script that its bash reads on the host."""
 
 import base64
 import os
@@ -13,12 +13,34 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from daskrig._backends.fleet.shell import launch_lines, quote
+from daskrig._spec import Spec
 from daskrig._worker.keeper import ARRIVED, LOG_PIECE
 
+_SHELL = ("bash", "-s")  # means the same to every login shell
+# The script takes its input over, which crashes a bash that is reading its commands from there.
+_HANDOVER = """exec bash -c 'IFS= read -r -d "" daskrig_script && eval "$daskrig_script"'"""
 _LONGEST_LINE = 2**20
 _DRAIN_SECONDS = 2.0
 
 _channels: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+
+
+def script(spec: Spec, folder: str) -> bytes:
+    """One line of launch settings must follow. Bash passes it on, and never parses or shows it."""
+    lines = [
+        "set +xv",
+        "IFS= read -r daskrig_launch || exit",
+        # The input ends when the driver gives this job up, or dies: even during the prologue.
+        "exec 41<&0 </dev/null",
+        "( { while read -r _; do :; done; kill -TERM 0; } <&41 >/dev/null 2>&1 & )",
+        "exec 41< <(printf '%s\\n' \"$daskrig_launch\")",
+        "unset daskrig_launch",
+        f"printf '\\n%s\\n' {quote(ARRIVED)}",
+        "exec 42>&1 1>&2",
+        *launch_lines(spec, folder, "<&41 >&42 41<&- 42>&-"),
+    ]
+    return os.fsencode("\n".join([_HANDOVER, *lines, "\0"]))
 
 
 class Session:
@@ -43,7 +65,7 @@ class Session:
         _channels.add(self._channel)
         with theirs, open(log if os.access(log.parent, os.W_OK) else os.devnull, "ab") as errors:
             self._process = subprocess.Popen(
-                command,
+                [*command, *_SHELL],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=errors,

@@ -3,13 +3,11 @@
 import os
 import re
 import shutil
-import subprocess
 from collections import Counter
-from contextlib import suppress
 
+from daskrig._backends.fleet import commands
 from daskrig._backends.hosts.backend import HostsBackend
 from daskrig._backends.hosts.provider import Carrier
-from daskrig._backends.hosts.script import SHELL
 from daskrig._backends.hosts.seating import Host
 from daskrig._errors import ConfigError, StartupError
 from daskrig._spec import Spec
@@ -40,7 +38,7 @@ class Ssh:
         self._start = [shutil.which("ssh") or "ssh", *arguments, *options, "-T"]
 
     def command(self, host: str) -> list[str]:
-        return [*self._start, "--", host, *SHELL]
+        return [*self._start, "--", host]
 
     def seconds_left(self) -> None:
         return None
@@ -50,24 +48,10 @@ class Ssh:
 
     def destination(self, host: str) -> str | None:
         """The machine that a name stands for, unless it is reached through another."""
-        with suppress(OSError, subprocess.SubprocessError):
-            settings = subprocess.run(
-                [*self._start, "-G", "--", host],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=10,
-                check=True,
-                start_new_session=True,
-            )
-            return parse_destination(settings.stdout.decode(errors="replace"))
-        return None
-
-
-def parse_destination(settings: str) -> str | None:
-    """Read what `ssh -G` prints."""
-    found = re.search(r"^hostname (\S+)$", settings, re.MULTILINE)
-    indirect = re.search(r"^proxy(jump|command) (?!none$)", settings, re.MULTILINE)
-    return found[1] if found and not indirect else None
+        settings = commands.run([*self._start, "-G", "--", host], 10).output
+        found = re.search(r"^hostname (\S+)$", settings, re.MULTILINE)
+        indirect = re.search(r"^proxy(jump|command) (?!none$)", settings, re.MULTILINE)
+        return found[1] if found and not indirect else None
 
 
 def require_hosts(spec: Spec) -> None:

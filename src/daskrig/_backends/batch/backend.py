@@ -1,0 +1,37 @@
+"""The back end of every batch scheduler."""
+
+import dataclasses
+import math
+
+from daskrig._backends.batch.provider import BatchProvider
+from daskrig._backends.fleet.jobs import Provider
+from daskrig._backends.fleet.rules import Rules
+from daskrig._backends.fleet.supervised import SupervisedBackend, bounds
+from daskrig._events import Notice
+from daskrig._units import cost_text, count_text
+
+
+class BatchBackend(SupervisedBackend):
+    def make_provider(self) -> Provider:
+        spec = self.spec
+        if spec.rate is not None:
+            jobs = math.ceil(bounds(spec.workers)[1] / spec.workers_per_job)
+            cores = jobs * spec.workers_per_job * spec.cores
+            self._notify(
+                f"This cluster costs at most {cost_text(cores * spec.rate)} per hour "
+                f"({count_text(cores, 'core')} at {spec.rate:g} per core-hour)."
+            )
+        return BatchProvider(spec, self.run_dir, self._notify)
+
+    def rules(self, provider: Provider) -> Rules:
+        spec = self.spec
+        return dataclasses.replace(
+            super().rules(provider),
+            workers_per_job=spec.workers_per_job,
+            walltime=spec.walltime.total_seconds(),
+            max_pending=spec.max_pending,
+            queue_timeout=spec.queue_timeout.total_seconds() if spec.queue_timeout else None,
+        )
+
+    def _notify(self, text: str) -> None:
+        self.bus.emit(Notice(text))
