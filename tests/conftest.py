@@ -1,6 +1,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -16,6 +17,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+if psutil.version_info < (6,):
+    psutil.Process.net_connections = psutil.Process.connections
 
 # A run in the background or under nohup ignores these, and so would the scripts that tests signal.
 for number, handler in (signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL):

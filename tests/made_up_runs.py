@@ -21,7 +21,9 @@ HOSTILE = (
 
 
 def command(*arguments):
-    return CliRunner().invoke(main, [str(argument) for argument in arguments])
+    runner = CliRunner()
+    runner.mix_stderr = False  # for click before 8.2
+    return runner.invoke(main, [str(argument) for argument in arguments])
 
 
 class Story:
