@@ -30,6 +30,8 @@ def pytest_pyfunc_call(pyfuncitem):
     variables = {name: v for name, v in os.environ.items() if not name.startswith("PYTEST_")}
     # The environments are installed without bytecode, since little of them is ever imported.
     variables |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(ROOT / "bytecode")}
+    # Another checkout may have built the environment.
+    variables["PYTHONPATH"] = str(pyfuncitem.config.rootpath / "src")
     done = subprocess.run(
         [place / "bin" / "python", "-m", "pytest", *options, pyfuncitem.nodeid],
         cwd=pyfuncitem.config.rootpath,
