@@ -19,8 +19,9 @@ HOLD_AND_FORK = """
 import os, sys
 from daskrig._checkpoint import Checkpoint
 kept = Checkpoint(sys.argv[1], {}, "error", print)
-if child := os.fork():
-    print(child, flush=True)
+if not os.fork():
+    kept.close()  # as when a forked child leaves the `with` block
+    print(os.getpid(), flush=True)
 sys.stdin.read()
 """
 
@@ -40,7 +41,7 @@ def elsewhere(folder, monkeypatch):
         return opened(folder)
 
 
-def test_a_live_driver_blocks_and_a_dead_one_does_not_though_its_fork_lives(tmp_path):
+def test_a_live_driver_blocks_and_a_dead_one_does_not_whatever_its_fork_does(tmp_path):
     command = [sys.executable, "-c", HOLD_AND_FORK, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as driver:
         child = int(driver.stdout.readline())

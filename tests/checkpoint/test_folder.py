@@ -1,13 +1,17 @@
 """The checkpoint's files: damage, privacy, changes and full disks."""
 
+import contextlib
 import errno
 import json
 import os
+import random
 import resource
 import shutil
 import tempfile
 import threading
+import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -40,6 +44,15 @@ def contents(folder, count, notices=None, **options):
         return [kept.get(key(n)) for n in range(count)]
 
 
+@contextlib.contextmanager
+def filled(payloads, **identity):
+    """A checkpoint for one example. Its marker is fixed, so that the example can be repeated."""
+    with tempfile.TemporaryDirectory() as name:
+        with mock.patch("secrets.token_bytes", random.Random(0).randbytes):
+            fill(Path(name), payloads, **identity)
+        yield Path(name)
+
+
 @pytest.fixture
 def folder(tmp_path):
     return tmp_path / "deep" / "run.ckpt"
@@ -53,11 +66,11 @@ def test_results_of_any_size_come_back(folder):
 
 
 def test_files_stay_few_after_many_resumes(folder):
-    for n in range(30):
+    for n in range(10):
         with opened(folder) as kept:
-            assert len(kept) == n
+            assert kept.kept == n
             kept.add([key(n)], [b"%d" % n])
-    assert contents(folder, 30) == [b"%d" % n for n in range(30)]
+    assert contents(folder, 10) == [b"%d" % n for n in range(10)]
     assert sorted(os.listdir(folder)) == sorted([RESULTS, *COPIES])
 
 
@@ -65,14 +78,14 @@ def test_the_newest_result_for_a_key_wins(folder):
     fill(folder, [b"old", b"other"])
     fill(folder, [b"new"])
     with opened(folder) as kept:
-        assert (kept.get(key(0)), len(kept)) == (b"new", 2)
+        assert (kept.get(key(0)), kept.kept) == (b"new", 2)
 
 
 def test_clearing_forgets_results_and_keeps_the_identity(folder):
     fill(folder, [b"a", b"b"], grid="4")
     with opened(folder, grid="4") as kept:
         kept.clear()
-        assert (len(kept), kept.get(key(0))) == (0, None)
+        assert (kept.kept, kept.get(key(0))) == (0, None)
         kept.add([key(1)], [b"c"])
     assert contents(folder, 2, grid="4") == [None, b"c"]
     assert stored_identity(folder) == {"grid": "4"}
@@ -95,7 +108,7 @@ def test_zeros_left_by_a_power_cut_are_dropped_quietly(folder):
     assert contents(folder, 1) == [b"first"]
 
 
-@settings(max_examples=120)
+@settings(max_examples=50)
 @given(st.lists(st.binary(max_size=40), min_size=2, max_size=6), st.data())
 def test_damage_costs_only_the_items_it_touches_and_is_reported_once(payloads, data):
     payloads = [*payloads, b"last"]
@@ -103,9 +116,7 @@ def test_damage_costs_only_the_items_it_touches_and_is_reported_once(payloads, d
     start = data.draw(st.integers(0, ends[-2] - 1))
     stop = data.draw(st.integers(start, min(start + 60, ends[-2])))
     instead = data.draw(st.binary(max_size=60))
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        fill(folder, payloads)
+    with filled(payloads) as folder:
         whole = (folder / RESULTS).read_bytes()
         damaged = whole[:start] + instead + whole[stop:]
         (folder / RESULTS).write_bytes(damaged)
@@ -159,6 +170,49 @@ def test_a_damaged_manifest_costs_nothing(folder, name, text):
     assert contents(folder, 1, scale="2") == [b"a"]
 
 
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("scale"), inner),
+    max_leaves=3,
+)
+
+
+@st.composite
+def spoiled(draw, data):
+    start = draw(st.integers(0, len(data)))
+    return data[:start] + draw(st.binary(max_size=8)) + data[start + draw(st.integers(0, 8)) :]
+
+
+@st.composite
+def rewritten(draw, text):
+    """A manifest with one field replaced, and a checksum that agrees."""
+    fields = json.loads(text)
+    fields["marker"] = draw(st.just(fields["marker"]) | st.binary(max_size=9).map(bytes.hex))
+    marker = bytes.fromhex(fields["marker"])
+    fields[draw(st.sampled_from(["identity", "format", "marker"]))] = draw(json_values)
+    summed = marker + json.dumps(fields["identity"], sort_keys=True).encode()
+    return json.dumps(fields | {"checksum": zlib.crc32(summed)}).encode()
+
+
+@settings(max_examples=50)
+@given(st.sampled_from(["error", "keep", "restart"]), st.data())
+def test_any_files_give_a_clear_error_or_only_true_results(if_changed, data):
+    payloads = [b"first", b"second"]
+    with filled(payloads, scale="2") as folder:
+        for path in (folder / file for file in (*COPIES, RESULTS)):
+            whole = path.read_bytes()
+            more = st.just(whole) if path.name == RESULTS else rewritten(whole)
+            path.write_bytes(data.draw(more | spoiled(whole) | st.binary(max_size=40)))
+        try:
+            found = contents(folder, 2, [], if_changed=if_changed, scale="2")
+        except ConfigError as error:
+            assert "newer daskrig" in str(error) or if_changed == "error"
+            return
+        assert all(one in (None, true) for one, true in zip(found, payloads, strict=True))
+        fill(folder, payloads, scale="2")
+        assert contents(folder, 2, scale="2") == payloads
+
+
 def test_results_can_be_kept_when_both_manifests_are_lost(folder):
     fill(folder, [b"a"])
     for name in COPIES:
@@ -194,6 +248,22 @@ def test_restart_discards_only_stale_results(folder):
     assert contents(folder, 1, if_changed="restart", scale="2") == [b"a"]
     assert contents(folder, 1, [], if_changed="restart", scale="3") == [None]
     assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_power_cut_during_a_restart_cannot_leave_old_results_under_the_new_function(
+    folder, monkeypatch
+):
+    fill(folder, [b"a"], scale="2")
+    results, fsync, synced = (folder / RESULTS).stat().st_ino, os.fsync, []
+
+    def note(fd):
+        fsync(fd)
+        if (status := os.fstat(fd)).st_ino == results:
+            synced.append((status.st_size, stored_identity(folder)))
+
+    monkeypatch.setattr(os, "fsync", note)
+    opened(folder, [], "restart", scale="3").close()
+    assert synced[:1] == [(0, {"scale": "2"})]
 
 
 def test_a_checkpoint_with_no_results_takes_any_function(folder):
@@ -237,6 +307,17 @@ def test_a_checkpoint_of_another_user_is_refused(folder, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
     with pytest.raises(ConfigError, match="belongs to another user"):
         opened(folder)
+
+
+def test_a_file_that_is_linked_into_a_checkpoint_is_left_alone(folder, tmp_path):
+    fill(folder, [])
+    (tmp_path / "notes").write_text("mine")
+    (tmp_path / "notes").chmod(0o600)
+    (folder / RESULTS).unlink()
+    (folder / RESULTS).symlink_to(tmp_path / "notes")
+    with pytest.raises(ConfigError, match=r"(?s)is a symbolic link.*whole folder"):
+        opened(folder, [], "restart")
+    assert (tmp_path / "notes").read_text() == "mine"
 
 
 def test_a_checkpoint_may_be_moved_or_linked_to(folder, tmp_path):

@@ -34,7 +34,7 @@ def stored_identity(folder: Path) -> dict[str, str] | None:
 
 
 class Checkpoint:
-    """An open, locked checkpoint. `get` knows what was there at opening; `len` counts all.
+    """An open, locked checkpoint. `get` and `kept` know only what was there at opening.
 
     One thread may `get` while another `add`s.
     """
@@ -46,12 +46,9 @@ class Checkpoint:
         if_changed: str,
         notify: Callable[[str], None],
     ) -> None:
-        if if_changed not in ("error", "keep", "restart"):
-            raise ConfigError(f'if_changed is "error", "keep" or "restart", not {if_changed!r}.')
         self.folder = Path(folder).expanduser().absolute()
         self._notify = notify
-        self._index = records.Index(iter(()))
-        self._added = 0
+        self._index = records.Index()
         self._unsynced = False
         self._sync_error: OSError | None = None
         self._reading = threading.Lock()
@@ -85,11 +82,9 @@ class Checkpoint:
         with contextlib.suppress(DaskrigError) if kind else contextlib.nullcontext():
             self.close()
 
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        return self._index.count + self._added
+    @property
+    def kept(self) -> int:
+        return self._index.count
 
     def get(self, key: bytes) -> bytes | None:
         with self._reading:
@@ -115,7 +110,6 @@ class Checkpoint:
                 records.append(self._fd, self._marker, keys, payloads)
             finally:
                 self._unsynced = True
-            self._added += len(keys)
 
     def clear(self) -> None:
         """Forget every result."""
@@ -127,13 +121,10 @@ class Checkpoint:
             if self._closed.is_set():
                 return
             self._closed.set()
-            self._added = len(self)
-            self._index = records.Index(iter(()))
+            self._index = records.Index()
         try:
             with self._undo:
-                # The garbage collector may close a dropped stream from any thread.
-                if threading.current_thread() is not self._syncer:
-                    self._syncer.join()
+                self._syncer.join()
                 self._sync()
                 if self._sync_error:
                     raise self._sync_error
@@ -216,14 +207,13 @@ class Checkpoint:
         os.ftruncate(self._fd, 0)
         # Else a power cut could leave old results under a new manifest.
         os.fsync(self._fd)
-        self._index = records.Index(iter(()))
-        self._added = 0
+        self._index = records.Index()
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[None]:
         with self._writing:
             if self._closed.is_set():
-                raise DaskrigError(f"The checkpoint {self.folder} is closed.")
+                raise ValueError(f"The checkpoint {self.folder} is closed.")
             try:
                 self._claim.confirm()
                 if self._sync_error:
@@ -251,6 +241,11 @@ class Checkpoint:
             return DaskrigError(
                 f"{what}\n  The disk is full, or a quota or file size limit is reached. What was "
                 "saved so far is safe: make room or move the folder, then run again to resume."
+            )
+        if error.errno == errno.ELOOP and error.filename:
+            return ConfigError(
+                f"Can't {verb} the checkpoint {self.folder}: {error.filename} is a symbolic link.\n"
+                "  Put the file itself there. To keep results elsewhere, link the whole folder."
             )
         if verb == "open":
             return ConfigError(f"{what}\n  Give `checkpoint=` a folder that you can write to.")

@@ -9,7 +9,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from daskrig._checkpoint import claim
+from daskrig._checkpoint import claim, records
 from daskrig._errors import ConfigError
 
 FORMAT = 1
@@ -29,7 +29,7 @@ def check_folder(folder: Path) -> None:
     """Refuse a folder that isn't private, or that holds something else."""
     if not folder.is_dir():
         raise ConfigError(
-            f"The checkpoint {folder} is a file, but a checkpoint is a folder.\n"
+            f"The checkpoint {folder} is a file or a broken link, not a folder.\n"
             "  Give `checkpoint=` a new or empty folder."
         )
     names = set(os.listdir(folder))
@@ -88,7 +88,12 @@ def _read_copy(path: Path) -> Manifest | None:
         fields = json.loads(text)
         if fields["format"] <= FORMAT:
             manifest = Manifest(bytes.fromhex(fields["marker"]), fields["identity"])
-            return manifest if fields["checksum"] == _checksum(manifest) else None
+            is_sound = (
+                fields["checksum"] == _checksum(manifest)
+                and len(manifest.marker) == records.MARKER_SIZE
+                and all(isinstance(part, str) for part in dict.values(manifest.identity))
+            )
+            return manifest if is_sound else None
     except (ValueError, LookupError, TypeError, RecursionError):
         return None
     raise ConfigError(

@@ -10,7 +10,7 @@ import os
 import struct
 import zlib
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, NamedTuple
 
 MARKER_SIZE = 8
@@ -19,6 +19,7 @@ _HEAD = struct.Struct(f"<{MARKER_SIZE}sI{KEY_SIZE}sQ")  # marker, checksum, key,
 _CHECKED_FROM = MARKER_SIZE + 4
 _CHUNK = 1 << 20
 _AHEAD = 1 << 13
+_MOST_AT_ONCE = 1 << 30  # Linux cuts a read or write at 2 GiB, and macOS refuses it.
 
 
 class Span(NamedTuple):
@@ -29,7 +30,7 @@ class Span(NamedTuple):
     key: bytes | None
 
 
-def head(marker: bytes, key: bytes, payload: bytes) -> bytes:
+def _head(marker: bytes, key: bytes, payload: bytes) -> bytes:
     """The bytes that go before a payload."""
     if len(key) != KEY_SIZE:
         raise ValueError(f"A key has {KEY_SIZE} bytes, not {len(key)}.")
@@ -107,10 +108,9 @@ class Reader:
 
     def _read(self, start: int, size: int) -> bytes:
         data = b""
-        # One read gives at most 2 GiB.
-        while len(data) < size and (
-            more := os.pread(self._fd, size - len(data), start + len(data))
-        ):
+        while left := min(size - len(data), _MOST_AT_ONCE):
+            if not (more := os.pread(self._fd, left, start + len(data))):
+                break
             data += more
         return data
 
@@ -119,12 +119,12 @@ def append(fd: int, marker: bytes, keys: Sequence[bytes], payloads: Sequence[byt
     """Write records. If that fails part-way, the file ends with the last whole one."""
     parts: list[bytes] = []
     for key, payload in zip(keys, payloads, strict=True):
-        parts += (head(marker, key, payload), payload)
+        parts += (_head(marker, key, payload), payload)
     data = memoryview(b"".join(parts))
     written = 0
     try:
         while written < len(data):
-            written += os.write(fd, data[written : written + (1 << 30)])
+            written += os.write(fd, data[written : written + _MOST_AT_ONCE])
     except OSError:
         for payload in payloads:
             if written < _HEAD.size + len(payload):
@@ -138,7 +138,7 @@ def append(fd: int, marker: bytes, keys: Sequence[bytes], payloads: Sequence[byt
 class Index:
     """Where each key's record is, in 24 bytes an item; a dict would take eight times that."""
 
-    def __init__(self, spans: Iterator[Span]) -> None:
+    def __init__(self, spans: Iterable[Span] = ()) -> None:
         hashes, starts, ends = array("q"), array("q"), array("q")
         for start, end, key in spans:
             hashes.append(hash(key))

@@ -218,7 +218,7 @@ class Dispatcher:
             )
             if restored:
                 self.bus.emit(ItemsRestored(work.id, restored))
-        self.pump.open(work, resumed=bool(restored or (checkpoint is not None and len(checkpoint))))
+        self.pump.open(work, resumed=bool(restored or (checkpoint and checkpoint.kept)))
         return call
 
 
