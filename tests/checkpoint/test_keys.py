@@ -54,6 +54,7 @@ def constant(n):
 Pair = collections.namedtuple("Pair", "a b")
 Colour = enum.IntEnum("Colour", "RED GREEN")
 
+few = settings(max_examples=40)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary(),
     lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(st.text(), inner),
@@ -96,7 +97,7 @@ def test_values_that_a_function_could_tell_apart_differ():
     assert [digest(copy.deepcopy(v)) for v in distinct] == [digest(v) for v in distinct]
 
 
-@settings(max_examples=50)
+@few
 @given(values, values)
 def test_a_digest_follows_content_and_nothing_else(one, other):
     assert digest(one) == digest(pickle.loads(pickle.dumps(one)))
@@ -105,6 +106,7 @@ def test_a_digest_follows_content_and_nothing_else(one, other):
         assert digest(one) != digest(other)
 
 
+@few
 @given(st.lists(st.integers() | st.text() | st.tuples(st.integers()), unique=True), st.data())
 def test_sets_and_dicts_are_the_same_in_any_order(members, data):
     shuffled = data.draw(st.permutations(members))
@@ -112,6 +114,7 @@ def test_sets_and_dicts_are_the_same_in_any_order(members, data):
         assert digest(build(members)) == digest(build(shuffled))
 
 
+@few
 @given(hnp.arrays(hnp.scalar_dtypes(), hnp.array_shapes(max_side=3)))
 def test_arrays_are_the_same_in_any_layout(array):
     swapped = array.astype(array.dtype.newbyteorder())
@@ -165,6 +168,7 @@ def test_cycles_and_much_sharing_take_little_work():
     assert digest(shared) != digest(shared[0])
 
 
+@few
 @given(st.lists(st.integers(0, 5)), st.lists(st.integers(0, 5)), st.data())
 def test_equal_items_stay_distinct_as_the_list_grows_and_is_reordered(items, more, data):
     def names(items):

@@ -4,75 +4,30 @@ import fractions
 import functools
 import json
 import os
+import resource
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import chaos
+import psutil
 import pytest
-from waiting import until
+from waiting import is_running, until
 
-from daskrig import ConfigError, TaskError
+from daskrig import ConfigError, DaskrigError, TaskError
 from daskrig._checkpoint import Checkpoint, Keys, stored_identity
 
 FROZEN = Path(__file__).parent / "frozen"
 
 SCRIPT = """
-import dataclasses, os, sys, time
+import dataclasses, enum, os, sys, time, typing
 import daskrig
 
 @dataclasses.dataclass(frozen=True)
 class Site:
     number: int
     tags: frozenset = frozenset({"north", "coast", "rock"})
-
-@dataclasses.dataclass
-class Fit:
-    value: int
-
-SCALE = 2
-
-def scaled(number):
-    return number * SCALE
-
-def fit(site):
-    with open("ran", "a") as file:
-        print(site.number, file=file)
-    while site.number >= 30 and os.path.exists("hold") and "north" in {"north", "south"}:
-        time.sleep(0.01)
-    return Fit(scaled(site.number))
-
-with daskrig.Cluster(workers=1, progress=False) as cluster:
-    for outcome in cluster.stream(fit, map(Site, range(40)), checkpoint="fits.ckpt"):
-        assert isinstance(outcome.value, Fit) and outcome.value == Fit(outcome.index * 2)
-        print(outcome.index, flush=True)
-"""
-
-FILLS_THE_DISK = """
-import os, resource, sys
-import daskrig
-
-def blob(n):
-    return bytes([n]) * 100_000
-
-with daskrig.Cluster(workers=1, progress=False) as cluster:
-    cluster.wait()
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (1_050_000, limits[1]))
-    try:
-        cluster.map(blob, range(30), checkpoint="c")
-    except daskrig.DaskrigError as error:
-        print(error)
-    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    outcomes = list(cluster.stream(blob, range(30), checkpoint="c"))
-    assert len(outcomes) == 30 and all(o.value == blob(o.index) for o in outcomes)
-    print("kept", sum(not o.attempts for o in outcomes))
-"""
-
-RETURNS_ITS_OWN_CLASSES = """
-import dataclasses, enum, sys, typing
-import daskrig
 
 class Kind(enum.Enum):
     GOOD = 1
@@ -85,15 +40,32 @@ class Fit:
     kind: Kind
     range: Range
 
+SCALE = 2
+
+def scaled(number):
+    return number * SCALE
+
 class Model:
-    def fit(self, x):
-        return Fit(Kind.GOOD, Range(x))
+    def fit(self, site):
+        with open("ran", "a") as file:
+            print(site.number, file=file)
+        while site.number >= 30 and os.path.exists("hold") and "north" in {"north", "south"}:
+            time.sleep(0.01)
+        return Fit(Kind.GOOD, Range(scaled(site.number)))
 
 with daskrig.Cluster(sys.argv[1], workers=1, progress=False) as cluster:
-    for outcome in cluster.stream(Model().fit, sys.argv[2:], checkpoint="c"):
-        assert outcome.value == Model().fit(*outcome.args), outcome
+    if "edited" in sys.argv:
+        SCALE = 3
+        try:
+            cluster.map(Model().fit, [Site(0)], checkpoint="fits.ckpt")
+        except daskrig.ConfigError as error:
+            print(error, file=sys.stderr)
+        SCALE = 2
+    sites = map(Site, range(int(sys.argv[2])))
+    for outcome in cluster.stream(Model().fit, sites, checkpoint="fits.ckpt"):
+        assert outcome.value == Fit(Kind.GOOD, Range(outcome.index * 2)), outcome
         assert isinstance(outcome.value.range, Range)
-        print(outcome.attempts)
+        print(outcome.index, flush=True)
 """
 
 
@@ -108,10 +80,10 @@ def start(folder, *arguments, seed=0):
     )
 
 
-def finish(process, status=0):
+def finish(process):
     out, err = process.communicate(timeout=150)
-    assert process.returncode == status, err
-    return out if status == 0 else err
+    assert process.returncode == 0, err
+    return out, err
 
 
 def rerun(cluster, fn, items, folder, **options):
@@ -123,36 +95,30 @@ def rerun(cluster, fn, items, folder, **options):
 
 
 @pytest.mark.slow
-def test_a_killed_script_resumes_and_shuts_out_a_second_driver_meanwhile(tmp_path):
-    script = tmp_path / "fit.py"
+def test_a_killed_script_shuts_out_others_until_then_and_resumes_on_any_back_end(cluster, tmp_path):
+    script, ran = tmp_path / "fit.py", tmp_path / "ran"
     script.write_text(SCRIPT)
     (tmp_path / "hold").touch()
-    with start(tmp_path, script, seed=1) as first:
+    with start(tmp_path, script, "local", "40", seed=1) as first:
         try:
             finished = {int(first.stdout.readline()) for _ in range(30)}
-            assert f"in use by process {first.pid}" in finish(start(tmp_path, script), 1)
+            with pytest.raises(ConfigError, match=f"in use by process {first.pid}"):
+                cluster.map(abs, [1], checkpoint=tmp_path / "fits.ckpt")
+            workers = psutil.Process(first.pid).children(recursive=True)
         finally:
             first.kill()
+    until(lambda: not any(is_running(worker.pid) for worker in workers))
     (tmp_path / "hold").unlink()
-    (tmp_path / "ran").unlink()
-
-    script.write_text(SCRIPT.replace("SCALE = 2", "SCALE = 3"))
-    assert "the global SCALE changed from 2 to 3" in finish(start(tmp_path, script), 1)
 
     moved = tmp_path / "renamed.py"
     moved.write_text("# Everything is further down now.\n\n" + SCRIPT)
-    assert sorted(map(int, finish(start(tmp_path, moved, seed=2)).split())) == list(range(40))
-    assert set(map(int, (tmp_path / "ran").read_text().split())) == set(range(40)) - finished
-
-
-@pytest.mark.slow
-def test_results_are_instances_of_the_classes_of_the_script_on_any_back_end(tmp_path):
-    def attempts(*arguments):
-        return sorted(finish(start(tmp_path, "-c", RETURNS_ITS_OWN_CLASSES, *arguments)).split())
-
-    assert attempts("debug", "a") == ["1"]
-    assert attempts("local", "a", "b") == ["0", "1"]
-    assert attempts("debug", "a", "b") == ["0", "0"]
+    for target, count in ("debug", 35), ("local", 40):
+        ran.unlink()
+        out, err = finish(start(tmp_path, moved, target, str(count), "edited", seed=count))
+        assert "the global SCALE changed from 2 to 3" in err
+        assert sorted(map(int, out.split())) == list(range(count))
+        assert set(map(int, ran.read_text().split())) == set(range(count)) - finished
+        finished = set(range(count))
 
 
 def test_the_list_may_grow_and_be_reordered(cluster, tmp_path):
@@ -247,11 +213,20 @@ def test_a_result_that_no_longer_loads_is_run_again(cluster, tmp_path):
     assert rerun(cluster, fractions.Fraction, [1, 2], tmp_path) == ([1, 2], [2])
 
 
-@pytest.mark.slow
-def test_a_full_disk_is_a_clear_error_and_the_run_resumes(tmp_path):
-    out = finish(start(tmp_path, "-c", FILLS_THE_DISK))
-    assert "The disk is full" in out
-    assert "kept 10" in out
+def test_a_full_disk_is_a_clear_error_and_the_run_resumes(cluster, tmp_path):
+    def blob(n):
+        return bytes([n]) * 100_000
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    cluster.wait()
+    with pytest.raises(DaskrigError, match="The disk is full"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1_050_000, limits[1]))
+        try:
+            cluster.map(blob, range(30), checkpoint=tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    values, run = rerun(cluster, blob, range(30), tmp_path)
+    assert values == list(map(blob, range(30))) and len(run) == 20
 
 
 @pytest.mark.slow
@@ -260,7 +235,7 @@ def test_the_frozen_sample_still_opens_with_every_item(tmp_path):
     folder.mkdir(0o700)
     for path in (FROZEN / "format-1").iterdir():
         shutil.copyfile(path, folder / path.name).chmod(0o600)
-    found = json.loads(finish(start(tmp_path, FROZEN / "sample.py", folder, seed="random")))
+    found = json.loads(finish(start(tmp_path, FROZEN / "sample.py", folder, seed="random"))[0])
     assert found == {"items": 53, "run": []}
 
 
