@@ -81,6 +81,15 @@ NOTICED = [
     ),
     ("the code of M.__init__ changed", "class M:\n def __init__(s): s.k = «1|2»\nfn = M"),
     ("the attribute M.K changed", "class M:\n K = «1|2»\ndef fn(): return M.K"),
+    (
+        "the attribute M.K changed",
+        "class P(typing.Protocol):\n def run(self): ...\nclass M(P):\n K = «1|2»\nfn = lambda: M()",
+    ),
+    (
+        "the attribute M.P changed",
+        "class Dotted(dict):\n __getattr__ = dict.__getitem__\n def __call__(s): pass\n"
+        "class M:\n P = Dotted(dt=«1|2»)\nfn = lambda: M.P.dt",
+    ),
     ("the class M changed", "@dataclasses.dataclass\nclass M:\n k: int = «1|2»\nfn = lambda: M()"),
     ("M", "class M(typing.NamedTuple):\n k: int = «1|2»\nfn = lambda: M()"),
     ("the class M changed", "class M(enum.Enum):\n A = «1|2»\nfn = lambda: M.A.value"),
@@ -113,6 +122,8 @@ IGNORED = [
     "C = collections.Counter()\ndef fn(x): C[x] += 1\n«|fn(1)»",
     "C = {'calls': 0}\ndef fn(x): C['calls'] += 1\n«|fn(1)»",
     "N = 0\ndef count():\n global N\n N += 1\ndef fn(x): return count(), N\n«|fn(1)»",
+    "M = None\ndef load():\n global M\n M = argparse.Namespace(k=1)\n"
+    "def fn(x): return load(), M.k\n«|fn(1)»",
     "def make(seen): return lambda x: seen.append(x)\nfn = make([])\n«|fn(1)»",
     "@functools.lru_cache\ndef g(x): return x\ndef fn(x): return g(x)\n«|fn(1)»",
     "@functools.singledispatch\ndef fn(x): return x\n«|fn(1)»",

@@ -22,7 +22,10 @@ def digest(value: Any) -> bytes:
     try:
         return hash_of(_spell(value, {}))
     except Unnameable as error:
-        raise ConfigError(f"A checkpoint can't know this value again: {error}.") from None
+        raise ConfigError(
+            f"A checkpoint can't know this value again: {error}.\n"
+            "  Use strings, numbers or tuples of them in what `key=` returns, and in object arrays."
+        ) from None
 
 
 class Keys:

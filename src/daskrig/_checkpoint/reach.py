@@ -12,7 +12,7 @@ import os
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from daskrig._checkpoint import sources
@@ -98,10 +98,8 @@ class Reach:
         keywords: dict[str, Any] = {}
         while type(fn) is functools.partial:
             fn, arguments, keywords = fn.func, fn.args + arguments, fn.keywords | keywords
-        for name, value in [
-            *zip(_positions(fn), arguments, strict=False),
-            *sorted(keywords.items()),
-        ]:
+        positional = [(name, value) for value, name in zip(arguments, _positions(fn), strict=False)]
+        for name, value in [*positional, *sorted(keywords.items())]:
             self._add(f"the bound argument {name}", value)
         if isinstance(fn, types.MethodType) and not is_module_function(fn):
             self._add(f"the {type(fn.__self__).__name__} that the method is bound to", fn.__self__)
@@ -141,9 +139,10 @@ class Reach:
     def _variable(self, title: str, name: str, place: Hashable, value: Any, use: Use) -> None:
         if place not in self._state and use.is_working_state(value):
             self._state.add(place)
-            self._again |= (place, ()) in self._seen
+            self._again |= place in self._seen
         if place in self._state or value is _MISSING:
             return
+        self._seen.add(place)
         if use.keys_written and isinstance(value, dict | list):
             entries = value.items() if isinstance(value, dict) else enumerate(value)
             value = {key: entry for key, entry in entries if key not in use.keys_written}
@@ -176,7 +175,7 @@ class Reach:
                     methods[name] = written
             elif not (
                 (name.startswith("_") and name.endswith("_"))
-                or isinstance(value, cls)
+                or cls in type(value).__mro__  # A Protocol refuses `isinstance`.
                 or (inspect.isdatadescriptor(value) and not _is_users(type(value)))
             ):
                 self._add(f"the attribute {label}.{name}", value)
@@ -282,11 +281,8 @@ def _functions_in(member: Any) -> list[Any]:
         return [functools.partial(member.func, *member.args, **member.keywords)]
     if isinstance(member, functools.singledispatchmethod):
         return [member.dispatcher]
-    return (
-        [member]
-        if (callable(member) and hasattr(member, "__wrapped__")) or inspect.isfunction(member)
-        else []
-    )
+    wraps = inspect.getattr_static(member, "__wrapped__", None) is not None
+    return [member] if (wraps and callable(member)) or inspect.isfunction(member) else []
 
 
 def _follow(value: Any, path: tuple[str, ...]) -> tuple[tuple[str, ...], Any]:
@@ -305,11 +301,12 @@ def _follow(value: Any, path: tuple[str, ...]) -> tuple[tuple[str, ...], Any]:
     return path, value
 
 
-def _positions(fn: Any) -> "itertools.chain[str]":
+def _positions(fn: Any) -> Iterator[str]:
     """The names of a function's positional parameters, and then numbers."""
     try:
         parameters = inspect.signature(fn).parameters.values() if not inspect.isbuiltin(fn) else ()
     except (TypeError, ValueError):
         parameters = ()
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    return itertools.chain(names, map(str, itertools.count(len(names) + 1)))
+    yield from names
+    yield from map(str, itertools.count(len(names) + 1))
