@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from daskrig import Spec, _runs
 from daskrig import _events as ev
 from daskrig._cli import main
-from daskrig._observe.context import run_line
 from daskrig._observe.live import Live
+from daskrig._observe.observer import run_line
 from daskrig._observe.recorder import Recorder
 from daskrig._observe.report import Report
 

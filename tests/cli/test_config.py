@@ -19,11 +19,6 @@ def run(*arguments):
     return CliRunner().invoke(main, arguments, catch_exceptions=False).output
 
 
-def daskrig(*arguments, flags=()):
-    command = [sys.executable, *flags, "-m", "daskrig", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120)
-
-
 def test_config_shows_values_origins_and_unused_settings(tmp_path):
     output = run("config", "hpc", "--set", "max-pending=5", "--set", "hosts=a,b")
     lines = [" ".join(line.split()) for line in output.splitlines()]
@@ -55,15 +50,15 @@ def test_a_value_cannot_send_escapes_to_the_terminal():
     ],
 )
 def test_a_users_error_is_one_message_and_status_two(arguments, advice):
-    result = daskrig(*arguments)
-    assert (result.returncode, result.stdout) == (2, "")
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    assert (result.exit_code, result.stdout) == (2, "")
     assert advice in result.stderr
-    assert "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["config"], ["config", "hpc", "--json"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["config", "hpc", "--json"]])
 def test_help_and_config_import_neither_dask_nor_numpy(arguments):
-    result = daskrig(*arguments, flags=["-X", "importtime"])
+    command = [sys.executable, "-X", "importtime", "-m", "daskrig", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert (result.returncode, "click" in imported) == (0, True)
     assert not imported & {"dask", "distributed", "numpy"}

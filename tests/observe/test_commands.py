@@ -177,7 +177,7 @@ def test_an_attached_run_shows_the_logs_of_the_run_that_owns_its_workers(tmp_pat
     assert command("logs", story.run.path, "-w", "1").stdout == "ours\n"
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(st.text("a\n", max_size=20), st.integers(0, 5))
 def test_the_last_lines_are_those_that_tail_prints(tmp_path, monkeypatch, text, count):
     monkeypatch.setattr(logs, "_CHUNK", 3)

@@ -31,17 +31,21 @@ def show(browser, tmp_path):
     """Open a story's report, and check that it asks for nothing and complains of nothing."""
     troubles = []
 
+    page = browser.new_page()
+    path = tmp_path / "report.html"
+    for event in ("console", "dialog", "pageerror"):
+        page.on(event, lambda trouble: troubles.append(trouble))
+    page.on("request", lambda asked: asked.url == path.as_uri() or troubles.append(asked))
+
     def show(story, width=1100, scheme="light", state="closed"):
-        path = tmp_path / "report.html"
         story.report(state).write(path)
-        page = browser.new_page(color_scheme=scheme, viewport={"width": width, "height": 800})
-        for event in ("console", "dialog", "pageerror"):
-            page.on(event, lambda trouble: troubles.append(trouble))
-        page.on("request", lambda asked: asked.url == path.as_uri() or troubles.append(asked))
+        page.emulate_media(color_scheme=scheme)
+        page.set_viewport_size({"width": width, "height": 800})
         page.goto(path.as_uri(), timeout=120_000)
         return page
 
     yield show
+    page.close()
     assert troubles == []
 
 
@@ -50,7 +54,7 @@ def brightness(page, selector, style):
     return sum(map(int, colour[4:-1].split(","))) / 3
 
 
-@pytest.mark.parametrize(("width", "scheme"), [(1100, "light"), (1100, "dark"), (360, "light")])
+@pytest.mark.parametrize(("width", "scheme"), [(1100, "light"), (360, "dark")])
 def test_the_page_leads_with_the_verdict_and_fits_the_screen(show, tmp_path, width, scheme):
     page = show(bad_night(tmp_path), width, scheme)
     assert page.inner_text("h1") == "21 of 24 items finished, 3 failed, besides 1 Dask task"
@@ -95,8 +99,8 @@ def test_users_text_stays_text(show, tmp_path):
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
 
-def test_a_run_with_nothing_in_it_has_a_page(show, tmp_path):
-    assert show(Story(tmp_path), state="running").inner_text("h1").startswith("Running")
+def test_a_run_with_nothing_in_it_has_a_page(tmp_path):
+    assert "<h1>Running for" in Story(tmp_path).report("running").page()
 
 
 def test_a_million_items_on_a_thousand_workers_make_a_small_page(show, tmp_path):

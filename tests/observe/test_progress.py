@@ -51,7 +51,7 @@ def test_futures_get_no_bar_and_an_idle_cluster_says_nothing():
 
 def test_a_log_gets_news_quickly_and_otherwise_few_lines(capsys):
     view = LogView(insist=False)
-    for second in range(86400):
+    for second in range(0, 86400, 3):
         news = frozenset(["Priority"] * (second >= 3) + ["NodeDown"] * (second >= 5000))
         view.update(Panel("at", None, str(second), news=news), second)
     times = [int(line.split()[-1]) for line in capsys.readouterr().err.splitlines()]

@@ -4,6 +4,7 @@ import ctypes
 import json
 import subprocess
 import sys
+import tempfile
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from waiting import until
 
 import daskrig
 from daskrig import _runs
+from daskrig._observe import advice
 from daskrig._observe.report import Report
 
 pytestmark = pytest.mark.slow
@@ -21,8 +23,15 @@ def report_of(cluster):
     return Report(_runs.Run(cluster.run_dir))
 
 
-def test_a_run_is_seen_from_outside_while_it_lives_and_after_a_kill(tmp_path, monkeypatch):
-    monkeypatch.setenv("DASKRIG_RUNS_DIR", str(tmp_path))
+def test_a_run_is_seen_while_it_lives_and_after_a_kill_though_home_is_read_only(
+    tmp_path, monkeypatch
+):
+    (home := tmp_path / "my home").touch()  # not even root can make a folder in a file
+    (temporary := tmp_path / "a b").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr(tempfile, "tempdir", None)
     script = """
 import time, daskrig
 def fit(x):
@@ -49,7 +58,7 @@ with daskrig.Cluster(workers=2, setup=[daskrig.Env(PLAIN="hunter" + "2")]) as cl
     page = (tmp_path / "page.html").read_text()
     for words in ("fit(3) (item 3) had run for", "ZeroDivisionError", "my-task"):
         assert words in page
-    [run] = _runs.all_runs(tmp_path)
+    [run] = _runs.all_runs(daskrig.Spec().runs_dir)
     assert not any(b"hunter2" in path.read_bytes() for path in run.path.glob("*.json*"))
 
 
@@ -65,9 +74,11 @@ with daskrig.Cluster(workers=2, setup=[daskrig.Env(PLAIN="hunter" + "2")]) as cl
     ids=lambda where: where["backend"],
 )
 def test_the_advised_profile_does_the_same_work_with_less(where, tmp_path, monkeypatch):
+    monkeypatch.setattr(advice, "_LEAST_WORK", 1)
+
     def step(x):
         block = b"x" * 100 * 2**20
-        time.sleep(1.3)
+        time.sleep(0.4)
         return x + len(block)
 
     def run(target=None, **settings):

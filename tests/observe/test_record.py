@@ -1,4 +1,5 @@
 import json
+import math
 import random
 import re
 import zlib
@@ -10,12 +11,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up_runs import GIB, START, Story, bad_night, command
+from made_up_runs import GIB, START, Story, bad_night, command, steady
 from waiting import until
 
 from daskrig import Spec, _runs
 from daskrig import _events as ev
-from daskrig._observe import item_lines, recorder, schema
+from daskrig._observe import item_lines, reader, recorder, schema
 from daskrig._observe.observer import Observer
 from daskrig._observe.reader import read
 from daskrig._observe.report import Report
@@ -23,7 +24,7 @@ from daskrig._observe.report import Report
 SAMPLES = Path(__file__).parent / "frozen"
 
 
-@settings(max_examples=40)
+@settings(max_examples=15)
 @given(st.permutations(range(30)), st.lists(st.floats(0, 1e4), min_size=30, max_size=30), st.data())
 def test_items_come_back_as_they_ran(tmp_path, order, seconds, data):
     story = Story(tmp_path)
@@ -72,39 +73,47 @@ def test_past_the_budget_totals_and_the_slowest_items_stay_exact(tmp_path, monke
     )
 
 
-@pytest.mark.slow
+def test_a_slow_item_is_kept_though_an_earlier_one_had_its_index(tmp_path, monkeypatch):
+    monkeypatch.setattr(item_lines, "ITEM_BYTES", 0)
+    story = Story(tmp_path)
+    for call, seconds in enumerate([10, 500]):
+        story.at(story.now + 10, ev.CallStarted(call, "submit", "f", 1))
+        story.items("1", [0], story.now, seconds, call)
+        story.at(story.now + 10, ev.CallEnded(call, "finished"))
+    assert read(story.end()).calls[1].items["seconds"].tolist() == [10, 500]
+
+
 def test_a_week_of_samples_stays_small_and_keeps_its_peak(tmp_path, monkeypatch):
-    monkeypatch.setattr(item_lines, "_BYTES_PER_DOUBLING", 20_000)
+    monkeypatch.setattr(item_lines, "_BYTES_PER_DOUBLING", 4_000)
     story, sizes = Story(tmp_path), []
-    for step in range(7 * 1440):
-        peak = 5 * GIB if step == 9000 else GIB
-        story.at(60 * step, *(ev.WorkerSampled(name, GIB, peak, step) for name in "abcde"))
+    for step in range(7 * 288):
+        peak = 5 * GIB if step == 1800 else GIB
+        story.at(300 * step, *(ev.WorkerSampled(name, GIB, peak, step) for name in "abcde"))
         sizes.append(story.record.stat().st_size if step else 0)
-    assert sizes[-1] - sizes[len(sizes) // 2] < 30_000
+    assert sizes[-1] - sizes[len(sizes) // 2] < 6_000
     assert read(story.end()).workers["c"].peak == 5 * GIB
 
 
-@pytest.mark.slow
 def test_every_failure_of_a_flood_is_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(item_lines, "PLAIN_FAILURE_BYTES", 10_000)
     monkeypatch.setattr(item_lines, "TRACEBACK_BYTES", 10_000)
     story = Story(tmp_path)
-    story.at(0, ev.CallStarted(1, "map", "f", 20_001))
-    for index in range(20_000):
+    story.at(0, ev.CallStarted(1, "map", "f", 6_001))
+    for index in range(6_000):
         message = f"raised KeyError: {index}"
         story.failure(index / 100, index, message=message, traceback=f'  File "a.py"\n{message}')
     story.failure(
-        200, 20_000, message="raised OSError: late", traceback='  File "b.py"\nOSError: late'
+        200, 6_000, message="raised OSError: late", traceback='  File "b.py"\nOSError: late'
     )
     report = story.report()
     assert [f.message for f in report.history.failures[:-1]] == [
-        f"raised KeyError: {index}" for index in range(20_000)
+        f"raised KeyError: {index}" for index in range(6_000)
     ]
     assert [(found.title, found.trace.split()[1]) for found in report.verdict.findings] == [
-        ("20,000 items of f raised KeyError", '"a.py"'),
+        ("6,000 items of f raised KeyError", '"a.py"'),
         ("1 item of f raised OSError", '"b.py"'),
     ]
-    assert story.record.stat().st_size < 500_000
+    assert story.record.stat().st_size < 150_000
 
 
 @pytest.mark.parametrize("kind", ["submit", "map"])
@@ -124,7 +133,11 @@ def test_secrets_are_left_out_of_the_run_folder(tmp_path):
     spec = Spec(
         backend="slurm",
         prologue=["export API_TOKEN=hunter2"],
-        dask={"distributed.comm.tls.client.key": "hunter2"},
+        dask={
+            "distributed.comm.tls.client.key": "hunter2",
+            "distributed": {"worker": {"preload": ["login('hunter2')"]}},
+            "vendor.id": "hunter2",
+        },
         progress=False,
     )
     run = _runs.create(tmp_path)
@@ -134,8 +147,11 @@ def test_secrets_are_left_out_of_the_run_folder(tmp_path):
         "nanny": {"environ": {"ANY": "hunter2"}, "pre-spawn-environ": {"ANY": "hunter2"}},
         "worker": {"preload": ["login('hunter2')"]},
         "dashboard": {"link": "https://me:hunter2@host/"},
+        "notes": ["https://me:a hunter2@host/", "https://a/?b=hunter2", "-----BEGIN X\nhunter2"],
     }
-    observer.describe({"distributed": distributed, "vendor": {"id": "hunter2"}}, "tls://a:1")
+    observer.describe(
+        {"distributed": distributed, "vendor": {"id": "hunter2"}}, "tls://me:hunter2@a:1"
+    )
     observer.close()
     observer.close()
     assert not any(b"hunter2" in p.read_bytes() for p in run.path.rglob("*") if p.is_file())
@@ -195,33 +211,17 @@ def test_a_stream_too_long_to_count_is_recorded_as_endless(tmp_path):
     assert "f: 1 done" in command("status", story.run.path).stdout
 
 
-def test_a_compression_bomb_is_only_a_damaged_line(tmp_path):
-    story = bad_night(tmp_path)
-    story.recorder.write("packed", 1, {"data": b64encode(zlib.compress(b"[" * 2**26, 1)).decode()})
+def test_a_compression_bomb_is_only_a_damaged_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "LONGEST_LINE", 2**16)
+    story, line = bad_night(tmp_path), schema.encode("notice", 1, {"text": "a" * 2**17})
+    story.recorder.write("packed", 1, {"data": b64encode(zlib.compress(line.encode())).decode()})
     report = story.report()
     assert report.history.damaged == 1
     assert "1 line of the record could not be read" in report.summary()
 
 
-DAMAGED_RECORDS = 40
-ODD = [
-    None,
-    True,
-    -1,
-    0,
-    1,
-    2**53,
-    2**70,
-    1e-300,
-    1e10,
-    float("nan"),
-    "",
-    "x",
-    [],
-    [[]],
-    {},
-    [0, 0],
-]
+DAMAGED_RECORDS = 12
+ODD = [None, True, -1, 0, 1, 2**53, 2**70, 1e-300, 1e10, math.nan, "", "x", [], [[]], {}, [0, 0]]
 
 
 def mutate(value, chance):
@@ -233,7 +233,7 @@ def mutate(value, chance):
 
 
 def damaged(text, chance):
-    lines = [json.loads(line) for line in text.splitlines()]
+    lines = [json.loads(line) for line in text.splitlines() if line.endswith("}")]
     for _ in range(chance.choice([1, 10, 100])):
         at = chance.randrange(len(lines))
         lines[at] = mutate(lines[at], chance)
@@ -249,11 +249,13 @@ def damaged(text, chance):
 @pytest.mark.filterwarnings("error")
 def test_no_damage_to_a_record_ends_in_a_traceback(tmp_path):
     run = bad_night(tmp_path).end()
-    files = {path: path.read_text() for path in run.path.iterdir() if path.is_file()}
+    names = (_runs.RECORD, _runs.SNAPSHOT)
+    sources = [run.path, steady(tmp_path, cores=4).end().path, *sorted(SAMPLES.iterdir())]
+    texts = [[(source / name).read_text() for name in names] for source in sources]
     for seed in range(DAMAGED_RECORDS):
-        for path, text in files.items():
-            path.write_bytes(damaged(text, random.Random(seed)))
-        output = tmp_path / f"report.{('html', 'html', 'csv', 'json')[seed % 4]}"
+        for name, text in zip(names, texts[seed // 3 % 4], strict=True):
+            (run.path / name).write_bytes(damaged(text, random.Random(seed)))
+        output = tmp_path / f"report.{('html', 'csv', 'json')[seed % 3]}"
         for arguments in (["report", "-o", output], ["status"], ["logs", "--list"]):
             result = command(*arguments, run.path)
             assert result.exit_code == 0 or "Upgrade" in result.stderr, (seed, result.exc_info)

@@ -59,6 +59,8 @@ def running(folder, script):
 
 def test_bars_of_two_clusters_leave_prints_logs_and_prompts_whole(tmp_path):
     script = """
+import daskrig._observe.live
+daskrig._observe.live._LONG_SECONDS = 0.5
 with daskrig.Cluster(workers=1) as one, daskrig.Cluster(workers=1) as two:
     other = threading.Thread(target=two.map, args=(lambda name: after(name), ["end"]))
     other.start()

@@ -3,8 +3,9 @@ from datetime import timedelta
 
 import dask.config
 import pytest
+from damaged_yaml import damaged
 from distributed.deploy.utils import nprocesses_nthreads
-from hypothesis import given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from daskrig import ConfigError, Spec
@@ -135,6 +136,7 @@ def test_memory_is_what_the_job_would_have_booked(backend, job, size):
     assert load(backend, **job).memory == size
 
 
+@settings(max_examples=40)
 @given(st.integers(1, 256))
 def test_cores_are_split_into_processes_as_dask_splits_them(cores):
     spec = load("slurm", cores=cores)
@@ -182,8 +184,30 @@ scalars = st.text("0123456789:-.GB '=\n", max_size=6) | st.integers() | st.float
 values = scalars | st.lists(scalars, max_size=3) | st.dictionaries(scalars, scalars, max_size=2)
 
 
+@settings(max_examples=50)
 @given(st.sampled_from(["slurm", "pbs", "lsf", "sge", "htcondor"]), values)
 def test_any_value_is_translated_or_a_config_error(backend, value):
     for key in KEYS.split():
         with contextlib.suppress(ConfigError):
             assert load(backend, **{key: value}).backend == backend
+
+
+SECTION = """\
+jobqueue:
+  slurm:
+    cores: 24
+    memory: 90 GB
+    walltime: 12:00:00
+    job-extra: ["--qos high", {-C: fat}]
+    extra: [--worker-port, "9000:9100", --resources, GPU=1]
+    scheduler-options: {interface: eth0, dashboard_address: 8787}
+"""
+
+
+@settings(max_examples=40)
+@given(damaged(SECTION))
+@example("&" + SECTION)
+def test_any_damage_to_a_file_is_read_or_a_config_error(site, write, text):
+    write(text.encode(), "dask/jobqueue.yaml")
+    with contextlib.suppress(ConfigError):
+        assert explain(Spec.load("slurm", jobqueue="slurm"))

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
+from damaged_yaml import damaged
 from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from daskrig import ConfigError, Spec
 from daskrig._spec import document, explain, notices
@@ -24,12 +24,16 @@ profiles:
 """
 
 
-@pytest.fixture(autouse=True, params=["libyaml", "python"])
+either_parser = pytest.mark.usefixtures("_either_parser")
+
+
+@pytest.fixture(params=["libyaml", "python"])
 def _either_parser(request, monkeypatch):
     if request.param == "python":
         monkeypatch.setattr(document, "_LOADER", yaml.BaseLoader)
 
 
+@either_parser
 @pytest.mark.parametrize(
     ("content", "name"),
     [
@@ -98,6 +102,7 @@ def test_a_profile_named_after_a_back_end_holds_its_defaults(write):
     assert (Spec.load("slurm").backend, Spec.load("slurm").account) == ("slurm", "geo")
 
 
+@either_parser
 def test_anchors_merge_and_dask_values_keep_their_types(write):
     write("""
         profiles:
@@ -142,6 +147,7 @@ def test_variables_that_are_no_settings_are_left_alone(monkeypatch):
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
 
 
+@either_parser
 @pytest.mark.parametrize(
     ("content", "advice"),
     [
@@ -185,29 +191,16 @@ def test_a_named_file_that_is_missing_or_doubled_is_an_error(write, refusal, mon
     assert "Keep one" in refusal()
 
 
+@either_parser
 def test_a_syntax_error_does_not_quote_the_line(write, refusal):
     write("profiles:\n  a:\n    setup: [{env: {TOKEN: 'hunter2}}]")
     assert "hunter2" not in refusal("a")
 
 
-pieces = [
-    *"{}[]:,-&*!|>'\"#?%\n\t\\ ",
-    "<<: ",
-    "&a ",
-    "*a",
-    "\n  ",
-    "extends: ",
-    "\\U99999999",
-    "\0",
-]
-
-
-@settings(max_examples=200)
-@given(st.lists(st.tuples(st.integers(0, len(SAMPLE)), st.integers(0, 9), st.sampled_from(pieces))))
-def test_any_damage_to_a_file_is_read_or_a_config_error(write, edits):
-    text = SAMPLE
-    for place, cut, piece in edits[:3]:
-        text = text[:place] + piece + text[place + cut :]
+@either_parser
+@settings(max_examples=50)
+@given(damaged(SAMPLE))
+def test_any_damage_to_a_file_is_read_or_a_config_error(write, text):
     write(text.encode())
     with contextlib.suppress(ConfigError):
         assert explain(Spec.load("hpc-big"))

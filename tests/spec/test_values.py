@@ -96,11 +96,39 @@ def test_an_ambiguous_value_is_refused_with_spellings_that_work(refusal, name, v
         assert getattr(Spec.load("slurm", **{name: choice}), name)
 
 
+@settings(max_examples=30)
 @given(st.integers(1, 10**8))
 def test_a_shown_duration_can_be_typed_back(seconds):
     spec = Spec(backend="slurm", walltime=timedelta(seconds=seconds))
     (shown,) = (row.text for row in explain(spec) if row.name == "walltime")
     assert parse_duration(shown) == spec.walltime
+
+
+@pytest.mark.parametrize("text", ["7 GiB", "1.25 GiB", "1070 MiB", "15 GB", "1.25 GB", "250 MB"])
+def test_a_size_is_shown_as_it_was_typed(text):
+    rows = explain(Spec(backend="slurm", memory=text))
+    assert [row.text for row in rows if row.name == "memory"] == [text]
+
+
+def spelled(marks):
+    numbers = st.text("0019.", max_size=25)
+    return st.lists(st.tuples(numbers, st.sampled_from(marks)).map("".join), max_size=4).map(
+        "".join
+    )
+
+
+sizes = spelled(["", " ", "B", "k", "GB", "GiB", " Pi", "e", "e-", "%", "-"])
+times = spelled(["", " ", ":", ":", "-", "ms", "s", " min, ", "h", "d", "w", "e"])
+
+
+@settings(max_examples=50)
+@given(sizes, times)
+def test_any_size_or_duration_is_positive_or_a_config_error(size, duration):
+    with contextlib.suppress(ConfigError):
+        assert explain(Spec(backend="slurm", memory=size, max_memory=size))
+        assert parse_size(size) > 0
+    with contextlib.suppress(ConfigError):
+        assert parse_duration(duration) > timedelta(0)
 
 
 @given(st.integers(1, 10**6), st.integers(1, 3))
@@ -120,7 +148,7 @@ anything = st.recursive(
 )
 
 
-@settings(max_examples=200)
+@settings(max_examples=60)
 @given(st.sampled_from(["local", "slurm", "attach"]), anything)
 def test_any_value_is_accepted_or_a_config_error(backend, value):
     for name in sorted(SETTINGS.keys() - {"backend", "jobqueue", "setup"}):

@@ -4,8 +4,7 @@ import json
 
 import click
 
-from daskrig._cli.target import set_option
-from daskrig._cli.which_run import find_run, run_argument
+from daskrig._cli.target import find_run, run_argument, set_option
 from daskrig._errors import ConfigError
 from daskrig._observe.logs import Log, all_logs, matching, owner_of_workers, read_logs
 from daskrig._observe.wording import one_line, plain
@@ -70,7 +69,9 @@ def command(
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise ConfigError(f"A log can't be read: {error}.") from None
+        raise ConfigError(
+            f"A log can't be read: {error}. Check its permissions, and try again."
+        ) from None
     except KeyboardInterrupt:
         return
     if shown is None and lines != 0:
@@ -80,7 +81,7 @@ def command(
 def _named(run: Run, logs: list[Log], kind: str, name: str) -> list[Log]:
     if found := matching(logs, kind, name):
         return found
-    names = [log.name + (f" ({log.id})" if log.id else "") for log in logs if log.kind == kind]
+    names = [log.label for log in logs if log.kind == kind]
     there = f"There are {', '.join(names[:8])}" + " and more" * (len(names) > 8)
     raise ConfigError(
         plain(f"Run {run.name} has no log of a {kind} {name!r}. ")
@@ -95,5 +96,4 @@ def _list(logs: list[Log], as_json: bool) -> None:
         click.echo(json.dumps(rows, indent=2))
         return
     for log in logs:
-        name = log.name + (f" ({log.id})" if log.id else "")
-        click.echo(plain(f"{log.kind:7}{name:24} {size_text(log.size):>10}  {log.path}"))
+        click.echo(plain(f"{log.kind:7}{log.label:24} {size_text(log.size):>10}  {log.path}"))

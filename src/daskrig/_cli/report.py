@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from daskrig._cli.target import set_option
-from daskrig._cli.which_run import find_run, run_argument
+from daskrig._cli.target import find_run, run_argument, set_option
 from daskrig._errors import ConfigError
+from daskrig._observe.wording import plain
 
 _SUFFIXES = (".html", ".htm", ".csv", ".json")
 
@@ -34,7 +34,6 @@ def command(
     It may be finished, killed or still going.
     """
     from daskrig._observe.report import Report
-    from daskrig._observe.wording import plain
 
     path = None if output is None else Path(os.path.expanduser(output))
     if path and path.suffix.lower() not in _SUFFIXES:

@@ -7,11 +7,9 @@ from contextlib import suppress
 import click
 
 from daskrig import _runs
-from daskrig._cli.target import load_spec, set_option
-from daskrig._cli.which_run import find_run, run_argument
+from daskrig._cli.target import find_run, load_spec, run_argument, set_option
 from daskrig._errors import ConfigError
-from daskrig._observe.schema import Snapshot
-from daskrig._observe.snapshots import read_snapshot
+from daskrig._observe.schema import Snapshot, read_snapshot
 from daskrig._observe.wording import one_line, plain, state_rows
 from daskrig._runs import Run
 from daskrig._spec import Spec

@@ -1,4 +1,4 @@
-"""`[TARGET]` and `--set name=value`, for the commands that need settings."""
+"""`[TARGET]`, `[RUN]` and `--set name=value`, which the commands share."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from daskrig import _runs
 from daskrig._errors import ConfigError
 from daskrig._spec import Spec
 from daskrig._spec.layer import canonical
@@ -13,6 +14,7 @@ from daskrig._spec.mistakes import quoted
 from daskrig._spec.sources import resolve_typed
 from daskrig._spec.spec import spec_from
 
+run_argument = click.argument("wanted", metavar="[RUN]", required=False)
 set_option = click.option(
     "--set",
     "assignments",
@@ -40,3 +42,19 @@ def with_spec(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, spec=load_spec(target, assignments), **rest)
 
     return click.argument("target", required=False)(set_option(resolved))
+
+
+def find_run(wanted: str | None, assignments: Iterable[str]) -> _runs.Run:
+    """Find a run by folder, name or prefix. Given a profile, find the latest in its `runs_dir`."""
+    if wanted and (run := _runs.at(wanted)):
+        return run
+    try:
+        return _runs.find(load_spec(None, assignments).runs_dir, wanted)
+    except ConfigError as error:
+        if not wanted:
+            raise
+        try:
+            spec = load_spec(wanted, assignments)
+        except ConfigError:
+            raise error from None
+    return _runs.find(spec.runs_dir, None)

@@ -10,12 +10,12 @@ import numpy as np
 import yaml
 
 from daskrig._errors import ConfigError
-from daskrig._observe.context import LEFT_OUT
-from daskrig._observe.history import History, Table
+from daskrig._observe.history import History
 from daskrig._observe.usage import Usage, busy_seconds, cores_of, covered, typical_seconds
 from daskrig._observe.verdict import expired_jobs, is_complete
 from daskrig._observe.wording import item_text, one_line, plain
 from daskrig._spec import parse_size
+from daskrig._spec.masking import MASK
 from daskrig._units import count_text, size_text, time_text
 
 _LEAST_WORK = 5  # seconds
@@ -162,7 +162,7 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
     # No order of the items can take longer than an even share plus the longest one.
     at_most = max(work / (needed * threads) + longest * (1 - 1 / (needed * threads)), active)
     # Workers that came late or died lower the average too, and they were no waste.
-    ready = _ready_spans(history)
+    ready = np.array(history.ready_spans(), _INTERVAL)
     present = float((ready["end"] - ready["start"]).sum()) - had * (covered(ready) - active)
     if needed <= 0.75 * had and work / threads < 0.7 * present:
         text = (
@@ -176,13 +176,8 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
         yield Tip("Workers", text, {"workers": needed}, at_most / active)
 
 
-def _ready_spans(history: History) -> Table:
-    ready = [(w.ready, history.end_of(w)) for w in history.workers.values() if w.ready is not None]
-    return np.array(ready, _INTERVAL)
-
-
 def _idleness(history: History) -> Iterator[Tip]:
-    up = covered(_ready_spans(history))
+    up = covered(np.array(history.ready_spans(), _INTERVAL))
     idle = up - covered(history.spans)
     unset = history.uses("idle_timeout") and "idle_timeout" not in history.run["profile"]
     if unset and history.has_queue and idle > max(900, up / 2):
@@ -217,6 +212,8 @@ def _walltime(history: History, slowdown: float, enough: bool) -> Iterator[Tip]:
 
 
 def _queue(history: History) -> Iterator[Tip]:
+    if not history.has_queue:
+        return
     jobs = history.jobs.values()
     running = [(job.started, history.end_of(job)) for job in jobs if job.started is not None]
     waiting = [(j.submitted, history.end_of(j)) for j in jobs]
@@ -224,8 +221,6 @@ def _queue(history: History) -> Iterator[Tip]:
     never = [job for job in jobs if job.started is None and job.queue_reason]
     reasons = Counter(job.queue_reason for job in never or jobs if job.queue_reason)
     why = f" ({one_line(reasons.most_common(1)[0][0])})" if reasons else ""
-    if not history.has_queue:
-        return
     if lost >= max(10, history.seconds / 5):
         yield Tip(
             "Queue",
@@ -257,7 +252,7 @@ def _profile(history: History, changes: dict[str, object]) -> str:
     given = dict(history.run["profile"])
     if "memory" in changes and "max_memory" in given and _outgrown(history, changes):
         del given["max_memory"]
-    withheld = [name for name, value in given.items() if LEFT_OUT in str(value)]
+    withheld = [name for name, value in given.items() if MASK in str(value)]
     kept = {name: _typed(value) for name, value in given.items() if name not in withheld}
     profile = {"profiles": {"advised": kept | changes}}
     text = yaml.safe_dump(profile, sort_keys=False, allow_unicode=True, width=1000)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskrig._observe import schema
-from daskrig._observe.history import Call, History, Table, Worker
+from daskrig._observe.history import Call, History, Table, Worker, slowest_of
 from daskrig._observe.live import PLANNED_ENDS
 from daskrig._observe.usage import bin_edge, typical_seconds
 from daskrig._observe.wording import CAUSES, item_text
@@ -168,7 +168,7 @@ def activity(history: History) -> Plot | None:
     workers, end_of = list(history.workers.values()), history.end_of
     spans = history.spans.copy()
     spans["busy"] /= np.array([worker.threads for worker in workers])[spans["worker"]]
-    ready = count([(w.ready, end_of(w), 1) for w in workers if w.ready is not None])
+    ready = count([(start, end, 1) for start, end in history.ready_spans()])
     alive = np.maximum(count([(w.started, end_of(w), 1) for w in workers]), ready)
     queued = count(
         [
@@ -270,7 +270,7 @@ def _spread(calls: list[Call], workers: list[str]) -> Spread:
     slowest = [
         (item_text(index, call.names.get(index, "")), workers[worker], seconds)
         for call in calls
-        for index, worker, _, seconds, _ in _longest(call.items, 3).tolist()
+        for index, worker, _, seconds, _ in slowest_of(call.items, 3).tolist()
     ]
     return Spread(
         calls[0].name,
@@ -285,13 +285,6 @@ def _spread(calls: list[Call], workers: list[str]) -> Spread:
 def _decade(seconds: float) -> str:
     size, unit = next(u for u in ((1, "s"), (1e-3, "ms"), (0, "µs")) if seconds >= u[0] * 0.99)
     return f"{round(seconds / (size or 1e-6), 1):,g} {unit}"
-
-
-def _longest(items: Table, count: int) -> Table:
-    if len(items) <= count:
-        return items
-    longest: Table = items[items["seconds"].argpartition(-count)[-count:]]
-    return longest
 
 
 @dataclass(frozen=True)

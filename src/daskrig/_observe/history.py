@@ -20,6 +20,52 @@ Table = NDArray[Any]
 
 
 @dataclass
+class Batches:
+    """A call's items in their stored form, to be unpacked all at once."""
+
+    workers: list[int] = field(default_factory=list)
+    starts: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    runs: list[int] = field(default_factory=list)
+    seconds: bytearray = field(default_factory=bytearray)
+    attempts: dict[int, int] = field(default_factory=dict)
+
+    def unpack(self) -> tuple[Table, Table]:
+        """Give a row for each item, and a span for each batch."""
+        sizes, runs = np.array(self.sizes, "i8"), np.array(self.runs, "i8")
+        seconds = np.frombuffer(self.seconds, "<f4")
+        items = np.zeros(len(seconds), ITEM)
+        items["seconds"] = np.where(np.isfinite(seconds), seconds, 0).clip(0, 1e9)
+        lengths = runs[1::2]
+        items["index"] = np.arange(len(items)) + (runs[::2] - lengths.cumsum() + lengths).repeat(
+            lengths
+        )
+        items["worker"] = np.array(self.workers, "i4").repeat(sizes)
+        before = np.concatenate([[0], items["seconds"].cumsum()])
+        ends = sizes.cumsum()
+        items["start"] = before[:-1] + (self.starts - before[ends - sizes]).repeat(sizes)
+        items["attempts"] = 1
+        again = np.isin(items["index"], list(self.attempts))
+        items["attempts"][again] = [self.attempts[at] for at in items["index"][again].tolist()]
+        spans = np.zeros(len(sizes), SPAN)
+        spans["worker"], spans["start"] = self.workers, self.starts
+        spans["busy"] = before[ends] - before[ends - sizes]
+        spans["end"] = spans["start"] + spans["busy"]
+        return items, spans
+
+
+def histogram_of(items: Table) -> Counter[int]:
+    decades = np.log10(np.maximum(items["seconds"] / schema.SHORTEST, 1))
+    counts = np.bincount((schema.BINS_PER_DECADE * decades).astype(int))
+    return Counter({at: n for at, n in enumerate(counts.tolist()) if n})
+
+
+def slowest_of(items: Table, count: int) -> Table:
+    """Pick the items that took longest, in no order."""
+    return items if len(items) <= count else items[items["seconds"].argpartition(-count)[-count:]]
+
+
+@dataclass
 class Job:
     name: str
     submitted: float
@@ -109,6 +155,14 @@ class History:
 
     def end_of(self, part: Job | Worker | Call) -> float:
         return self.seconds if part.ended is None else part.ended
+
+    def ready_spans(self) -> list[tuple[float, float]]:
+        """List when each worker could take items."""
+        return [(w.ready, self.end_of(w)) for w in self.workers.values() if w.ready is not None]
+
+    def blamed_workers(self) -> set[str]:
+        """Name the workers whose end is told as an item's failure."""
+        return {f.worker for f in self.failures if f.kind not in ("exception", "pickle")}
 
     def uses(self, setting: str) -> bool:
         return any(name == setting and used for name, _, _, used in self.run["settings"])

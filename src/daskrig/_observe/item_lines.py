@@ -6,10 +6,11 @@ import struct
 import zlib
 from base64 import b64encode
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
 
-from daskrig._events import ItemFailed
+from daskrig._events import ItemFailed, ItemsFinished
 from daskrig._observe import schema
 from daskrig._observe.schema import encode
 
@@ -42,7 +43,8 @@ class Pace:
 def index_runs(indices: Sequence[int]) -> list[int]:
     """Write 4, 5, 6, 9 as 4, 3, 9, 1: each run's first index and length."""
     first, count = indices[0], len(indices)
-    if indices[-1] == first + count - 1 and list(indices) == list(range(first, first + count)):
+    # No index comes twice in a batch, and this is much quicker than the loop.
+    if indices[-1] == first + count - 1 and sorted(indices) == list(indices):
         return [first, count]
     runs = [first, 0]
     for index in indices:
@@ -53,27 +55,15 @@ def index_runs(indices: Sequence[int]) -> list[int]:
     return runs
 
 
-def time_bin(seconds: float) -> int:
-    return int(schema.BINS_PER_DECADE * math.log10(max(seconds / schema.SHORTEST, 1)))
-
-
-@dataclass
-class _Totals:
-    count: int = 0
-    seconds: float = 0.0
-    histogram: Counter[int] = field(default_factory=Counter)
-    slowest: list[tuple[float, int, str, float, int]] = field(default_factory=list)  # a heap
-    written: set[int] = field(default_factory=set)
-
-
 class ItemLines:
     """Keeps each item until the budget is spent; then totals, and the slowest of each call."""
 
     def __init__(self) -> None:
         self._budget = ITEM_BYTES
-        self._exact: dict[int, schema.ItemsLine] = {}
+        self._lines: dict[int, dict[str, Any]] = defaultdict(lambda: defaultdict(list))
         self._seconds: dict[int, bytearray] = defaultdict(bytearray)
-        self._totals: dict[int, _Totals] = {}
+        self._totals: dict[int, schema.TotalsLine] = {}
+        self._slowest: dict[int, list[tuple[int, str, float, float, int]]] = defaultdict(list)
         self._work: dict[str, tuple[str, float, float, float]] = {}
         self._pace = Pace(5)
 
@@ -81,113 +71,65 @@ class ItemLines:
     def is_exact(self) -> bool:
         return self._budget > 0
 
-    def add(
-        self,
-        call: int,
-        worker: str,
-        indices: Sequence[int],
-        start: float,
-        seconds: Sequence[float],
-        attempts: Mapping[int, int],
-    ) -> None:
-        if not indices:
-            return
-        if self.is_exact:
-            runs = index_runs(indices)
-            self._budget -= 16 * len(seconds) // 3 + len(worker) + 5 * len(runs) + 17
-            self._budget -= 12 * len(attempts)
-            line = self._line(call)
-            line["workers"].append(worker)
+    def add(self, call: int, event: ItemsFinished, start: float) -> None:
+        if event.indices:
+            line = self._lines[call]
+            line["workers"].append(event.worker)
             line["starts"].append(round(start, 4))
-            line["sizes"].append(len(indices))
-            line["indices"] += runs
-            line["attempts"] += attempts.items()
-            self._seconds[call] += struct.pack(f"<{len(seconds)}f", *seconds)
-            return
-        total = sum(seconds)
-        self._sum_up(call, worker, indices, start, seconds, attempts, total)
-        _, since, until, busy = self._work.get(worker, (worker, start, 0, 0))
-        self._work[worker] = (worker, min(since, start), max(until, start + total), busy + total)
+            line["sizes"].append(len(event.indices))
+            line["indices"] += index_runs(event.indices)
+            if event.attempts:
+                line["attempts"] += event.attempts.items()
+            self._seconds[call] += struct.pack(f"<{len(event.seconds)}f", *event.seconds)
 
     def name(self, call: int, index: int, name: str) -> None:
-        self._budget -= len(name) + 12
-        self._line(call)["names"].append((index, name[:200]))
-
-    def _line(self, call: int) -> schema.ItemsLine:
-        if call not in self._exact:
-            self._budget -= 110
-            self._exact[call] = schema.ItemsLine(
-                call=call,
-                workers=[],
-                starts=[],
-                sizes=[],
-                indices=[],
-                seconds="",
-                attempts=[],
-                names=[],
-            )
-        return self._exact[call]
-
-    def _sum_up(
-        self,
-        call: int,
-        worker: str,
-        indices: Sequence[int],
-        start: float,
-        seconds: Sequence[float],
-        attempts: Mapping[int, int],
-        total: float,
-    ) -> None:
-        totals = self._totals.get(call) or self._totals.setdefault(call, _Totals())
-        totals.count += len(seconds)
-        totals.seconds += total
-        if len(seconds) <= SLOWEST:
-            totals.histogram.update(map(time_bin, seconds))
-            candidates = [(at, start + sum(seconds[:at])) for at in range(len(seconds))]
-        else:
-            import numpy as np
-
-            times = np.asarray(seconds, dtype=float)
-            decades = np.log10(np.maximum(times / schema.SHORTEST, 1))
-            counts = np.bincount((schema.BINS_PER_DECADE * decades).astype(int))
-            totals.histogram.update({at: n for at, n in enumerate(counts.tolist()) if n})
-            longest = np.argpartition(times, -SLOWEST)[-SLOWEST:]
-            starts = start + (times.cumsum() - times)[longest]
-            candidates = list(zip(longest.tolist(), starts.tolist(), strict=True))
-        for at, began in candidates:
-            entry = (seconds[at], indices[at], worker, began, attempts.get(indices[at], 1))
-            push = heapq.heappush if len(totals.slowest) < SLOWEST else heapq.heappushpop
-            push(totals.slowest, entry)
+        self._lines[call]["names"].append((index, name[:200]))
 
     def flush(self, now: float, last: bool) -> Iterator[str]:
-        exact, self._exact = self._exact, {}
-        for call, line in exact.items():
-            line["seconds"] = b64encode(self._seconds.pop(call, b"")).decode()
-            yield encode("items", now, {name: value for name, value in line.items() if value})
+        for call in list(self._lines):
+            line, seconds = self._lines.pop(call), self._seconds.pop(call, bytearray())
+            if self.is_exact:
+                fields = {"call": call, **line, "seconds": b64encode(seconds).decode()}
+                self._budget -= len(text := encode("items", now, fields))
+                if self.is_exact:
+                    yield text
+                    continue
+            if line["names"]:
+                yield encode("items", now, {"call": call, "names": line["names"]})
+            if seconds:
+                self._sum_up(call, line, seconds)
         if self._work and (last or self._pace.is_due(now)):
-            yield self._pace.spend("".join(self._sums(now)), now)
+            rows = [
+                (w, round(a, 2), round(b, 2), round(s, 3)) for w, a, b, s in self._work.values()
+            ]
+            lines = [encode("totals", now, totals) for totals in self._totals.values()]
+            lines.append(encode("work", now, schema.WorkLine(rows=rows)))
+            self._totals, self._work = {}, {}
+            yield self._pace.spend("".join(lines), now)
 
-    def _sums(self, now: float) -> Iterator[str]:
-        for call, totals in self._totals.items():
-            if not totals.count:
-                continue
-            line = schema.TotalsLine(
-                call=call,
-                count=totals.count,
-                seconds=totals.seconds,
-                histogram=sorted(totals.histogram.items()),
-                slowest=[
-                    (index, worker, round(start, 4), seconds, attempts)
-                    for seconds, index, worker, start, attempts in totals.slowest
-                    if index not in totals.written
-                ],
-            )
-            yield encode("totals", now, line)
-            written = {entry[1] for entry in totals.slowest}
-            self._totals[call] = _Totals(slowest=totals.slowest, written=written)
-        work, self._work = self._work.values(), {}
-        rows = [(w, round(a, 2), round(b, 2), round(busy, 3)) for w, a, b, busy in work]
-        yield encode("work", now, schema.WorkLine(rows=rows))
+    def _sum_up(self, call: int, line: dict[str, Any], seconds: bytearray) -> None:
+        from daskrig._observe.history import Batches, histogram_of, slowest_of
+
+        workers, columns = line["workers"], (line["starts"], line["sizes"], line["indices"])
+        batches = Batches(list(range(len(workers))), *columns, seconds, dict(line["attempts"]))
+        items, spans = batches.unpack()
+        for worker, (_, start, end, busy) in zip(workers, spans.tolist(), strict=True):
+            _, since, until, before = self._work.get(worker, (worker, start, 0, 0))
+            self._work[worker] = (worker, min(since, start), max(until, end), before + busy)
+
+        empty = schema.TotalsLine(call=call, count=0, seconds=0, histogram=[], slowest=[])
+        totals = self._totals.setdefault(call, empty)
+        totals["count"] += len(items)
+        totals["seconds"] += float(items["seconds"].sum())
+        histogram = Counter(dict(totals["histogram"])) + histogram_of(items)
+        totals["histogram"] = sorted(histogram.items())
+        new = [
+            (index, workers[batch], round(start, 4), took, attempts)
+            for index, batch, start, took, attempts in slowest_of(items, SLOWEST).tolist()
+        ]
+        self._slowest[call] = heapq.nlargest(SLOWEST, self._slowest[call] + new, itemgetter(3))
+        unwritten = {*totals["slowest"], *new}
+        totals["slowest"] = [row for row in self._slowest[call] if row in unwritten]
 
 
 def clip(text: str, length: int) -> str:

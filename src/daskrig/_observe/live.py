@@ -1,8 +1,7 @@
-"""How a run stands now, kept up to date from its events in constant time and memory."""
+"""How a run stands now, kept up to date from its events, at a constant cost for each."""
 
 import os
 from collections import Counter, deque
-from dataclasses import dataclass, field
 
 from daskrig import _events as events
 from daskrig._observe.schema import FORMAT, CallState, FailureState, ItemState, Snapshot, countable
@@ -11,16 +10,13 @@ PLANNED_ENDS = frozenset({"retired", "recycled"})
 _LONG_SECONDS = 5
 
 
-@dataclass
 class _Call:
-    event: events.CallStarted
-    started: float
-    done: int = 0
-    restored: int = 0
-    failed: int = 0
-    work: float = 0.0
-    # (time, items settled by then), spaced so that they reach back over half of the call
-    marks: deque[tuple[float, int]] = field(default_factory=lambda: deque(maxlen=64))
+    def __init__(self, event: events.CallStarted, started: float) -> None:
+        self.event, self.started = event, started
+        self.done = self.restored = self.failed = 0
+        self.work = 0.0
+        # (time, items settled by then), spaced so that they reach back over half of the call
+        self.marks: deque[tuple[float, int]] = deque(maxlen=64)
 
     def mark(self, first_start: float, now: float) -> None:
         if not self.marks:  # time in the queue says nothing about the rate
@@ -58,16 +54,14 @@ class Live:
         self._started = started
         self._calls: dict[int, _Call] = {}
         self._ended: deque[CallState] = deque(maxlen=5)
-        self._jobs: dict[str, tuple[str, str]] = {}
-        self._job_counts: Counter[tuple[str, str]] = Counter()
+        self._jobs: dict[str, tuple[str, str]] = {}  # the state and reason of each live one
         self._ready: set[str] = set()
         self._starting: set[str] = set()
         self._lost: Counter[str] = Counter()
         self._scaled = events.Scaled(0)
         self._running: tuple[events.SlowItem, ...] = ()
         self._running_at = started
-        self._failures: deque[events.ItemFailed] = deque(maxlen=5)
-        self._failure_names: deque[str] = deque(maxlen=5)
+        self._failures: deque[FailureState] = deque(maxlen=5)
         self._done = self._failed = self._dask_done = self._dask_waiting = 0
         self._error = ""
 
@@ -95,8 +89,11 @@ class Live:
                 self._dask_done += 1
             case events.DaskTasksWaiting():
                 self._dask_waiting = event.count
+            case events.JobChanged() if event.state in events.LIVE_JOB_STATES:
+                reason = "" if event.state == "running" else event.reason
+                self._jobs[event.job] = (event.state, reason)
             case events.JobChanged():
-                self._change_job(event)
+                self._jobs.pop(event.job, None)
             case events.Scaled():
                 self._scaled = event
             case events.WorkerStarted() if event.worker not in self._ready:
@@ -115,27 +112,27 @@ class Live:
 
     def _fail(self, event: events.ItemFailed, now: float) -> None:
         call = self._calls.get(event.call)
-        self._failures.append(event)
-        self._failure_names.append(call.event.name if call else "")
+        self._failures.append(
+            FailureState(
+                name=call.event.name if call else "",
+                index=event.index,
+                item=event.item[:200],
+                kind=event.kind,
+                message=event.message[:500],
+                worker=event.worker,
+                final=event.final,
+            )
+        )
         self._failed += event.final
         if call and event.final:
             call.failed += 1
             call.mark(now - event.seconds, now)
 
-    def _change_job(self, event: events.JobChanged) -> None:
-        if before := self._jobs.pop(event.job, None):
-            self._job_counts[before] -= 1
-            if not self._job_counts[before]:
-                del self._job_counts[before]
-        if event.state in events.LIVE_JOB_STATES:
-            after = (event.state, "" if event.state == "running" else event.reason)
-            self._jobs[event.job] = after
-            self._job_counts[after] += 1
-
     def snapshot(self, now: float, closed: bool = False) -> Snapshot:
         calls = [call for call in self._calls.values() if call.event.kind != "submit"]
         submits = [call for call in self._calls.values() if call.event.kind == "submit"]
-        jobs = [] if self._backend in ("local", "debug") else self._job_counts.most_common(20)
+        is_local = self._backend in ("local", "debug")
+        jobs = [] if is_local else Counter(self._jobs.values()).most_common(20)
         return Snapshot(
             format=FORMAT,
             started=self._started,
@@ -157,18 +154,7 @@ class Live:
             lost=dict(self._lost),
             jobs=[{"state": state, "reason": why, "count": n} for (state, why), n in jobs],
             running=[self._item(item, now) for item in self._running if item.call in self._calls],
-            failures=[
-                FailureState(
-                    name=name,
-                    index=event.index,
-                    item=event.item[:200],
-                    kind=event.kind,
-                    message=event.message[:500],
-                    worker=event.worker,
-                    final=event.final,
-                )
-                for name, event in zip(self._failure_names, self._failures, strict=False)
-            ],
+            failures=list(self._failures),
         )
 
     def _item(self, item: events.SlowItem, now: float) -> ItemState:

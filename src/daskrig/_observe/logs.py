@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from daskrig._runs import RECORD, Run, all_runs
 
@@ -22,12 +22,17 @@ class Log:
     path: Path
 
     @property
+    def label(self) -> str:
+        return f"{self.name} ({self.id})" if self.id else self.name
+
+    @property
     def size(self) -> int:
         return self.path.stat().st_size
 
 
 def all_logs(run: Run, with_ids: bool = False) -> list[Log]:
-    ids = _job_ids(run) if with_ids else {}
+    jobs = _lines_of(run, "job") if with_ids else ()
+    ids = {str(job.get("job")): str(job.get("id")) for job in jobs}
     return [
         Log(kind, path.stem, ids.get(path.stem, "") if kind == "job" else "", path)
         for kind in ("job", "worker")
@@ -36,31 +41,26 @@ def all_logs(run: Run, with_ids: bool = False) -> list[Log]:
     ]
 
 
-def _job_ids(run: Run) -> dict[str, str]:
-    ids = {}
+def _lines_of(run: Run, kind: str) -> Iterator[dict[str, Any]]:
+    """Pick one kind of line from the record, which is much quicker than reading it."""
+    start = f'{{"type":"{kind}"'.encode()
     with suppress(OSError), open(run.path / RECORD, "rb") as file:
         for line in file:
-            if line.startswith(b'{"type":"job"'):
-                with suppress(ValueError, LookupError, RecursionError):
-                    job = json.loads(line)
-                    ids[str(job["job"])] = str(job["id"])
-    return ids
+            if line.startswith(start):
+                with suppress(ValueError, RecursionError):
+                    yield json.loads(line)
 
 
 def owner_of_workers(run: Run) -> Run:
     """Under `daskrig run` or `up`, the logs are in the earlier run that started the scheduler."""
-    if all_logs(run) or not (address := _address(run)):
+
+    def address(of: Run) -> object:
+        return next(_lines_of(of, "dask"), {}).get("address")
+
+    if all_logs(run) or not (own := address(run)):
         return run
     earlier = (other for other in all_runs(run.path.parent) if other.name < run.name)
-    return next((o for o in earlier if _address(o) == address and all_logs(o)), run)
-
-
-def _address(run: Run) -> object:
-    with suppress(OSError, ValueError, RecursionError), open(run.path / RECORD, "rb") as file:
-        for line in islice(file, 10_000):
-            if line.startswith(b'{"type":"dask"'):
-                return json.loads(line).get("address")
-    return None
+    return next((other for other in earlier if all_logs(other) and address(other) == own), run)
 
 
 def matching(logs: list[Log], kind: str, wanted: str) -> list[Log]:

@@ -2,22 +2,25 @@
 
 import json
 import os
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from daskrig import _runs
 from daskrig._events import Bus, Demand, Event, Notice
-from daskrig._observe import context, notebook, wording
+from daskrig._observe import notebook, schema, wording
 from daskrig._observe.live import Live
 from daskrig._observe.progress import Progress
 from daskrig._observe.recorder import Recorder
-from daskrig._observe.schema import Snapshot
 from daskrig._observe.views import say
 from daskrig._runs import Run
-from daskrig._spec import Spec
+from daskrig._spec import Spec, explain
+from daskrig._spec.display import plain_value
+from daskrig._spec.masking import MASK, masked, without_secrets
 
 _REFRESH_SECONDS = 0.2
 _FLUSH_SECONDS = 0.5
@@ -49,7 +52,7 @@ class Observer:
 
     def describe(self, dask_config: Mapping[str, Any], address: str) -> None:
         """Record Dask's configuration and the versions in use."""
-        self._dask.append((context.without_secrets(dask_config), address))
+        self._dask.append((without_secrets(dask_config), masked(address)))
 
     def html(self) -> str:
         state = self._snapshot()
@@ -86,7 +89,7 @@ class Observer:
         elif self._progress:
             self._progress.hear(event)
 
-    def _snapshot(self) -> Snapshot:
+    def _snapshot(self) -> schema.Snapshot:
         with self._lock:
             return self._live.snapshot(time.time(), self._closed.is_set())
 
@@ -102,14 +105,14 @@ class Observer:
             self._queue.clear()
             say(
                 wording.plain(f"Could not write the record in {self._run.path}: {error}. ")
-                + "The run goes on, but its report will be incomplete. Check `runs_dir`."
+                + "The run goes on, with a partial report. Free some space, or set `runs_dir`."
             )
             while not self._closed.wait(_HEARTBEAT_SECONDS):
                 self._run.beat()
 
     def _record(self) -> None:
         recorder = Recorder(self._started)
-        recorder.write("run", 0, context.run_line(self._spec, self._started))
+        recorder.write("run", 0, run_line(self._spec, self._started))
         with open(self._run.path / _runs.RECORD, "ab", opener=_private) as file:
             began = time.monotonic()
             snapshot_due = beat_due = 0.0
@@ -131,7 +134,7 @@ class Observer:
     def _lines(self, recorder: Recorder, last: bool) -> str:
         if self._dask:
             age = max(time.time() - self._started, 0)
-            recorder.write("dask", age, context.dask_line(*self._dask.popleft()))
+            recorder.write("dask", age, _dask_line(*self._dask.popleft()))
         for _ in range(len(self._queue)):
             recorder.add(*self._queue.popleft())
         return recorder.flush(time.time(), last)
@@ -148,3 +151,37 @@ class Observer:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+def run_line(spec: Spec, started: float) -> schema.RunLine:
+    rows = explain(spec)
+    profile = {}
+    for name, text, origin, used in rows:
+        if name == "backend" or (used and origin != "default"):
+            value = plain_value(spec, name)
+            is_whole = isinstance(value, list | dict | bool) and name not in ("workers", "ports")
+            profile[name] = MASK if name == "setup" else value if is_whole else text
+    return schema.RunLine(
+        format=schema.FORMAT,
+        started=started,
+        host=os.uname().nodename,
+        pid=os.getpid(),
+        backend=spec.backend,
+        rate=spec.rate,
+        walltime=spec.walltime.total_seconds(),
+        settings=[(name, text[:4000], origin, used) for name, text, origin, used in rows],
+        profile=profile,
+    )
+
+
+def _dask_line(config: dict[str, Any], address: str) -> schema.DaskLine:
+    from importlib import metadata
+
+    versions = {"python": sys.version.split()[0]}
+    for name in ("daskrig", "dask", "distributed", "cloudpickle", "tornado", "numpy"):
+        # Reading a package's metadata takes milliseconds.
+        loaded = getattr(sys.modules.get(name), "__dict__", {})
+        version = loaded.get("__version__") or loaded.get("version")
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = version if isinstance(version, str) else metadata.version(name)
+    return schema.DaskLine(address=address, versions=versions, config=config)

@@ -4,8 +4,7 @@ import json
 import zlib
 from base64 import b64decode
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,19 @@ import numpy as np
 from daskrig._errors import ConfigError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._observe import schema
-from daskrig._observe.history import ITEM, SAMPLE, SPAN, Call, Failure, History, Job, Table, Worker
-from daskrig._observe.snapshots import read_snapshot
+from daskrig._observe.history import (
+    ITEM,
+    SAMPLE,
+    SPAN,
+    Batches,
+    Call,
+    Failure,
+    History,
+    Job,
+    Table,
+    Worker,
+    histogram_of,
+)
 from daskrig._runs import RECORD, Run
 
 LONGEST_LINE = 2**25
@@ -23,24 +33,10 @@ _LAST_BIN = 18 * schema.BINS_PER_DECADE
 
 def read(run: Run) -> History:
     alive = run.is_alive()  # first, so that a run which closes meanwhile doesn't look killed
-    try:
-        with open(run.path / RECORD, "rb") as file:
-            lines = iter(lambda: file.readline(LONGEST_LINE), b"")
-            return parse(run.name, lines, alive, read_snapshot(run))
-    except OSError as error:
-        raise ConfigError(
-            f"The record of run {run.name} can't be read: {error}.\n"
-            f"  `daskrig logs {run.name}` may still show what its workers printed."
-        ) from None
-
-
-def parse(
-    name: str, lines: Iterable[bytes], alive: bool = False, snapshot: schema.Snapshot | None = None
-) -> History:
-    history = History(name, schema.conform(schema.RunLine, {}), snapshot=snapshot)
-    history.state = "running" if alive else "killed"
+    history = History(run.name, schema.conform(schema.RunLine, {}))
+    history.state, history.snapshot = "running" if alive else "killed", schema.read_snapshot(run)
     reader = _Reader(history)
-    for line in lines:
+    for line in _lines(run):
         try:
             reader.take(line)
         except ConfigError:
@@ -51,46 +47,23 @@ def parse(
     return history
 
 
-@dataclass
-class _Batches:
-    """A call's items in their stored form, to be unpacked all at once."""
-
-    workers: list[int] = field(default_factory=list)
-    starts: list[float] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    runs: list[int] = field(default_factory=list)
-    seconds: bytearray = field(default_factory=bytearray)
-    attempts: dict[int, int] = field(default_factory=dict)
-    slowest: list[tuple[int, int, float, float, int]] = field(default_factory=list)
-
-    def unpack(self) -> tuple[Table, Table]:
-        sizes, runs = np.array(self.sizes, "i8"), np.array(self.runs, "i8")
-        seconds = np.frombuffer(self.seconds, "<f4")
-        items = np.zeros(len(seconds), ITEM)
-        items["seconds"] = np.where(np.isfinite(seconds), seconds, 0).clip(0, 1e9)
-        lengths = runs[1::2]
-        items["index"] = np.arange(len(items)) + (runs[::2] - lengths.cumsum() + lengths).repeat(
-            lengths
-        )
-        items["worker"] = np.array(self.workers, "i4").repeat(sizes)
-        before = np.concatenate([[0], items["seconds"].cumsum()])
-        ends = sizes.cumsum()
-        items["start"] = before[:-1] + (self.starts - before[ends - sizes]).repeat(sizes)
-        items["attempts"] = 1
-        again = np.isin(items["index"], list(self.attempts))
-        items["attempts"][again] = [self.attempts[at] for at in items["index"][again].tolist()]
-        spans = np.zeros(len(sizes), SPAN)
-        spans["worker"], spans["start"] = self.workers, self.starts
-        spans["busy"] = before[ends] - before[ends - sizes]
-        spans["end"] = spans["start"] + spans["busy"]
-        return items, spans
+def _lines(run: Run) -> Iterator[bytes]:
+    try:
+        with open(run.path / RECORD, "rb") as file:
+            yield from iter(lambda: file.readline(LONGEST_LINE), b"")
+    except OSError as error:
+        raise ConfigError(
+            f"The record of run {run.name} can't be read: {error}.\n"
+            f"  `daskrig logs {run.name}` may still show what its workers printed."
+        ) from None
 
 
 class _Reader:
     def __init__(self, history: History) -> None:
         self._history = history
         self._now = 0.0
-        self._batches: dict[int, _Batches] = defaultdict(_Batches)
+        self._batches: dict[int, Batches] = defaultdict(Batches)
+        self._slowest: dict[int, list[tuple[int, int, float, float, int]]] = defaultdict(list)
         self._samples: dict[str, list[tuple[float, ...]]] = defaultdict(list)
         self._spans: list[tuple[int, float, float, float]] = []
 
@@ -212,7 +185,7 @@ class _Reader:
         call.done += max(line["count"], 0)
         call.seconds += line["seconds"]
         call.histogram.update({b: n for b, n in line["histogram"] if 0 <= b <= _LAST_BIN and n > 0})
-        self._batches[line["call"]].slowest += [
+        self._slowest[call.number] += [
             (index, self._worker(worker).number, start, seconds, attempts)
             for index, worker, start, seconds, attempts in line["slowest"]
         ]
@@ -245,20 +218,18 @@ class _Reader:
             worker.samples["held"] *= 1024
             worker.peak = max(worker.peak, int(worker.samples["peak"].max()))
             worker.cpu = max(worker.cpu, float(worker.samples["cpu"].max()))
-        spans = [self._unpack(history.calls[n], batches) for n, batches in self._batches.items()]
+        spans = [self._unpack(history.calls[n]) for n in {*self._batches, *self._slowest}]
         self._add_unfinished_work(np.concatenate([*spans, np.array(self._spans, SPAN)]))
         history.spans = np.concatenate([*spans, np.array(self._spans, SPAN)])
         self._time_jobs()
         self._spot_expiries()
 
-    def _unpack(self, call: Call, batches: _Batches) -> Table:
-        items, spans = batches.unpack()
+    def _unpack(self, call: Call) -> Table:
+        items, spans = self._batches[call.number].unpack()
         call.done += len(items)
         call.seconds += float(items["seconds"].sum())
-        decades = np.log10(np.maximum(items["seconds"] / schema.SHORTEST, 1))
-        counts = np.bincount((schema.BINS_PER_DECADE * decades).astype(int))
-        call.histogram.update({at: n for at, n in enumerate(counts.tolist()) if n})
-        call.items = np.concatenate([items, np.array(batches.slowest, ITEM)])
+        call.histogram.update(histogram_of(items))
+        call.items = np.concatenate([items, np.array(self._slowest[call.number], ITEM)])
         return spans
 
     def _add_unfinished_work(self, spans: Table) -> None:
@@ -266,7 +237,7 @@ class _Reader:
         history = self._history
         latest = np.zeros(len(history.workers))
         np.maximum.at(latest, spans["worker"], spans["end"])
-        blamed = {f.worker for f in history.failures if f.kind not in ("exception", "pickle")}
+        blamed = history.blamed_workers()
         for worker in history.workers.values():
             if worker.ended is not None and worker.name not in blamed:
                 for seconds in worker.interrupted:

@@ -26,7 +26,7 @@ class Recorder:
         self._ready: set[str] = set()
         self._samples: dict[str, tuple[str, float, int, float, int, float]] = {}
         self._sample_pace = Pace(0.9)
-        self._running: dict[tuple[int, int], events.SlowItem] = {}
+        self._running: set[tuple[int, int]] = set()  # those whose name is written
         self._named: list[float] = []  # a heap of the times of the slowest items named
         self._detail_bytes: dict[str, int] = {}
 
@@ -34,10 +34,8 @@ class Recorder:
         now = max(time - self._started, 0)
         match event:
             case events.ItemsFinished():
-                call, start = self._number(event.call, now), max(event.start - self._started, 0)
-                self._items.add(
-                    call, event.worker, event.indices, start, event.seconds, event.attempts
-                )
+                start = max(event.start - self._started, 0)
+                self._items.add(self._number(event.call, now), event, start)
             case events.WorkerSampled():
                 self._sample(event, now)
             case events.DaskTaskFinished():
@@ -143,7 +141,9 @@ class Recorder:
             return
         if self._items.is_exact or self._is_among_slowest(seconds):
             self._items.name(call, index, event.key)
-        self._items.add(call, event.worker, [index], start, [seconds], {})
+        self._items.add(
+            call, events.ItemsFinished(call, event.worker, [index], 0, [seconds]), start
+        )
 
     def _is_among_slowest(self, seconds: float) -> bool:
         if len(self._named) < SLOWEST:
@@ -159,9 +159,8 @@ class Recorder:
                 continue
             if self._afford("names", len(item.item) + 90) or self._is_among_slowest(item.seconds):
                 self._items.name(self._open[item.call][0], item.index, item.item)
-                self._running[key] = item
-        still = {(item.call, item.index) for item in event.items}
-        self._running = {key: item for key, item in self._running.items() if key in still}
+                self._running.add(key)
+        self._running &= {(item.call, item.index) for item in event.items}
 
     def _sample(self, event: events.WorkerSampled, now: float) -> None:
         peak, held = max(event.peak, event.memory) >> 10, event.held >> 10

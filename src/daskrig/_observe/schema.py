@@ -12,9 +12,12 @@ from itertools import chain, islice
 from types import NoneType, UnionType
 from typing import Any, TypedDict, TypeVar, get_args, get_origin, is_typeddict
 
+from daskrig._runs import SNAPSHOT, Run
+
 FORMAT = 1
 BINS_PER_DECADE = 8
 SHORTEST = 1e-7  # seconds; the lower edge of a histogram's bin 0
+_LARGEST_SNAPSHOT = 2**24
 
 T = TypeVar("T")
 
@@ -240,6 +243,16 @@ class Snapshot(TypedDict):
     jobs: list[JobsState]
     running: list[ItemState]
     failures: list[FailureState]
+
+
+def read_snapshot(run: Run) -> Snapshot | None:
+    """Read how a run stood when its driver last said."""
+    try:
+        with open(run.path / SNAPSHOT, "rb") as file:
+            snapshot = conform(Snapshot, json.loads(file.read(_LARGEST_SNAPSHOT)))
+    except (OSError, ValueError, RecursionError):
+        return None
+    return snapshot if snapshot["format"] == FORMAT else None
 
 
 def countable(total: int | None) -> int | None:

@@ -75,7 +75,7 @@ def usage(history: History) -> Usage:
 
 def _at_once(history: History) -> int:
     """Count the most workers that were ready together, but for brief overlaps."""
-    ready = [(w.ready, history.end_of(w)) for w in history.workers.values() if w.ready is not None]
+    ready = history.ready_spans()
     changes = sorted([(start, 1) for start, _ in ready] + [(end, -1) for _, end in ready])
     held: dict[int, float] = defaultdict(float)
     count = 0

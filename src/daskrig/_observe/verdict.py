@@ -7,7 +7,8 @@ from typing import Literal
 
 from daskrig._observe.history import Failure, History, Job, Worker
 from daskrig._observe.item_lines import frames
-from daskrig._observe.wording import item_text, one_line, running_text
+from daskrig._observe.live import PLANNED_ENDS
+from daskrig._observe.wording import CAUSES, item_text, one_line, running_text
 from daskrig._units import count_text, time_text
 
 Tone = Literal["good", "warning", "bad", "live"]
@@ -25,15 +26,6 @@ _JOB_ENDS = {
     "node_failed": "went down with the node",
     "out_of_memory": "passed the scheduler's memory limit",
     "gone": "vanished from the queue",
-}
-_WORKER_ENDS = {
-    "crash": "crashed",
-    "killed": "got killed from outside",
-    "memory": "ran out of memory",
-    "timeout": "passed an item's timeout",
-    "evicted": "went with a cancelled or pre-empted job",
-    "lost": "vanished",
-    "setup": "failed in setup",
 }
 
 
@@ -239,11 +231,11 @@ def _about_jobs(history: History, title: str, text: str, jobs: list[Job]) -> Fin
 
 def _workers(history: History) -> Iterator[Finding]:
     """Tell of the workers whose end no item's failure explains."""
-    blamed = {f.worker for f in history.failures if f.kind not in ("exception", "pickle")}
+    blamed = history.blamed_workers()
     kinds = {failure.kind for failure in history.failures}
-    for cause, what in _WORKER_ENDS.items():
+    for cause, what in CAUSES.items():
         workers = [w for w in history.workers.values() if w.cause == cause and w.name not in blamed]
-        if workers:
+        if workers and cause not in (*PLANNED_ENDS, "walltime"):  # `_jobs` tells of those
             detail = one_line(workers[0].detail, 300).rstrip(".")
             noun = "more worker" if cause in kinds else "worker"
             yield Finding(

@@ -11,11 +11,11 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 
 CAUSES = {
     "crash": "crashed",
-    "killed": "killed from outside",
+    "killed": "got killed from outside",
     "memory": "ran out of memory",
-    "timeout": "stopped for an item's timeout",
+    "timeout": "passed an item's timeout",
     "walltime": "reached the walltime",
-    "evicted": "job cancelled or pre-empted",
+    "evicted": "got cancelled or pre-empted",
     "lost": "vanished",
     "recycled": "replaced on purpose",
     "retired": "no longer needed",

@@ -24,9 +24,12 @@ def read_sections() -> dict[str, Section]:
         found = [*_from_files(), *_from_variables(), *_from_memory()]
     except ConfigError:
         raise
-    except ValueError as error:
-        summary = str(error).partition(", original error")[0].partition("\n")[0]
-        raise ConfigError(f"Dask can't read its configuration. {printable(summary)}") from None
+    except (ValueError, TypeError) as error:  # the second for a key that isn't text
+        summary = printable(str(error).partition(", original error")[0].partition("\n")[0])
+        raise ConfigError(
+            f"Dask can't read its configuration: {summary}. "
+            "Correct the YAML in ~/.config/dask, /etc/dask or $DASK_CONFIG."
+        ) from None
     for name, key, (value, origin) in found:
         section = sections.setdefault(canonical(name), {})
         earlier = section.get(canonical(key), Given(None, origin)).value

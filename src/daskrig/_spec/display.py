@@ -1,22 +1,15 @@
 """Settings written for people, with whatever may be a credential left out."""
 
-import re
 import shlex
-from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from daskrig._spec.masking import masked, without_secrets
 from daskrig._spec.mistakes import printable
+from daskrig._spec.quantities import parse_size
 from daskrig._spec.spec import SETTINGS, Spec, resolution_of
 from daskrig._units import size_text
 
-_MASK = "***"
-_SECRET = "token|secret|passw|passphrase|pwd|credential|auth|cookie|key|signature"
-_SECRET_NAME = re.compile(rf"{_SECRET}|(^|[^a-z])(env|pass([^a-z]|$))", re.IGNORECASE)
-_ASSIGNMENT = re.compile(
-    rf"""((?:{_SECRET})\w{{0,40}}=|--(?:token|password|secret) )("[^"]*"|'[^']*'|\S+)""",
-    re.IGNORECASE,
-)
 _UNSET = {"progress": "automatic", "log_level": "the driver's", "tls": "on"}
 _LEVELS = {10: "debug", 20: "info", 30: "warning", 40: "error", 50: "critical"}
 
@@ -45,29 +38,10 @@ def summary(spec: Spec) -> str:
 
 def plain_value(spec: Spec, name: str) -> Any:
     """Give a setting as JSON can hold it: sizes in bytes, durations in seconds."""
-    return _masked(getattr(spec, name))
-
-
-def _masked(value: object, hide: bool = False) -> Any:
-    if isinstance(value, Mapping):
-        return {
-            str(key): _masked(inner, hide or bool(_SECRET_NAME.search(str(key))))
-            for key, inner in value.items()
-        }
-    if hide:
-        return _MASK
-    if isinstance(value, list | tuple):
-        return [_masked(inner) for inner in value]
-    if isinstance(value, timedelta):
-        return value.total_seconds()
-    if value is None or isinstance(value, int | float):
-        return value
-    is_text = isinstance(value, str) or hasattr(value, "__fspath__")
-    text = str(value) if is_text else repr(value)
-    text = re.sub(r"(?<=://)[^/\s]+(?=@)|(?<=://)[^/\s:]+:[^\s@]{1,200}(?=@)", _MASK, text)
-    text = re.sub(r"^[\w.-]+:[^\s/]+(?=@)", _MASK, text)
-    text = re.sub(r"(://[^\s?]{0,2000}\?)[^\s'\"]+", rf"\1{_MASK}", text)
-    return _ASSIGNMENT.sub(rf"\1{_MASK}", text)
+    value = getattr(spec, name)
+    if name == "dask":
+        return without_secrets(value)
+    return masked([repr(step) for step in value] if name == "setup" else value)
 
 
 def _text(spec: Spec, name: str) -> str:
@@ -81,7 +55,7 @@ def _text(spec: Spec, name: str) -> str:
     if isinstance(value, timedelta):
         return _duration(value)
     if name in ("memory", "max_memory"):
-        return f"{value // 10**6 / 1000:g} GB" if _is_decimal(value) else size_text(value)
+        return _size(value)
     if name == "log_level":
         return _LEVELS.get(value, str(value))
     if name in ("workers", "ports") and isinstance(value, tuple):
@@ -93,8 +67,12 @@ def _text(spec: Spec, name: str) -> str:
     return str(plain)
 
 
-def _is_decimal(size: int) -> bool:
-    return size % 10**8 == 0 and size % 2**20 != 0
+def _size(size: int) -> str:
+    """Write it so that it can be typed back, if a short spelling is exact."""
+    units = {"GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6}
+    texts = [f"{size / unit:.5g} {name}" for name, unit in units.items() if unit <= size]
+    exact = [text for text in texts if "e" not in text and parse_size(text) == size]
+    return min(exact, key=len, default=size_text(size))
 
 
 def _duration(value: timedelta) -> str:

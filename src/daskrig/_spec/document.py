@@ -13,7 +13,7 @@ from daskrig._spec.values import MAX_DEPTH, Unquoted
 MAX_BYTES = 256 * 1024
 MAX_VALUES = 50_000
 _NULLS = ("", "~", "null", "Null", "NULL")
-_TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH}."
+_TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH}. Check the brackets."
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
@@ -41,13 +41,18 @@ def read(path: Path) -> Any:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"{printable(str(path))} can't be read: {error.strerror}.") from None
+        raise ConfigError(
+            f"{printable(str(path))} can't be read: {error.strerror}. "
+            "Make it readable, or move it away."
+        ) from None
     return parse(content, printable(str(path))).data
 
 
 def parse(content: bytes, where: str) -> Node:
     if len(content) > MAX_BYTES:
-        raise ConfigError(f"{where} is larger than the limit of {MAX_BYTES // 1024} KiB.")
+        raise ConfigError(
+            f"{where} is larger than the limit of {MAX_BYTES // 1024} KiB. Shorten it."
+        )
     # PyYAML's own messages quote the line, which may hold a secret.
     try:
         return _Builder(yaml.parse(content, _LOADER), where).document()
@@ -61,7 +66,9 @@ def parse(content: bytes, where: str) -> Node:
     except ConfigError:
         raise
     except (ValueError, OverflowError):
-        raise ConfigError(f"{where}: an escape such as \\U names no character.") from None
+        raise ConfigError(
+            f"{where}: an escape such as \\U names no character. Use single quotes."
+        ) from None
 
 
 def _syntax_message(error: yaml.MarkedYAMLError, content: bytes, where: str) -> str:
@@ -132,7 +139,7 @@ class _Builder:
             self._refuse(
                 event,
                 f"with its aliases expanded, this is larger than the limit of {MAX_VALUES:,} "
-                f"values or {4 * MAX_BYTES // 2**20} MiB.",
+                f"values or {4 * MAX_BYTES // 2**20} MiB. Use fewer aliases (*).",
             )
         return node
 
@@ -159,7 +166,7 @@ class _Builder:
             if name == "<<" and isinstance(key.data, Unquoted):
                 others = value.data if isinstance(value.data, list) else [value.data]
                 if not all(isinstance(other, Table) for other in others):
-                    self._refuse(event, "`<<` merges only mappings.")
+                    self._refuse(event, "`<<` merges only mappings. Give it the alias of one.")
                 merged += others
                 continue
             if name in table:

@@ -72,7 +72,7 @@ def import_section(
         )
         if backend:
             looked = printable(", ".join(dask_files.search_paths()))
-            mistakes.append(f"{missing} Looked in: {looked}")
+            mistakes.append(f"{missing} Put its file in one of: {looked}")
         else:
             notices.append(f"{missing} No back end is chosen either, so this runs locally.")
         return {}

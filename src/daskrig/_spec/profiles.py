@@ -93,6 +93,7 @@ class Profiles:
                 mistakes.append(f"{origin}: extends: for a back end, write `backend: {name}`.")
             elif profile is None:
                 advice = did_you_mean(name, set(self.names) - {chain[-1].name})
+                advice = advice or " Define it, or remove `extends`."
                 mistakes.append(f"{origin}: extends: there is no profile {quoted(name)}.{advice}")
             elif id(profile) in seen:
                 circle = printable(" -> ".join(link.name for link in [*chain[-20:], profile]))

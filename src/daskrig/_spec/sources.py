@@ -147,7 +147,9 @@ def _address_of(target: object) -> str:
         return address
     kind = type(target).__name__
     if any(hasattr(type(target), name) for name in ("scheduler_address", "scheduler_info")):
-        raise ConfigError(f"This {kind} has no scheduler: it is closed, or has not started yet.")
+        raise ConfigError(
+            f"This {kind} has no scheduler: it is closed, or not started yet. Pass a live one."
+        )
     raise ConfigError(
         f"The target can't be of type {kind}. Give a back end, a profile's name, a scheduler's "
         "address, a Spec, or a live Dask cluster or client. Settings are keywords: workers=4."

@@ -84,7 +84,9 @@ def parse_text(value: object) -> str:
 def parse_path(value: object) -> Path:
     text = os.path.expanduser(os.path.expandvars(parse_text(value)))
     if unset := re.search(r"\$\{?([A-Za-z_]\w*)", text):
-        raise ConfigError(f"{quoted(text)} uses ${unset[1]}, which is not set here.")
+        raise ConfigError(
+            f"{quoted(text)} uses ${unset[1]}, which is not set here. Set it, or leave it out."
+        )
     return Path(os.path.abspath(text))
 
 
@@ -97,7 +99,7 @@ def _flag(value: object) -> bool | None:
 def parse_flag(value: object) -> bool:
     flag = _flag(value)
     if flag is None:
-        raise ConfigError(f"{quoted(value)} is neither true nor false.")
+        raise ConfigError(f"{quoted(value)} is neither true nor false. Write one of the two.")
     return flag
 
 
@@ -193,7 +195,7 @@ def parse_mapping(value: object) -> dict[str, Any]:
             f"expected a mapping such as {{name: value}}, not a {type(value).__name__}."
         )
     if not all(isinstance(key, str) for key in value):
-        raise ConfigError("the mapping's keys must be text.")
+        raise ConfigError("the mapping's keys must be text. Quote them.")
     copied: dict[str, Any] = _copy(value, _meaning)
     return copied
 
@@ -231,7 +233,7 @@ def parse_setup(value: object) -> tuple[Any, ...]:
 def _copy(value: object, read: Callable[[str], object], depth: int = 0) -> Any:
     """Copy nested data into plain containers, passing unquoted text through `read`."""
     if depth > MAX_DEPTH:
-        raise ConfigError(f"the value is nested more than {MAX_DEPTH} deep.")
+        raise ConfigError(f"the value is nested more than {MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, Mapping):
         return {_copy(key, str.__str__): _copy(v, read, depth + 1) for key, v in value.items()}
     if isinstance(value, list):

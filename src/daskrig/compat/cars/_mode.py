@@ -17,8 +17,8 @@ from distributed import Future
 
 from daskrig._backends.hub.hub import dask_configuration
 from daskrig._cluster import Cluster
-from daskrig._observe.context import without_secrets
 from daskrig._spec import Spec
+from daskrig._spec.masking import without_secrets
 from daskrig.compat.cars._conf import read_conf
 from daskrig.compat.cars._results import Results
 from daskrig.compat.cars._worker import LoadCars, MemoryLogger, run_task

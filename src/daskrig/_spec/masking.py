@@ -1,0 +1,55 @@
+"""Copies of settings and of Dask's configuration, with whatever may be a credential left out."""
+
+import os
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+MASK = "***"
+_SECRET = "token(?!ize)|secret|passw|passphrase|pwd|credential|auth|cookie|key|signature"
+_SECRET_NAME = re.compile(rf"{_SECRET}|preload|(?<![a-z])(env|(pass|tls)(?![a-z]))", re.IGNORECASE)
+# Each match is masked, but for its first group.
+_SECRET_TEXTS = (
+    r"(://)(?:[^/\s]+|[^/\s:]+:[^@\n]{1,200})(?=@)",
+    r"(^)[\w.-]+:[^\s/]+(?=@)",
+    r"(://[^\s?]{0,2000}\?)[^\s'\"]+",
+    rf"""(?i)((?:{_SECRET})\w{{0,40}}=|--(?:token|password|secret) )(?:"[^"]*"|'[^']*'|\S+)""",
+    r"(?s)()-----BEGIN.*",
+)
+_MAY_BE_SECRET = re.compile("[@?=]|--")
+_DASK_SECTIONS = {"admin", "array", "dataframe", "distributed", "optimization", "tokenize"}
+_DASK_SECTIONS |= {"temporary-directory", "temporary_directory", "visualization"}
+
+
+def masked(value: object, hide: bool = False) -> Any:
+    """Copy a value as JSON can hold it, with durations in seconds."""
+    if isinstance(value, Mapping):
+        return {
+            str(key): masked(inner, hide or bool(_SECRET_NAME.search(str(key))))
+            for key, inner in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [masked(inner, hide) for inner in value]
+    if hide and value is not None:
+        return MASK
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if value is None or isinstance(value, int | float):
+        return value
+    if not isinstance(value, str | os.PathLike):
+        return type(value).__name__
+    text = str(value)
+    for pattern in _SECRET_TEXTS if _MAY_BE_SECRET.search(text) else ():
+        text = re.sub(pattern, rf"\1{MASK}", text)
+    return text
+
+
+def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Other packages keep their settings in Dask's too, under names that we can't judge."""
+    ours = {name: value for name, value in config.items() if _is_dasks(str(name))}
+    return dict.fromkeys(map(str, config), MASK) | dict(masked(ours))
+
+
+def _is_dasks(name: str) -> bool:
+    return name.partition(".")[0] in _DASK_SECTIONS
