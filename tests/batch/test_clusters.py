@@ -8,11 +8,13 @@ import ssl
 import stat
 import sys
 
+import psutil
 import pytest
 from sites import on
 from waiting import until
 
 from daskrig import Cluster, ConfigError, StartupError
+from daskrig._backends.batch import provider
 
 SCRIPT = """
 import json, os, pathlib, sys, time, daskrig
@@ -48,6 +50,16 @@ def test_a_map_runs_and_its_jobs_end_by_themselves(desk):
     if desk.name == "slurm":
         assert slurm_states(desk) == ["COMPLETED"] * 2
         assert desk.calls("scancel") == []
+
+
+@on("slurm")
+def test_a_job_that_is_still_importing_dask_at_the_close_ends_as_completed(desk, monkeypatch):
+    monkeypatch.setattr(provider, "STARTING_EXIT_SECONDS", 20)
+    (slow := desk.folder / "slow").mkdir()
+    (slow / "dask.py").write_text("import time; open('importing', 'w').close(); time.sleep(600)")
+    with Cluster(**desk.settings(prologue=[f"export PYTHONPATH={slow}"])):
+        until((desk.folder / "importing").exists, 120)
+    assert slurm_states(desk) == ["COMPLETED"]
 
 
 @on("slurm")
@@ -121,10 +133,29 @@ def misleading_python(desk):
 @on("slurm")
 def test_workers_that_cannot_reach_the_driver_name_node_and_address(desk, misleading_python):
     python, address = misleading_python
-    settings = desk.settings(workers=3, python=python, prologue=["export LOST='*'"])
+    settings = desk.settings(python=python, prologue=["export LOST='*'"])
     with Cluster(**settings) as cluster, pytest.raises(StartupError) as raised:
         cluster.map(abs, [1])
     assert f"{socket.gethostname()} can't reach the driver at tls://{address}" in str(raised.value)
+    assert len(desk.names()) == 1
+
+
+@on("slurm")
+def test_a_job_waits_for_a_driver_that_is_too_busy_to_answer(desk):
+    with Cluster(**desk.settings(prologue=["until [ -e go ]; do sleep 0.1; done"])) as cluster:
+        port = int(cluster.client.scheduler.address.rpartition(":")[2])
+
+        def connections():
+            return {c.laddr for c in psutil.net_connections() if c.raddr and c.raddr.port == port}
+
+        def stall():
+            before = connections()
+            (desk.folder / "go").touch()
+            until(lambda: len(connections() - before) > 1)  # the second one tests the route
+
+        cluster._backend.hub.thread.call(stall)
+        assert cluster.map(abs, [-1]) == [1]
+    assert len(desk.names()) == 1
 
 
 @on("slurm")

@@ -117,7 +117,7 @@ def test_close_cancels_a_job_that_does_not_end_by_itself(desk, monkeypatch):
     monkeypatch.setattr(provider_module, "EXIT_SECONDS", 0.1)
     provider = desk.provider()
     settle(provider, provider.submit(Submission("a", 1, MEMORY)).values(), running)
-    provider.close()
+    provider.close(connected=["a-1"])
     assert desk.queued() == 0
 
 

@@ -13,6 +13,7 @@ from sites import on
 from waiting import until
 
 from daskrig import Cluster, ConfigError, Spec, StartupError, _runs
+from daskrig._backends.batch import provider as provider_module
 from daskrig._backends.batch import scheduler
 from daskrig._backends.batch.provider import BatchProvider
 from daskrig._backends.fleet.jobs import Submission, TryLater
@@ -51,6 +52,18 @@ def test_a_log_is_quoted_without_what_a_terminal_would_obey(desk):
     provider = desk.provider(r"printf '\e[31mred\e[0m\a\n'")
     provider.submit(Submission("a", 1, MEMORY))
     assert until(lambda: provider.log_tail("a-1")) == "red"
+
+
+@on("lsf")
+def test_close_waits_for_a_job_that_connected_but_not_for_one_that_is_starting(desk, monkeypatch):
+    monkeypatch.setattr(provider_module, "EXIT_SECONDS", 600)
+    monkeypatch.setattr(provider_module, "STARTING_EXIT_SECONDS", 0)
+    desk.wrap("bkill", f'real "$@"; touch {desk.folder}/stop')
+    provider = desk.provider("echo up; until [ $job = a-1 -a -e stop ]; do sleep 0.1; done")
+    ids = list(provider.submit(Submission("a", 2, MEMORY)).values())
+    until(lambda: provider.log_tail("a-1") and provider.log_tail("a-2"))
+    provider.close(connected=["a-1"])
+    assert [status.state for status in provider.poll(ids)] == ["completed", "cancelled"]
 
 
 @on("slurm")

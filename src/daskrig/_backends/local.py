@@ -176,7 +176,7 @@ class _LocalProvider:
     def log_tail(self, job: str) -> str:
         return orders.log_tail(self._log)
 
-    def close(self) -> None:
+    def close(self, connected: object = ()) -> None:
         self._launcher.close()
 
     def _notice_death(self) -> None:

@@ -7,6 +7,9 @@ import gc
 import json
 import os
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
@@ -29,8 +32,7 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
             launch = json.load(file)
     except OSError as error:
         if os.path.isdir(os.path.dirname(os.path.dirname(launch_file))) and error.errno == 2:
-            print("daskrig: this job's run has ended, so it has nothing to do.")
-            sys.exit(0)
+            _leave()
         sys.exit(
             f"daskrig: {os.uname().nodename} can't read the run folder: {error}. "
             "Set `runs_dir` to a shared folder."
@@ -43,7 +45,8 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
         safe = command if home != os.getcwd() else [*command[:1], *command[2:]]
         os.execve(sys.executable, safe, {**os.environ, "PYTHONHASHSEED": HASH_SEED})
 
-    from daskrig._worker.link import open_link
+    with _unless_the_run_ends(launch_file):  # importing Dask can take many seconds
+        from daskrig._worker.link import open_link
 
     stay = None
     if "stay" in launch:
@@ -53,6 +56,27 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
         stay = Stay(**launch["stay"])
         os.environ.update(gpu_variables(os.environ, stay.gpus, stay.place))
     _serve(open_link(launch["scheduler"], launch["key_file"], job, stay), standing=False)
+
+
+@contextmanager
+def _unless_the_run_ends(launch_file: str) -> Iterator[None]:
+    def watch() -> None:
+        while not done.wait(0.2):
+            if not os.path.exists(launch_file):
+                _leave()
+
+    done, thread = threading.Event(), threading.Thread(target=watch)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()  # a process that forks must have no other thread
+
+
+def _leave() -> NoReturn:
+    print("daskrig: this job's run has ended, so it has nothing to do.", flush=True)
+    os._exit(0)
 
 
 def _serve(driver: Connection, standing: bool) -> NoReturn:

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import dask.config
-from distributed.comm import Comm, connect
+from distributed.comm import Comm, connect, get_address_host_port
 
 from daskrig._worker.child import security
 from daskrig._worker.keeper import SILENCE_SECONDS, Stay
@@ -33,7 +33,8 @@ _PACKAGES = (
     "numpy",
     "pandas",
 )
-_CONNECT_SECONDS = 10
+_ROUTE_SECONDS = 5
+_BUSY_DRIVER_SECONDS = 60
 
 
 def versions() -> dict[str, str]:
@@ -69,13 +70,25 @@ def open_link(address: str, key_file: str | None, job: str, stay: Stay | None = 
         os._exit(status)
 
 
+async def _connect(address: str, key_file: str | None) -> Comm:
+    """Give up soon if there is no route, but wait for a driver that is only busy."""
+    arguments = security(key_file).get_connection_args("worker")
+    attempt = asyncio.create_task(connect(address, timeout=_BUSY_DRIVER_SECONDS, **arguments))
+    await asyncio.wait([attempt], timeout=1)
+    if not attempt.done():
+        # The driver's kernel takes a connection even while its Python can't.
+        place = get_address_host_port(address)
+        socket.create_connection(place, _ROUTE_SECONDS).close()
+    comm: Comm = await attempt
+    return comm
+
+
 async def _relay(
     address: str, key_file: str | None, job: str, launcher: Connection, stay: Stay | None
 ) -> int:
     host = socket.gethostname()
     try:
-        arguments = security(key_file).get_connection_args("worker")
-        comm: Comm = await connect(address, timeout=_CONNECT_SECONDS, **arguments)
+        comm = await _connect(address, key_file)
     except OSError as error:
         reason = error.__cause__ or error
         print(
@@ -88,6 +101,7 @@ async def _relay(
     answer: dict[str, Any] = await comm.read()
     if answer["refusal"]:
         print(f"daskrig: {answer['refusal']}", file=sys.stderr)
+        comm.abort()
         return int(answer["status"])
     launcher.send_bytes(b"")
     outgoing: asyncio.Queue[bytes] = asyncio.Queue()

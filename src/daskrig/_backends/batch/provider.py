@@ -7,7 +7,7 @@ import secrets
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +28,7 @@ MISSING_SECONDS = 4.0  # a new job may not be listed yet, nor an ended one in th
 UNCONFIRMED_SECONDS = 600.0  # how long a lost submission is looked out for
 REASON_SECONDS = (3.0, 120.0)  # between two questions why jobs wait, at first and at most
 EXIT_SECONDS = 8.0  # at the end, for jobs to exit by themselves
+STARTING_EXIT_SECONDS = 2.0  # for one that never connected, and may be in a long prologue
 CLOSE_SECONDS = 25.0
 
 
@@ -227,11 +228,11 @@ class BatchProvider:
         names = (f"{job}.log", f"{job}.out", ".out-".join(job.rsplit("-", 1)))
         return next(filter(None, (log_tail(self._folder / name) for name in names)), "")
 
-    def close(self) -> None:
+    def close(self, connected: Collection[str] = ()) -> None:
         with suppress(OSError):  # Without it, a job that starts now exits at once.
             (self._run_dir / "private" / "launch.json").unlink()
         try:
-            self._empty_the_queue()
+            self._empty_the_queue(connected)
         except TryLater as error:
             self._notify(
                 f"Some jobs may still be in the queue ({error}). daskrig keeps trying to cancel "
@@ -244,7 +245,7 @@ class BatchProvider:
         finally:
             self._watchdog.release()
 
-    def _empty_the_queue(self) -> None:
+    def _empty_the_queue(self, connected: Collection[str]) -> None:
         """Cancel queued jobs, and give running ones a moment, so that they end as completed."""
         start, pause = time.monotonic(), 0.2
         cancelled: set[str] = set()
@@ -258,7 +259,7 @@ class BatchProvider:
             except TryLater:
                 self._scheduler.cancel(names, ids)  # which may work where listing doesn't
                 return
-            due = [job for job in live if job.state != "running" or waited > EXIT_SECONDS]
+            due = [job for job in live if waited >= self._grace(job, connected)]
             self._scheduler.cancel(names, [id for id in to_cancel(due) if id not in cancelled])
             cancelled.update(to_cancel(due))
             if not live or waited > CLOSE_SECONDS:
@@ -266,6 +267,11 @@ class BatchProvider:
             ids = [job.id for job in live]
             time.sleep(pause)
             pause = min(pause * 1.5, 1.0)
+
+    def _grace(self, job: JobStatus, connected: Collection[str]) -> float:
+        if job.state != "running":
+            return 0.0
+        return EXIT_SECONDS if self._ours.get(job.id) in connected else STARTING_EXIT_SECONDS
 
 
 def _ids_in_order(jobs: Iterable[JobStatus]) -> list[str]:

@@ -55,6 +55,7 @@ class Fleet:
         self._hub, self._bus, self._supervisor, self._provider = hub, bus, supervisor, provider
         self._settings = settings
         self._links: dict[str, Send] = {}
+        self._admitted: set[str] = set()
         self._closing = self._planned = self._warned_of_versions = False
         self._answered = threading.Event()
         self._quiet = threading.Event()
@@ -93,7 +94,7 @@ class Fleet:
                 reminder.start()
             if self._thread.is_alive():
                 self._thread.join()  # a provider's commands have deadlines
-            self._provider.close()
+            self._provider.close(self._admitted)
         finally:
             reminder.cancel()
             self._hub.thread.call(self._tell, self._supervisor.close)
@@ -200,6 +201,7 @@ class Fleet:
         if self._closing or not self._supervisor.connected(job, host, age, time.time()):
             return False
         self._links[job] = send
+        self._admitted.add(job)
         self._obey()
         return True
 

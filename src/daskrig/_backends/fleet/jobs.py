@@ -1,7 +1,7 @@
 """What the supervisor needs from anything that runs launchers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -70,8 +70,8 @@ class Provider(Protocol):
     def log_tail(self, job: str) -> str:
         """Return the last lines that a job, known by our name, printed."""
 
-    def close(self) -> None:
-        """Leave no job behind. Running launchers have been told to stop."""
+    def close(self, connected: Collection[str] = ()) -> None:
+        """Leave no job behind. Those that ever connected, by our names, have been told to stop."""
 
 
 def quotable(text: str) -> str:

@@ -133,7 +133,7 @@ class HostProvider:
         with self._lock:
             self._seating.jobs = jobs
 
-    def close(self) -> None:
+    def close(self, connected: object = ()) -> None:
         self._bus.unsubscribe(self._hear)
         with self._lock:
             self._closed = True
