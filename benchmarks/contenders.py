@@ -8,6 +8,7 @@ import functools
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 WORKERS = 2
 SIDE, SIGMA, HALO = 8000, 2, 8
@@ -234,6 +235,15 @@ def whole_script(name):
     yield lambda: subprocess.check_output([sys.executable, "script.py"])
 
 
+def command(line):
+    program, *arguments = line.split()
+
+    def run():
+        subprocess.check_output([Path(sys.executable).with_name(program), *arguments])
+
+    yield run
+
+
 def sleep_after_saying_so(path):
     open(path, "w").close()
     time.sleep(600)
@@ -352,6 +362,13 @@ ROWS = {
             no_dashboard="plain",
             joblib="joblib",
         ),
+    ),
+    "command": (
+        "a command",
+        {
+            line: functools.partial(command, line)
+            for line in ("daskrig --help", "daskrig config", "dask --help")
+        },
     ),
     "close": (
         "closing with an item running",

@@ -74,12 +74,13 @@ def contend(row, name):
         result = work()
         wall = time.perf_counter() - began
         figures = {"wall": wall, "cpu": cpu_seconds() - cpu}
-        time.sleep(0.3)  # for one more look at the memory, while the result is held
+        time.sleep(0.15)  # for one more look at the memory, while the result is held
         Path("out-ended").touch()
         Path("out-figures").write_text(json.dumps({**figures, "digest": digest(result)}))
 
 
-def measure(row, name, folder):
+def measure(row, name, folder, watch_memory=False):
+    """Watching memory takes CPU from the contender, so such a run is not timed."""
     for path in folder.glob("out-*"):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     command = [sys.executable, os.path.abspath(__file__), "--contend", name, row]
@@ -87,11 +88,12 @@ def measure(row, name, folder):
     peak = driver = 0
     with open(folder / "out-log", "w") as log:
         child = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
-        while child.poll() is None:
+        while watch_memory and child.poll() is None:
             if (folder / "out-began").exists() and not (folder / "out-ended").exists():
                 sizes = [memory(process.pid) for process in family(child.pid)] or [0]
                 peak, driver = max(peak, sum(sizes)), max(driver, sizes[0])
-            time.sleep(0.2)
+            time.sleep(0.05)
+        child.wait()
     if not (folder / "out-figures").exists():
         sys.exit(f"{name} failed on {row}:\n{(folder / 'out-log').read_text()[-3000:]}")
     return {**json.loads((folder / "out-figures").read_text()), "peak": peak, "driver": driver}
@@ -100,6 +102,7 @@ def measure(row, name, folder):
 def compare(row, repeats, folder, only):
     title, everyone = contenders.ROWS[row]
     runs = {name: [] for name in everyone if not only or name in only}
+    watched = {name: measure(row, name, folder, watch_memory=True) for name in runs}
     for _ in range(repeats):
         for name in runs:
             runs[name].append(measure(row, name, folder))
@@ -107,10 +110,8 @@ def compare(row, repeats, folder, only):
         sys.exit(f"The contenders' results differ on {row}.")
     first = statistics.median(run["wall"] for run in next(iter(runs.values())))
     for name, found in runs.items():
-        wall, cpu, peak, driver = (
-            statistics.median(run[key] for run in found)
-            for key in ("wall", "cpu", "peak", "driver")
-        )
+        wall, cpu = (statistics.median(run[key] for run in found) for key in ("wall", "cpu"))
+        peak, driver = watched[name]["peak"], watched[name]["driver"]
         walls = [run["wall"] for run in found]
         cells = [
             title,

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import inspect
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -74,11 +75,13 @@ def test_the_core_imports_no_extra(tmp_path):
 
 
 @pytest.mark.slow
-def test_users_code_gets_useful_types():
+def test_users_code_gets_useful_types(tmp_path):
     pytest.importorskip("mypy", reason="`make lint` installs mypy")
     root = Path(__file__).parents[1]
-    command = [sys.executable, "-m", "mypy", "tests/typed_use.py"]
-    checked = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    command = [sys.executable, "-m", "mypy", "--config-file=", "--no-site-packages"]
+    command += ["--follow-imports=silent", f"--cache-dir={tmp_path}", "tests/typed_use.py"]
+    variables = {**os.environ, "MYPYPATH": "src"}
+    checked = subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout
 
 

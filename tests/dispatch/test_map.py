@@ -32,6 +32,14 @@ def test_any_iterables_give_the_arguments(cluster):
     assert cluster.map(abs, []) == cluster.map(abs, iter([])) == []
 
 
+def test_plain_numbers_keep_their_places_around_failures_and_retries(cluster):
+    xs, ys = range(30_000, 0, -3), [y % 997 or None for y in range(10_000)]
+    found = cluster.map(lambda x, y: x - y, xs, ys, errors="return", retries=1)
+    assert [value.item if isinstance(value, TaskError) else value for value in found] == [
+        x - y if y else (x, None) for x, y in zip(xs, ys, strict=True)
+    ]
+
+
 def test_bytes_and_other_plain_values_come_back_unchanged(cluster):
     values = [b"", b"\x80\x05K\x01.", "__main__", None, True, 1.5, 2**80, (), {"a": [1]}]
     assert cluster.map(lambda x: x, values) == values

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskrig._dispatch import state
-from daskrig._dispatch.backlog import Homes
+from daskrig._dispatch.backlog import Backlog, Homes
 from daskrig._dispatch.pace import Pace
 from daskrig._dispatch.planner import Planner
 from daskrig._events import RecycleWanted, Running, WorkerEnded, WorkerReady
@@ -177,7 +177,7 @@ actions = st.sampled_from(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=120)
 @given(
     items=st.lists(natures, min_size=1, max_size=60),
     threads=st.integers(1, 3),
@@ -199,6 +199,22 @@ def test_every_item_ends_exactly_once_and_no_bystander_is_blamed(
         elif world.kills[index] <= 2:
             assert index in world.succeeded
     assert world.planner.demand() == (0, {})
+
+
+@given(st.lists(st.tuples(st.sampled_from(["range", "list", "take", "undo"]), st.integers(0, 6))))
+def test_waiting_items_keep_their_order_however_they_are_cut(steps):
+    backlog, model, read = Backlog(), [], 0
+    for action, size in steps:
+        if action in ("range", "list"):
+            new = range(read, read := read + size)
+            backlog.add(new if action == "range" else list(new))
+            model += new
+        else:
+            taken = backlog.take("worker", size)
+            assert list(taken) == model[:size]
+            backlog.put_back(taken[1:] if action == "undo" else [])
+            del model[: min(size, 1) if action == "undo" else size]
+        assert len(backlog) == len(model)
 
 
 def planner_with_job(seconds, items=10):

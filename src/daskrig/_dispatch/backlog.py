@@ -3,35 +3,46 @@
 import hashlib
 from bisect import bisect
 from collections import deque
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 
 _POINTS_PER_WORKER = 32
 _REMEMBERED_LABELS = 100_000
 
 
 class Backlog:
-    """First in, first out."""
+    """First in, first out. A range of items stays a range, which costs nothing for each."""
 
     def __init__(self) -> None:
-        self._items: deque[int] = deque()
+        self._runs: deque[Sequence[int]] = deque()
+        self._count = 0
 
     def __len__(self) -> int:
-        return len(self._items)
+        return self._count
 
-    def add(self, indices: list[int], labels: list[Hashable] | None = None) -> None:
-        self._items.extend(indices)
+    def add(self, indices: Sequence[int], labels: list[Hashable] | None = None) -> None:
+        if indices:
+            self._runs.append(indices)
+            self._count += len(indices)
 
-    def put_back(self, indices: list[int]) -> None:
-        self._items.extendleft(reversed(indices))
+    def put_back(self, indices: Sequence[int]) -> None:
+        if indices:
+            self._runs.appendleft(indices)
+            self._count += len(indices)
 
-    def take(self, worker: str, count: int) -> list[int]:
-        return _pop(self._items, count)
+    def take(self, worker: str, count: int) -> Sequence[int]:
+        taken: Sequence[int] = range(0)
+        while self._runs and (room := count - len(taken)):
+            if len(run := self._runs.popleft()) > room:
+                self._runs.appendleft(run[room:])
+            taken = _joined(taken, run[:room])
+        self._count -= len(taken)
+        return taken
 
-    def steal(self, count: int) -> list[int]:
+    def steal(self, count: int) -> Sequence[int]:
         """Take items that another worker would be better at."""
-        return _pop(self._items, count)
+        return self.take("", count)
 
-    def finished(self, indices: list[int]) -> None:
+    def finished(self, indices: Sequence[int]) -> None:
         pass
 
 
@@ -86,17 +97,14 @@ class LabelledBacklog(Backlog):
         self._cold: dict[Hashable, None] = {}
         self._count = 0
 
-    def __len__(self) -> int:
-        return self._count
-
-    def add(self, indices: list[int], labels: list[Hashable] | None = None) -> None:
+    def add(self, indices: Sequence[int], labels: list[Hashable] | None = None) -> None:
         if labels is not None:
             self._labels.update(zip(indices, labels, strict=True))
         for index in indices:
             self._queue_of(index).append(index)
         self._count += len(indices)
 
-    def put_back(self, indices: list[int]) -> None:
+    def put_back(self, indices: Sequence[int]) -> None:
         for index in reversed(indices):
             self._queue_of(index).appendleft(index)
         self._count += len(indices)
@@ -122,7 +130,7 @@ class LabelledBacklog(Backlog):
         label = next(reversed(self._queues))
         return self._take_from(label, min(count, (len(self._queues[label]) + 1) // 2))
 
-    def finished(self, indices: list[int]) -> None:
+    def finished(self, indices: Sequence[int]) -> None:
         for index in indices:
             del self._labels[index]
 
@@ -144,17 +152,24 @@ class LabelledBacklog(Backlog):
         self._cold.pop(label, None)
 
     def _take_from(self, label: Hashable, count: int) -> list[int]:
-        taken = _pop(self._queues[label], count)
+        queue = self._queues[label]
+        taken = [queue.popleft() for _ in range(min(count, len(queue)))]
         self._count -= len(taken)
-        if not self._queues[label]:
+        if not queue:
             del self._queues[label]
             self._unfile(label)
         return taken
 
 
-def _pop(items: deque[int], count: int) -> list[int]:
-    pop = items.popleft
-    return [pop() for _ in range(min(count, len(items)))]
+def _joined(first: Sequence[int], second: Sequence[int]) -> Sequence[int]:
+    """A list that comes first is extended in place."""
+    if not first:
+        return second
+    if isinstance(first, range) and isinstance(second, range) and first.stop == second.start:
+        return range(first.start, second.stop)
+    joined = first if isinstance(first, list) else list(first)
+    joined += second
+    return joined
 
 
 def _hash(value: object) -> int:

@@ -135,7 +135,7 @@ class Call:
 
     def collect(self, errors: Literal["raise", "return"]) -> list[Any]:
         """Return every result, in the order of the input."""
-        work, args = self.work, self.work.args
+        work = self.work
         self._eager = work.in_memory
         found: list[Any] = []
         ending: Ending = "failed"
@@ -146,7 +146,7 @@ class Call:
                 if errors == "raise":
                     raise to_raise(value)
             found[index] = value
-            del args[index]
+            work.args.pop(index, None)
 
         try:
             while (got := self.receive()) is not None:
@@ -156,13 +156,14 @@ class Call:
                 elif isinstance(got, list):
                     for index, value in got:
                         place(index, value)
-                elif ATOMS.issuperset(map(type, got.values)):
-                    for index, value in zip(got.indices, got.values, strict=True):
-                        found[index] = value
-                        del args[index]
-                else:
+                elif not ATOMS.issuperset(map(type, got.values)):
                     for position, index in enumerate(got.indices):
                         place(index, unpack(self._bus, got, position))
+                elif isinstance(got.indices, range):
+                    found[got.indices.start : got.indices.stop] = got.values
+                else:
+                    for index, value in zip(got.indices, got.values, strict=True):
+                        place(index, value)
             ending = "finished"
             return found
         except KeyboardInterrupt:
@@ -172,7 +173,7 @@ class Call:
             self.end(ending)
 
     def outcomes(self, got: Results | ItemError | Restored) -> Iterator[Outcome[Any]]:
-        pop_args = self.work.args.pop
+        pop_args = self.work.pop_args
         if isinstance(got, ItemError):
             yield self._failed(got)
         elif isinstance(got, list):
@@ -206,7 +207,7 @@ class Call:
         attempts = results.attempts.get(index, 1)
         return Outcome(
             index,
-            self.work.args.pop(index),
+            self.work.pop_args(index),
             value,
             None,
             results.seconds[position],
@@ -216,7 +217,7 @@ class Call:
 
     def _failed(self, failed: ItemError) -> Outcome[Any]:
         error: TaskError = self.work.error(failed)
-        args = self.work.args.pop(failed.index)
+        args = self.work.pop_args(failed.index)
         return Outcome(
             failed.index, args, None, error, failed.seconds, failed.worker or None, failed.attempts
         )

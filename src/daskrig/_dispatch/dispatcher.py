@@ -23,10 +23,10 @@ from daskrig._errors import ConfigError, DaskrigError, TaskError
 from daskrig._events import Bus, CallStarted, ItemsRestored, Notice, WorkerReady
 from daskrig._spec import Spec
 from daskrig._worker import parcels
-from daskrig._worker.batch import Function
+from daskrig._worker.batch import Columns, Function
 from daskrig._worker.exceptions import summary
 from daskrig._worker.orders import own_import_path
-from daskrig._worker.packing import Packer
+from daskrig._worker.packing import ATOMS, Packer
 
 Kind = Literal["map", "stream", "tiles", "submit"]
 
@@ -201,6 +201,8 @@ class Dispatcher:
         work.steals_at_once = kind == "tiles"
         work.halt = kind == "map" and options.errors == "raise"
         work.in_memory = all(type(iterable) in (range, list, tuple) for iterable in iterables)
+        if total and work.in_memory and not (checkpoint is not None or options.affinity or indices):
+            work.columns = _as_columns(iterables, lazily=kind != "map")
         may_block = kind == "stream" and total is None and not self.in_process
         call = Call(
             self.pump,
@@ -220,6 +222,15 @@ class Dispatcher:
                 self.bus.emit(ItemsRestored(work.id, restored))
         self.pump.open(work, resumed=bool(restored or (checkpoint and checkpoint.kept)))
         return call
+
+
+def _as_columns(inputs: Sequence[Any], lazily: bool) -> Columns | None:
+    """Plain numbers, the commonest of very short items, need no work one by one."""
+    for column in inputs:
+        if type(column) is not range and (lazily or not ATOMS.issuperset(map(type, column))):
+            return None
+    # Copies, since another thread may change a list.
+    return Columns([column[:] for column in inputs])
 
 
 def _unequal(method: str, evidence: object) -> ValueError:

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from concurrent.futures import wait as wait_for
 from contextlib import suppress
@@ -132,7 +132,7 @@ class Submissions:
             self._thread.start()
         return line
 
-    def _claim(self, work: Work, indices: list[int]) -> None:
+    def _claim(self, work: Work, indices: Sequence[int]) -> None:
         """From here on these can't be cancelled. Those that were become empty items."""
         with self._lock:
             line = self._by_work.get(work)

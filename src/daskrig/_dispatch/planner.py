@@ -6,7 +6,7 @@ There is no I/O and no clock here. Tell the planner what happened, then carry ou
 import heapq
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from itertools import count
 
 from daskrig._dispatch.backlog import Backlog, LabelledBacklog
@@ -64,7 +64,7 @@ class Planner:
         return call
 
     def add(
-        self, call: CallState, indices: list[int], labels: list[Hashable] | None = None
+        self, call: CallState, indices: Sequence[int], labels: list[Hashable] | None = None
     ) -> None:
         call.backlog.add(indices, labels)
         call.unfinished += len(indices)
@@ -224,7 +224,7 @@ class Planner:
         self,
         call: CallState,
         worker: WorkerState,
-        indices: list[int],
+        indices: Sequence[int],
         now: float,
         alone: bool = False,
     ) -> BatchState:

@@ -4,7 +4,7 @@ import os
 import pickle
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -92,7 +92,12 @@ class Pump:
             work.inbox.put(Aborted(work, self._stopped))
 
     def add(
-        self, work: Work, indices: list[int], labels: list[Hashable] | None, size: int, unread: int
+        self,
+        work: Work,
+        indices: Sequence[int],
+        labels: list[Hashable] | None,
+        size: int,
+        unread: int,
     ) -> None:
         self._posts.put(partial(self._add, work, indices, labels, size, unread))
 
@@ -211,7 +216,12 @@ class Pump:
         call.needs_guard = bool(work.options.timeout) and not self._in_process
 
     def _add(
-        self, work: Work, indices: list[int], labels: list[Hashable] | None, size: int, unread: int
+        self,
+        work: Work,
+        indices: Sequence[int],
+        labels: list[Hashable] | None,
+        size: int,
+        unread: int,
     ) -> None:
         if (call := self._planner.calls.get(work.id)) and not call.cancelled:
             call.unread = unread
@@ -280,13 +290,12 @@ class Pump:
     def _send(self, send: state.Send, work: Work) -> None:
         if work.claim:
             work.claim(work, send.indices)
-        items = list(map(work.packed.__getitem__, send.indices))
         timeout = work.options.timeout or 0.0
         batch = Batch(
             send.batch,
             work.function,
             work.packer.definitions,
-            items,
+            work.to_send(send.indices),
             send.budget,
             timeout,
             work.halt,
@@ -299,8 +308,7 @@ class Pump:
     def _deliver(self, done: state.Succeeded, work: Work, report: Report) -> None:
         span = slice(done.start, done.start + len(done.indices))
         values, seconds = report.values[span], report.seconds[span]
-        for index in done.indices:
-            del work.packed[index]
+        work.drop_packed(done.indices)
         if work.checkpoint is not None:
             payloads = [pickle.dumps(v, 5) if type(v) in ATOMS else bytes(v) for v in values]
             try:
@@ -331,7 +339,7 @@ class Pump:
         )
         error.announce(self._bus, failed.final)
         if failed.final:
-            del work.packed[failed.index]
+            work.drop_packed([failed.index])
             work.keys.pop(failed.index, None)
             self._last_failure[work.id] = error
             if call := self._planner.calls.get(work.id):

@@ -4,18 +4,17 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
 from daskrig._checkpoint import Keys
-from daskrig._dispatch.pace import MOST_BYTES, MOST_ITEMS
+from daskrig._dispatch.pace import MOST_BYTES
 from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
 from daskrig._worker.exceptions import Failure, summary
-from daskrig._worker.packing import ATOMS
 
 Item = tuple[int, tuple[Any, ...]]
 
@@ -26,7 +25,7 @@ _READ_SECONDS = 0.01  # so that a slow input holds back neither its items nor th
 class Portion:
     """What one read gave."""
 
-    indices: list[int] = field(default_factory=list)  # to be run
+    indices: Sequence[int] = ()  # to be run
     labels: list[Hashable] = field(default_factory=list)
     size: int = 0
     restored: list[tuple[int, Any]] = field(default_factory=list)
@@ -38,14 +37,18 @@ class Portion:
     def __len__(self) -> int:
         return len(self.indices) + len(self.restored) + len(self.failed)
 
-    def extend(self, later: "Portion") -> None:
-        self.indices += later.indices
-        self.labels += later.labels
-        self.size += later.size
-        self.restored += later.restored
-        self.failed += later.failed
-        self.unloadable = self.unloadable or later.unloadable
-        self.last, self.error = later.last, later.error
+    @staticmethod
+    def of(parts: list["Portion"]) -> "Portion":
+        return Portion(
+            [index for part in parts for index in part.indices],
+            [label for part in parts for label in part.labels],
+            sum(part.size for part in parts),
+            [pair for part in parts for pair in part.restored],
+            [error for part in parts for error in part.failed],
+            next((part.unloadable for part in parts if part.unloadable), ""),
+            bool(parts and parts[-1].last),
+            parts[-1].error if parts else None,
+        )
 
 
 def pickle_failure(work: Work, args: tuple[Any, ...], error: Exception) -> Failure:
@@ -64,12 +67,15 @@ class Reader:
         self._work, self._items = work, items
         self._keys = Keys(work.options.key) if work.checkpoint is not None else None
         self._checkpoint = work.checkpoint
-        self._only_atoms = work.in_memory and not (self._keys or work.options.affinity)
+        self._position = 0  # in the columns
 
     def read(self, most: int) -> Portion:
-        if self._only_atoms and (portion := self._read_atoms(min(most, MOST_ITEMS))):
-            return portion
-        work, portion = self._work, Portion()
+        if columns := self._work.columns:
+            span = range(len(columns))[self._position : self._position + most]
+            self._position = span.stop
+            return Portion(span, size=16 * len(span), last=span.stop == len(columns))
+        indices: list[int] = []
+        work, portion = self._work, Portion(indices)
         pack, affinity, clock = work.packer.arguments, work.options.affinity, time.monotonic
         stop_at = clock() + _READ_SECONDS
         try:
@@ -84,7 +90,7 @@ class Reader:
                     if affinity:
                         portion.labels.append(_hashable(affinity(*args)))
                     work.packed[index] = packed
-                    portion.indices.append(index)
+                    indices.append(index)
                     portion.size += len(packed)
                 if portion.size > MOST_BYTES or clock() > stop_at:
                     return portion
@@ -92,16 +98,6 @@ class Reader:
         except (Exception, SystemExit) as error:
             portion.last, portion.error = True, error
         return portion
-
-    def _read_atoms(self, most: int) -> Portion | None:
-        """Plain numbers, the commonest of very short items, need no work one by one."""
-        read = dict(islice(self._items, most))
-        if not read or not ATOMS.issuperset(map(type, chain.from_iterable(read.values()))):
-            self._only_atoms, self._items = False, chain(read.items(), self._items)
-            return None
-        self._work.args.update(read)
-        self._work.packed.update(read)
-        return Portion(list(read), size=16 * len(read), last=len(read) < most)
 
     def _restore(self, index: int, args: tuple[Any, ...], portion: Portion) -> bool:
         assert self._keys is not None and self._checkpoint is not None
@@ -139,10 +135,10 @@ class ReaderThread:
             self._idle.clear()
             self._requests.put(most)
             self._idle.wait(3 * _READ_SECONDS)
-        portion = Portion()
+        parts = []
         while self._read:
-            portion.extend(self._read.popleft())
-        return portion
+            parts.append(self._read.popleft())
+        return Portion.of(parts)
 
     def stop(self) -> None:
         self._stopped = True

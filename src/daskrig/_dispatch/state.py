@@ -1,7 +1,7 @@
 """What the dispatcher's planner knows, and the commands that it gives."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from daskrig._dispatch.backlog import Backlog
@@ -48,7 +48,7 @@ class BatchState:
     id: int
     call: CallState
     worker: WorkerState
-    indices: list[int]
+    indices: Sequence[int]
     sent: float
     expected: float  # seconds from `sent` to its end
     queued: bool  # behind another of ours
@@ -67,7 +67,7 @@ class Send:
     batch: int
     call: int
     worker: WorkerReady
-    indices: list[int]
+    indices: Sequence[int]
     budget: float
 
 
@@ -91,7 +91,7 @@ class Succeeded:
 
     call: int
     worker: str
-    indices: list[int]
+    indices: Sequence[int]
     start: int
     attempts: Mapping[int, int]
 

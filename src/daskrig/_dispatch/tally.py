@@ -1,6 +1,7 @@
 """The planner's account of the items: which have ended, and which wait to be run again."""
 
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 
 from daskrig._dispatch.blame import NO_NEED, History, Need, Scene, judge
 from daskrig._dispatch.state import BatchState, CallState, Command, Failed, GiveUp, Succeeded
@@ -36,7 +37,7 @@ class Tally:
 
     def recover(self, batch: BatchState, death: WorkerEnded) -> None:
         """Settle the items of a batch whose worker has ended."""
-        call, rest = batch.call, batch.indices[batch.done :]
+        call, rest = batch.call, list(batch.indices[batch.done :])
         if call.cancelled:
             return
         mark = next((item for item in death.running or () if item.batch == batch.id), None)
@@ -112,11 +113,11 @@ class Tally:
         if call.deaths_in_a_row >= limit and call.unfinished + call.unread:
             self._out.append(GiveUp(call.id, call.deaths_in_a_row))
 
-    def _finish(self, call: CallState, indices: list[int]) -> None:
+    def _finish(self, call: CallState, indices: Sequence[int]) -> None:
         call.backlog.finished(indices)
         call.unfinished = max(0, call.unfinished - len(indices))
 
-    def _put_back(self, call: CallState, indices: list[int], last: bool = False) -> None:
+    def _put_back(self, call: CallState, indices: Sequence[int], last: bool = False) -> None:
         if call.cancelled or not indices:
             return
         if call.history:

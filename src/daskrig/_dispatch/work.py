@@ -11,7 +11,7 @@ from daskrig._dispatch.failures import short_repr, task_error
 from daskrig._dispatch.options import Options
 from daskrig._errors import TaskError
 from daskrig._events import Bus, ItemFailed
-from daskrig._worker.batch import Batch, Function
+from daskrig._worker.batch import Batch, Columns, Function
 from daskrig._worker.exceptions import Failure
 from daskrig._worker.packing import Packer
 
@@ -32,10 +32,11 @@ class Work:
     steals_at_once: bool = False
     in_memory: bool = False  # the input is, so reading it early has no effects
     label: Callable[[int], str] | None = None
-    claim: Callable[["Work", list[int]], None] | None = None  # told of items as they are sent
+    claim: Callable[["Work", Sequence[int]], None] | None = None  # told of items as they are sent
     checkpoint: Checkpoint | None = None
+    columns: Columns | None = None  # an input of atoms, which then stands in for the next two
     args: dict[int, tuple[Any, ...]] = field(default_factory=dict)
-    packed: dict[int, bytes | tuple[Any, ...]] = field(default_factory=dict)
+    packed: dict[int, bytes] = field(default_factory=dict)
     keys: dict[int, bytes] = field(default_factory=dict)
     closed: threading.Event = field(default_factory=threading.Event)
     # Written by the dispatcher.
@@ -44,11 +45,22 @@ class Work:
     # Written by the caller.
     consumed_bytes: int = 0
 
+    def args_of(self, index: int) -> tuple[Any, ...]:
+        return self.columns[index] if self.columns else self.args.get(index, ())
+
+    def pop_args(self, index: int) -> tuple[Any, ...]:
+        return self.columns[index] if self.columns else self.args.pop(index)
+
+    def to_send(self, indices: Sequence[int]) -> list[bytes] | Columns:
+        return self.columns.take(indices) if self.columns else [self.packed[i] for i in indices]
+
+    def drop_packed(self, indices: Sequence[int]) -> None:
+        for index in () if self.columns else indices:
+            del self.packed[index]
+
     def describe(self, index: int) -> str:
         return (
-            self.label(index)
-            if self.label
-            else f"{self.name}({short_repr(self.args.get(index, ()))})"
+            self.label(index) if self.label else f"{self.name}({short_repr(self.args_of(index))})"
         )
 
     def error(self, failed: "ItemError") -> TaskError:
@@ -56,7 +68,7 @@ class Work:
         return task_error(
             failed.failure,
             index=failed.index,
-            item=self.args.get(failed.index),
+            item=self.args_of(failed.index),
             name=text[:1].upper() + text[1:] if self.label else f"Item {failed.index}, {text},",
             attempts=failed.attempts,
             worker=failed.worker,
@@ -66,7 +78,7 @@ class Work:
 @dataclass(frozen=True)
 class Results:
     work: Work
-    indices: list[int]
+    indices: Sequence[int]
     values: list[Any]  # atoms and pickles
     seconds: Sequence[float]
     worker: str
