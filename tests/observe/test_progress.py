@@ -49,6 +49,11 @@ def test_futures_get_no_bar_and_an_idle_cluster_says_nothing():
     assert progress.background_panel(state(9, *((0, job) for job in JOBS))) is None
 
 
+def test_a_worker_that_left_before_its_walltime_is_not_lost():
+    in_time, late = ev.WorkerEnded("a", "walltime", running=()), ev.WorkerEnded("b", "walltime")
+    assert state(9, (0, in_time), (0, late))["lost"] == {"walltime": 1}
+
+
 def test_a_log_gets_news_quickly_and_otherwise_few_lines(capsys):
     view = LogView(insist=False)
     for second in range(0, 86400, 3):

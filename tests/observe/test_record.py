@@ -68,6 +68,9 @@ def test_past_the_budget_totals_and_the_slowest_items_stay_exact(tmp_path, monke
     assert history.spans["busy"].sum() == pytest.approx(seconds.sum(), rel=1e-3)
     slowest = np.sort(call.items, order="seconds")[-50:]
     assert slowest["index"].tolist() == seconds.argsort()[-50:].tolist()
+    assert slowest["start"] == pytest.approx(
+        (seconds.cumsum() - seconds)[slowest["index"]], abs=1e-3
+    )
     assert (
         "kept only as totals" in command("report", story.run.path, "-o", tmp_path / "a.csv").stderr
     )

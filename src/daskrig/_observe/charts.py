@@ -270,7 +270,9 @@ def _spread(calls: list[Call], workers: list[str]) -> Spread:
     slowest = [
         (item_text(index, call.names.get(index, "")), workers[worker], seconds)
         for call in calls
-        for index, worker, _, seconds, _ in slowest_of(call.items, 3).tolist()
+        for index, worker, _, seconds, _ in call.items[
+            slowest_of(call.items["seconds"], 3)
+        ].tolist()
     ]
     return Spread(
         calls[0].name,

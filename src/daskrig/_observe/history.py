@@ -19,50 +19,17 @@ SAMPLE = np.dtype([(name, "f8") for name in ("time", "peak", "cpu", "held", "run
 Table = NDArray[Any]
 
 
-@dataclass
-class Batches:
-    """A call's items in their stored form, to be unpacked all at once."""
-
-    workers: list[int] = field(default_factory=list)
-    starts: list[float] = field(default_factory=list)
-    sizes: list[int] = field(default_factory=list)
-    runs: list[int] = field(default_factory=list)
-    seconds: bytearray = field(default_factory=bytearray)
-    attempts: dict[int, int] = field(default_factory=dict)
-
-    def unpack(self) -> tuple[Table, Table]:
-        """Give a row for each item, and a span for each batch."""
-        sizes, runs = np.array(self.sizes, "i8"), np.array(self.runs, "i8")
-        seconds = np.frombuffer(self.seconds, "<f4")
-        items = np.zeros(len(seconds), ITEM)
-        items["seconds"] = np.where(np.isfinite(seconds), seconds, 0).clip(0, 1e9)
-        lengths = runs[1::2]
-        items["index"] = np.arange(len(items)) + (runs[::2] - lengths.cumsum() + lengths).repeat(
-            lengths
-        )
-        items["worker"] = np.array(self.workers, "i4").repeat(sizes)
-        before = np.concatenate([[0], items["seconds"].cumsum()])
-        ends = sizes.cumsum()
-        items["start"] = before[:-1] + (self.starts - before[ends - sizes]).repeat(sizes)
-        items["attempts"] = 1
-        again = np.isin(items["index"], list(self.attempts))
-        items["attempts"][again] = [self.attempts[at] for at in items["index"][again].tolist()]
-        spans = np.zeros(len(sizes), SPAN)
-        spans["worker"], spans["start"] = self.workers, self.starts
-        spans["busy"] = before[ends] - before[ends - sizes]
-        spans["end"] = spans["start"] + spans["busy"]
-        return items, spans
-
-
-def histogram_of(items: Table) -> Counter[int]:
-    decades = np.log10(np.maximum(items["seconds"] / schema.SHORTEST, 1))
+def histogram_of(seconds: Table) -> Counter[int]:
+    decades = np.log10(np.maximum(seconds / schema.SHORTEST, 1))
     counts = np.bincount((schema.BINS_PER_DECADE * decades).astype(int))
     return Counter({at: n for at, n in enumerate(counts.tolist()) if n})
 
 
-def slowest_of(items: Table, count: int) -> Table:
-    """Pick the items that took longest, in no order."""
-    return items if len(items) <= count else items[items["seconds"].argpartition(-count)[-count:]]
+def slowest_of(seconds: Table, count: int) -> Table:
+    """Find the places of the longest times, in no order."""
+    return (
+        seconds.argpartition(-count)[-count:] if len(seconds) > count else np.arange(len(seconds))
+    )
 
 
 @dataclass

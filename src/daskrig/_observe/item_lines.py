@@ -44,7 +44,7 @@ def index_runs(indices: Sequence[int]) -> list[int]:
     """Write 4, 5, 6, 9 as 4, 3, 9, 1: each run's first index and length."""
     first, count = indices[0], len(indices)
     # No index comes twice in a batch, and this is much quicker than the loop.
-    if indices[-1] == first + count - 1 and sorted(indices) == list(indices):
+    if indices[-1] == first + count - 1 and sorted(indices) == indices:
         return [first, count]
     runs = [first, 0]
     for index in indices:
@@ -53,6 +53,14 @@ def index_runs(indices: Sequence[int]) -> list[int]:
         else:
             runs += (index, 1)
     return runs
+
+
+def _as_floats(seconds: Sequence[float]) -> bytes:
+    if len(seconds) < 200:
+        return struct.pack(f"<{len(seconds)}f", *seconds)
+    import numpy as np
+
+    return np.asarray(seconds, "<f4").tobytes()
 
 
 class ItemLines:
@@ -80,7 +88,7 @@ class ItemLines:
             line["indices"] += index_runs(event.indices)
             if event.attempts:
                 line["attempts"] += event.attempts.items()
-            self._seconds[call] += struct.pack(f"<{len(event.seconds)}f", *event.seconds)
+            self._seconds[call] += _as_floats(event.seconds)
 
     def name(self, call: int, index: int, name: str) -> None:
         self._lines[call]["names"].append((index, name[:200]))
@@ -108,25 +116,39 @@ class ItemLines:
             yield self._pace.spend("".join(lines), now)
 
     def _sum_up(self, call: int, line: dict[str, Any], seconds: bytearray) -> None:
-        from daskrig._observe.history import Batches, histogram_of, slowest_of
+        import numpy as np
 
-        workers, columns = line["workers"], (line["starts"], line["sizes"], line["indices"])
-        batches = Batches(list(range(len(workers))), *columns, seconds, dict(line["attempts"]))
-        items, spans = batches.unpack()
-        for worker, (_, start, end, busy) in zip(workers, spans.tolist(), strict=True):
+        from daskrig._observe.history import histogram_of, slowest_of
+
+        workers, starts, sizes = line["workers"], line["starts"], np.array(line["sizes"])
+        times, firsts = np.frombuffer(seconds, "<f4").astype(float), sizes.cumsum() - sizes
+        for worker, start, busy in zip(
+            workers, starts, np.add.reduceat(times, firsts).tolist(), strict=True
+        ):
             _, since, until, before = self._work.get(worker, (worker, start, 0, 0))
-            self._work[worker] = (worker, min(since, start), max(until, end), before + busy)
+            self._work[worker] = (
+                worker,
+                min(since, start),
+                max(until, start + busy),
+                before + busy,
+            )
 
         empty = schema.TotalsLine(call=call, count=0, seconds=0, histogram=[], slowest=[])
         totals = self._totals.setdefault(call, empty)
-        totals["count"] += len(items)
-        totals["seconds"] += float(items["seconds"].sum())
-        histogram = Counter(dict(totals["histogram"])) + histogram_of(items)
+        totals["count"] += len(times)
+        totals["seconds"] += float(times.sum())
+        histogram = Counter(dict(totals["histogram"])) + histogram_of(times)
         totals["histogram"] = sorted(histogram.items())
-        new = [
-            (index, workers[batch], round(start, 4), took, attempts)
-            for index, batch, start, took, attempts in slowest_of(items, SLOWEST).tolist()
-        ]
+
+        attempts, runs, new = dict(line["attempts"]), line["indices"], []
+        run_firsts = np.cumsum([0, *runs[1::2]])
+        for at in slowest_of(times, SLOWEST).tolist():
+            batch, run = (
+                int(edges.searchsorted(at, "right")) - 1 for edges in (firsts, run_firsts)
+            )
+            index = runs[2 * run] + at - int(run_firsts[run])
+            start = round(starts[batch] + float(times[firsts[batch] : at].sum()), 4)
+            new.append((index, workers[batch], start, float(times[at]), attempts.get(index, 1)))
         self._slowest[call] = heapq.nlargest(SLOWEST, self._slowest[call] + new, itemgetter(3))
         unwritten = {*totals["slowest"], *new}
         totals["slowest"] = [row for row in self._slowest[call] if row in unwritten]

@@ -105,7 +105,8 @@ class Live:
             case events.WorkerEnded():
                 self._starting.discard(event.worker)
                 self._ready.discard(event.worker)
-                if event.cause not in PLANNED_ENDS:
+                made_way = event.cause == "walltime" and event.running == ()
+                if event.cause not in PLANNED_ENDS and not made_way:
                     self._lost[event.cause] += 1
             case events.ClusterFailed():
                 self._error = f"{event.error}: {event.message}"

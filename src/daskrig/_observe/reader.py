@@ -5,6 +5,7 @@ import zlib
 from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from daskrig._observe.history import (
     ITEM,
     SAMPLE,
     SPAN,
-    Batches,
     Call,
     Failure,
     History,
@@ -58,11 +58,46 @@ def _lines(run: Run) -> Iterator[bytes]:
         ) from None
 
 
+@dataclass
+class _Batches:
+    """A call's items in their stored form, to be unpacked all at once."""
+
+    workers: list[int] = field(default_factory=list)
+    starts: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    runs: list[int] = field(default_factory=list)
+    seconds: bytearray = field(default_factory=bytearray)
+    attempts: dict[int, int] = field(default_factory=dict)
+
+    def unpack(self) -> tuple[Table, Table]:
+        """Give a row for each item, and a span for each batch."""
+        sizes, runs = np.array(self.sizes, "i8"), np.array(self.runs, "i8")
+        seconds = np.frombuffer(self.seconds, "<f4")
+        items = np.zeros(len(seconds), ITEM)
+        items["seconds"] = np.where(np.isfinite(seconds), seconds, 0).clip(0, 1e9)
+        lengths = runs[1::2]
+        items["index"] = np.arange(len(items)) + (runs[::2] - lengths.cumsum() + lengths).repeat(
+            lengths
+        )
+        items["worker"] = np.array(self.workers, "i4").repeat(sizes)
+        before = np.concatenate([[0], items["seconds"].cumsum()])
+        ends = sizes.cumsum()
+        items["start"] = before[:-1] + (self.starts - before[ends - sizes]).repeat(sizes)
+        items["attempts"] = 1
+        again = np.isin(items["index"], list(self.attempts))
+        items["attempts"][again] = [self.attempts[at] for at in items["index"][again].tolist()]
+        spans = np.zeros(len(sizes), SPAN)
+        spans["worker"], spans["start"] = self.workers, self.starts
+        spans["busy"] = before[ends] - before[ends - sizes]
+        spans["end"] = spans["start"] + spans["busy"]
+        return items, spans
+
+
 class _Reader:
     def __init__(self, history: History) -> None:
         self._history = history
         self._now = 0.0
-        self._batches: dict[int, Batches] = defaultdict(Batches)
+        self._batches: dict[int, _Batches] = defaultdict(_Batches)
         self._slowest: dict[int, list[tuple[int, int, float, float, int]]] = defaultdict(list)
         self._samples: dict[str, list[tuple[float, ...]]] = defaultdict(list)
         self._spans: list[tuple[int, float, float, float]] = []
@@ -228,7 +263,7 @@ class _Reader:
         items, spans = self._batches[call.number].unpack()
         call.done += len(items)
         call.seconds += float(items["seconds"].sum())
-        call.histogram.update(histogram_of(items))
+        call.histogram.update(histogram_of(items["seconds"]))
         call.items = np.concatenate([items, np.array(self._slowest[call.number], ITEM)])
         return spans
 
