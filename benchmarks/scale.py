@@ -35,6 +35,12 @@ def workers(cluster, count):
     )
 
 
+def batches(cluster, count):
+    """Each call is one batch, so the driver's CPU time is what so many batches cost it."""
+    for _ in range(count):
+        assert cluster.map(abs, [-1]) == [1]
+
+
 def events(cluster, count):
     """Each failure is an event of its own in the record, and the report reads them all."""
     assert len(cluster.map(int, ["x"] * count, errors="return")) == count
@@ -49,6 +55,7 @@ PATHS = {
     "stream": (stream, 10**6),
     "tiles": (tiles, 2000),
     "workers": (workers, 20),
+    "batches": (batches, 100),
     "events": (events, 2000),
 }
 
@@ -58,9 +65,9 @@ def measure(name, count):
         tempfile.TemporaryDirectory() as runs,
         daskrig.Cluster("local", workers=2, progress=False, runs_dir=runs) as cluster,
     ):
-        began = time.perf_counter()
+        began, cpu = time.perf_counter(), time.process_time()
         PATHS[name][0](cluster, count)
-        seconds = time.perf_counter() - began
+        seconds, cpu = time.perf_counter() - began, time.process_time() - cpu
         with open("/proc/self/status") as status:
             peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
         everyone = sum(memory(process.pid) for process in family(os.getpid()))
@@ -68,6 +75,7 @@ def measure(name, count):
         name,
         f"{count:,}",
         f"{seconds:.3g}",
+        f"{cpu:.3g}",
         f"{peak * 1024e-6:,.0f}",
         f"{everyone / 1e6:,.0f}",
     ]
@@ -81,8 +89,8 @@ def main():
     given = parser.parse_args()
     if given.count:
         return measure(*given.paths, given.count)
-    print("| path | size | seconds | driver's peak MB | all processes at the end, MB |")
-    print("| --- | --: | --: | --: | --: |", flush=True)
+    print("| path | size | seconds | driver's CPU seconds | its peak MB | all processes, MB |")
+    print("| --- | --: | --: | --: | --: | --: |", flush=True)
     for name in given.paths or PATHS:
         for count in (PATHS[name][1], 10 * PATHS[name][1]):
             subprocess.run([sys.executable, __file__, name, "--count", str(count)], check=True)

@@ -79,7 +79,12 @@ def test_users_code_gets_useful_types(tmp_path):
     pytest.importorskip("mypy", reason="`make lint` installs mypy")
     root = Path(__file__).parents[1]
     command = [sys.executable, "-m", "mypy", "--config-file=", "--no-site-packages"]
-    command += ["--follow-imports=silent", f"--cache-dir={tmp_path}", "tests/typed_use.py"]
+    command += [
+        "--follow-imports=silent",
+        "--warn-unused-ignores",
+        f"--cache-dir={tmp_path}",
+        "tests/typed_use.py",
+    ]
     variables = {**os.environ, "MYPYPATH": "src"}
     checked = subprocess.run(command, cwd=root, env=variables, capture_output=True, text=True)
     assert checked.returncode == 0, checked.stdout

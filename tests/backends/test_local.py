@@ -151,6 +151,23 @@ def test_the_dashboard_is_served_when_asked_for():
         assert b"Dask" in opener.open(cluster.dashboard, timeout=60).read()
 
 
+@pytest.mark.slow
+def test_a_low_limit_on_open_files_is_raised_or_named(tmp_path):
+    source = """
+        import resource, time
+        import daskrig
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (32, 290))
+        with daskrig.Cluster(workers=12) as cluster:
+            assert cluster.map(time.sleep, [0.01] * 48) == [None] * 48
+        """
+    assert "lets a process open 290 files" in scripts.run(tmp_path, source)[1]
+
+
+def test_the_client_can_be_shown_without_a_dashboard(cluster):
+    assert cluster.client.scheduler.address in cluster.client._repr_html_()
+
+
 def test_closing_from_another_thread_ends_a_call():
     cluster = daskrig.Cluster(workers=1, progress=False)
     outcomes = cluster.stream(time.sleep, [600])

@@ -269,7 +269,7 @@ def test_batches_lengthen_with_the_workers_and_shrink_towards_the_end():
     assert pace.next_batch(2, 10**6) == 1
     pace.observe([0.001], 0)
     assert pace.next_batch(2, 10**6) == 500
-    assert pace.next_batch(500, 10**9) == 5000
+    assert pace.next_batch(250, 10**9) == 5000
     assert pace.next_batch(2, 400) == 100
     pace.observe([0.001], 4 * 2**20)
     assert pace.next_batch(2, 10**6) == 2

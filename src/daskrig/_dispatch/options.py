@@ -1,6 +1,5 @@
 """The options that `map`, `stream` and `tiles` share."""
 
-import difflib
 import operator
 import os
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -11,6 +10,7 @@ from typing import Any, Literal, TypedDict
 
 from daskrig._errors import ConfigError
 from daskrig._spec import parse_duration
+from daskrig._spec.mistakes import nearest
 
 IfChanged = Literal["error", "keep", "restart"]
 
@@ -41,9 +41,9 @@ def read_options(method: str, given: Mapping[str, Any], without: Collection[str]
     if method == "tiles":
         known = ["size", "halo", "axes", "shape", "overwrite", "check_seams", *known]
     for name in given.keys() - known:
-        near = difflib.get_close_matches(name, known, n=1)
+        near = nearest(name, known)
         fix = (
-            f"Did you mean `{near[0]}`?"
+            f"Did you mean `{near}`?"
             if near
             else f"Its options are {', '.join(known)}. To give the function a constant argument, "
             f"use `functools.partial(fn, {name}=...)`."

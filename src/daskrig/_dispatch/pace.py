@@ -7,8 +7,8 @@ MOST_ITEMS = 10_000
 MOST_BYTES = 8 * 2**20
 _BATCH_SECONDS = 0.5
 _SHORTEST_BATCH_SECONDS = 0.05
-# A Dask task costs the one scheduler 2 to 3 ms, so batches lengthen as workers are added.
-_BATCHES_PER_SECOND = 100
+# A batch costs the driver's one Dask thread about 7 ms, so batches lengthen as workers are added.
+_BATCHES_PER_SECOND = 50
 
 
 def batch_seconds(slots: int) -> float:

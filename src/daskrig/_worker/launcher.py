@@ -152,6 +152,7 @@ class Launcher:
         if place is None:
             taken = {worker.place for worker in self._workers.values()}
             place = next(number for number in count() if number not in taken)
+        processes.allow_open_files(256 + 2 * len(self._workers))
         name = f"{job.name}.{next(self._numbers[job.name])}"
         seat = Seat(name, job.memory, os.path.join(self._scratch, name))
         inherited = [

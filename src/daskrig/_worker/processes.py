@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import resource
 import signal
 import sys
 from collections.abc import Iterable
@@ -69,6 +70,18 @@ def kill_family(pid: int) -> None:
     """Kill a process, its descendants, and the group that it leads."""
     for target in [*descendants(pid), -pid, pid]:
         send_signal(target, signal.SIGKILL)
+
+
+def allow_open_files(needed: int) -> int:
+    """Raise this process's soft limit, if it is too low. Returns the limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < needed:
+        with suppress(ValueError, OSError):  # macOS has a cap of its own
+            wanted = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+        return soft
+    return max(soft, needed)
 
 
 def die_with_parent() -> None:

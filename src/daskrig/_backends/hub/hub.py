@@ -1,6 +1,7 @@
 """The Dask scheduler that a cluster of our own runs inside the driver, and its client."""
 
 import copy
+import math
 import shutil
 from contextlib import suppress
 from importlib.util import find_spec
@@ -17,10 +18,13 @@ from daskrig._backends.hub.addresses import free_port
 from daskrig._backends.hub.clients import LoopThread, close_client, open_client
 from daskrig._backends.hub.keys import make_key_file
 from daskrig._errors import ConfigError, StartupError
-from daskrig._events import Bus
+from daskrig._events import Bus, Event, Notice, Scaled
 from daskrig._spec import Spec
 from daskrig._worker.batch import KEY_PREFIX
 from daskrig._worker.child import security
+from daskrig._worker.processes import allow_open_files
+
+_FILES_PER_WORKER = 8  # connections: its launcher's, its own to the scheduler, and ours to it
 
 _DEFAULTS: dict[str, Any] = {
     # The launcher judges whether a worker lives. Heartbeats stop while an item holds the GIL.
@@ -72,6 +76,7 @@ class Hub:
         self.key_file = None if spec.tls is False else str(self.private / "cluster.pem")
         self.config = dask_configuration(spec)
         self.dashboard: str | None = None
+        self._room = 0.0  # workers for which enough files may be opened
         self.thread = LoopThread(run_dir / "workers" / "scheduler.log")
 
     def start(self, host: str, ports: tuple[int, int] | None = None) -> None:
@@ -88,6 +93,7 @@ class Hub:
             raise StartupError(
                 f"The cluster's key can't be written: {error}. Free some space, or set `runs_dir`."
             ) from None
+        self._bus.subscribe(self._make_room)
         self.thread.run(self._start_scheduler(host, free_port(host, ports)))
         self.client = open_client(
             self.scheduler.address, self.thread, security=security(self.key_file)
@@ -106,6 +112,19 @@ class Hub:
             _private_dask.forget_log_handler(self.scheduler)
         self.thread.close()
         shutil.rmtree(self.private, ignore_errors=True)
+
+    def _make_room(self, event: Event) -> None:
+        """Login nodes often allow 1,024 open files, and macOS 256, until a process asks for more."""
+        if isinstance(event, Scaled) and event.workers > self._room:
+            self._room, needed = event.workers, 200 + _FILES_PER_WORKER * event.workers
+            if (limit := allow_open_files(needed)) < needed:
+                self._room = math.inf
+                text = (
+                    f"This machine lets a process open {limit:,} files, and {event.workers:,} "
+                    f"workers may need {needed:,} connections. Ask its administrators to raise "
+                    "`ulimit -Hn`, or use fewer workers with more `threads`."
+                )
+                self._bus.emit(Notice(text))
 
     async def _start_scheduler(self, host: str, port: int) -> None:
         dashboard = self._spec.dashboard
