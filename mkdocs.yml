@@ -4,9 +4,11 @@ nav:
   - index.md
   - Running work: [maps.md, tiles.md, formats.md, setup.md, recipes.md]
   - Sites: [profiles.md, schedulers.md, hosts.md, attaching.md, doctor.md, dialects.md]
-  - When things go wrong: [failures.md, checkpoints.md, reports.md, record.md]
+  - When things go wrong: [failures.md, checkpoints.md, reports.md, record.md, errors.md]
   - Adopting it: [moving.md, compat.md, security.md, performance.md, reference.md]
   - Maintaining it: [architecture.md, contributing.md]
+hooks: [docs/hooks/messages.py]
+exclude_docs: hooks/
 validation:
   anchors: warn
   omitted_files: warn

@@ -1,6 +1,7 @@
 """The README and the manual say only what runs."""
 
 import re
+import runpy
 import textwrap
 from pathlib import Path
 
@@ -42,3 +43,19 @@ def test_the_demo_finds_galaxies_and_writes_its_picture_and_report(tmp_path):
     assert "sharpen" in err
     assert (tmp_path / "galaxies.png").read_bytes().startswith(b"\x89PNG")
     assert "sharpen" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_manual_lists_the_messages_that_users_meet(cluster):
+    hook = runpy.run_path(str(ROOT / "docs" / "hooks" / "messages.py"))
+    listed = [text for path in hook["SOURCE"].rglob("*.py") for text in hook["messages"](path)]
+    for mistake in (
+        lambda: cluster.wait(3),
+        lambda: cluster.map(abs, [1], [1, 2]),
+        lambda: cluster.map(abs, [1], retries=-1),
+        lambda: cluster.tiles(abs, "missing.xyz"),
+    ):
+        with pytest.raises(ValueError) as caught:
+            mistake()
+        met = " ".join(str(caught.value).split())
+        assert any(re.fullmatch(re.escape(text).replace("…", ".*"), met) for text in listed), met

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import distributed.gc
 import distributed.versions
@@ -51,6 +51,20 @@ def skip_system_certificates() -> None:
 def look_up_versions() -> None:
     """Dask caches them, so that the workers forked after this need not read the disk again."""
     distributed.versions.get_versions()
+
+
+class _Link(NamedTuple):
+    """Stands in for a client's cluster. It is false, so Dask asks it for nothing else."""
+
+    dashboard_link: str | None
+
+    def __bool__(self) -> bool:
+        return False
+
+
+def set_dashboard_link(client: Client, link: str | None) -> None:
+    """Without this, a client whose scheduler has no HTTP port can't be shown in a notebook."""
+    vars(client)["cluster"] = _Link(link)
 
 
 def send_at_once(node: Client | Worker | Scheduler) -> None:

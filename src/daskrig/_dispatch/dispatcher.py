@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 from distributed import Client
 
-from daskrig._checkpoint import Checkpoint, fingerprint
 from daskrig._dispatch.call import Call, Stream
 from daskrig._dispatch.generators import carried_generator
 from daskrig._dispatch.options import Options
@@ -135,9 +134,7 @@ class Dispatcher:
             )
         self.roster.raise_unreported_failure()
         if options.timeout and self.in_process:
-            self.bus.emit(
-                Notice("`timeout` is ignored under `debug`, where items run in the driver.")
-            )
+            self._say("`timeout` is ignored under `debug`, where items run in the driver.")
         elif (
             options.timeout and (workers := self.workers()) and not any(w.guarded for w in workers)
         ):
@@ -149,7 +146,7 @@ class Dispatcher:
                 f"{name_of(fn)} uses the random generator `{name}`. Each worker gets a copy, so "
                 "they draw the same numbers. Make one inside it, from a seed for each item."
             )
-            self.bus.emit(Notice(text))
+            self._say(text)
 
     def check_open(self) -> None:
         if not self._open:
@@ -165,6 +162,9 @@ class Dispatcher:
         if self._open:
             self._open = False
             self.pump.close()
+
+    def _say(self, text: str) -> None:
+        self.bus.emit(Notice(text))
 
     def _begin(
         self,
@@ -193,9 +193,12 @@ class Dispatcher:
         packer, frames = self.pack(fn, name)
         checkpoint = None
         if options.checkpoint:
+            from daskrig._checkpoint import Checkpoint, fingerprint
+
             self.pump.settle()
-            notify = lambda text: self.bus.emit(Notice(text))  # noqa: E731
-            checkpoint = Checkpoint(options.checkpoint, fingerprint(fn), options.if_changed, notify)
+            checkpoint = Checkpoint(
+                options.checkpoint, fingerprint(fn), options.if_changed, self._say
+            )
         work = self.make_work(name, packer, frames, options, SimpleQueue())
         work.checkpoint, work.label, work.quiet = checkpoint, label, quiet
         work.steals_at_once = kind == "tiles"

@@ -10,7 +10,6 @@ from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
-from daskrig._checkpoint import Keys
 from daskrig._dispatch.pace import MOST_BYTES
 from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
@@ -65,8 +64,11 @@ def pickle_failure(work: Work, args: tuple[Any, ...], error: Exception) -> Failu
 class Reader:
     def __init__(self, work: Work, items: Iterator[Item]) -> None:
         self._work, self._items = work, items
-        self._keys = Keys(work.options.key) if work.checkpoint is not None else None
-        self._checkpoint = work.checkpoint
+        self._checkpoint, self._keys = work.checkpoint, None
+        if work.checkpoint is not None:
+            from daskrig._checkpoint import Keys
+
+            self._keys = Keys(work.options.key)
         self._position = 0  # in the columns
 
     def read(self, most: int) -> Portion:

@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from daskrig._checkpoint import Checkpoint
 from daskrig._dispatch.failures import short_repr, task_error
 from daskrig._dispatch.options import Options
 from daskrig._errors import TaskError
@@ -14,6 +13,9 @@ from daskrig._events import Bus, ItemFailed
 from daskrig._worker.batch import Batch, Columns, Function
 from daskrig._worker.exceptions import Failure
 from daskrig._worker.packing import Packer
+
+if TYPE_CHECKING:
+    from daskrig._checkpoint import Checkpoint
 
 
 @dataclass(eq=False)
@@ -33,7 +35,7 @@ class Work:
     in_memory: bool = False  # the input is, so reading it early has no effects
     label: Callable[[int], str] | None = None
     claim: Callable[["Work", Sequence[int]], None] | None = None  # told of items as they are sent
-    checkpoint: Checkpoint | None = None
+    checkpoint: "Checkpoint | None" = None
     columns: Columns | None = None  # an input of atoms, which then stands in for the next two
     args: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     packed: dict[int, bytes] = field(default_factory=dict)

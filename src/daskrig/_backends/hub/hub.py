@@ -99,6 +99,7 @@ class Hub:
             self.scheduler.address, self.thread, security=security(self.key_file)
         )
         self.thread.call(_private_dask.send_at_once, self.scheduler)
+        _private_dask.set_dashboard_link(self.client, self.dashboard)
 
     def close_client(self) -> None:
         if client := vars(self).pop("client", None):
@@ -114,7 +115,7 @@ class Hub:
         shutil.rmtree(self.private, ignore_errors=True)
 
     def _make_room(self, event: Event) -> None:
-        """Login nodes often allow 1,024 open files, and macOS 256, until a process asks for more."""
+        """Login nodes often allow 1,024 open files, and macOS 256, unless asked for more."""
         if isinstance(event, Scaled) and event.workers > self._room:
             self._room, needed = event.workers, 200 + _FILES_PER_WORKER * event.workers
             if (limit := allow_open_files(needed)) < needed:
