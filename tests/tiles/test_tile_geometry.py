@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from daskrig._tiles import seams
-from daskrig._tiles.cache import ChunkCache
+from daskrig._tiles.cache import ChunkCache, Lanes, walk
 from daskrig._tiles.formats.npy import RawFile
-from daskrig._tiles.grid import Grid, slabs
-from daskrig._tiles.lanes import Lanes, walk
+from daskrig._tiles.grid import Grid, lengths, slabs
 from daskrig._tiles.locations import locate
 from daskrig._tiles.sizing import MIB, WORKING_COPIES, Load, Room, choose_size
 
@@ -90,8 +89,8 @@ def test_the_chunk_cache_returns_what_the_array_holds(grid, capacity, random):
     array = np.arange(math.prod(grid.extent)).reshape(grid.extent)
     cache = ChunkCache(array.__getitem__, array.shape, (130, 70)[: array.ndim], capacity)
     for _ in range(6):
-        window = grid.tile(random.randrange(len(grid))).read
-        assert np.array_equal(cache(window), array[window])
+        tile = grid.tile(random.randrange(len(grid)))
+        assert np.array_equal(cache(tile.read, grid.after(tile)), array[tile.read])
 
 
 @pytest.mark.parametrize(("columns", "most"), [(16, 1.2), (200, 1.4)])
@@ -106,8 +105,33 @@ def test_a_halo_does_not_decode_each_chunk_nine_times(columns, most):
     caches = [ChunkCache(read, grid.extent, grid.size, capacity) for _ in range(2)]
     lanes = Lanes(walk(grid, range(len(grid)), Load(1, 1, grid.size), capacity), 2)
     for index in lanes:
-        caches[lanes.lane_of(index)](grid.tile(index).read)
+        tile = grid.tile(index)
+        caches[lanes.lane_of(index)](tile.read, grid.after(tile))
     assert sum(decoded) < most * math.prod(grid.extent)
+
+
+@pytest.mark.parametrize(
+    ("grid", "chunks"),
+    [
+        (Grid((1280, 5120), (128, 128), (2, 2)), (128, 128)),
+        (Grid((1300, 5000), (100, 150), (9, 0)), (128, 128)),
+        (Grid((192, 400, 400), (32, 32, 32), (1, 2, 3)), (32, 32, 32)),
+    ],
+)
+def test_a_walk_decodes_each_chunk_once_and_keeps_about_one_row_of_them(grid, chunks):
+    decoded, most = [], 0
+
+    def read(window):
+        decoded.append(math.prod(lengths(window)))
+        return np.zeros(lengths(window), bool)
+
+    cache = ChunkCache(read, grid.extent, chunks, math.prod(grid.extent))
+    for tile in map(grid.tile, range(len(grid))):
+        cache(tile.read, grid.after(tile))
+        most = max(most, cache._used)
+    assert sum(decoded) == math.prod(grid.extent)
+    assert most < 1.5 * chunks[0] * math.prod(grid.extent[1:])
+    assert cache._used == 0
 
 
 @given(st.integers(1, 60), st.integers(1, 9), st.randoms(use_true_random=False))

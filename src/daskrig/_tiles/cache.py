@@ -1,83 +1,96 @@
-"""Decoded chunks, kept so that the halos of neighbouring tiles don't decode them again."""
+"""Decoding each chunk once, though the halos of several tiles reach into it.
+
+Each worker walks through neighbouring tiles, and keeps what the tiles after them will need.
+"""
 
 import itertools
 import math
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from daskrig._tiles.grid import Grid, Shape, Window, cells, lengths, within
+from daskrig._tiles.grid import Grid, Shape, Window, cells, lengths, overlap, within
 from daskrig._tiles.results import Array, native
-from daskrig._tiles.source import Source
+from daskrig._tiles.sizing import Load
+from daskrig._tiles.source import Reader, Source
 
 SMALLEST_CELL = 16384  # elements; tiny chunks are kept in groups
 
+Piece = tuple[Window, Array]  # a chunk or a part of it, and where that lies
+
 
 class ChunkCache:
-    """Reads windows through `read`, which it asks only for whole chunks that it doesn't have."""
+    """Reads windows through `read`, which it asks only for whole chunks."""
 
-    def __init__(
-        self, read: Callable[[Window], Array], shape: Shape, chunks: Shape, capacity: int
-    ) -> None:
+    def __init__(self, read: Reader, shape: Shape, chunks: Shape, capacity: int) -> None:
         self._read = read
         self._shape = shape
         self._cell = _group(chunks, shape)
         self._capacity = capacity  # in elements
-        self._kept: OrderedDict[Shape, Array] = OrderedDict()
+        self._kept: OrderedDict[Shape, Piece] = OrderedDict()
         self._used = 0
         self._lock = threading.Lock()
 
-    def __call__(self, window: Window) -> Array:
+    def __call__(self, window: Window, later: Sequence[Window]) -> Array:
+        """Read `window`. Of its chunks, keep only what lies in the windows `later`."""
         box = cells(window, self._cell)
-        needed = math.prod(lengths(self._span(box)))
-        if not math.prod(lengths(window)) or needed > self._capacity:
+        if not math.prod(lengths(window)) or math.prod(lengths(self._span(box))) > self._capacity:
             return self._read(window)
-        positions = list(itertools.product(*box))
+        wanted = {place: overlap(self._chunk(place), window) for place in itertools.product(*box)}
         with self._lock:
-            found = {place: self._kept[place] for place in positions if place in self._kept}
-            for place in found:
-                self._kept.move_to_end(place)
-            self._evict(needed - sum(chunk.size for chunk in found.values()))
+            held = {place: self._kept[place] for place in wanted if place in self._kept}
+        found = {
+            place: (span, data)
+            for place, (span, data) in held.items()
+            if overlap(span, wanted[place]) == wanted[place]
+        }
         for missing in _missing_boxes(box, set(found)):
-            found.update(self._fetch(missing))
-        empty = np.ma.empty if any(hasattr(each, "mask") for each in found.values()) else np.empty
-        block: Array = empty(lengths(window), native(found[positions[0]].dtype))
-        for place, chunk in found.items():
-            span = self._span([range(n, n + 1) for n in place])
-            shared = tuple(
-                slice(max(a.start, b.start), min(a.stop, b.stop))
-                for a, b in zip(span, window, strict=True)
-            )
-            block[within(shared, window)] = chunk[within(shared, span)]
+            span = self._span(missing)
+            data = self._read(span)
+            for place in itertools.product(*missing):
+                found[place] = self._chunk(place), data[within(self._chunk(place), span)]
+        arrays = [data for _, data in found.values()]
+        empty = np.ma.empty if any(hasattr(data, "mask") for data in arrays) else np.empty
+        block: Array = empty(lengths(window), native(arrays[0].dtype))
+        for place, (span, data) in found.items():
+            block[within(wanted[place], window)] = data[within(wanted[place], span)]
+            self._keep(place, _trimmed(span, data, later))
         return block
 
-    def _fetch(self, box: list[range]) -> dict[Shape, Array]:
-        span = self._span(box)
-        data = self._read(span)
-        chunks = {
-            # Copied, because a view would keep the whole box alive.
-            place: data[within(self._span([range(n, n + 1) for n in place]), span)].copy()
-            for place in itertools.product(*box)
-        }
+    def _keep(self, place: Shape, piece: Piece | None) -> None:
         with self._lock:
-            for place, chunk in chunks.items():
-                if place not in self._kept:
-                    self._kept[place] = chunk
-                    self._used += chunk.size
-            self._evict(0)
-        return chunks
+            if place in self._kept:
+                self._used -= self._kept.pop(place)[1].size
+            if piece is not None:
+                self._kept[place] = piece
+                self._used += piece[1].size
+            while self._used > self._capacity:
+                self._used -= self._kept.popitem(last=False)[1][1].size
 
-    def _evict(self, room: int) -> None:
-        while self._kept and self._used + room > self._capacity:
-            self._used -= self._kept.popitem(last=False)[1].size
+    def _chunk(self, place: Shape) -> Window:
+        return self._span([range(n, n + 1) for n in place])
 
     def _span(self, box: list[range]) -> Window:
         return tuple(
             slice(side.start * cell, min(n, side.stop * cell))
             for side, cell, n in zip(box, self._cell, self._shape, strict=True)
         )
+
+
+def _trimmed(span: Window, data: Array, later: Sequence[Window]) -> Piece | None:
+    """The smallest box of a piece that holds all that it shares with the windows `later`."""
+    parts = [part for window in later if all(lengths(part := overlap(span, window)))]
+    if not parts:
+        return None
+    box = tuple(
+        slice(min(side.start for side in sides), max(side.stop for side in sides))
+        for sides in zip(*parts, strict=True)
+    )
+    if box == span and data.base is None:
+        return span, data
+    return box, data[within(box, span)].copy()  # a view would keep all that was read alive
 
 
 def cache_capacity(source: Source, axes: Shape, grid: Grid, budget: int) -> int:
@@ -90,7 +103,7 @@ def cache_capacity(source: Source, axes: Shape, grid: Grid, budget: int) -> int:
     outer = next((number for number, count in enumerate(grid.counts) if count > 1), 0)
     row = list(source.shape)
     chunk = _group(source.chunks, source.shape)[axes[outer]]
-    row[axes[outer]] = min(grid.extent[outer], grid.block[outer] + 3 * chunk)
+    row[axes[outer]] = min(grid.extent[outer], grid.block[outer] + 2 * chunk)
     return min(math.prod(row), budget // max(1, source.dtype.itemsize))
 
 
@@ -117,3 +130,55 @@ def _missing_boxes(box: list[range], have: set[Shape]) -> Iterator[list[range]]:
     middle = len(box[axis]) // 2
     for half in (box[axis][:middle], box[axis][middle:]):
         yield from _missing_boxes([*box[:axis], half, *box[axis + 1 :]], have)
+
+
+def walk(grid: Grid, indices: Sequence[int], load: Load, cache_bytes: int) -> list[int]:
+    """Order tiles row by row, in bands so narrow that a row's chunks last until the next row."""
+    if len(grid.extent) == 1:
+        return list(indices)
+    sides = zip(grid.extent[:-1], grid.size, grid.halo, load.unit, strict=False)
+    around = math.prod(
+        min(n, step + 2 * chunk * -(-halo // chunk)) for n, step, halo, chunk in sides
+    )
+    columns = cache_bytes // max(1, around * load.bytes) - 2 * load.unit[-1]
+    band = max(1, max(columns, load.unit[-1]) // grid.size[-1])
+    chosen = np.asarray(indices, dtype=np.int64)
+    order: list[int] = chosen[np.argsort(chosen % grid.counts[-1] // band, kind="stable")].tolist()
+    return order
+
+
+class Lanes:
+    """Cuts a walk into a stretch for each thread, and feeds each as fast as it finishes tiles.
+
+    A lane that runs out takes over the far half of the longest.
+    """
+
+    def __init__(self, order: Sequence[int], count: int) -> None:
+        self._order = order
+        ends = [len(order) * lane // count for lane in range(count + 1)]
+        self._left = [range(ends[lane], ends[lane + 1]) for lane in range(count)]
+        self._hungry: deque[int] = deque()
+        self._lane_of: dict[int, int] = {}
+
+    def __iter__(self) -> Iterator[int]:
+        turn = 0
+        for _ in self._order:
+            if self._hungry:
+                lane = self._hungry.popleft()
+            else:
+                lane, turn = turn, (turn + 1) % len(self._left)
+            if not self._left[lane]:
+                longest = max(range(len(self._left)), key=lambda each: len(self._left[each]))
+                stretch = self._left[longest]
+                half = len(stretch) // 2
+                self._left[longest], self._left[lane] = stretch[:half], stretch[half:]
+            index = self._order[self._left[lane][0]]
+            self._left[lane] = self._left[lane][1:]
+            self._lane_of[index] = lane
+            yield index
+
+    def lane_of(self, index: int) -> int:
+        return self._lane_of[index]
+
+    def finished(self, index: int) -> None:
+        self._hungry.append(self._lane_of.pop(index))

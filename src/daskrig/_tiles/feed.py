@@ -12,14 +12,14 @@ from daskrig._dispatch.dispatcher import Dispatcher
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError
-from daskrig._tiles.cache import ChunkCache, cache_capacity
-from daskrig._tiles.grid import Grid, Shape, Tile, widen
-from daskrig._tiles.lanes import Lanes, walk
+from daskrig._tiles.cache import Lanes, cache_capacity, walk
+from daskrig._tiles.grid import Grid, Shape, Tile
 from daskrig._tiles.locations import public
 from daskrig._tiles.parcels import discard, pack
+from daskrig._tiles.results import Array
 from daskrig._tiles.shipping import ship
 from daskrig._tiles.sizing import MIB, Load, Room
-from daskrig._tiles.source import Reader, Source, appearance
+from daskrig._tiles.source import Source, appearance
 from daskrig._tiles.work import Input, Sent, Unseen, Work
 
 AHEAD_BYTES = 512 * MIB
@@ -47,7 +47,7 @@ class Feed:
         self._load = load
         self._room = room
         self._notify = notify
-        self._readers: dict[int, Reader] = {}  # for the sources that the driver reads
+        self._readers: dict[int, Callable[[Tile], Array]] = {}  # for what the driver reads
         self._unreported: dict[int, str] = {}
         self._chunked = max(1, sum(source.chunks is not None for source in self._sources))
         self.inputs = tuple(self._input(source, axes) for source, axes in sources)
@@ -138,9 +138,8 @@ class Feed:
     def _block(self, number: int, tile: Tile, folder: str | None) -> Sent:
         if number not in self._readers:
             return None
-        source = self.inputs[number]
         try:
-            block = self._readers[number](widen(tile.read, source.axes, source.shape))
+            block = self._readers[number](tile)
         except ConfigError as error:
             return ConfigError(str(error))  # It fails only this tile, like any other fault.
         if reason := self._unreported.pop(number, None):
@@ -154,9 +153,8 @@ class Feed:
         source = self._sources[number]
         budget = DRIVER_CACHE_BYTES // self._chunked
         capacity = cache_capacity(source, self.inputs[number].axes, self._grid, budget)
-        self._readers[number] = source.read
-        if source.chunks is not None and capacity:
-            self._readers[number] = ChunkCache(source.read, source.shape, source.chunks, capacity)
+        here = dataclasses.replace(self.inputs[number], cache_capacity=capacity)
+        self._readers[number] = here.blocks(source.read, self._grid)
 
     def _input(self, source: Source, axes: Shape) -> Input:
         reader = witness = None

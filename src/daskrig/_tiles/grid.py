@@ -71,6 +71,15 @@ class Grid:
         )
         return Tile(index, read, write, within(write, read))
 
+    def after(self, tile: Tile) -> list[Window]:
+        """Windows that hold all that is read by the tiles which follow `tile` in C order."""
+        windows, rest = [], whole(self.extent)
+        for axis, part in enumerate(tile.write):
+            if part.stop < self.extent[axis]:
+                beyond = slice(part.stop - self.halo[axis], self.extent[axis])
+                windows.append((*tile.read[:axis], beyond, *rest[axis + 1 :]))
+        return windows
+
     def touching(self, window: Window) -> Iterator[int]:
         """The indices of the tiles that write any part of `window`."""
         counts = self.counts
@@ -109,6 +118,14 @@ def within(inner: Window, outer: Window) -> Window:
     """Count `inner` from the start of `outer`."""
     pairs = zip(inner, outer, strict=True)
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)
+
+
+def overlap(first: Window, second: Window) -> Window:
+    """What two windows share. It has a side of length 0 if they don't meet."""
+    pairs = zip(first, second, strict=True)
+    return tuple(
+        slice(start := max(a.start, b.start), max(start, min(a.stop, b.stop))) for a, b in pairs
+    )
 
 
 def widen(window: Window, axes: Sequence[int], shape: Shape) -> Window:

@@ -22,6 +22,7 @@ from daskrig._tiles.axes import Axes, read_arguments, whole_numbers
 from daskrig._tiles.feed import Feed
 from daskrig._tiles.formats.arrays import NewArray
 from daskrig._tiles.formats.lazy import labelled
+from daskrig._tiles.formats.npy import NpyOutput
 from daskrig._tiles.grid import Grid, Shape
 from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
 from daskrig._tiles.output import Model, Output, Writer
@@ -236,6 +237,9 @@ def _load(
         values, size = values + depth, size + depth * source.dtype.itemsize
         units += [tuple(source.chunks[axis] for axis in places)] if source.chunks else []
         rows += [places.index(source.rows_along)] if source.rows_along in places else []
+    # Results that are staged in a plain file will most likely keep the source's last axis.
+    if any(isinstance(each, NpyOutput) for each in outputs) and tiled.ndim - 1 in tiled.places:
+        rows.append(tiled.places.index(tiled.ndim - 1))
     unit = units[0] if units else (1,) * len(extent)
     return Load(max(1, values), size or 8, unit, rows[0] if rows else None)
 

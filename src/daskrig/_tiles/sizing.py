@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from daskrig._tiles.grid import Grid, Shape
 
 MIB = 1 << 20
-TILE_BYTES = 8 * MIB  # larger tiles run no faster, and miss the processor's caches
+TILE_BYTES = 4 * MIB  # larger tiles run no faster, and miss the processor's caches
 IDLE_WORKER_BYTES = 150 * MIB
 WORKING_COPIES = 16  # of the block, as float64, that a function may hold at once
 TILES_PER_THREAD = 4
-HALOS_PER_TILE = 16  # in a narrower tile, computing the halo costs over an eighth more
-ROW_BYTES = 512  # starting on a new row of a plain file costs as much as processing this
+CUTS_PER_TILE = 6  # in a narrower tile, the cost of its cuts adds over a sixth
+ROW_BYTES = 4096  # starting on a new row of a plain file costs as much as processing this
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ def choose_size(extent: Shape, halo: Shape, load: Load, room: Room) -> Shape:
         elif len(grid) < TILES_PER_THREAD * room.slots:
             floors, cut_chunks = list(halo), True
         elif math.prod(size) * max(4 * load.values, load.bytes) > TILE_BYTES:
-            floors, cut_chunks = [HALOS_PER_TILE * width for width in halo], False
+            floors, cut_chunks = [int(CUTS_PER_TILE * cost) for cost in costs], False
         else:
             return grid.size
         halves = [_half(n, chunk) for n, chunk in zip(size, load.unit, strict=True)]

@@ -2,17 +2,24 @@
 
 import functools
 import inspect
+import math
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
+
+import numpy as np
 
 from daskrig._tiles.axes import Axes
 from daskrig._tiles.cache import ChunkCache
 from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, widen
+from daskrig._tiles.output import Writer
 from daskrig._tiles.parcels import Parcel, pack, unpack
 from daskrig._tiles.results import Array, Form, Layout, crop_results, plain
+from daskrig._tiles.sizing import WORKING_COPIES
 from daskrig._tiles.source import Appearance, Reader, check_appearance
+
+LARGEST_THRESHOLD = 31 << 20  # glibc takes no notice of 32 MiB or more
 
 # What the driver sends for each source: the block, why it can't be read, or None to read it here.
 Sent = Array | Parcel | Exception | None
@@ -21,7 +28,7 @@ TileBy = Literal["position", "keyword"] | None
 
 @dataclass(frozen=True, slots=True)
 class Input:
-    """How a worker reads one source."""
+    """How one source is read."""
 
     shape: Shape
     axes: Shape
@@ -30,6 +37,17 @@ class Input:
     witness: tuple[str, Appearance] | None
     chunks: Shape | None
     cache_capacity: int
+
+    def blocks(self, read: Reader, grid: Grid) -> Callable[[Tile], Array]:
+        """A function that reads a tile's block through `read`."""
+
+        def wide(window: Window) -> Window:
+            return widen(window, self.axes, self.shape)
+
+        if self.chunks is None or not self.cache_capacity:
+            return lambda tile: plain(read(wide(tile.read)))
+        cache = ChunkCache(read, self.shape, self.chunks, self.cache_capacity)
+        return lambda tile: plain(cache(wide(tile.read), list(map(wide, grid.after(tile)))))
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +75,8 @@ class Work:
     inputs: tuple[Input, ...]
     writers: tuple[bytes | None, ...]
     parcel_folder: str | None
+    _readers: dict[int, Callable[[Tile], Array]] = field(default_factory=dict, init=False)
+    _writers: dict[int, Writer | None] = field(default_factory=dict, init=False)
 
     def tile(self, index: int) -> Tile:
         return self.grid.tile(index)
@@ -69,6 +89,7 @@ class Work:
             if isinstance(block, Unseen):
                 return block
             blocks.append(block)
+        _reuse_freed_memory(sum(block.size for block in blocks) or math.prod(self.grid.block))
         return self.process(tile, blocks)
 
     def process(self, tile: Tile, blocks: list[Array]) -> Any:
@@ -91,22 +112,16 @@ class Work:
             value = self.fn(*blocks, tile) if self.tile_by else self.fn(*blocks)
         return crop_results(value, tile, self.axes, self.grid.extent, block_shape)
 
-    @functools.cached_property
-    def _readers(self) -> dict[int, Reader]:
-        return {}
-
-    @functools.cached_property
-    def _writers(self) -> dict[int, Callable[[Layout, Window, Array], bool] | None]:
-        return {}
-
     def _read(self, number: int, tile: Tile) -> Array | Unseen:
-        source = self.inputs[number]
-        window = widen(tile.read, source.axes, source.shape)
         if read := self._readers.get(number):
-            return plain(read(window))
+            return read(tile)
+        source = self.inputs[number]
+        assert source.reader is not None
         try:
-            read = _open(source)
-            block = plain(read(window))
+            if source.witness is not None:
+                check_appearance(*source.witness)
+            read = source.blocks(pickle.loads(source.reader), self.grid)
+            block = read(tile)
         except MemoryError:
             raise
         except Exception as error:
@@ -139,14 +154,14 @@ def _receive(given: Array | Parcel | Exception) -> Array:
     return unpack(given) if isinstance(given, Parcel) else given.copy()
 
 
-def _open(source: Input) -> Reader:
-    assert source.reader is not None
-    if source.witness is not None:
-        check_appearance(*source.witness)
-    read: Reader = pickle.loads(source.reader)
-    if source.chunks is None or not source.cache_capacity:
-        return read
-    return ChunkCache(read, source.shape, source.chunks, source.cache_capacity)
+def _reuse_freed_memory(values: int) -> None:
+    """Have the function's temporary arrays take the memory of the last tile's.
+
+    glibc gives freed memory back to the system at once, and faulting it in again can take as long
+    as the arithmetic. After it has freed one large allocation, it keeps up to twice that size
+    (see M_MMAP_THRESHOLD in mallopt(3)). Elsewhere this does nothing.
+    """
+    np.empty(min(WORKING_COPIES * 8 * values // 2, LARGEST_THRESHOLD), np.uint8)
 
 
 def wants_tile(fn: Callable[..., Any], blocks: int) -> TileBy:
