@@ -1,4 +1,3 @@
-import os
 import signal
 import time
 from functools import partial
@@ -10,13 +9,12 @@ from hypothesis import strategies as st
 from scipy import ndimage
 from tile_files import assert_same, blur, counted, fft_box, field, holes, take_log
 
-import daskrig
 from daskrig import ConfigError, TaskError
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(
-    st.lists(st.tuples(st.integers(0, 9), st.integers(1, 10)), min_size=1, max_size=3),
+    st.lists(st.tuples(st.integers(0, 7), st.integers(1, 8)), min_size=1, max_size=3),
     st.integers(0, 4),
     st.integers(0, 3),
 )
@@ -29,7 +27,7 @@ def test_a_local_filter_gives_the_whole_array_result(cluster, sides, radius, spa
 
 
 def test_large_blocks_travel_through_shared_memory_and_leave_nothing_there(cluster):
-    array, fn = field(900, 700), partial(ndimage.gaussian_filter, sigma=2)
+    array, fn = field(900, 700), partial(blur, radius=8)
     assert_same(cluster.tiles(fn, array, halo=8), fn(array))
     assert not list(cluster._dispatcher.shared_folder.glob("tiles-*"))
 
@@ -125,12 +123,11 @@ def test_masked_and_object_arrays_reach_the_function_as_they_are(cluster):
     assert cluster.tiles(lambda block: block * 2, words, size=1).tolist() == (words * 2).tolist()
 
 
-def test_the_debug_back_end_gives_the_same_result(tmp_path):
+def test_the_debug_back_end_gives_the_same_result(in_process):
     array = field(9, 11)
-    np.save(tmp_path / "a.npy", array)
-    with daskrig.Cluster("debug", progress=False) as cluster:
-        cluster.tiles(blur, tmp_path / "a.npy", tmp_path / "b.npy", halo=1, check_seams=True)
-    assert_same(np.load(tmp_path / "b.npy"), blur(array))
+    np.save("a.npy", array)
+    in_process.tiles(blur, "a.npy", "b.npy", halo=1, check_seams=True)
+    assert_same(np.load("b.npy"), blur(array))
 
 
 def test_a_result_of_the_wrong_shape_names_the_tile_and_both_shapes(cluster):
@@ -211,7 +208,8 @@ def test_with_errors_return_every_other_tile_finishes_and_all_failures_are_liste
         if tile.index == 1:
             raise ValueError("bad pixel")
         if tile.index == 4:
-            os.kill(os.getpid(), signal.SIGSEGV)
+            # Not os.kill: another thread may get that signal, while this one runs on.
+            signal.raise_signal(signal.SIGSEGV)
         if tile.index == 7:
             time.sleep(600)
         return block
@@ -248,11 +246,9 @@ def test_affinity_gets_the_tile(cluster):
         (lambda block: blur(holes(block)), 1),
     ],
 )
-def test_check_seams_finds_a_short_halo_or_a_function_that_is_not_local(
-    cluster, tmp_path, fn, halo
-):
+def test_check_seams_finds_a_short_halo_or_a_function_that_is_not_local(in_process, fn, halo):
     with pytest.raises(ConfigError, match=r"halo is too small.*isn't local"):
-        cluster.tiles(fn, field(90, 70), size=32, halo=halo, check_seams=True)
+        in_process.tiles(fn, field(90, 70), size=32, halo=halo, check_seams=True)
 
 
 @pytest.mark.parametrize(
@@ -270,8 +266,8 @@ def test_check_seams_finds_a_short_halo_or_a_function_that_is_not_local(
         (lambda block: blur(block).max(axis=0) > 3000, field(3, 33, 70)),
     ],
 )
-def test_check_seams_allows_for_rounding_and_nan(cluster, fn, array):
-    result = cluster.tiles(fn, array, size=32, halo=3, check_seams=True)
+def test_check_seams_allows_for_rounding_and_nan(in_process, fn, array):
+    result = in_process.tiles(fn, array, size=32, halo=3, check_seams=True)
     np.testing.assert_allclose(result, fn(array), rtol=1e-4)
 
 

@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import dask.array as da
@@ -17,6 +18,7 @@ from tile_files import FILES, assert_same, blur, fail_late, field, load, notices
 from waiting import until
 
 from daskrig import ConfigError
+from daskrig._tiles import staging
 from daskrig._tiles.formats import hdf5
 from daskrig._tiles.grid import Grid
 from daskrig._tiles.opening import open_outputs
@@ -27,19 +29,25 @@ pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
 ARRAY = field(37, 45)
 BLURRED = blur(ARRAY)
+ZARR_3 = hasattr(zarr, "create_array")
+needs_zarr_3 = pytest.mark.skipif(not ZARR_3, reason="format 3 needs zarr 3")
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def run(cluster):
+def tiling(cluster):
     def run(source, out=None, fn=blur, **options):
         return cluster.tiles(fn, source, out, **{"size": (16, 20), "halo": 1, **options})
 
     return run
+
+
+@pytest.fixture
+def run(cluster):
+    return tiling(cluster)
+
+
+@pytest.fixture
+def run_here(in_process):
+    return tiling(in_process)
 
 
 @pytest.mark.parametrize("source", FILES)
@@ -74,16 +82,16 @@ def test_odd_files_give_clean_blocks(run, name, array, options):
     assert_same(run(save(name, array, **options), fn=fn), blur(array.astype("float32")))
 
 
-@pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("array", [ARRAY > 50, ARRAY * 1j, ARRAY[:1], ARRAY[:0], ARRAY * -0.0])
-def test_odd_arrays_survive_being_written_and_read(run, name, array):
-    if name.endswith("tif") and not array.size:
+def test_odd_arrays_survive_being_written_and_read(run, array):
+    if not array.size:
         with pytest.raises(ConfigError, match="no empty axis"):
-            run(array, name, np.copy)
-        return
-    run(array, name, np.copy)
-    stored = array.astype("uint8") if name.endswith("tif") and array.dtype == bool else array
-    assert_same(run(name, fn=np.copy, size=None), stored)
+            run(array, "a.tif", np.copy)
+    names = tuple(name for name in FILES if array.size or name != "a.tif")
+    run(array, names, lambda block: (block,) * len(names))
+    for name, result in zip(names, run(names, fn=lambda *blocks: blocks, size=None), strict=True):
+        as_bytes = name == "a.tif" and array.dtype == bool
+        assert_same(result, array.astype("uint8") if as_bytes else array)
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -91,7 +99,8 @@ def test_a_truncated_or_missing_file_is_named(run, name):
     with pytest.raises(ConfigError, match=r"Can't open .*a\."):
         run(name)
     save(name, ARRAY, chunks=(16, 16))
-    victim = "a.zarr/c/1/1" if name.endswith("zarr") else name.partition(":")[0]
+    chunk = "a.zarr/c/1/1" if ZARR_3 else "a.zarr/1.1"
+    victim = chunk if name.endswith("zarr") else name.partition(":")[0]
     os.truncate(victim, os.path.getsize(victim) // 2)
     with pytest.raises(ConfigError, match=r"(?s)Can't read .*a\..*truncated"):
         run(name)
@@ -196,10 +205,11 @@ def test_open_objects_are_outputs(run):
 # Zarr
 
 
-@pytest.mark.parametrize("shards", [None, (32, 48)])
+@pytest.mark.parametrize("shards", [None, pytest.param((32, 48), marks=needs_zarr_3)])
 def test_workers_never_race_on_a_chunk_or_shard(run, shards):
-    settings = {"shape": ARRAY.shape, "dtype": "f4", "chunks": (16, 16), "shards": shards}
-    out = zarr.create_array(Path("a.zarr").absolute(), **settings)
+    settings = {"shape": ARRAY.shape, "dtype": "f4", "chunks": (16, 16)}
+    make = partial(zarr.create_array, shards=shards) if ZARR_3 else zarr.open_array
+    out = make(os.path.abspath("a.zarr"), **settings)
     run(ARRAY, out, size=(7, 9))
     assert_same(out[...], BLURRED)
     run("a.zarr", "b.zarr", size=(7, 9))
@@ -234,17 +244,18 @@ def test_a_worker_that_outlives_its_call_leaves_no_trace(name, published):
         assert_same(load(name), data)
 
 
-def test_a_zarr_output_is_stored_like_its_source(run):
+@needs_zarr_3
+def test_a_zarr_output_is_stored_like_its_source(run_here):
     save("two.zarr", ARRAY, chunks=(4, 5), zarr_format=2)
     zarr.create_array("three.zarr", data=ARRAY, chunks=(4, 5), shards=(8, 10))
-    two = zarr.open_array(run("two.zarr", "a.zarr"))
-    three = zarr.open_array(run("three.zarr", "b.zarr"))
+    two = zarr.open_array(run_here("two.zarr", "a.zarr"))
+    three = zarr.open_array(run_here("three.zarr", "b.zarr"))
     assert (two.metadata.zarr_format, two.chunks) == (2, (4, 5))
     assert (three.metadata.zarr_format, three.chunks, three.shards) == (3, (4, 5), (16, 20))
     assert_same(two[...], three[...])
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, pytest.param(3, marks=needs_zarr_3)])
 def test_a_result_goes_beside_its_source_in_a_zarr_group_that_xarray_still_opens(run, version):
     data = xr.Dataset({"height": (("y", "x"), ARRAY)}, {"x": np.arange(45)})
     data.to_zarr("a.zarr", zarr_format=version, consolidated=True)
@@ -284,16 +295,16 @@ def test_zarr_urls_are_sources_and_outputs(run, tmp_path, prefix):
 # HDF5 and NetCDF
 
 
-def test_the_only_dataset_needs_no_name_and_several_are_listed(run):
+def test_the_only_dataset_needs_no_name_and_several_are_listed(run_here):
     save("a.h5:/deep/one", ARRAY)
-    assert run("a.h5", "b.h5") == "b.h5"
+    assert run_here("a.h5", "b.h5") == "b.h5"
     assert_same(load("b.h5:/data"), BLURRED)
     save("a.h5:/two", ARRAY)
     for source, out in (("a.h5", None), ("a.h5:/three", None), (ARRAY, "a.h5")):
         with pytest.raises(ConfigError, match="/deep/one, /two"):
-            run(source, out)
+            run_here(source, out)
     with pytest.raises(ConfigError, match="is a group"):
-        run(ARRAY, "a.h5:/deep", overwrite=True)
+        run_here(ARRAY, "a.h5:/deep", overwrite=True)
 
 
 @pytest.mark.parametrize("largest_copy", [hdf5.LARGEST_COPY, 0])
@@ -317,6 +328,21 @@ def test_a_result_goes_beside_its_source_in_an_hdf5_file(run, monkeypatch, held,
         assert_same(file["new/y"][...], BLURRED)
         assert_same(file["z"][...], -ARRAY)
     assert os.stat("a.h5").st_mode & 0o777 == 0o640
+
+
+def test_a_dataset_that_another_run_adds_to_the_file_meanwhile_is_kept(run_here, monkeypatch):
+    save("a.h5:/x", ARRAY)
+    sync = staging.sync
+
+    def sync_slowly(path):
+        monkeypatch.setattr(staging, "sync", sync)
+        save("a.h5:/theirs", -ARRAY)
+        sync(path)
+
+    monkeypatch.setattr(staging, "sync", sync_slowly)
+    run_here(ARRAY, "a.h5:/ours")
+    assert_same(load("a.h5:/ours"), BLURRED)
+    assert_same(load("a.h5:/theirs"), -ARRAY)
 
 
 def netcdf(name="a.nc", dtype="i2", **attributes):
@@ -350,11 +376,11 @@ def test_netcdf_is_decoded_as_xarray_does_it(cluster, run, dtype, attributes):
     assert len(texts) == (dtype != "f4")
 
 
-def test_a_netcdf_result_has_the_dimensions_of_its_source(run):
+def test_a_netcdf_result_has_the_dimensions_of_its_source(run_here):
     netcdf()
     for _ in range(2):
         outs = ("a.nc:/copy", "a.nc:/highest", "b.nc:/highest")
-        run("a.nc:/t", outs, lambda b: (b, b.max(axis=0), b.max(axis=0)), overwrite=True)
+        run_here("a.nc:/t", outs, lambda b: (b, b.max(axis=0), b.max(axis=0)), overwrite=True)
     with xr.open_dataset("a.nc") as same, xr.open_dataset("b.nc") as other:
         assert same["copy"].equals(same["t"])
         assert same["highest"].equals(same["t"].max("time"))
@@ -372,10 +398,10 @@ def test_a_virtual_dataset_is_a_source(run):
     assert_same(run("a.h5"), BLURRED)
 
 
-def test_netcdf_3_is_told_apart_from_damage(run):
+def test_netcdf_3_is_told_apart_from_damage(run_here):
     netCDF4.Dataset("a.nc", "w", format="NETCDF3_CLASSIC").close()
     with pytest.raises(ConfigError, match="NetCDF-3"):
-        run("a.nc")
+        run_here("a.nc")
 
 
 # GeoTIFF
@@ -384,9 +410,9 @@ def test_netcdf_3_is_told_apart_from_damage(run):
 @pytest.mark.parametrize(
     ("dtype", "nodata"), [("float32", -9999), ("int16", -9999), ("uint8", None), ("bool", None)]
 )
-def test_a_geotiff_keeps_its_place_on_earth_and_its_nodata_where_that_fits(run, dtype, nodata):
+def test_a_geotiff_keeps_its_place_on_earth_and_its_nodata_where_that_fits(run_here, dtype, nodata):
     save("a.tif", ARRAY, nodata=-9999)
-    run("a.tif", "b.tif", lambda block: block.astype(dtype))
+    run_here("a.tif", "b.tif", lambda block: block.astype(dtype))
     with rasterio.open("a.tif") as source, rasterio.open("b.tif") as result:
         assert (result.crs, result.transform) == (source.crs, source.transform)
         assert result.nodata == nodata
@@ -394,15 +420,15 @@ def test_a_geotiff_keeps_its_place_on_earth_and_its_nodata_where_that_fits(run, 
         assert result.compression is not None
 
 
-def test_any_source_can_give_a_geotiff_its_place(run):
-    run((ARRAY, save("a.tif", ARRAY)), "b.tif", np.add)
+def test_any_source_can_give_a_geotiff_its_place(run_here):
+    run_here((ARRAY, save("a.tif", ARRAY)), "b.tif", np.add)
     with rasterio.open("b.tif") as result:
         assert result.crs == "EPSG:32616"
 
 
-def test_channels_become_bands(run):
+def test_channels_become_bands(run_here):
     image = field(37, 45, 3, dtype="uint8")
-    assert_same(load(run(image, "a.tif", np.copy, axes=(0, 1))), np.moveaxis(image, 2, 0))
+    assert_same(load(run_here(image, "a.tif", np.copy, axes=(0, 1))), np.moveaxis(image, 2, 0))
 
 
 # xarray and Dask

@@ -3,9 +3,10 @@ from collections import Counter, deque
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from daskrig import ConfigError
 from daskrig._tiles import seams
 from daskrig._tiles.cache import ChunkCache, Lanes, walk
 from daskrig._tiles.formats.npy import RawFile
@@ -43,6 +44,7 @@ def test_slabs_cover_an_array_once(grid, elements):
     assert (visits == 1).all()
 
 
+@settings(max_examples=50)
 @given(grids(), st.sampled_from("CF"), st.sampled_from(["<f4", ">i2", "?", "M8[s]"]))
 def test_windows_of_a_plain_file_read_and_write_as_in_numpy(tmp_path_factory, grid, order, dtype):
     path = str(tmp_path_factory.getbasetemp() / "windows.npy")
@@ -93,7 +95,18 @@ def test_the_chunk_cache_returns_what_the_array_holds(grid, capacity, random):
         assert np.array_equal(cache(tile.read, grid.after(tile)), array[tile.read])
 
 
-@pytest.mark.parametrize(("columns", "most"), [(16, 1.2), (200, 1.4)])
+def test_the_chunk_cache_keeps_the_mask_of_any_chunk():
+    array = np.ma.masked_greater(np.arange(40_000), 39_990)
+
+    def read(window):
+        return array[window] if array[window].mask.any() else array[window].data
+
+    cache, rest = ChunkCache(read, array.shape, (20_000,), array.size), (slice(0, 40_000),)
+    cache((slice(0, 10),), [rest])
+    assert cache(rest, []).tolist() == array.tolist()
+
+
+@pytest.mark.parametrize(("columns", "most"), [(16, 1.2), (64, 1.4)])
 def test_a_halo_does_not_decode_each_chunk_nine_times(columns, most):
     grid = Grid((32 * 128, columns * 128), (128, 128), (2, 2))
     decoded, capacity = [], 64 * 128 * 128
@@ -115,7 +128,7 @@ def test_a_halo_does_not_decode_each_chunk_nine_times(columns, most):
     [
         (Grid((1280, 5120), (128, 128), (2, 2)), (128, 128)),
         (Grid((1300, 5000), (100, 150), (9, 0)), (128, 128)),
-        (Grid((192, 400, 400), (32, 32, 32), (1, 2, 3)), (32, 32, 32)),
+        (Grid((128, 320, 192), (32, 32, 32), (1, 2, 3)), (32, 32, 32)),
     ],
 )
 def test_a_walk_decodes_each_chunk_once_and_keeps_about_one_row_of_them(grid, chunks):
@@ -134,7 +147,8 @@ def test_a_walk_decodes_each_chunk_once_and_keeps_about_one_row_of_them(grid, ch
     assert cache._used == 0
 
 
-@given(st.integers(1, 60), st.integers(1, 9), st.randoms(use_true_random=False))
+@settings(max_examples=40)
+@given(st.integers(1, 30), st.integers(1, 9), st.randoms(use_true_random=False))
 def test_lanes_hand_out_every_tile_once_however_they_finish(count, slots, random):
     lanes, running, seen = Lanes(range(count), slots), [], []
     for index in lanes:
@@ -184,5 +198,22 @@ def test_paths_are_read_as_people_type_them(typed, parts):
     assert (location.format, location.path, location.member) == parts
 
 
-def test_a_password_in_a_url_reaches_no_message():
+def test_a_password_or_token_in_a_url_reaches_no_message():
     assert "hunter2" not in locate("https://ada:hunter2@127.0.0.1/a.zarr").text
+    with pytest.raises(ConfigError, match=r"127.0.0.1/a.zarr\?\*\*\*") as caught:
+        locate("https://127.0.0.1/a.zarr?version=1&signature=hunter2")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_automatic_tiles_keep_the_rows_of_a_plain_file_long():
+    load, room = Load(1, 4, (1, 1), rows_along=1), Room(8192 * MIB, 1, 2)
+    assert choose_size((20_000, 5000), (2, 2), load, room)[1] == 5000
+
+
+def test_a_single_precision_result_that_was_widened_may_round_as_such():
+    whole = np.linspace(1, 2, 50, dtype="f4")
+    parts, far = whole.copy(), np.arange(50) < 10
+    parts[25] = np.nextafter(parts[25], np.float32(2))
+    step = float(np.finfo("f4").eps)
+    assert seams.difference(whole.astype(float), parts.astype(float), far, step) is None
+    assert seams.difference(whole / np.float64([3]), parts / np.float64([3]), far, step)

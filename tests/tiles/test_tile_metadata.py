@@ -15,12 +15,10 @@ ARRAY = field(6, 8)
 
 
 @pytest.fixture
-def run(cluster, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
+def run(in_process):
     def run(source, out=None, fn=np.copy):
-        with notices(cluster) as run.said:
-            return cluster.tiles(fn, source, out, size=4)
+        with notices(in_process) as run.said:
+            return in_process.tiles(fn, source, out, size=4)
 
     return run
 

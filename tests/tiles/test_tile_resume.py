@@ -24,13 +24,7 @@ BLURRED = blur(ARRAY)
 ALL = list(range(9))
 
 
-@pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def run(cluster, tmp_path):
+def resuming(cluster, tmp_path):
     """Blur with a checkpoint. With `stop`, the tile in the middle fails."""
     flag, log = str(tmp_path / "stop"), tmp_path / "log"
     noted = counted(blur, log)
@@ -51,6 +45,16 @@ def run(cluster, tmp_path):
         return os.unlink(flag)
 
     return run
+
+
+@pytest.fixture
+def run(cluster, tmp_path):
+    return resuming(cluster, tmp_path)
+
+
+@pytest.fixture
+def run_here(in_process, tmp_path):
+    return resuming(in_process, tmp_path)
 
 
 @pytest.mark.parametrize("name", [*FILES, "memory://bucket/resumed.zarr"])
@@ -80,27 +84,27 @@ def test_results_that_go_to_no_path_come_back_from_the_checkpoint(run, make):
 
 
 @pytest.mark.parametrize("name", FILES[:4])
-def test_tiles_are_computed_again_if_their_data_is_gone(cluster, run, name):
-    run(out=name, stop=True)
+def test_tiles_are_computed_again_if_their_data_is_gone(in_process, run_here, name):
+    run_here(out=name, stop=True)
     shutil.rmtree(next(Path().glob("*.partial")))
-    with notices(cluster) as texts:
-        assert run(out=name)[1] == ALL
+    with notices(in_process) as texts:
+        assert run_here(out=name)[1] == ALL
     assert "removed or changed" in texts[0]
     save(name, ARRAY)
     with pytest.raises(ConfigError, match="already exists"):
-        run(out=name)
-    assert run(out=name, overwrite=True)[1] == ALL
+        run_here(out=name)
+    assert run_here(out=name, overwrite=True)[1] == ALL
     assert_same(load(name), BLURRED)
 
 
 @pytest.mark.parametrize("name", FILES[:4])
 @pytest.mark.parametrize(
-    ("owner", "step"),
-    [(os, "replace"), (os, "rename"), (Resume, "note_published"), (Stage, "release")],
+    ("owner", "step"), [(os, "replace"), (Resume, "note_published"), (Stage, "release")]
 )
-def test_an_interruption_while_publishing_costs_no_tile(run, monkeypatch, name, owner, step):
+def test_an_interruption_while_publishing_costs_no_tile(run_here, monkeypatch, name, owner, step):
     save(name, ARRAY)
-    run(out=name, stop=True, overwrite=True)
+    run_here(out=name, stop=True, overwrite=True)
+    step = "rename" if owner is os and name.endswith("zarr") else step
     original, file = getattr(owner, step), name.partition(":")[0]
 
     def interrupt(*args, **kwargs):
@@ -110,46 +114,41 @@ def test_an_interruption_while_publishing_costs_no_tile(run, monkeypatch, name, 
             original(args[0], keep=True)
         raise KeyboardInterrupt
 
-    renames = "rename" if name.endswith("zarr") else "replace"
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(owner, step, interrupt)
-        if owner is not os or step == renames:
-            with pytest.raises(KeyboardInterrupt):
-                run(out=name, overwrite=True)
-        else:
-            run(out=name, overwrite=True)
-    assert run(out=name)[1] == []
+        run_here(out=name, overwrite=True)
+    assert run_here(out=name)[1] == []
     assert_same(load(name), BLURRED)
     assert not list(Path().glob("*.partial"))
 
 
 @pytest.mark.parametrize("largest_read", [stamps.LARGEST_READ, 0])
 @pytest.mark.parametrize("name", [*FILES[:4], None])
-def test_a_changed_source_is_noticed(run, monkeypatch, name, largest_read):
+def test_a_changed_source_is_noticed(run_here, monkeypatch, name, largest_read):
     monkeypatch.setattr(stamps, "LARGEST_READ", largest_read)
     changed = ARRAY.copy()
     changed[17, 3] += 1
     source = save(name, ARRAY) if name else ARRAY
-    run(source, stop=True)
-    assert run(source)[1] == [4]
+    run_here(source, stop=True)
+    assert run_here(source)[1] == [4]
     source = save(name, changed) if name else changed
     with pytest.raises(ConfigError, match="the data of the source changed"):
-        run(source)
-    assert_same(run(source, if_changed="restart")[0], blur(changed))
+        run_here(source)
+    assert_same(run_here(source, if_changed="restart")[0], blur(changed))
 
 
-def test_a_change_behind_a_large_dask_array_is_noticed(run, monkeypatch):
+def test_a_change_behind_a_large_dask_array_is_noticed(run_here, monkeypatch):
     monkeypatch.setattr(stamps, "LARGEST_READ", 0)
-    run(da.from_zarr(save("a.zarr", ARRAY)), stop=True)
-    assert run(da.from_zarr("a.zarr"))[1] == [4]
+    run_here(da.from_zarr(save("a.zarr", ARRAY)), stop=True)
+    assert run_here(da.from_zarr("a.zarr"))[1] == [4]
     zarr.open_array("a.zarr")[3, 3] = 0
     with pytest.raises(ConfigError, match="the data of the source changed"):
-        run(da.from_zarr("a.zarr"))
+        run_here(da.from_zarr("a.zarr"))
 
 
-def test_saving_the_same_small_source_again_is_no_change(run):
-    run(save("a.npy", ARRAY), stop=True)
-    assert run(save("b.tif", ARRAY))[1] == [4]
+def test_saving_the_same_small_source_again_is_no_change(run_here):
+    run_here(save("a.npy", ARRAY), stop=True)
+    assert run_here(save("b.tif", ARRAY))[1] == [4]
 
 
 def test_a_result_beside_its_source_is_no_change_of_the_source(run, monkeypatch):
@@ -158,14 +157,14 @@ def test_a_result_beside_its_source_is_no_change_of_the_source(run, monkeypatch)
     assert [run("a.h5:/x", "a.h5:/y")[1] for _ in range(2)] == [ALL, []]
 
 
-def test_another_grid_or_function_is_an_error_that_says_what_changed(cluster, run):
-    run(stop=True)
+def test_another_grid_or_function_is_an_error_that_says_what_changed(in_process, run_here):
+    run_here(stop=True)
     with pytest.raises(ConfigError, match=r"tile size changed from \(8, 8\) to \(6, 6\)"):
-        run(size=6)
+        run_here(size=6)
     with pytest.raises(ConfigError, match="halo changed"):
-        run(halo=2)
+        run_here(halo=2)
     with pytest.raises(ConfigError, match="if_changed"):
-        cluster.tiles(blur, ARRAY, size=8, halo=1, checkpoint="ckpt")
+        in_process.tiles(blur, ARRAY, size=8, halo=1, checkpoint="ckpt")
 
 
 @pytest.mark.parametrize("name", ["a.zarr", "a.npy", None])
@@ -176,23 +175,23 @@ def test_finished_tiles_can_be_kept_under_a_smaller_size(run, name):
     assert_same(load(name) if name else result, BLURRED)
 
 
-def test_keeping_never_mixes_arrays_or_outputs(run):
-    run(out="a.npy", stop=True)
-    assert run(out="b.npy")[1] == ALL
-    assert_same(run()[0], BLURRED)
-    assert_same(run(ARRAY[:20], if_changed="keep")[0], blur(ARRAY[:20]))
+def test_keeping_never_mixes_arrays_or_outputs(run_here):
+    run_here(out="a.npy", stop=True)
+    assert run_here(out="b.npy")[1] == ALL
+    assert_same(run_here()[0], BLURRED)
+    assert_same(run_here(ARRAY[:20], if_changed="keep")[0], blur(ARRAY[:20]))
 
 
 @pytest.mark.parametrize(("name", "again"), [(None, [2]), ("a.npy", ALL)])
-def test_a_tile_whose_key_changes_is_computed_again(run, name, again):
-    run(out=name, key=lambda tile: 0)
-    result, done = run(out=name, key=lambda tile: int(tile.index == 2))
+def test_a_tile_whose_key_changes_is_computed_again(run_here, name, again):
+    run_here(out=name, key=lambda tile: 0)
+    result, done = run_here(out=name, key=lambda tile: int(tile.index == 2))
     assert done == again
     assert_same(load(name) if name else result, BLURRED)
 
 
-def test_a_full_disk_is_a_clear_error_and_the_checkpoint_still_resumes(run, monkeypatch):
-    run(out="a.tif", stop=True)
+def test_a_full_disk_is_a_clear_error_and_the_checkpoint_still_resumes(run_here, monkeypatch):
+    run_here(out="a.tif", stop=True)
 
     def full(*_):
         raise OSError(28, "No space left on device")
@@ -200,8 +199,8 @@ def test_a_full_disk_is_a_clear_error_and_the_checkpoint_still_resumes(run, monk
     with monkeypatch.context() as patch:
         patch.setattr(RawFile, "__call__", full)
         with pytest.raises(DaskrigError, match=r"(?s)a\.tif.*No space left.*run again"):
-            run(out="a.tif")
-    assert run(out="a.tif")[1] == []
+            run_here(out="a.tif")
+    assert run_here(out="a.tif")[1] == []
     assert_same(load("a.tif"), BLURRED)
 
 
@@ -232,7 +231,7 @@ from tile_files import blur, counted
 def slow_blur(block, tile):
     while tile.index >= 20 and os.path.exists("hold"):
         time.sleep(0.02)
-    return counted(blur, "log")(block, tile)
+    return counted(blur, os.environ["LOG"])(block, tile)
 
 with daskrig.Cluster(workers=2, progress=False) as cluster:
     out = tuple(sys.argv[1:])
@@ -255,18 +254,17 @@ def test_a_killed_driver_resumes_every_format_bit_for_bit():
         content = records.read_bytes() if records.exists() else b""
         return content.count(content[:8]) - 1
 
-    with subprocess.Popen(command, env=environment) as driver:
+    with subprocess.Popen(command, env=environment | {"LOG": "first"}) as driver:
         try:
             until(lambda: saved() >= 5, 120)
         finally:
             driver.send_signal(signal.SIGKILL)
     kept = saved()
     assert [name for name in FILES if os.path.exists(name.partition(":")[0])] == [FILES[3]]
-    os.rename("log", "first log")
     os.unlink("hold")
-    subprocess.run(command, env=environment, check=True, timeout=150)
-    # The first run's workers may have noted a last tile each before they died.
-    assert 36 - kept <= len(set(take_log(Path("log")))) <= 36 - kept + 2
+    subprocess.run(command, env=environment | {"LOG": "second"}, check=True, timeout=150)
+    # The kill may have torn the last record.
+    assert 36 - kept <= len(take_log(Path("second"))) <= 36 - kept + 1
     for name in FILES:
         assert_same(load(name), BLURRED)
     assert_same(load("a.h5:/other"), ARRAY)

@@ -6,14 +6,13 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 
 from daskrig._errors import ConfigError, DaskrigError
-from daskrig._tiles import journal
 from daskrig._tiles.formats.arrays import NewArray
 from daskrig._tiles.grid import Grid, Tile, Window
 from daskrig._tiles.locations import public
 from daskrig._tiles.output import FileOutput, Model, Output, Writer
 from daskrig._tiles.parcels import unpack
 from daskrig._tiles.results import Array, Form, Layout, disagreement
-from daskrig._tiles.resume import Resume, State
+from daskrig._tiles.resume import Recorder, Resume, State
 from daskrig._tiles.work import Finished
 from daskrig._units import count_text, size_text
 
@@ -47,7 +46,7 @@ class Assembly:
         self._token = secrets.token_hex(16)
         self._states: dict[int, State] = {}
         self._replaceable = set(self._files) if overwrite else set()
-        self._recorder: journal.Recorder | None = None
+        self._recorder: Recorder | None = None
 
     def open(self) -> Sequence[int]:
         """Claim the outputs, and list the tiles that are still to do."""
@@ -61,7 +60,7 @@ class Assembly:
             output.stage.use(self._token)
             output.stage.remove_others()
         if self._resume is not None:
-            self._recorder = journal.Recorder(self._resume.checkpoint, self._flush_files)
+            self._recorder = Recorder(self._resume.checkpoint, self._flush_files)
         return range(len(self._grid)) if left is None else left
 
     def writers(self, local: bool) -> list[Writer | None]:
@@ -85,7 +84,7 @@ class Assembly:
                 if number not in self._files:
                     kept.append(data)
         if self._resume is not None and self._recorder is not None:
-            self._recorder.add(self._resume.tile_key(tile.index), journal.encode_arrays(kept))
+            self._recorder.add(*self._resume.record(tile.index, kept))
 
     def publish(self) -> None:
         if self._recorder is not None:
@@ -115,8 +114,7 @@ class Assembly:
         state = self._states.get(number)
         if state not in ("moved", "published"):
             size = math.prod(layout.shape) * layout.dtype.itemsize
-            renamed = output.location.format in ("npy", "zarr") and not output.location.is_url
-            if size > SLOW_TO_ASSEMBLE and not renamed:
+            if size > SLOW_TO_ASSEMBLE and not output.stage.is_renamed:
                 self._notify(f"Assembling {output.name} from {size_text(size)} of tiles.")
             if self._resume is not None:
                 self._resume.note_publishing(number)

@@ -41,7 +41,7 @@ def read_arguments(
 ) -> tuple[Axes, Shape | None, Shape]:
     """Check the caller's `axes`, `size` and `halo`, and give each one value per tiled axis."""
     if not shape:
-        raise ConfigError("The source is a single value, with no axis to tile.")
+        raise ConfigError("The source is a single value, with no axis to tile. Pass an array.")
     sizes = None if size is None else whole_numbers("size", size, least=1)
     halos = whole_numbers("halo", halo, least=0)
     if axes is None:

@@ -8,6 +8,7 @@ import math
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from daskrig._tiles.sizing import Load
 from daskrig._tiles.source import Reader, Source
 
 SMALLEST_CELL = 16384  # elements; tiny chunks are kept in groups
+LARGEST_READ = 1 << 20  # elements; libraries hold several copies of what they are asked for
 
 Piece = tuple[Window, Array]  # a chunk or a part of it, and where that lies
 
@@ -38,26 +40,32 @@ class ChunkCache:
         box = cells(window, self._cell)
         if not math.prod(lengths(window)) or math.prod(lengths(self._span(box))) > self._capacity:
             return self._read(window)
-        wanted = {place: overlap(self._chunk(place), window) for place in itertools.product(*box)}
-        with self._lock:
-            held = {place: self._kept[place] for place in wanted if place in self._kept}
-        found = {
-            place: (span, data)
-            for place, (span, data) in held.items()
-            if overlap(span, wanted[place]) == wanted[place]
-        }
-        for missing in _missing_boxes(box, set(found)):
-            span = self._span(missing)
-            data = self._read(span)
-            for place in itertools.product(*missing):
-                found[place] = self._chunk(place), data[within(self._chunk(place), span)]
-        arrays = [data for _, data in found.values()]
-        empty = np.ma.empty if any(hasattr(data, "mask") for data in arrays) else np.empty
-        block: Array = empty(lengths(window), native(arrays[0].dtype))
-        for place, (span, data) in found.items():
-            block[within(wanted[place], window)] = data[within(wanted[place], span)]
+        block: Any = None
+        for place, (span, data) in self._pieces(box, window):
+            if block is None:
+                block = np.empty(lengths(window), native(data.dtype))
+            if hasattr(data, "mask"):
+                block = np.ma.asanyarray(block)
+            shared = overlap(span, window)
+            block[within(shared, window)] = data[within(shared, span)]
             self._keep(place, _trimmed(span, data, later))
-        return block
+        return block  # type: ignore[no-any-return]
+
+    def _pieces(self, box: list[range], window: Window) -> Iterator[tuple[Shape, Piece]]:
+        with self._lock:
+            held = {place: self._kept.get(place) for place in itertools.product(*box)}
+        missing = set(held)
+        for place, piece in held.items():
+            if piece and overlap(piece[0], window) == overlap(self._chunk(place), window):
+                missing.remove(place)
+                yield place, piece
+        del held
+        for part in _boxes(missing, LARGEST_READ // math.prod(self._cell)):
+            span = self._span(part)
+            data = self._read(span)
+            for place in itertools.product(*part):
+                chunk = self._chunk(place)
+                yield place, (chunk, data[within(chunk, span)])
 
     def _keep(self, place: Shape, piece: Piece | None) -> None:
         with self._lock:
@@ -117,19 +125,18 @@ def _group(chunks: Shape, shape: Shape) -> Shape:
     return tuple(cell)
 
 
-def _missing_boxes(box: list[range], have: set[Shape]) -> Iterator[list[range]]:
-    """Cover what is missing with few boxes, because each call to a library has its cost."""
-    missing = [place for place in itertools.product(*box) if place not in have]
-    if not missing:
+def _boxes(places: set[Shape], most: int) -> Iterator[list[range]]:
+    """Cover `places` with few boxes, because each call to a library has its cost."""
+    if not places:
         return
-    box = [range(min(side), max(side) + 1) for side in zip(*missing, strict=True)]
-    if len(missing) == math.prod(map(len, box)):
+    box = [range(min(side), max(side) + 1) for side in zip(*places, strict=True)]
+    if len(places) == math.prod(map(len, box)) <= max(1, most):
         yield box
         return
     axis = next(axis for axis, side in enumerate(box) if len(side) > 1)
-    middle = len(box[axis]) // 2
-    for half in (box[axis][:middle], box[axis][middle:]):
-        yield from _missing_boxes([*box[:axis], half, *box[axis + 1 :]], have)
+    first = {place for place in places if place[axis] < box[axis][len(box[axis]) // 2]}
+    yield from _boxes(first, most)
+    yield from _boxes(places - first, most)
 
 
 def walk(grid: Grid, indices: Sequence[int], load: Load, cache_bytes: int) -> list[int]:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 Shape = tuple[int, ...]
 Window = tuple[slice, ...]
 
+SLAB_BYTES = 8 << 20  # how much the driver holds as it goes through a whole array
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:

@@ -68,8 +68,9 @@ def is_url(path: str) -> bool:
 
 
 def public(text: str) -> str:
-    """Leave out the passwords of URLs."""
-    return re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+    """Leave out the passwords of URLs, and their queries, which hold the tokens of signed ones."""
+    text = re.sub(r"(://[^/:@\s]*):[^/\s]*@", r"\1:***@", text)
+    return re.sub(r"(://[^?\s]*\?)[^\s'\"]+", r"\1***", text)
 
 
 def library(name: str, needed_for: str) -> ModuleType:
@@ -91,7 +92,7 @@ def only_member(location: Location, names: list[str], noun: str) -> str:
     if location.member:
         base = base.removesuffix(location.member).rstrip("/:")
     if not names:
-        raise ConfigError(f"{base} holds no {noun}.")
+        raise ConfigError(f"{base} holds no {noun}. Check the path.")
     listed = ", ".join(f"/{name}" for name in names[:40]) + (", ..." if len(names) > 40 else "")
     problem = f"has no {noun} /{location.member}" if location.member else f"has several {noun}s"
     raise ConfigError(

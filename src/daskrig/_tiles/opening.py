@@ -142,7 +142,7 @@ def _named(given: Any, noun: str) -> list[tuple[str, Any]]:
     if not isinstance(given, tuple | list):
         return [(f"the {noun}", given)]
     if not given:
-        raise ConfigError(f"The tuple of {noun}s is empty.")
+        raise ConfigError(f"The tuple of {noun}s is empty. Pass at least one, or None.")
     return [(f"{noun} {number}", value) for number, value in enumerate(given)]
 
 

@@ -11,7 +11,7 @@ from daskrig._tiles.grid import Grid, Shape, Window
 from daskrig._tiles.locations import Location
 from daskrig._tiles.placement import lost_labels
 from daskrig._tiles.results import Array, Layout
-from daskrig._tiles.source import Place, Source
+from daskrig._tiles.source import Labels, Place, Source
 from daskrig._tiles.staging import Stage
 
 # A worker's way to write a window. It returns False to leave the writing to the driver.
@@ -33,9 +33,14 @@ class Model:
         first = sources[0]
         for other in (each for each in sources if each.shape[-2:] == first.shape[-2:]):
             if any(other.labels.georeference.values()):
-                labels = replace(first.labels, georeference=other.labels.georeference)
-                return cls(replace(first, labels=replace(labels, tags=other.labels.tags)), axes)
+                theirs = other.labels
+                labels = replace(first.labels, georeference=theirs.georeference, tags=theirs.tags)
+                return cls(replace(first, labels=labels), axes)
         return cls(first, axes)
+
+    @property
+    def labels(self) -> Labels:
+        return self.source.labels if self.source else Labels()
 
     def origins(self, layout: Layout) -> list[int | None]:
         """For each axis of a result, the axis of the source that it stands for."""
@@ -55,7 +60,7 @@ class Model:
         return [found[axis] for axis in range(len(layout.shape))]
 
     def dimensions(self, layout: Layout, prefix: str = "dim") -> tuple[str, ...]:
-        names = self.source.labels.dimensions if self.source else None
+        names = self.labels.dimensions
         return tuple(
             f"{prefix}_{axis}" if names is None or origin is None else names[origin]
             for axis, origin in enumerate(self.origins(layout))

@@ -1,83 +1,65 @@
-"""Finding out what an earlier call left in a checkpoint, and noting this call's progress there."""
+"""What `tiles` keeps in a checkpoint. docs/tiles.md describes the format; keep the two alike."""
 
 import ast
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+import hashlib
+import io
+import json
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from daskrig._checkpoint import Checkpoint, digest, fingerprint, hashed, stored_identity
+from daskrig._checkpoint import Checkpoint, digest
 from daskrig._errors import ConfigError
-from daskrig._tiles import journal
 from daskrig._tiles.grid import Grid, Shape, Tile, Window
-from daskrig._tiles.journal import Plan
-from daskrig._tiles.opening import open_location
-from daskrig._tiles.output import FileOutput, Output
-from daskrig._tiles.results import Array, Form, Layout, native
-from daskrig._tiles.source import Source
-from daskrig._tiles.stamps import output_stamp, source_stamp
+from daskrig._tiles.output import FileOutput
+from daskrig._tiles.results import Array, Form, Layout
+from daskrig._tiles.stamps import output_stamp
 
 # Where an earlier call left a file: on its stage, there with publishing begun, renamed into
 # place, finished, or nowhere.
 State = Literal["staged", "publishing", "moved", "published", "lost"]
 
-_EXTENT, _SIZE = "the tiled shape", "the tile size"
+VERSION = 1
+PLAN_KEY = b"daskrig:tileplan"
+PAUSE_SECONDS = 0.2
+MOST_PENDING_BYTES = 32 << 20
 
 
-def identity(
-    fn: Callable[..., Any],
-    grid: Grid,
-    axes: Shape,
-    sources: Sequence[Source],
-    outputs: Sequence[Output],
-    notify: Callable[[str], None],
-) -> dict[str, str]:
-    parts = {
-        _EXTENT: str(grid.extent),
-        _SIZE: str(grid.size),
-        "the halo": str(grid.halo),
-        "the tiled axes": str(axes),
-    }
-    written = {output.place[0] for output in outputs if output.place}
-    for number, source in enumerate(sources):
-        name = f"source {number}" if len(sources) > 1 else "the source"
-        shares_file = source.place is not None and source.place[0] in written
-        parts[name] = f"{native(source.dtype)} of shape {source.shape}"
-        parts[f"the data of {name}"] = hashed(source_stamp(source, shares_file, notify))
-    return parts | fingerprint(fn)
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What the tiles in a checkpoint are part of."""
 
-
-def stored_size(folder: Path, extent: Shape) -> Shape | None:
-    """The tile size of the checkpoint in `folder`, if it tiles an array of this extent."""
-    stored = stored_identity(folder) or {}
-    if stored.get(_EXTENT) != str(extent) or _SIZE not in stored:
-        return None
-    return tuple(ast.literal_eval(stored[_SIZE]))
+    token: str  # names the stages, and is part of every other key
+    extent: Shape
+    sizes: tuple[Shape, ...]  # every tile size that has been used
+    paths: tuple[str | None, ...]  # for each result; None where the checkpoint holds the data
+    form: Form
 
 
 class Resume:
-    """One call's view of its checkpoint."""
+    """Finds out what an earlier call left in a checkpoint, and notes this call's progress there."""
 
     def __init__(
         self, checkpoint: Checkpoint, grid: Grid, key: Callable[[Tile], Any] | None
     ) -> None:
         self.checkpoint = checkpoint
-        self.plan = journal.read_plan(checkpoint)
+        self.plan = _read_plan(checkpoint)
         self._grid = grid
-        self._key = key
+        self._user_key = key
 
     def state(self, number: int, output: FileOutput, layout: Layout) -> State:
-        assert self.plan is not None
-        stamp = self.checkpoint.get(self.plan.key("published", number))
+        stamp = self.checkpoint.get(self._key("published", number))
         if stamp is not None:
             with contextlib.suppress(ConfigError):
-                if _stamp(output) == stamp:
+                if output_stamp(output) == stamp:
                     return "published"
             return "lost"
-        begun = self.checkpoint.get(self.plan.key("publishing", number)) is not None
+        begun = self.checkpoint.get(self._key("publishing", number)) is not None
         if output.staged(layout):
             return "publishing" if begun else "staged"
         return "moved" if begun and output.stage.was_moved() and output.exists() else "lost"
@@ -92,10 +74,11 @@ class Resume:
         for size in self.plan.sizes:
             grid = dataclasses.replace(self._grid, size=size)
             done = np.zeros(len(grid), bool)
-            for index, payload in self._records(grid):
-                done[index] = True
+            for index in range(len(grid)):
+                payload = self.checkpoint.get(self._tile_key(grid, index))
+                done[index] = payload is not None
                 if payload:
-                    take(grid.tile(index).write, journal.decode_arrays(payload))
+                    take(grid.tile(index).write, _decode_arrays(payload))
             if grid == self._grid:
                 covered |= done
                 continue
@@ -113,28 +96,133 @@ class Resume:
         sizes = dict.fromkeys((*(self.plan.sizes if self.plan else ()), self._grid.size))
         plan = Plan(token, self._grid.extent, tuple(sizes), paths, form)
         if plan != self.plan:
-            self.checkpoint.add([journal.PLAN_KEY], [journal.encode_plan(plan)])
+            self.checkpoint.add([PLAN_KEY], [_encode_plan(plan)])
             self.plan = plan
 
-    def tile_key(self, index: int, grid: Grid | None = None) -> bytes:
-        assert self.plan is not None
-        grid = self._grid if grid is None else grid
-        name = b"" if self._key is None else digest(self._key(grid.tile(index)))
-        return self.plan.tile_key(grid.size, index, name)
+    def record(self, index: int, arrays: Sequence[Array]) -> tuple[bytes, bytes]:
+        """The key and payload for a finished tile, and its results that go to no path."""
+        stream = io.BytesIO()
+        for array in arrays:
+            np.save(stream, array)
+        return self._tile_key(self._grid, index), stream.getvalue()
 
     def note_publishing(self, number: int) -> None:
-        assert self.plan is not None
-        self.checkpoint.add([self.plan.key("publishing", number)], [b""])
+        self.checkpoint.add([self._key("publishing", number)], [b""])
 
     def note_published(self, number: int, output: FileOutput) -> None:
+        self.checkpoint.add([self._key("published", number)], [output_stamp(output)])
+
+    def _key(self, *parts: object) -> bytes:
         assert self.plan is not None
-        self.checkpoint.add([self.plan.key("published", number)], [_stamp(output)])
+        return hashlib.sha256(":".join(map(str, (self.plan.token, *parts))).encode()).digest()[:16]
 
-    def _records(self, grid: Grid) -> Iterator[tuple[int, bytes]]:
-        for index in range(len(grid)):
-            if (payload := self.checkpoint.get(self.tile_key(index, grid))) is not None:
-                yield index, payload
+    def _tile_key(self, grid: Grid, index: int) -> bytes:
+        name = b"" if self._user_key is None else digest(self._user_key(grid.tile(index)))
+        return self._key("tile", "x".join(map(str, grid.size)), index, name.hex())
 
 
-def _stamp(output: FileOutput) -> bytes:
-    return output_stamp(open_location(output.location))
+def _encode_plan(plan: Plan) -> bytes:
+    results = [
+        layout
+        and {
+            "shape": layout.shape,
+            "dtype": repr(np.lib.format.dtype_to_descr(layout.dtype)),
+            "axes": layout.axes,
+        }
+        for layout in plan.form.layouts
+    ]
+    fields = {"token": plan.token, "extent": plan.extent, "sizes": plan.sizes, "paths": plan.paths}
+    fields |= {"results": results, "tuple": plan.form.is_tuple}  # type: ignore[dict-item]
+    return json.dumps({"version": VERSION, **fields}).encode()
+
+
+def _read_plan(checkpoint: Checkpoint) -> Plan | None:
+    payload = checkpoint.get(PLAN_KEY)
+    if payload is None:
+        return None
+    fields = json.loads(payload)
+    if fields["version"] > VERSION:
+        raise ConfigError(
+            f"The checkpoint {checkpoint.folder} holds tiles in format {fields['version']}, and "
+            f"this daskrig reads up to {VERSION}. Upgrade daskrig, or use another folder."
+        )
+    layouts = tuple(
+        result
+        and Layout(
+            tuple(result["shape"]),
+            np.lib.format.descr_to_dtype(ast.literal_eval(result["dtype"])),
+            tuple(result["axes"]),
+        )
+        for result in fields["results"]
+    )
+    return Plan(
+        fields["token"],
+        tuple(fields["extent"]),
+        tuple(map(tuple, fields["sizes"])),
+        tuple(fields["paths"]),
+        Form(layouts, fields["tuple"]),
+    )
+
+
+def _decode_arrays(payload: bytes) -> list[Array]:
+    stream, arrays = io.BytesIO(payload), []
+    while stream.tell() < len(payload):
+        arrays.append(np.load(stream, allow_pickle=True))
+    return arrays
+
+
+class Recorder:
+    """Adds tiles to a checkpoint after `flush` has put their data on the disk.
+
+    It has its own thread, so that many tiles share a flush, and none waits for the next to finish.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, flush: Callable[[], None]) -> None:
+        self._checkpoint = checkpoint
+        self._flush = flush
+        self._pending: dict[bytes, bytes] = {}
+        self._pending_bytes = 0
+        self._error: Exception | None = None
+        self._changing = threading.Lock()
+        self._saving = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="daskrig-tiles", daemon=True)
+        self._thread.start()
+
+    def add(self, key: bytes, payload: bytes) -> None:
+        if self._error is not None:
+            raise self._error
+        with self._changing:
+            self._pending[key] = payload
+            self._pending_bytes += len(payload)
+        if self._pending_bytes > MOST_PENDING_BYTES:
+            self.save()
+
+    def save(self) -> None:
+        with self._saving:
+            # After a failed flush, a second one may succeed although the data is gone.
+            if self._error is not None:
+                raise self._error
+            with self._changing:
+                records, self._pending, self._pending_bytes = self._pending, {}, 0
+            try:
+                if records:
+                    self._flush()
+                    self._checkpoint.add(list(records), list(records.values()))
+            except Exception as error:
+                self._error = error
+                raise
+
+    def close(self) -> None:
+        """Save what can be saved. Call `save` first to hear of a failure."""
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        closed = False
+        while not closed:
+            closed = self._closed.wait(PAUSE_SECONDS)
+            try:
+                self.save()
+            except Exception:
+                return

@@ -16,7 +16,7 @@ from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError, TaskError
 from daskrig._events import Notice
-from daskrig._tiles import resume, seams
+from daskrig._tiles import seams, stamps
 from daskrig._tiles.assembly import Assembly
 from daskrig._tiles.axes import Axes, read_arguments, whole_numbers
 from daskrig._tiles.feed import Feed
@@ -29,6 +29,7 @@ from daskrig._tiles.output import Model, Output, Writer
 from daskrig._tiles.parcels import discard
 from daskrig._tiles.placement import misplaced
 from daskrig._tiles.results import ResultError
+from daskrig._tiles.resume import Resume
 from daskrig._tiles.sizing import Load, Room, choose_size, smaller_size
 from daskrig._tiles.source import Source
 from daskrig._tiles.work import Work, wants_tile
@@ -59,7 +60,10 @@ def run_tiles(
         dispatcher.bus.emit(Notice(text, "info"))
 
     if not callable(fn):
-        raise ConfigError(f"The first argument of `tiles` is a function, not {type(fn).__name__}.")
+        raise ConfigError(
+            f"The first argument of `tiles` is a function, not {type(fn).__name__}. "
+            "Call it as tiles(fn, source)."
+        )
     sources = open_sources(source)
     first_shape = _first_shape(sources, shape)
     tiled, size, halo = read_arguments(first_shape, axes, size, halo)
@@ -69,7 +73,7 @@ def run_tiles(
     refuse_overlaps(sources, outputs or [])
     load, room = _load(placed, outputs or [], tiled, extent), _room(dispatcher)
     if size is None and options.checkpoint is not None:
-        size = resume.stored_size(options.checkpoint, extent)
+        size = stamps.stored_size(options.checkpoint, extent)
     grid = _grid(extent, size or choose_size(extent, halo, load, room), halo)
     model = Model.of(sources, tiled.places)
     for text in (*(text for each in sources for text in each.notices), *misplaced(placed)):
@@ -78,9 +82,9 @@ def run_tiles(
     with contextlib.ExitStack() as stack:
         earlier = None
         if options.checkpoint is not None:
-            identity = resume.identity(fn, grid, tiled.places, sources, outputs or [], inform)
+            identity = stamps.identity(fn, grid, tiled.places, sources, outputs or [], inform)
             checkpoint = Checkpoint(options.checkpoint, identity, options.if_changed, warn)
-            earlier = resume.Resume(stack.enter_context(checkpoint), grid, options.key)
+            earlier = Resume(stack.enter_context(checkpoint), grid, options.key)
         assembly = Assembly(outputs, grid, model, overwrite, earlier, warn)
         stack.callback(assembly.close)
         left = assembly.open()
@@ -145,7 +149,7 @@ def _explained(error: TaskError, grid: Grid, options: Options) -> TaskError:
     cause = error.__cause__
     if isinstance(cause, ResultError):
         cause.index, cause.item, cause.attempts = error.index, error.item, error.attempts
-    if error.kind == "memory" or isinstance(cause, MemoryError):
+    if _out_of_memory(error):
         smaller = smaller_size(grid)
         advice = f"Tiles are {grid.size} with a halo of {grid.halo}. Try size={smaller}"
         if options.checkpoint is not None:
@@ -158,6 +162,10 @@ def _explained(error: TaskError, grid: Grid, options: Options) -> TaskError:
     return error
 
 
+def _out_of_memory(error: TaskError) -> bool:
+    return error.kind == "memory" or isinstance(error.__cause__, MemoryError)
+
+
 def _raised(error: TaskError) -> BaseException:
     return error if isinstance(error, ResultError) else to_raise(error)
 
@@ -168,7 +176,7 @@ def _summary(failures: list[TaskError], grid: Grid, options: Options) -> TaskErr
     lines += ["  " + str(failure).partition("\n")[0] for failure in failures[:FAILURES_SHOWN]]
     if len(failures) > FAILURES_SHOWN:
         lines.append(f"  and {len(failures) - FAILURES_SHOWN:,} more: see `failures`.")
-    if any(each.kind == "memory" or isinstance(each.__cause__, MemoryError) for each in failures):
+    if any(map(_out_of_memory, failures)):
         lines.append(f"  To use less memory, try size={smaller_size(grid)}.")
     if options.checkpoint is None:
         lines.append("  With `checkpoint=`, another run would repeat only the tiles that failed.")
@@ -202,7 +210,9 @@ def _returned(out: Any, assembly: Assembly, model: Model) -> Any:
 def _first_shape(sources: Sequence[Source], shape: Any) -> Shape:
     if shape is None:
         if not sources:
-            raise ConfigError("`tiles` needs a source, or `shape=` for a function that has none.")
+            raise ConfigError(
+                "`tiles` needs a source. Pass one, or `shape=` if the function reads for itself."
+            )
         return sources[0].shape
     numbers = whole_numbers("shape", shape, least=0)
     numbers = numbers if isinstance(numbers, tuple) else (numbers,)

@@ -104,6 +104,9 @@ def difference(whole: Array, parts: Array, far: Array, input_step: float) -> str
         gap = np.where(wrong, np.abs(whole - parts), 0)
         size = np.nan_to_num(np.abs(whole), nan=0, posinf=0)
         step = float(np.finfo(whole.dtype).eps)
+        single = whole.astype("complex64" if whole.dtype.kind == "c" else "float32")
+        if input_step > step and np.array_equal(single, whole, equal_nan=True):
+            step = max(step, float(np.finfo(single.dtype).eps))  # it was only widened at the end
         scale = float(np.max(size, where=size < np.float64(NODATA_FROM), initial=0))
         noise = float(np.max(gap, where=far & np.isfinite(gap), initial=0))
         allowed = min(NOISE_FACTOR * noise, math.sqrt(max(step, input_step)) * scale)

@@ -99,7 +99,9 @@ def reading(name: str) -> Iterator[None]:
     except (DaskrigError, MemoryError):
         raise
     except (FileNotFoundError, PermissionError, ImportError) as error:
-        raise ConfigError(public(f"Can't open {name}: {error}")) from error
+        missing = isinstance(error, ImportError)
+        fix = "Install that package." if missing else "Check the path, and that you may read it."
+        raise ConfigError(public(f"Can't open {name}: {error}\n{fix}")) from error
     except Exception as error:
         raise ConfigError(
             public(

@@ -22,7 +22,7 @@ from typing import Any
 from daskrig._errors import ConfigError
 from daskrig._tiles.locations import Location, library
 
-WRITER_SECONDS = 5
+LOCK_SECONDS = 5
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 
 
@@ -32,6 +32,8 @@ class Stage:
         # A result in a group is staged outside it, where the group's readers don't look.
         member = hashlib.sha256(location.member.encode()).hexdigest()[:8]
         self.folder = location.path + (f".{member}" if location.member else "") + ".partial"
+        # Else the data is converted or copied into place.
+        self.is_renamed = location.format in ("npy", "zarr") and not location.is_url
         self._token = ""
         self._lock: int | None = None
 
@@ -77,8 +79,7 @@ class Stage:
 
     def was_moved(self) -> bool:
         """Whether the data has been renamed into place, and the rest is not yet removed."""
-        renamed = self._location.format in ("npy", "zarr")
-        return renamed and os.path.isdir(self.path) and not os.path.exists(self.data)
+        return self.is_renamed and os.path.isdir(self.path) and not os.path.exists(self.data)
 
     def release(self, keep: bool) -> None:
         if self._token and not keep:
@@ -131,16 +132,22 @@ def writing_in(stage: str) -> Iterator[None]:
         yield
 
 
+def undisturbed(stage: str) -> contextlib.AbstractContextManager[None]:
+    """Wait until no worker is in the middle of writing to a stage."""
+    return locked(f"{stage}/busy", os.O_RDWR)
+
+
 @contextlib.contextmanager
-def undisturbed(stage: str) -> Iterator[None]:
-    """Wait, though not for long, until no worker is in the middle of writing to a stage."""
+def locked(path: str, flags: int = os.O_RDONLY) -> Iterator[None]:
+    """Hold a file or folder alone, if its file system has locks and the wait isn't long."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            busy = stack.enter_context(open(f"{stage}/busy", "r+b"))
-            deadline = time.monotonic() + WRITER_SECONDS
+            descriptor = os.open(path, flags)
+            stack.callback(os.close, descriptor)
+            deadline = time.monotonic() + LOCK_SECONDS
             while time.monotonic() < deadline:
                 try:
-                    fcntl.flock(busy, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break
                 except BlockingIOError:
                     time.sleep(0.01)
@@ -184,6 +191,12 @@ def sync(path: str) -> None:
         os.close(descriptor)
 
 
+def sync_folder(path: str) -> None:
+    """Make the names in a folder last: a file that was synced can still lose its name."""
+    with contextlib.suppress(OSError):  # not every file system can
+        sync(path)
+
+
 def replace(finished: str, path: str, durable: bool) -> None:
     """Rename a finished file into place. It gets the permissions of the one that it replaces."""
     with contextlib.suppress(FileNotFoundError):
@@ -191,3 +204,5 @@ def replace(finished: str, path: str, durable: bool) -> None:
     if durable:
         sync(finished)
     os.replace(finished, path)
+    if durable:
+        sync_folder(os.path.dirname(path))

@@ -70,7 +70,8 @@ class GivenArray(Output):
     def check(self, layout: Layout) -> None:
         if layout.shape != self.shape:
             raise ConfigError(
-                f"The result has shape {layout.shape}, but {self.name} has shape {self.shape}."
+                f"The result has shape {layout.shape}, but {self.name} has shape {self.shape}. "
+                "Give an output of the result's shape, or a path."
             )
         if not np.can_cast(layout.dtype, self.dtype, "same_kind"):
             raise ConfigError(

@@ -7,7 +7,7 @@ import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,14 +16,13 @@ from daskrig._errors import ConfigError
 from daskrig._tiles import staging
 from daskrig._tiles.formats.arrays import GivenArray, read_only
 from daskrig._tiles.formats.npy import NpyOutput
-from daskrig._tiles.grid import Shape, Window, lengths, slabs
+from daskrig._tiles.grid import SLAB_BYTES, Shape, Window, lengths, slabs
 from daskrig._tiles.locations import Location, library
 from daskrig._tiles.output import Model, Output
 from daskrig._tiles.results import Array, Layout
 from daskrig._tiles.source import Labels, Place, Source, file_version, reading
 
 BLOCK = 256
-SLAB_BYTES = 8 << 20
 GDAL_CACHE_BYTES = 16 << 20
 _STORED_AS = {"bool": "uint8", "float16": "float32"}
 _GDAL = threading.RLock()  # its cache size and Python's warning filters are both global
@@ -52,13 +51,9 @@ def _read(dataset: Any, window: Window) -> Array:
     return block
 
 
-@dataclass(frozen=True, slots=True)
-class _Reader:
-    path: str
-
-    def __call__(self, window: Window) -> Array:
-        with _gdal(self.path) as rasterio, reading(self.path), rasterio.open(self.path) as dataset:
-            return _read(dataset, window)
+def _read_file(path: str, window: Window) -> Array:
+    with _gdal(path) as rasterio, reading(path), rasterio.open(path) as dataset:
+        return _read(dataset, window)
 
 
 def open_path(location: Location) -> Source:
@@ -67,7 +62,7 @@ def open_path(location: Location) -> Source:
         with rasterio.open(location.path) as dataset:
             _check_length(dataset, location.path)
             source = _in_file(_describe(dataset, location.text), location.path)
-    return dataclasses.replace(source, read=_Reader(location.path))
+    return dataclasses.replace(source, read=partial(_read_file, location.path))
 
 
 def open_dataset(dataset: Any, name: str) -> Source:
@@ -147,11 +142,17 @@ def _describe(dataset: Any, name: str) -> Source:
 def _in_file(source: Source, path: str) -> Source:
     return dataclasses.replace(
         source,
-        remote=_Reader(path),
+        remote=partial(_read_file, path),
         witness=path,
         place=(path, ""),
         version=lambda: file_version(path),
     )
+
+
+def _block_bytes(dataset: Any, band: int, row: int, column: int) -> list[int]:
+    """Where a block starts in its file, and how long it is."""
+    tags = (f"BLOCK_{item}_{column}_{row}" for item in ("OFFSET", "SIZE"))
+    return [int(dataset.get_tag_item(tag, "TIFF", bidx=band) or 0) for tag in tags]
 
 
 def _check_length(dataset: Any, path: str) -> None:
@@ -159,10 +160,7 @@ def _check_length(dataset: Any, path: str) -> None:
     row, column = (
         (n - 1) // m for n, m in zip(dataset.shape, dataset.block_shapes[0], strict=True)
     )
-    end = sum(
-        int(dataset.get_tag_item(f"BLOCK_{item}_{column}_{row}", "TIFF", bidx=dataset.count) or 0)
-        for item in ("OFFSET", "SIZE")
-    )
+    end = sum(_block_bytes(dataset, dataset.count, row, column))
     if end > os.path.getsize(path):
         raise OSError(f"it has {os.path.getsize(path):,} bytes, and needs at least {end:,}")
 
@@ -204,7 +202,7 @@ class GeoTiffOutput(NpyOutput):
         order = _order(layout)
         shape = tuple(layout.shape[axis] for axis in order)
         dtype = np.dtype(_STORED_AS.get(layout.dtype.name, layout.dtype))
-        labels = model.source.labels if model.source else Labels()
+        labels = model.labels
         alike = model.source and (model.source.shape, model.source.dtype) == (shape, layout.dtype)
         bands = labels.bands if alike else {}
         profile = {
@@ -266,12 +264,7 @@ def _check_written(path: str, name: str) -> None:
     with _gdal(name) as rasterio, rasterio.open(path) as dataset:
         for band in dataset.indexes:
             for (row, column), _ in dataset.block_windows(band):
-                offset, length = (
-                    int(
-                        dataset.get_tag_item(f"BLOCK_{item}_{column}_{row}", "TIFF", bidx=band) or 0
-                    )
-                    for item in ("OFFSET", "SIZE")
-                )
+                offset, length = _block_bytes(dataset, band, row, column)
                 if not length or offset + length > size:
                     raise OSError("GDAL could not write every block")
 

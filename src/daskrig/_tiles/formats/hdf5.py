@@ -7,7 +7,7 @@ import os
 import posixpath
 import shutil
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from daskrig._tiles import staging
 from daskrig._tiles.formats import netcdf
 from daskrig._tiles.formats.arrays import GivenArray, read_only
 from daskrig._tiles.formats.npy import NpyOutput
-from daskrig._tiles.grid import Window, slabs
+from daskrig._tiles.grid import SLAB_BYTES, Window, slabs
 from daskrig._tiles.locations import Location, library, only_member
 from daskrig._tiles.output import Model, Output
 from daskrig._tiles.results import Array, Layout
@@ -31,7 +31,6 @@ from daskrig._tiles.source import (
 )
 
 DEFAULT_NAME = "data"
-SLAB_BYTES = 8 << 20
 LARGEST_COPY = 1 << 30
 _PUBLISHING = threading.Lock()
 
@@ -203,7 +202,9 @@ class Hdf5Output(NpyOutput):
             parent = self._member
             while parent := posixpath.dirname(parent):
                 if _is_dataset(file.get(parent)):
-                    raise ConfigError(f"In {self.name}, /{parent} is a dataset, not a group.")
+                    raise ConfigError(
+                        f"In {self.name}, /{parent} is a dataset, not a group. Choose another name."
+                    )
             node = file.get(self._member)
             if node is not None and (not _is_dataset(node) or node.is_scale):
                 raise ConfigError(
@@ -225,12 +226,12 @@ class Hdf5Output(NpyOutput):
         path, finished = self.location.path, f"{self.stage.path}/finished"
         is_netcdf = self.location.suffix == "nc"
         with _PUBLISHING:
-            coordinates = model.source.labels.coordinates() if model.source and is_netcdf else {}
+            coordinates = model.labels.coordinates() if is_netcdf else {}
             if os.path.exists(path):
                 self._check_writable()
                 if self._in_place():
                     with self._h5py.File(path, "r+") as file:
-                        self._add(file, layout, model, dict(coordinates))
+                        self._add(file, layout, model, coordinates)
                     staging.sync(path)
                     return
             while True:
@@ -239,14 +240,17 @@ class Hdf5Output(NpyOutput):
                     shutil.copyfile(path, finished)
                 options = {"mode": "w", "track_order": True} if before is None else {"mode": "r+"}
                 with self._h5py.File(finished, locking=False, **options) as file:
-                    self._add(file, layout, model, dict(coordinates))
+                    self._add(file, layout, model, coordinates)
+                if durable or before is not None:
+                    staging.sync(finished)
                 # Another run may have added its own dataset meanwhile.
-                if _version(path) == before:
-                    break
-            staging.replace(finished, path, durable or before is not None)
+                with staging.locked(os.path.dirname(path)):
+                    if _version(path) == before:
+                        staging.replace(finished, path, durable)
+                        return
 
     def _add(
-        self, file: Any, layout: Layout, model: Model, coordinates: dict[str, Coordinate]
+        self, file: Any, layout: Layout, model: Model, coordinates: Mapping[str, Coordinate]
     ) -> None:
         assert self.file is not None
         # With no name until it is full, it changes nothing that the file's readers look at.
@@ -265,7 +269,7 @@ class Hdf5Output(NpyOutput):
         if self.location.suffix == "nc" and all(layout.shape):
             names = model.dimensions(layout, f"{name}_dim")
             netcdf.attach_dimensions(group[name], names, coordinates)
-            labels = model.source.labels if model.source else Labels()
+            labels = model.labels
             netcdf.attach_auxiliaries(group[name], names, labels.auxiliaries(), labels.grid_mapping)
         file.flush()
 
@@ -290,7 +294,9 @@ class Hdf5Output(NpyOutput):
     def _check_writable(self) -> None:
         path = self.location.path
         if not os.access(path, os.W_OK):
-            raise ConfigError(f"Can't write {self.name}: the file is read-only.")
+            raise ConfigError(
+                f"Can't write {self.name}: the file is read-only. Allow writing, or choose another."
+            )
         if "r+" not in self._open_here() and _is_locked(path, fcntl.LOCK_SH):
             raise ConfigError(
                 f"Can't write {self.name}: the file is open for writing elsewhere. Close it there."
@@ -307,5 +313,5 @@ def _is_locked(path: str, against: int = fcntl.LOCK_EX) -> bool:
     return False
 
 
-def _version(path: str) -> tuple[int, int] | None:
-    return file_version(path) if os.path.exists(path) else None
+def _version(path: str) -> tuple[int, ...] | None:
+    return (os.stat(path).st_ino, *file_version(path)) if os.path.exists(path) else None

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,22 +17,12 @@ from daskrig._tiles.results import Array, Layout, native
 from daskrig._tiles.source import Auxiliary, Coordinate, Labels, Source, file_version
 
 
-@dataclass(frozen=True, slots=True)
-class _DaskReader:
-    array: Any
-    scheduler: Any = "synchronous"
-
-    def __call__(self, window: Window) -> Array:
-        block: Array = np.array(self.array[window].compute(scheduler=self.scheduler), subok=True)
-        return block
+def _compute(array: Any, scheduler: Any, window: Window) -> Array:
+    return np.array(array[window].compute(scheduler=scheduler), subok=True)
 
 
-@dataclass(frozen=True, slots=True)
-class _VariableReader:
-    variable: Any
-
-    def __call__(self, window: Window) -> Array:
-        return np.array(self.variable[window].values)
+def _load(variable: Any, window: Window) -> Array:
+    return np.array(variable[window].values)
 
 
 def open_dask(array: Any, name: str) -> Source:
@@ -42,7 +32,7 @@ def open_dask(array: Any, name: str) -> Source:
         raise ConfigError(f"The shape of {name} is unknown. Call its compute_chunk_sizes() first.")
     # Only their own client can fetch the chunks of a persisted array.
     futures = futures_of(array)
-    read = _DaskReader(array, futures[0].client.get if futures else "synchronous")
+    read = partial(_compute, array, futures[0].client.get if futures else "synchronous")
     return Source(
         name,
         tuple(array.shape),
@@ -72,7 +62,7 @@ def open_xarray(array: Any, name: str, open_data: Callable[[Any, str], Source]) 
         lazy = is_like(variable.data, "dask", "Array")
     else:
         lazy = True
-        read = _VariableReader(variable)
+        read = partial(_load, variable)
         preferred = array.encoding.get("preferred_chunks") or {}
         chunks = tuple(preferred.get(dimension) for dimension in array.dims)
         source = Source(
@@ -130,7 +120,7 @@ def _labels(array: Any) -> Labels:
             elif name not in array.dims and value.dtype.kind in "iufMm":
                 each = value if value.dtype.kind in "iuf" else encode_cf_variable(value)
                 found[str(name)] = Auxiliary(
-                    each.attrs, tuple(map(str, each.dims)), each.shape, _VariableReader(each)
+                    each.attrs, tuple(map(str, each.dims)), each.shape, partial(_load, each)
                 )
         return found
 
@@ -145,7 +135,7 @@ def _labels(array: Any) -> Labels:
 
 def labelled(data: Array, layout: Layout, model: Model) -> Any:
     """Give a result the coordinates and attributes of the source, if that was a `DataArray`."""
-    original = model.source.labels.xarray if model.source else None
+    original = model.labels.xarray
     if original is None:
         return data
     origins = model.origins(layout)

@@ -158,7 +158,9 @@ class NpyOutput(FileOutput):
                 try:
                     np.lib.format.write_array_header_1_0(file, header | {"shape": layout.shape})
                 except ValueError as error:
-                    raise ConfigError(f"{self.name} can't hold {layout}: {error}") from error
+                    raise ConfigError(
+                        f"{self.name} can't hold {layout}: {error}. Return a simpler dtype."
+                    ) from error
                 file.truncate(file.tell() + math.prod(layout.shape) * layout.dtype.itemsize)
             os.rename(empty, self.stage.data)
         self.file = RawFile.of_npy(self.stage.data)

@@ -8,6 +8,8 @@ import os
 import posixpath
 import warnings
 from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePosixPath
 from typing import Any
 
 from daskrig._errors import ConfigError
@@ -30,27 +32,24 @@ from daskrig._tiles.grid import Grid, Shape, Window, cells
 from daskrig._tiles.locations import Location, is_url, library
 from daskrig._tiles.output import FileOutput, Model, Output, Writer
 from daskrig._tiles.results import Array, Layout
-from daskrig._tiles.source import Labels, reading
+from daskrig._tiles.source import reading
 
 LARGEST_CHUNK = 32 << 20
 
 
 @dataclass(slots=True)
-class _StageWriter:
+class _ChunkWriter:
+    """A worker's way to write. It leaves tiles that share a chunk to the driver."""
+
     path: str
     grid: Grid
-    durable: bool
+    durable: bool = False
+    every_chunk: bool = False
     array: Any = None
 
     def __call__(self, layout: Layout, window: Window, data: Array) -> bool:
-        if is_url(self.path):
-            return self._write(layout, window, data)
-        with staging.writing_in(os.path.dirname(self.path)):
-            return metadata_file(self.path) is not None and self._write(layout, window, data)
-
-    def _write(self, layout: Layout, window: Window, data: Array) -> bool:
         if self.array is None:
-            self.array = open_at(self.path, "r+")
+            self.array = open_at(self.path, "r+", self.every_chunk)
         unit = write_unit(self.array)
         if (self.array.shape, self.array.dtype) != (layout.shape, layout.dtype):
             return False
@@ -60,12 +59,22 @@ class _StageWriter:
         return True
 
 
+def _write_in_stage(write: _ChunkWriter, layout: Layout, window: Window, data: Array) -> bool:
+    with staging.writing_in(os.path.dirname(write.path)):
+        return metadata_file(write.path) is not None and write(layout, window, data)
+
+
 def _write(array: Any, path: str, window: Window, data: Array, durable: bool) -> None:
     array[window] = data
     if durable and not is_url(path):
         prefix, separator = ("c/", "/") if os.path.exists(f"{path}/zarr.json") else ("", ".")
-        for position in itertools.product(*cells(window, write_unit(array))):
-            staging.sync(f"{path}/{prefix}{separator.join(map(str, position))}")
+        positions = itertools.product(*cells(window, write_unit(array)))
+        names = [prefix + separator.join(map(str, position)) for position in positions]
+        for name in names:
+            staging.sync(f"{path}/{name}")
+        # A chunk that lost its name in a power cut would read as fill values, with no error.
+        for folder in {parent for name in names for parent in PurePosixPath(name).parents}:
+            staging.sync_folder(f"{path}/{folder}")
 
 
 def choose_chunks(layout: Layout, grid: Grid, model: Model) -> tuple[Shape, Shape]:
@@ -80,7 +89,7 @@ def choose_chunks(layout: Layout, grid: Grid, model: Model) -> tuple[Shape, Shap
     for axis, chunk in enumerate(inherited):
         if tile[axis] % chunk == 0 or (tile[axis] >= layout.shape[axis] and chunk < tile[axis]):
             chunks[axis] = chunk
-    from_zarr = model.source is not None and model.source.labels.zarr_format is not None
+    from_zarr = model.labels.zarr_format is not None
     if not from_zarr and math.prod(chunks) * layout.dtype.itemsize < 1 << 18:
         chunks = list(tile)  # a file for each strip of a TIFF would be far too many
     for axis in sorted(range(len(chunks)), key=lambda axis: axis in layout.axes):
@@ -110,7 +119,9 @@ class ZarrOutput(FileOutput):
             node = node_at(self._path)
             parents = [node_at(parent) for parent in self._parents]
         if any(parent and parent[0] == "array" for parent in parents):
-            raise ConfigError(f"{self.name} lies inside an array, not a group.")
+            raise ConfigError(
+                f"{self.name} lies inside an array, not a group. Choose another path."
+            )
         if node is not None and node[0] == "group":
             raise ConfigError(
                 f"{self.name} is a Zarr group, which is never overwritten. "
@@ -130,10 +141,10 @@ class ZarrOutput(FileOutput):
         self.stage.create()
         if node_at(self.stage.data) is None:
             self._create(layout, grid, model)
-        self._array = open_at(self.stage.data, "r+")
+        self._array = open_at(self.stage.data, "r+", every_chunk=True)
 
     def _create(self, layout: Layout, grid: Grid, model: Model) -> None:
-        labels = model.source.labels if model.source else Labels()
+        labels = model.labels
         chunks, tile = choose_chunks(layout, grid, model)
         group = node_at(self.location.path) if self._parents else None
         version = group[1] if group else labels.zarr_format
@@ -166,7 +177,10 @@ class ZarrOutput(FileOutput):
 
     def writer(self, grid: Grid, local: bool, durable: bool) -> Writer | None:
         self._durable = durable
-        return _StageWriter(self.stage.data, grid, durable) if is_shared(self._path) else None
+        write = _ChunkWriter(self.stage.data, grid, durable, every_chunk=True)
+        if self.location.is_url:
+            return write if is_shared(self._path) else None
+        return partial(_write_in_stage, write)
 
     def publish(self, layout: Layout, model: Model, durable: bool) -> None:
         node = node_at(self.stage.data)
@@ -220,32 +234,16 @@ def _copy_into_place(staged: str, url: str) -> None:
             files.copy([origin + name for name in batch], [target + name for name in batch])
 
 
-@dataclass(slots=True)
-class _GivenWriter:
-    array: Any  # or its folder, since a store's own path may depend on the current folder
-    grid: Grid
-
-    def __call__(self, layout: Layout, window: Window, data: Array) -> bool:
-        if isinstance(self.array, str):
-            self.array = library("zarr", self.array).open_array(store=self.array, mode="r+")
-        unit = write_unit(self.array)
-        if layout.shape != self.array.shape or layout.dtype != self.array.dtype:
-            return False
-        if not self.grid.aligned_with(tuple(unit[axis] for axis in layout.axes)):
-            return False
-        self.array[window] = data
-        return True
-
-
 class _GivenZarr(GivenArray):
     def writer(self, grid: Grid, local: bool, durable: bool) -> Writer | None:
         address = address_of(self.holder)
         if address is None or not is_shared(address):
             return None
         if is_url(address):
-            return _GivenWriter(self.holder, grid)
-        # On another machine, the same path may be another folder.
-        return _GivenWriter(address, grid) if local else None
+            return _ChunkWriter(address, grid, array=self.holder)  # its store has the credentials
+        # Opened anew, since a store's own path may depend on the current folder. On another
+        # machine, the same path may be another folder.
+        return _ChunkWriter(address, grid) if local else None
 
 
 def given_output(array: Any, name: str) -> Output:

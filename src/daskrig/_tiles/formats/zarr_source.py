@@ -1,7 +1,7 @@
 """Reading Zarr arrays."""
 
 import dataclasses
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,14 +23,9 @@ from daskrig._tiles.results import Array
 from daskrig._tiles.source import Labels, Source, reading
 
 
-@dataclass(frozen=True, slots=True)
-class _Reader:
-    array: Any
-    name: str
-
-    def __call__(self, window: Window) -> Array:
-        with reading(self.name):
-            return np.asarray(self.array[window])
+def _read(array: Any, name: str, window: Window) -> Array:
+    with reading(name):
+        return np.asarray(array[window])
 
 
 def open_path(location: Location) -> Source:
@@ -70,7 +65,7 @@ def _names(array: Any) -> tuple[str, ...] | None:
 
 
 def _describe(array: Any, name: str) -> Source:
-    address, read = address_of(array), _Reader(array, name)
+    address, read = address_of(array), partial(_read, array, name)
     packed = [key for key in ("scale_factor", "add_offset") if key in array.attrs]
     notice = (
         f"{name} has the attribute {' and '.join(packed)}, and the function gets the stored "

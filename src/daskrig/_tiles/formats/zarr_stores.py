@@ -20,9 +20,9 @@ def is_modern(zarr: Any) -> bool:
     return hasattr(zarr, "create_array")
 
 
-def open_at(path: str, mode: str = "r") -> Any:
+def open_at(path: str, mode: str = "r", every_chunk: bool = False) -> Any:
     zarr = library("zarr", public(path))
-    if mode == "r" or not is_modern(zarr):
+    if not every_chunk or not is_modern(zarr):
         return zarr.open_array(store=path, mode=mode)
     # Looking for empty chunks takes time, and some versions take -0.0 for empty.
     with _CONFIGURING, zarr.config.set({"array.write_empty_chunks": True}):
@@ -59,9 +59,14 @@ def write_unit(array: Any) -> Shape:
     return tuple(getattr(array, "shards", None) or array.chunks)
 
 
+def _store(array: Any) -> Any:
+    # In version 2, `store` holds only the metadata if that is consolidated.
+    return getattr(array, "chunk_store", array.store)
+
+
 def address_of(array: Any) -> str | None:
     """An array's folder or URL. None if its store lives only in this process."""
-    store = array.store
+    store = _store(array)
     kind, files = type(store).__name__, getattr(store, "fs", None)
     if kind in ("LocalStore", "DirectoryStore", "NestedDirectoryStore"):
         return os.path.realpath(join(str(getattr(store, "root", None) or store.path), array.path))
@@ -99,10 +104,10 @@ def _folder_version(folder: str) -> object:
 
 
 def _listing(array: Any) -> object:
-    files = array.store.fs
+    files = _store(array).fs
     files = type(files)(*files.storage_args, **files.storage_options | {"asynchronous": False})
     files.invalidate_cache()
-    found = files.find(join(array.store.path.rstrip("/"), array.path), detail=True)
+    found = files.find(join(_store(array).path.rstrip("/"), array.path), detail=True)
     marks = ("size", "ETag", "etag", "mtime", "LastModified", "last_modified")
     return sorted((name, *(str(info.get(mark)) for mark in marks)) for name, info in found.items())
 
@@ -116,7 +121,7 @@ def reduce_for_worker(array: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     if address is None or not is_shared(address):
         raise pickle.PicklingError("only this process is known to have the store")
     if is_url(address):
-        return _open_in_store, (array.store, array.path, array.shape)
+        return _open_in_store, (_store(array), array.path, array.shape)
     witness = metadata_file(address) or address
     return _open_in_folder, (address, witness, appearance(witness))
 
