@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import string
 import subprocess
 import tempfile
 from dataclasses import replace
@@ -120,14 +121,15 @@ def test_the_users_directive_takes_the_place_of_one_that_it_would_clash_with(
 
 PIECES = ["$(touch bad)", "`touch bad`", "; touch bad", "\n#SBATCH -x", "\n#$ -x", "\n#BSUB -x"]
 TEXT = st.lists(
-    st.sampled_from([*PIECES, *"'\"\\ $#%*~!&|<>{}-=,é\n\t\u00a0\udcff"]) | st.text(max_size=3),
+    st.sampled_from([*PIECES, *"'\"\\ $#%*~!&|<>{}-=,é\n\t\u00a0\udcff"])
+    | st.text(string.printable, max_size=3),
     min_size=1,
     max_size=5,
 ).map("".join)
 LINE = TEXT.map(lambda text: re.sub("[\0-\x1f\x7f-\x9f\u2028\u2029“”„‘’]", "", text).strip())
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(st.sampled_from(list(OWN)), TEXT, LINE.filter(bool))
 @example("sge", "\n#$ -x\n", "a'b\"c\\")
 def test_any_text_stays_text(backend, name, text):

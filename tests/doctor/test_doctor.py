@@ -12,8 +12,11 @@ from contextlib import closing
 
 import pytest
 import yaml
+from click.testing import CliRunner
 from networks import Lab, Machine, require_namespaces
 from waiting import until
+
+from daskrig._cli import main
 
 pytestmark = pytest.mark.slow
 slurm = pytest.mark.service("slurm")
@@ -39,16 +42,26 @@ def our_jobs():
     return [line for line in listing.splitlines() if line.startswith(os.getcwd())]
 
 
+def run(*words, through=()):
+    """Return the exit status and the output. It has a process of its own only `through` another."""
+    if through:
+        done = subprocess.run([*through, *COMMAND, *words], stdout=subprocess.PIPE, text=True)
+        return done.returncode, done.stdout
+    runner = CliRunner()
+    runner.mix_stderr = False  # for click 8.1
+    result = runner.invoke(main, ["doctor", *words], catch_exceptions=False)
+    return result.exit_code, result.stdout
+
+
 def doctor(through=(), **settings):
     """Return the checks by name, with the failed ones' text as `failed`."""
     write_profile(**settings)
-    done = subprocess.run([*through, *COMMAND, "site", "--json"], capture_output=True, text=True)
-    assert done.stdout, done.stderr
-    print(done.stdout)
-    report = json.loads(done.stdout)
+    code, printed = run("site", "--json", through=through)
+    print(printed)
+    report = json.loads(printed)
     checks = {f"{check['host']} {check['name']}".strip(): check for check in report["checks"]}
     failed = {name: check for name, check in checks.items() if check["status"] == "failed"}
-    assert done.returncode == bool(failed) == (not report["ok"])
+    assert code == bool(failed) == (not report["ok"])
     assert all(check["fix"] and check["detail"] for check in failed.values())
     if "SLURM_CONF" in os.environ:
         assert not our_jobs()
@@ -175,8 +188,10 @@ def test_an_allocation_is_checked_from_inside_and_refused_from_outside():
     assert checks["work"]["status"] == "ok"
 
 
-def test_a_missing_scheduler_is_named():
-    assert_only(doctor(["env", "PATH=/nowhere"]), "commands", "`sbatch`", "login node")
+def test_a_missing_scheduler_is_named(monkeypatch):
+    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.delenv("SLURM_CONF", raising=False)
+    assert_only(doctor(), "commands", "`sbatch`", "login node")
 
 
 def test_ssh_hosts_are_checked_one_by_one():
@@ -190,9 +205,9 @@ def test_ssh_hosts_are_checked_one_by_one():
 
 
 def test_this_machine_passes_in_plain_text():
-    done = subprocess.run(COMMAND, capture_output=True, text=True, check=True)
-    names = re.findall(r"^ok +(\w+)", done.stdout, re.MULTILINE)
-    assert names == ["settings", "started", "versions", "setup", "work"]
+    code, printed = run()
+    names = re.findall(r"^ok +(\w+)", printed, re.MULTILINE)
+    assert (code, names) == (0, ["settings", "started", "versions", "setup", "work"])
 
 
 def test_an_attached_cluster_is_checked_and_left_running():
@@ -212,5 +227,4 @@ def test_a_gateway_is_checked_with_one_worker():
 
 @pytest.mark.parametrize("words", [["nope"], ["--set", "memry=4G"]])
 def test_a_slip_on_the_command_line_is_a_usage_error(words):
-    done = subprocess.run([*COMMAND, *words], capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (2, "")
+    assert run(*words) == (2, "")

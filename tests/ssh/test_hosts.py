@@ -33,10 +33,9 @@ def where(_=None):
 
 
 @pytest.fixture
-def lab():
-    lab = Lab("ab")
-    yield lab
-    lab.close()
+def lab(request):
+    with closing(Lab(getattr(request, "param", "ab"))) as lab:
+        yield lab
 
 
 class Driver:
@@ -94,37 +93,48 @@ def drive(lab):
             driver.process.wait()
 
 
-def test_each_host_gets_a_worker_and_needs_no_shared_disk(lab, drive):
+def test_hosts_need_no_shared_disk_and_share_out_their_gpus_and_memory(lab, drive):
     driver = drive("""
+        def look(dask_worker):
+            limit = dask_worker.memory_manager.memory_limit
+            return where(), os.environ["CUDA_VISIBLE_DEVICES"], limit
+
         def crash():
             os.write(2, b"last words \\xff\\n")
             os.abort()
 
-        with daskrig.Cluster("ssh", hosts=["a", "b"]) as cluster:
+        devices = "export CUDA_VISIBLE_DEVICES=4,5,6,7"
+        Path("token").write_text("hush")
+        Path("analysis.py").write_text("import os; read = lambda _: open(os.getenv('T')).read()")
+        import analysis
+
+        setup = [daskrig.Upload("analysis.py"), daskrig.Secret("token", env="T")]
+        with daskrig.Cluster("ssh", hosts="a,a,b", gpus=2, prologue=devices, setup=setup) as cluster:
             cluster.wait()
-            say(*sorted(cluster.client.run(where).values()))
-            say(*cluster.client.run(os.path.exists, str(cluster.run_dir)).values())
-            say(sum(cluster.map(lambda x: x * x, range(100))))
+            say(*sorted(cluster.client.run(look).values()))
+            say(*set(cluster.client.run(os.path.exists, str(cluster.run_dir)).values()))
+            say(*set(cluster.map(analysis.read, range(8))))
             say(cluster.submit(crash).exception().kind)
             input()
     """)
-    assert driver.hear() == ["host-a", "host-b"]
-    assert driver.hear() == [False, False]
-    assert driver.hear() == [328350]
+    half, whole = (pytest.approx(share * this_machine().memory) for share in (0.45, 0.9))
+    workers = [["host-a", "4,5", half], ["host-a", "6,7", half], ["host-b", "4,5", whole]]
+    assert driver.hear() == workers
+    assert driver.hear() == [False]
+    assert driver.hear() == ["hush"]
     assert driver.hear() == ["crash"]
 
     key = (driver.run_dir / "private" / "cluster.pem").read_text()
     secret = key.splitlines()[-2]
     for host in lab.hosts.values():
-        [folder] = host.files()
-        assert (folder / "cluster.pem").read_text() == key
-        assert not folder.stat().st_mode & 0o077
-        assert not (folder / "cluster.pem").stat().st_mode & 0o077
+        assert not any(folder.stat().st_mode & 0o077 for folder in host.files())
+        copies = list(host.tmp.glob("daskrig-*/cluster.pem"))
+        assert {(copy.read_text(), copy.stat().st_mode & 0o077) for copy in copies} == {(key, 0)}
         for pid, command in host.processes().items():
             with suppress(psutil.NoSuchProcess):
                 assert secret not in command + str(psutil.Process(pid).environ())
     children = psutil.Process(driver.process.pid).children()
-    assert [child.name() for child in children] == ["ssh", "ssh"]
+    assert [child.name() for child in children] == ["ssh"] * 3
     assert not any(secret in " ".join(child.cmdline()) for child in children)
 
     driver.go()
@@ -136,37 +146,15 @@ def test_each_host_gets_a_worker_and_needs_no_shared_disk(lab, drive):
         host.wait_until_clean()
 
 
-def test_workers_on_one_host_share_out_its_gpus_and_memory_and_get_their_setup(lab, drive):
-    driver = drive("""
-        def look(dask_worker):
-            limit = dask_worker.memory_manager.memory_limit
-            return where(), os.environ["CUDA_VISIBLE_DEVICES"], limit
-
-        devices = "export CUDA_VISIBLE_DEVICES=4,5,6,7"
-        Path("token").write_text("hush")
-        Path("analysis.py").write_text("import os; read = lambda _: open(os.getenv('T')).read()")
-        import analysis
-
-        settings = dict(setup=[daskrig.Upload("analysis.py"), daskrig.Secret("token", env="T")])
-        settings |= dict(hosts="a,b", workers=4, gpus=2, prologue=devices)
-        with daskrig.Cluster("ssh", **settings) as cluster:
-            cluster.wait()
-            say(*sorted(cluster.client.run(look).values()))
-            say(*set(cluster.map(analysis.read, range(8))))
-    """)
-    workers = driver.hear()
-    places = [[host, gpus] for host in ("host-a", "host-b") for gpus in ("4,5", "6,7")]
-    assert [worker[:2] for worker in workers] == places
-    assert [worker[2] for worker in workers] == [pytest.approx(0.45 * this_machine().memory)] * 4
-    assert driver.hear() == ["hush"]
-    driver.finish()
-    for host in lab.hosts.values():
-        host.wait_until_clean()
-
-
-def test_settings_reach_the_host_as_text_and_tracing_shows_no_key(lab, drive):
+@pytest.mark.parametrize("lab", ["a"], indirect=True)
+def test_settings_stay_text_a_killed_launcher_leaves_nothing_and_larger_jobs_find_room(lab, drive):
     odd = "a b'c\"d $(touch x) `y` #z; é\\"
     driver = drive(f"""
+        def greedy():
+            block = b"x" * 350 * 2**20
+            time.sleep(1)
+            return len(block)
+
         odd = {odd!r}
         with daskrig.Cluster(
             "ssh",
@@ -174,18 +162,30 @@ def test_settings_reach_the_host_as_text_and_tracing_shows_no_key(lab, drive):
             python=["env", "ODD=" + odd + "\\n$HOME", sys.executable],
             prologue=["set -x", "export PLACE=/tmp/own", "cat", "wait", "printf hello"],
             scratch="$PLACE/" + odd,
+            memory="300MiB",
+            max_memory="1GiB",
         ) as cluster:
             from distributed import get_worker
             say(*cluster.submit(lambda: (os.environ["ODD"], get_worker().local_directory)).result())
+            input()
+            say(cluster.submit(greedy).result())
     """)
-    variable, folder = driver.hear()
-    driver.finish()
+    variable, used = driver.hear()
     assert variable == odd + "\n$HOME"
-    assert folder.startswith(f"/tmp/own/{odd}/daskrig-")
-    [log] = [path.read_text() for path in driver.run_dir.glob("jobs/*.log")]
-    assert "hello" in log
-    assert "PRIVATE KEY" not in log
-    until(lambda: not list((lab.hosts["a"].tmp / "own" / odd).iterdir()))
+    assert used.startswith(f"/tmp/own/{odd}/daskrig-")
+
+    host = lab.hosts["a"]
+    [folder] = (scratch := host.tmp / "own" / odd).iterdir()
+    launcher = min(pid for pid, command in host.processes().items() if "launch.json" in command)
+    os.kill(launcher, signal.SIGKILL)
+    until(lambda: not folder.exists())
+    driver.go()
+    assert driver.hear() == [350 * 2**20]
+    driver.finish()
+    logs = "".join(path.read_text() for path in driver.run_dir.glob("jobs/*.log"))
+    assert "hello" in logs
+    assert "PRIVATE KEY" not in logs  # although the prologue turned tracing on
+    until(lambda: not host.processes() and not list(scratch.iterdir()))
 
 
 def test_hosts_that_cannot_join_are_named_and_the_rest_carry_on(lab, drive):
@@ -215,10 +215,11 @@ def test_hosts_that_cannot_join_are_named_and_the_rest_carry_on(lab, drive):
     driver.finish()
 
 
+@pytest.mark.parametrize("lab", ["a"], indirect=True)
 def test_when_no_host_works_the_error_says_why_for_each(lab, drive):
     driver = drive("""
         for settings in (
-            dict(hosts=["stranger", "a"], python="/no/such/python", workers=40),
+            dict(hosts=["stranger", "a"], python="/no/such/python", workers=6),
             dict(hosts=["a"], prologue=["ls /no/such/folder", "true"]),
             dict(hosts=["a"], prologue="echo 'left open"),
             dict(hosts=["a"], scratch="/proc/nowhere"),
@@ -245,35 +246,33 @@ def test_when_no_host_works_the_error_says_why_for_each(lab, drive):
     lab.hosts["a"].wait_until_clean()
 
 
-def test_the_items_of_hosts_that_die_or_are_cut_off_are_run_elsewhere():
-    lab = Lab("abc")
-    with closing(lab), tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        code = """
-            def item(number):
-                Path("/tmp/started").touch()
-                while where() != "host-a" or not os.path.exists("/tmp/go"):
-                    time.sleep(0.05)
-                return number
+@pytest.mark.parametrize("lab", ["abc"], indirect=True)
+def test_the_items_of_hosts_that_die_or_are_cut_off_are_run_elsewhere(lab, drive):
+    driver = drive("""
+        def item(number):
+            Path("/tmp/started").touch()
+            while where() != "host-a" or not os.path.exists("/tmp/go"):
+                time.sleep(0.05)
+            return number
 
-            with daskrig.Cluster("ssh", hosts=["a", "b", "c"]) as cluster:
-                cluster.wait()
-                say(*cluster.map(item, range(9)))
-                input()
-        """
-        driver = Driver(lab, Path(folder), code)
-        try:
-            until(lambda: all((host.tmp / "started").exists() for host in lab.hosts.values()))
-            (lab.hosts["b"].tmp / "started").unlink()
-            lab.hosts["b"].block()
-            lab.hosts["c"].power_off()
-            (lab.hosts["a"].tmp / "go").touch()
-            assert driver.hear() == list(range(9))
-            until(lambda: "b was lost" in driver.errors and "c was lost" in driver.errors)
-            lab.hosts["b"].wait_until_clean()
-            driver.go()
-            driver.finish()
-        finally:
-            driver.process.kill()
+        from daskrig._backends.fleet import fleet
+        fleet._STOP_SECONDS = 3600  # closing must not wait for the hosts that were lost
+
+        with daskrig.Cluster("ssh", hosts=["a", "b", "c"]) as cluster:
+            cluster.wait()
+            say(*cluster.map(item, range(9)))
+            input()
+    """)
+    until(lambda: all((host.tmp / "started").exists() for host in lab.hosts.values()))
+    (lab.hosts["b"].tmp / "started").unlink()
+    lab.hosts["b"].block()
+    lab.hosts["c"].power_off()
+    (lab.hosts["a"].tmp / "go").touch()
+    assert driver.hear() == list(range(9))
+    until(lambda: "b was lost" in driver.errors and "c was lost" in driver.errors)
+    lab.hosts["b"].wait_until_clean()
+    driver.go()
+    driver.finish()
 
 
 def test_killing_the_driver_leaves_nothing_even_during_a_prologue(lab, drive):
@@ -296,27 +295,3 @@ def test_killing_the_driver_leaves_nothing_even_during_a_prologue(lab, drive):
     for host in lab.hosts.values():
         host.wait_until_clean()
     until(lambda: not any(is_running(child.pid) for child in children))
-
-
-def test_a_killed_launcher_is_cleaned_up_after_and_larger_workers_find_room(lab, drive):
-    driver = drive("""
-        def greedy():
-            block = b"x" * 350 * 2**20
-            time.sleep(1)
-            return len(block)
-
-        with daskrig.Cluster("ssh", hosts=["a"], memory="300MiB", max_memory="1GiB") as cluster:
-            say(cluster.submit(os.getppid).result())
-            input()
-            say(cluster.submit(greedy).result())
-    """)
-    driver.hear()
-    host = lab.hosts["a"]
-    [folder] = host.files()
-    launcher = min(pid for pid, command in host.processes().items() if "launch.json" in command)
-    os.kill(launcher, signal.SIGKILL)
-    until(lambda: not folder.exists())
-    driver.go()
-    assert driver.hear() == [350 * 2**20]
-    driver.finish()
-    host.wait_until_clean()

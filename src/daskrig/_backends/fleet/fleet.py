@@ -222,6 +222,8 @@ class Fleet:
         self._closing = True
         for send in set(self._links.values()):
             send(orders.Stop())
+        # The connection of a job on a lost node may stay open for long, and brings no answer.
+        self._links = {job: s for job, s in self._links.items() if job in self._supervisor.jobs}
         if not self._links:
             self._quiet.set()
 
