@@ -200,6 +200,15 @@ def test_queued_jobs_are_cancelled_when_the_driver_is_killed(desk):
     until(lambda: not list(desk.runs.glob("*/ledger.jsonl")))
 
 
+@on("lsf")
+def test_jobs_are_cancelled_when_the_driver_is_killed_before_it_learns_their_ids(desk):
+    desk.wrap("bsub", 'real "$@"; kill -KILL $PPID')
+    driver = desk.start("-c", DRIVER, json.dumps(desk.settings(**desk.site.stuck)))
+    assert driver.wait(60) == -signal.SIGKILL
+    until(lambda: desk.queued() == 0)
+    assert desk.shell("bjobs -a -json -o stat").count("EXIT") == 2
+
+
 def clean(desk, *arguments):
     return CliRunner().invoke(main, ["clean", "--set", f"runs_dir={desk.runs}", *arguments])
 

@@ -109,7 +109,8 @@ def test_hosts_need_no_shared_disk_and_share_out_their_gpus_and_memory(lab, driv
         import analysis
 
         setup = [daskrig.Upload("analysis.py"), daskrig.Secret("token", env="T")]
-        with daskrig.Cluster("ssh", hosts="a,a,b", gpus=2, prologue=devices, setup=setup) as cluster:
+        settings = dict(hosts="a,a,b", gpus=2, prologue=devices, setup=setup)
+        with daskrig.Cluster("ssh", **settings) as cluster:
             cluster.wait()
             say(*sorted(cluster.client.run(look).values()))
             say(*set(cluster.client.run(os.path.exists, str(cluster.run_dir)).values()))
