@@ -6,12 +6,14 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import venv
 from contextlib import suppress
 from pathlib import Path
 
+import distributed
 from waiting import until
+
+import daskrig
 
 _LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
@@ -20,8 +22,8 @@ def python_without_daskrig(folder):
     """An environment with this one's packages, except for daskrig and what only it needs."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/python*/site-packages")
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(word in entry.name for word in ("daskrig", "pydantic", "platformdirs", "rich")):
+    for entry in Path(distributed.__file__).parents[1].iterdir():
+        if not any(word in entry.name for word in ("daskrig", "platformdirs")):
             (packages / entry.name).symlink_to(entry)
     python = str(folder / "bin" / "python")
     tried = subprocess.run([python, "-c", "import daskrig"], capture_output=True, cwd=folder)
@@ -32,6 +34,13 @@ def python_without_daskrig(folder):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
+
+
+def gateway_at(address):
+    import dask_gateway
+
+    dask_gateway.Gateway.__del__ = lambda self: None  # It closes a second time, which raises.
+    return dask_gateway.Gateway(address)
 
 
 class Foreign:
@@ -53,6 +62,10 @@ class Foreign:
     def add_worker(self, *arguments):
         assert self.address
         return self._start("worker", "--nthreads", "1", *arguments)
+
+    def attach(self, **settings):
+        settings = {"progress": False, "start_timeout": 120, **settings}
+        return daskrig.Cluster(scheduler_file=self.file, **settings)
 
     def _start(self, role, *arguments):
         command = [self.python, "-m", f"distributed.cli.dask_{role}", *_LOOPBACK]

@@ -245,7 +245,7 @@ class Cluster:
             steps = tuple(steps[0])
         steps = parse_setup(list(steps))
         try:
-            self._setup.add(steps, self._ship(steps))
+            self._setup.add(self._ship(steps))
         finally:
             self._roster.setup_failure_was_reported()
 
@@ -337,7 +337,7 @@ class Cluster:
         self._setup = setup = Setup(backend)
         on_close(setup.close)
         self._roster.refusal = lambda: setup.refusal
-        setup.start(spec.setup, shipments)
+        setup.start(shipments)
 
         from daskrig._dispatch.dispatcher import Dispatcher
         from daskrig._dispatch.executor import Submissions

@@ -1,7 +1,6 @@
 """A cluster that somebody else started, where daskrig is not installed."""
 
 import ctypes
-import dataclasses
 import os
 import signal
 import subprocess
@@ -32,7 +31,7 @@ def foreign(tmp_path_factory):
 
 @pytest.fixture
 def attached(foreign):
-    with daskrig.Cluster(foreign.address, progress=False) as cluster:
+    with foreign.attach() as cluster:
         cluster.wait(1, timeout=120)
         yield cluster
 
@@ -118,7 +117,7 @@ def test_a_timeout_kills_an_item_that_holds_the_gil_and_its_children(attached, t
         Path(path).write_text(str(subprocess.Popen(["sleep", "600"]).pid))
         ctypes.PyDLL(None).sleep(600)
 
-    (error,) = attached.map(hang, [str(tmp_path / "pid")], timeout=3, errors="return")
+    (error,) = attached.map(hang, [str(tmp_path / "pid")], timeout=2, errors="return")
     assert error.kind == "timeout"
     until(lambda: not is_running(int((tmp_path / "pid").read_text())))
 
@@ -193,7 +192,7 @@ def test_a_killed_driver_leaves_no_item_running_and_nothing_behind(foreign, tmp_
         def stay(path):
             pathlib.Path(path).write_text(str(os.getpid()))
             time.sleep(600)
-        daskrig.Cluster(sys.argv[1]).map(stay, [os.path.abspath("pid")])
+        daskrig.Cluster(sys.argv[1], start_timeout=120).map(stay, [os.path.abspath("pid")])
     """
     with scripts.started(tmp_path, source, foreign.address) as driver:
         note = tmp_path / "pid"
@@ -210,7 +209,7 @@ def test_a_killed_driver_leaves_no_item_running_and_nothing_behind(foreign, tmp_
 def test_a_tunnel_does_not_make_an_unencrypted_cluster_private(attached):
     backend = attached._backend
     assert backend.private
-    backend._welcome = dataclasses.replace(backend._welcome, address="tcp://node1:8786")
+    backend._welcome = backend._welcome._replace(address="tcp://node1:8786")
     assert not backend.private
 
 
@@ -225,14 +224,17 @@ def test_a_workers_address_is_not_taken_for_the_schedulers(attached):
         daskrig.Cluster(address)
 
 
-def test_an_empty_cluster_says_so_and_a_dead_scheduler_fails_every_call(tmp_path, capfd):
+def test_an_empty_cluster_says_so_and_a_dead_scheduler_fails_every_call(
+    tmp_path, capfd, monkeypatch
+):
+    monkeypatch.setattr("daskrig._backends.attach.outlook._EMPTY_TICKS", 1)
     said = []
 
     def has_said(text):
         said.append(capfd.readouterr().err)
         return text in "".join(said)
 
-    with Foreign(tmp_path) as foreign, daskrig.Cluster(foreign.address) as cluster:
+    with Foreign(tmp_path) as foreign, foreign.attach() as cluster:
         with pytest.raises(daskrig.StartupError, match="has no workers"):
             cluster.wait(timeout=0.1)
         future = cluster.submit(abs, -1)

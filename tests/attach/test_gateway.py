@@ -12,13 +12,13 @@ from contextlib import suppress
 
 import pytest
 import scripts
-from foreign_clusters import free_port
+from foreign_clusters import free_port, gateway_at
 from services_plugin import service_environment
 from waiting import until
 
 import daskrig
 
-dask_gateway = pytest.importorskip("dask_gateway")
+pytest.importorskip("dask_gateway")
 pytestmark = pytest.mark.slow
 real = pytest.mark.service("gateway")
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -26,9 +26,8 @@ _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @pytest.fixture
 def gateway():
-    with dask_gateway.Gateway(service_environment("gateway")["DASK_GATEWAY__ADDRESS"]) as gateway:
+    with gateway_at(service_environment("gateway")["DASK_GATEWAY__ADDRESS"]) as gateway:
         yield gateway
-    gateway.close = lambda: None  # Its finalizer closes it again, which raises.
 
 
 @pytest.fixture
@@ -42,14 +41,16 @@ def options(gateway):
 
 def running(gateway, options):
     clusters = gateway.list_clusters(["pending", "running", "stopping"])
-    return [c.name for c in clusters if c.options.get("environment") == options["environment"]]
+    return [c.name for c in clusters if options["environment"]["MARK"] in str(c.options)]
 
 
 @real
 def test_a_cluster_starts_with_its_options_scales_and_is_stopped(gateway, options):
-    with daskrig.Cluster("gateway", address=gateway.address, options=options) as cluster:
+    mark = options["environment"]["MARK"]
+    given = {"environment": {"MARK": mark, "GDAL_CACHEMAX": 512}}
+    with daskrig.Cluster("gateway", address=gateway.address, options=given) as cluster:
         cluster.wait(timeout=150)
-        assert cluster.map(os.getenv, ["MARK"]) == [options["environment"]["MARK"]]
+        assert cluster.map(os.getenv, given["environment"]) == [mark, "512"]
         assert cluster.dashboard.startswith(gateway.address)
         assert _OPENER.open(cluster.dashboard, timeout=60).status == 200
         with pytest.raises(daskrig.ConfigError, match="at most 4 workers"):

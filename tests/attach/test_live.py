@@ -12,12 +12,14 @@ import pytest
 from waiting import until
 
 import daskrig
+from daskrig import _private_dask
 from daskrig._worker import batch
+from daskrig._worker.guest import sentry
 
 pytestmark = pytest.mark.slow
 
 
-def in_process(workers, **options):
+def in_process(workers):
     return distributed.LocalCluster(
         n_workers=workers,
         threads_per_worker=1,
@@ -25,7 +27,6 @@ def in_process(workers, **options):
         host="127.0.0.1",
         protocol="tcp",
         dashboard_address="127.0.0.1:0",
-        **options,
     )
 
 
@@ -82,24 +83,58 @@ def test_attaching_works_inside_a_running_event_loop():
         assert asyncio.run(notebook_cell(live)) == [4]
 
 
-def test_the_client_of_another_cluster_brings_its_timeouts(cluster):
-    with daskrig.Cluster(cluster.client) as second:
-        (error,) = second.map(time.sleep, [600], timeout=0.5, errors="return")
-        assert error.kind == "timeout"
-        with pytest.raises(daskrig.ConfigError, match="Only the `Cluster` that started"):
-            second.scale(1)
-    assert cluster.map(abs, [-1]) == [1]
+def test_the_client_of_another_cluster_brings_its_timeouts():
+    with daskrig.Cluster(workers=1, progress=False) as first:
+        with daskrig.Cluster(first.client) as second:
+            (error,) = second.map(time.sleep, [600], timeout=0.2, errors="return")
+            assert error.kind == "timeout"
+            with pytest.raises(daskrig.ConfigError, match="Only the `Cluster` that started"):
+                second.scale(1)
+        assert first.map(abs, [-1]) == [1]
 
 
-def test_a_local_cluster_keeps_a_worker_that_timeouts_kill():
+@pytest.fixture(scope="module")
+def with_nanny():
     options = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
-    with (
-        dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"}),
-        distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as live,
-    ):
-        with daskrig.Cluster(live) as cluster:
+    with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as live:
+        yield live
+
+
+def test_a_driver_that_leaves_while_a_worker_is_enlisted_leaves_nothing(with_nanny, monkeypatch):
+    call_on, arrived = _private_dask.call_on, []
+
+    async def held_up(scheduler, address, fn, *args):
+        relay = scheduler.plugins["daskrig-relay"]
+        while not relay.leaving:
+            await asyncio.sleep(0.01)
+        try:
+            return await call_on(scheduler, address, fn, *args)
+        finally:
+            arrived.append(fn)
+
+    def slow_to_post(scheduler, address, fn, *args):
+        if getattr(fn, "name", "").endswith("sentry:post"):  # once sent, it can't be cancelled
+            return asyncio.shield(held_up(scheduler, address, fn, *args))
+        return call_on(scheduler, address, fn, *args)
+
+    monkeypatch.setattr(_private_dask, "call_on", slow_to_post)
+    monkeypatch.setattr("daskrig._backends.attach.foreign._SETTLE_SECONDS", 0)
+    with daskrig.Cluster(with_nanny) as cluster:
+        until(
+            lambda: (
+                "daskrig-guard"
+                in str(cluster.client.run(lambda dask_worker: [*dask_worker.plugins]))
+            )
+        )
+    until(lambda: arrived and "daskrig-relay" not in with_nanny.scheduler.plugins)
+    until(lambda: not sentry._sentries, 20)
+
+
+def test_a_local_cluster_keeps_a_worker_that_timeouts_kill(with_nanny):
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"}):
+        with daskrig.Cluster(with_nanny) as cluster:
             (error,) = cluster.map(time.sleep, [600], timeout=0.2, errors="return")
             assert error.kind == "timeout"
             cluster.wait(1, timeout=100)
-        assert len(live.workers) == 1
+        assert len(with_nanny.workers) == 1
         assert dask.config.get("distributed.deploy.lost-worker-timeout") == "1ms"

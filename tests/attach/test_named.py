@@ -1,11 +1,13 @@
 """`daskrig up` and `daskrig run`."""
 
 import ctypes
+import importlib
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from contextlib import contextmanager, suppress
@@ -53,10 +55,6 @@ def up(folder, name, *settings):
         yield process
 
 
-def finished(*words):
-    return subprocess.run([*DASKRIG, *words], capture_output=True, text=True, timeout=150)
-
-
 @pytest.fixture(scope="module")
 def work(tmp_path_factory):
     settings = ("workers=1-2", "memory=300MiB", "max_memory=1200MiB")
@@ -83,7 +81,8 @@ def test_timeouts_and_crash_reports_are_intact(attached):
     def item(x):
         return ctypes.string_at(0) if x == "crash" else time.sleep(x)
 
-    crash, fine, late = attached.map(item, ["crash", 0, 600], timeout=3, errors="return")
+    crash, fine = attached.map(item, ["crash", 0], errors="return")
+    (late,) = attached.map(item, [600], timeout=0.2, errors="return")
     assert (crash.kind, fine, late.kind) == ("crash", None, "timeout")
     assert "in item" in str(crash)
 
@@ -137,6 +136,35 @@ def test_a_killed_drivers_items_stop_and_its_functions_are_freed(attached, tmp_p
     assert attached.map(abs, [-1]) == [1]
 
 
+def test_dask_tasks_find_each_scripts_own_modules_as_they_are_now(work, tmp_path):
+    def answer(folder, source, function):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / "survey_model.py").write_text(source)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(tmp_path / folder)
+            fn = getattr(importlib.import_module("survey_model"), function)
+            try:
+                with daskrig.Cluster("attach", name="work") as cluster:
+                    return cluster.client.submit(fn, pure=False).result(60)
+            finally:
+                del sys.modules["survey_model"]
+
+    assert answer("one", "def value(): return 1", "value") == 1
+    assert answer("two", "def value(): return 2", "value") == 2
+    assert answer("two", "def renamed(): return 30", "renamed") == 30
+
+
+def test_a_name_can_be_kept_when_the_home_is_read_only(tmp_path, monkeypatch):
+    (tmp_path / "home").touch()  # Nothing can be written under a file, even by root.
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with names.claim("work"):
+        assert names.look_up("work").pid == os.getpid()
+    names.path_of("work").parent.chmod(0o777)
+    with pytest.raises(daskrig.StartupError, match="Set XDG_STATE_HOME"):
+        names.look_up("work")
+
+
 def test_two_drivers_do_not_see_each_others_preloads(work):
     def attach(value):
         return daskrig.Cluster("attach", name="work", setup=[daskrig.Preload("model", str, value)])
@@ -148,7 +176,8 @@ def test_two_drivers_do_not_see_each_others_preloads(work):
 
 def test_the_name_is_private_and_cannot_be_taken_twice(work):
     assert names.path_of("work").stat().st_mode & 0o077 == 0
-    second = finished("up", "local", "--name", "work")
+    command = [*DASKRIG, "up", "local", "--name", "work"]
+    second = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert second.returncode == 2
     assert f"already running, kept by process {work.pid}" in second.stderr
     with pytest.raises(daskrig.StartupError, match=r"No cluster is named 'wrok'.*now: work"):
@@ -162,15 +191,17 @@ def test_a_name_is_never_a_path(name):
 
 
 def test_a_stale_name_says_so_and_can_be_used_again(tmp_path):
-    with up(tmp_path, "old", "workers=1") as keeper, daskrig.Cluster("attach", name="old") as old:
+    with up(tmp_path, "old", "workers=0") as keeper, daskrig.Cluster("attach", name="old") as old:
         keeper.kill()
         keeper.wait(60)
         with pytest.raises(daskrig.StartupError, match="daskrig up --name old"):
             old.map(abs, [1])
+        with pytest.raises(daskrig.StartupError, match="is gone"):
+            old.scale(1)
     with pytest.raises(daskrig.StartupError, match="'old' is stale"):
         daskrig.Cluster("attach", name="old")
 
-    with up(tmp_path, "old", "workers=1", "idle_timeout=2s") as keeper:
+    with up(tmp_path, "old", "workers=1", "idle_timeout=1s") as keeper:
         with daskrig.Cluster("attach", name="old") as cluster:
             pid = cluster.submit(os.getpid).result(120)
             until(lambda: not is_running(pid), what="idle_timeout to free the worker")
@@ -183,26 +214,39 @@ def test_a_stale_name_says_so_and_can_be_used_again(tmp_path):
 
 
 @contextmanager
-def run(folder, source, *arguments, **options):
-    (folder / "script.py").write_text(textwrap.dedent(source))
-    words = ("run", "local", "--set", "workers=1", "--", sys.executable, "script.py", *arguments)
+def run(folder, source, *arguments, workers=1, **options):
+    (folder / "code").mkdir(exist_ok=True)
+    (script := folder / "code" / "script.py").write_text(textwrap.dedent(source))
+    words = (
+        "run",
+        "local",
+        "--set",
+        f"workers={workers}",
+        "--",
+        sys.executable,
+        script,
+        *arguments,
+    )
     with started(folder, *words, **options) as process:
         yield process
 
 
 def test_run_points_every_kind_of_client_at_its_cluster_and_returns_the_status(tmp_path):
     source = """
-        import json, os, sys, daskrig, distributed, sitecustomize
+        import json, os, sys, daskrig, distributed, model, sitecustomize
         pids = []
         for arguments in ({}, {"n_workers": 4, "threads_per_worker": 2}):
             with distributed.Client(**arguments) as client:
                 assert client.scheduler.address.startswith("tls://")
-                pids.append(client.submit(os.getpid, pure=False).result())
+                assert client.dashboard_link is None
+                pids.append(client.submit(model.pid, pure=False).result())
         with daskrig.Cluster(workers=8) as cluster:
             pids += cluster.map(lambda _: os.getpid(), [0], timeout=60)
         print(json.dumps([pids, sys.argv[1:], sitecustomize.SITE, os.environ["DASKRIG_RUN"]]))
         sys.exit(7)
     """
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "model.py").write_text("import os\ndef pid(): return os.getpid()")
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text("SITE = 'still runs'")
     arguments = ["--set", "$HOME a", "--", "--help"]
@@ -218,20 +262,6 @@ def test_run_points_every_kind_of_client_at_its_cluster_and_returns_the_status(t
     assert not names.path_of(name).exists()
 
 
-def test_run_serves_a_plain_dask_script_with_a_module_beside_it(tmp_path):
-    (tmp_path / "model.py").write_text("def double(x): return 2 * x")
-    source = """
-        import distributed, model
-        client = distributed.Client()
-        print(client.dashboard_link, client.submit(model.double, 4).result())
-        """
-    (tmp_path / "script.py").write_text(textwrap.dedent(source))
-    done = finished(
-        "run", "local", "--set", "workers=1", "--", sys.executable, tmp_path / "script.py"
-    )
-    assert done.stdout == "None 8\n", done.stderr
-
-
 def test_run_passes_each_signal_on_once_and_reports_a_death_by_signal(tmp_path):
     source = """
         import os, signal, time
@@ -244,7 +274,7 @@ def test_run_passes_each_signal_on_once_and_reports_a_death_by_signal(tmp_path):
     def heard():
         return (tmp_path / "out").read_text().split()
 
-    with run(tmp_path, source, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)) as process:
+    with run(tmp_path, source, workers=0) as process:
         until(heard, 120)
         process.send_signal(signal.SIGINT)
         until(lambda: len(heard()) > 1)

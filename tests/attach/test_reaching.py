@@ -16,7 +16,7 @@ from daskrig._backends.hub.keys import make_key_file
 def refusal(*target, **settings):
     before = set(threading.enumerate())
     with pytest.raises((daskrig.ConfigError, daskrig.StartupError)) as caught:
-        daskrig.Cluster(*target, **{"start_timeout": 0.5, **settings})
+        daskrig.Cluster(*target, **{"start_timeout": 0.1, **settings})
     until(lambda: not any(t.name.startswith("daskrig") for t in {*threading.enumerate()} - before))
     assert "scheduler" not in dask.config.config
     return str(caught.value)
@@ -48,7 +48,7 @@ def test_an_unknown_host_says_so(monkeypatch, closed_port):
 
 
 def test_a_server_that_is_not_dask_does_not_hang_the_driver(monkeypatch):
-    monkeypatch.setattr(reaching, "_ANSWER_SECONDS", 0.5)
+    monkeypatch.setattr(reaching, "_ANSWER_SECONDS", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         message = refusal(f"tcp://127.0.0.1:{silent.getsockname()[1]}")
     assert "does not answer" in message

@@ -1,15 +1,17 @@
 """Workers whose software differs from the driver's."""
 
 import dataclasses
+import json
 import pickle
-import subprocess
-import sys
+import zlib
 
 import pytest
+import scripts
+from distributed import WorkerPlugin
 
 from daskrig._backends.attach.outlook import Outlook
 from daskrig._backends.attach.relay import Inspected
-from daskrig._backends.attach.shipping import Shipped, ShippedPlugin, own_code
+from daskrig._backends.attach.shipping import Shipped, own_code
 from daskrig._events import ClusterFailed, Demand, Notice, Scaled, WorkerEnded, WorkerReady
 
 OURS = {"Python": "3.11", "distributed": "2026.1.0"}
@@ -58,17 +60,28 @@ def test_a_silent_scheduler_is_mentioned_once_for_each_silence():
     assert [len(outlook.tick(seconds)) for seconds in (1, 30, 31, 0, 30)] == [0, 1, 0, 0, 1]
 
 
-def unpickle_elsewhere(thing, before, shown):
-    code = f"import pickle, sys; {before}; it = pickle.load(sys.stdin.buffer); print({shown})"
-    command = [sys.executable, "-c", code]
-    done = subprocess.run(command, input=pickle.dumps(thing), capture_output=True, timeout=120)
-    return (done.stdout + done.stderr).decode()
-
-
 @pytest.mark.slow
-def test_the_drivers_code_wins_over_another_installed_version_unless_that_is_loaded():
-    other = dataclasses.replace(own_code(), version="99")
-    shipped = Shipped(other, "daskrig._units")
-    assert unpickle_elsewhere(shipped, "pass", "type(it.__loader__).__name__") == "_Sources\n"
-    assert "and the driver has 99" in unpickle_elsewhere(shipped, "import daskrig", "it")
-    assert "WorkerPlugin" in unpickle_elsewhere(ShippedPlugin(other), "import daskrig", "it")
+def test_the_drivers_code_wins_over_other_installed_code_unless_that_is_loaded(tmp_path):
+    source = """
+        import pickle, sys
+        for packed in pickle.load(open("things", "rb")):
+            try:
+                print(type(pickle.loads(packed).__loader__).__name__)
+            except ImportError as error:
+                print(error)
+    """
+    own = own_code()
+    files = json.loads(zlib.decompress(own.packed))
+    files["daskrig/_units.py"] += "# A later commit, with the same version.\n"
+    edited = dataclasses.replace(own, packed=zlib.compress(json.dumps(files).encode()))
+    newer = dataclasses.replace(own, version="99")
+
+    def loaders(*codes):
+        things = [pickle.dumps(Shipped(code, "daskrig._units")) for code in codes]
+        (tmp_path / "things").write_bytes(pickle.dumps(things))
+        return scripts.run(tmp_path, source)[0].splitlines()
+
+    assert loaders(edited, newer) == ["_Sources", "_Sources"]
+    refusal = f"it has loaded daskrig {own.version}, and the driver has 99"
+    assert loaders(own, newer) == ["SourceFileLoader", refusal]
+    assert isinstance(pickle.loads(pickle.dumps(Shipped(newer, None))), WorkerPlugin)

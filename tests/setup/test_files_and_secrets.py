@@ -169,7 +169,10 @@ def test_install_runs_once_per_node_and_leaves_the_environment_alone(tmp_path, s
     assert (tmp_path / "site" / "older.py").read_text() == "VALUE = 1"
 
 
-def test_env_copies_sets_and_removes_variables_and_resizes_blas(start, monkeypatch):
+@pytest.mark.slow
+def test_variables_and_a_private_secret_arrive_are_renewed_and_are_removed(
+    start, tmp_path, monkeypatch
+):
     def blas_threads():
         import numpy  # noqa: F401
         import threadpoolctl
@@ -177,31 +180,27 @@ def test_env_copies_sets_and_removes_variables_and_resizes_blas(start, monkeypat
         found = threadpoolctl.threadpool_info()
         return {pool["num_threads"] for pool in found if pool["user_api"] == "blas"}
 
-    before = blas_threads()
-    with start(setup=[Env(GONE="soon")]) as cluster:
-        monkeypatch.setenv("SURVEY_A", "it's $a\nb")
-        monkeypatch.setenv("SURVEY_B", "b")
-        variables = dict(os.environ)
-        cluster.setup(Env("SURVEY_*", SURVEY_B=2, GONE=None, OMP_NUM_THREADS=3))
-        assert cluster.map(os.getenv, ["SURVEY_A", "SURVEY_B", "GONE"]) == ["it's $a\nb", "2", None]
-        assert cluster.submit(blas_threads).result() == {3}
-    variables.pop("GONE", None)
-    assert (dict(os.environ), blas_threads()) == (variables, before)
-
-
-@pytest.mark.slow
-def test_a_secret_is_private_renewed_and_removed(start, tmp_path):
     def look(_):
         path = Path(os.environ["TOKEN_FILE"])
         return path.read_text(), stat.S_IMODE(path.stat().st_mode), path
 
     (token := tmp_path / "token").write_text("first")
-    with start(setup=[Secret(token, env="TOKEN_FILE")]) as cluster:
+    monkeypatch.setattr("daskrig._backends.setup.setup._LOOK_SECONDS", 0.05)
+    before = blas_threads()
+    with start(setup=[Env(GONE="soon"), Secret(token, env="TOKEN_FILE")]) as cluster:
+        monkeypatch.setenv("SURVEY_A", "it's $a\nb")
+        monkeypatch.setenv("SURVEY_B", "b")
+        variables = {k: v for k, v in os.environ.items() if k not in ("GONE", "TOKEN_FILE")}
+        cluster.setup(Env("SURVEY_*", SURVEY_B=2, GONE=None, OMP_NUM_THREADS=3))
+        assert cluster.map(os.getenv, ["SURVEY_A", "SURVEY_B", "GONE"]) == ["it's $a\nb", "2", None]
+        assert cluster.submit(blas_threads).result() == {3}
+
         ((text, mode, copy),) = cluster.map(look, [0])
         assert (text, mode, copy == token) == ("first", 0o600, False)
         token.write_text("second")
         until(lambda: cluster.map(look, [0]) == [("second", 0o600, copy)])
     assert (copy.exists(), token.exists()) == (False, True)
+    assert (dict(os.environ), blas_threads()) == (variables, before)
 
 
 @pytest.mark.slow
@@ -228,7 +227,7 @@ def no_aws(tmp_path, monkeypatch):
 def test_missing_aws_credentials_are_explained(cluster, no_aws, tmp_path):
     (tmp_path / "keys.csv").write_text("id,hunter2")
     for step, message in [
-        (Aws(), "found no credentials"),
+        (Aws(), "^`Aws` found no credentials"),
         (Aws("nobody"), "could not be found"),
         (Aws(file=tmp_path / "missing"), "can't find"),
         (Aws(file=tmp_path / "keys.csv"), "Unable to parse"),
@@ -237,15 +236,33 @@ def test_missing_aws_credentials_are_explained(cluster, no_aws, tmp_path):
             cluster.setup(step)
 
 
-@pytest.mark.slow
-def test_workers_read_from_s3_with_temporary_credentials_that_are_renewed(no_aws, tmp_path):
-    from moto.server import ThreadedMotoServer
+def issue(folder, key, seconds):
+    """Give the profile `survey` temporary credentials."""
+    if not (config := folder / "AWS_CONFIG_FILE").exists():
+        config.write_text(
+            f"[profile survey]\nregion = us-east-1\ncredential_process = cat {folder}/issued\n"
+        )
+    end = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=seconds)
+    keys = {"AccessKeyId": key, "SecretAccessKey": "s", "SessionToken": f"token-{key}"}
+    (folder / "new").write_text(json.dumps({"Version": 1, "Expiration": str(end), **keys}))
+    (folder / "new").replace(folder / "issued")
 
-    def issue(key, seconds):
-        end = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=seconds)
-        keys = {"AccessKeyId": key, "SecretAccessKey": "s", "SessionToken": f"token-{key}"}
-        (tmp_path / "new").write_text(json.dumps({"Version": 1, "Expiration": str(end), **keys}))
-        (tmp_path / "new").replace(tmp_path / "issued")
+
+def test_credentials_that_cannot_be_renewed_are_mentioned(no_aws, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("daskrig._backends.setup.setup._LOOK_SECONDS", 0.02)
+    monkeypatch.setattr("daskrig._backends.setup.aws._MOST_SECONDS", 0.5)
+    issue(tmp_path, "old", 300)
+    with daskrig.Cluster("debug", setup=[Aws("survey")]) as cluster:
+        (tmp_path / "issued").unlink()
+        until(lambda: "can't be renewed" in capsys.readouterr().err, 30)
+        assert cluster.map(os.getenv, ["AWS_ACCESS_KEY_ID"]) == ["old"]
+
+
+@pytest.mark.slow
+def test_workers_read_from_s3_with_temporary_credentials_that_are_renewed(
+    no_aws, tmp_path, monkeypatch
+):
+    from moto.server import ThreadedMotoServer
 
     def connect():
         import botocore.session
@@ -260,10 +277,9 @@ def test_workers_read_from_s3_with_temporary_credentials_that_are_renewed(no_aws
         body = s3.get_object(Bucket="survey", Key="a")["Body"].read()
         return body, signed[-1]["X-Amz-Security-Token"]
 
-    (tmp_path / "AWS_CONFIG_FILE").write_text(
-        f"[profile survey]\nregion = us-east-1\ncredential_process = cat {tmp_path}/issued\n"
-    )
-    issue("old", 300)
+    monkeypatch.setattr("daskrig._backends.setup.setup._LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("daskrig._backends.setup.aws._MOST_SECONDS", 0.2)
+    issue(tmp_path, "old", 300)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     try:
@@ -276,7 +292,7 @@ def test_workers_read_from_s3_with_temporary_credentials_that_are_renewed(no_aws
         ]
         with daskrig.Cluster(workers=1, setup=steps, progress=False) as cluster:
             assert cluster.submit(read).result() == (b"data", b"token-old")
-            issue("new", 3600)
+            issue(tmp_path, "new", 3600)
             until(lambda: cluster.submit(read).result() == (b"data", b"token-new"))
     finally:
         server.stop()
@@ -293,7 +309,7 @@ def test_a_planted_secret_is_in_no_script_log_record_repr_or_command_line(target
         f"[default]\naws_access_key_id = {planted}-id\naws_secret_access_key = {planted}-key"
     )
     source = """
-        import logging, os, subprocess, sys, daskrig as d
+        import logging, os, sys, daskrig as d, daskrig._cli
         logging.basicConfig(level="DEBUG")
         steps = [d.Env(TOKEN=input()), d.Secret("token", env="FILE"), d.Aws(file="keys")]
         def careless():
@@ -309,8 +325,7 @@ def test_a_planted_secret_is_in_no_script_log_record_repr_or_command_line(target
             except d.SetupError as error:
                 print(error)
             print(steps, cluster, cluster.spec, cluster._repr_html_())
-        subprocess.run([sys.executable, "-m", "daskrig", "report", cluster.run_dir,
-                        "-o", "runs/report.html"], check=True)
+        daskrig._cli.main(["report", str(cluster.run_dir), "-o", "runs/report.html"])
     """
 
     def files():

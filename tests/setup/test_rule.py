@@ -37,7 +37,10 @@ def held_step(folder):
     return [Env(DONE="no"), step]
 
 
-def test_steps_run_in_order_before_any_kind_of_task(start, tmp_path):
+def test_steps_and_plugins_run_in_order_before_any_kind_of_task(start, tmp_path):
+    class ForScheduler(distributed.SchedulerPlugin):
+        name = "noting"
+
     class Plugin(distributed.WorkerPlugin):
         def setup(self, worker):
             os.environ["TRAIL"] += " plugin"
@@ -59,7 +62,14 @@ def test_steps_run_in_order_before_any_kind_of_task(start, tmp_path):
     def look(_):
         return os.environ["TRAIL"], daskrig.preloaded("second"), os.environ["OTHER"]
 
+    def carried(_):
+        return os.listdir(f"{distributed.get_worker().local_directory}/carried")
+
+    (tmp_path / "carried").mkdir()
+    (tmp_path / "carried" / "value.txt").touch()
     steps = [
+        ForScheduler(),
+        UploadDirectory(str(tmp_path / "carried")),  # a scheduler plugin with one for workers
         Env(TRAIL="env"),
         Plugin(),
         ForNanny(),
@@ -69,6 +79,10 @@ def test_steps_run_in_order_before_any_kind_of_task(start, tmp_path):
     ]
     with start(setup=steps) as cluster:
         assert cluster.map(look, [0]) == [("env plugin nanny", "ENV PLUGIN NANNY", "1")]
+        assert cluster.map(carried, [0]) == [["value.txt"]]
+        assert "noting" in cluster.client.run_on_scheduler(
+            lambda dask_scheduler: list(dask_scheduler.plugins)
+        )
         cluster.setup(later)
         expected = ("env plugin nanny 1", "ENV PLUGIN NANNY", "1")
         assert through_client(cluster, look, 0) == cluster.submit(look, 0).result() == expected
@@ -76,26 +90,9 @@ def test_steps_run_in_order_before_any_kind_of_task(start, tmp_path):
     assert "TRAIL" not in os.environ
 
 
-def test_a_scheduler_plugin_is_registered_and_may_bring_plugins_for_workers(start, tmp_path):
-    class Noting(distributed.SchedulerPlugin):
-        name = "noting"
-
-    (tmp_path / "carried").mkdir()
-    (tmp_path / "carried" / "value.txt").write_text("7")
-
-    def read(_):
-        with open(f"{distributed.get_worker().local_directory}/carried/value.txt") as file:
-            return file.read()
-
-    with start(setup=[Noting(), UploadDirectory(str(tmp_path / "carried"))]) as cluster:
-        assert cluster.client.run_on_scheduler(
-            lambda dask_scheduler: "noting" in dask_scheduler.plugins
-        )
-        assert cluster.map(read, [0]) == ["7"]
-
-
-def test_tasks_sent_during_a_slow_step_wait_for_it(start, tmp_path):
-    with start() as cluster, ThreadPoolExecutor(1) as pool:
+def test_tasks_sent_during_a_slow_step_wait_for_it(running, tmp_path):
+    cluster = running
+    with ThreadPoolExecutor(1) as pool:
         adding = pool.submit(cluster.setup, *held_step(tmp_path))
         until(lambda: list(tmp_path.glob("began-*")))
         # A coroutine needs no thread, so only the rule holds it back.
@@ -115,28 +112,36 @@ def test_tasks_sent_during_a_slow_step_wait_for_it(start, tmp_path):
         adding.result(60)
 
 
-def test_after_a_failed_step_no_task_runs_until_setup_is_mended(start, tmp_path):
+def test_a_step_that_fails_in_the_constructor_is_raised_there(start):
+    with pytest.raises(SetupError, match=r"(?s)step <lambda> failed on worker.*SystemExit: 3$"):
+        start(setup=[lambda: sys.exit(3)])
+
+
+def test_after_a_failed_step_no_task_runs_until_setup_is_mended(running, tmp_path):
     def broken():
         raise ValueError(f"bad token {os.environ['TOKEN']}")
 
     def touch(name):
         (tmp_path / name).touch()
 
-    with pytest.raises(SetupError, match=r"(?s)step <lambda> failed on worker.*SystemExit: 3$"):
-        start(setup=[lambda: sys.exit(3)])
-    with start() as cluster:
-        with pytest.raises(SetupError, match=r"(?s)step broken.*test_rule.py.*bad token \*\*\*"):
-            cluster.setup(Env(TOKEN="hunter2"), broken, lambda: touch("following"))
-        for call in (
-            lambda: cluster.map(touch, ["map"]),
-            lambda: cluster.submit(touch, "submit").result(),
-            lambda: through_client(cluster, touch, "client"),
-            cluster.wait,
-        ):
-            with pytest.raises(SetupError, match="step broken"):
-                call()
-        cluster.setup(lambda: touch("mended"))
-        assert cluster.map(os.getenv, ["TOKEN"]) == ["hunter2"]
+    cluster = running
+    with pytest.raises(SetupError, match=r"(?s)step broken.*test_rule.py.*bad token \*\*\*"):
+        cluster.setup(Env(TOKEN="hunter2"), broken, lambda: touch("following"))
+    for call in (
+        lambda: cluster.map(touch, ["map"]),
+        lambda: cluster.submit(touch, "submit").result(),
+        lambda: through_client(cluster, touch, "client"),
+        cluster.wait,
+    ):
+        with pytest.raises(SetupError, match="step broken"):
+            call()
+    cluster.setup(lambda: touch("mended"))
+    assert cluster.map(os.getenv, ["TOKEN"]) == ["hunter2"]
+
+    with pytest.raises(SetupError, match="ValueError"):
+        cluster.setup(Preload("model", str, "good"), Preload("model", int, "bad"))
+    cluster.setup()
+    assert [*cluster.map(daskrig.preloaded, ["model"]), daskrig.preloaded("model")] == ["good"] * 2
     assert os.listdir(tmp_path) == ["mended"]
 
 
@@ -163,60 +168,54 @@ def test_a_preload_is_built_once_on_the_tasks_thread_and_closed_at_the_end(start
     assert (tmp_path / "log").read_text() == "opened closed"
 
 
-def test_late_and_restarted_workers_run_every_step(tmp_path):
+def test_late_and_restarted_workers_run_every_step_and_take_no_task_if_one_fails(tmp_path):
     def look(_):
-        return os.getpid(), os.environ["EARLY"], daskrig.preloaded("pid")
+        return os.getpid(), os.environ["DONE"], os.environ["LATER"], daskrig.preloaded("pid")
 
-    with daskrig.Cluster(workers=1, setup=[Env(EARLY="1")], progress=False) as cluster:
-        cluster.setup(Preload("pid", os.getpid))
-        ((first, *_),) = cluster.map(look, [0])
-        os.kill(first, signal.SIGKILL)
-        cluster.scale(2)
-        until(lambda: first not in {w.pid for w in cluster._roster.ready()})
-        cluster.wait(2)
-        seen = cluster.client.run(look, 0).values()
-        assert [(early, pid) for _, early, pid in seen] == [("1", pid) for pid, *_ in seen]
-        assert len(seen) == 2
-        assert daskrig.preloaded("pid") == os.getpid()
-    with pytest.raises(ConfigError, match="open cluster"):
-        daskrig.preloaded("pid")
+    def picky():
+        assert not (tmp_path / "spoilt").exists(), "too late"
 
-
-def test_a_step_added_while_a_worker_is_starting_is_not_missed(tmp_path):
     (tmp_path / "go").touch()
     with daskrig.Cluster(workers=1, setup=held_step(tmp_path), progress=False) as cluster:
         (tmp_path / "go").unlink()
         cluster.scale(2)
         until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
-        with ThreadPoolExecutor(1) as pool:
-            adding = pool.submit(cluster.setup, Env(LATER="1"))
+        with ThreadPoolExecutor(1) as pool:  # Steps are added while that worker is starting.
+            adding = pool.submit(cluster.setup, Env(LATER="1"), Preload("pid", os.getpid), picky)
             until(lambda: cluster.map(os.getenv, ["LATER"]) == ["1"])
+            ((first, *_),) = cluster.map(look, [0])
             assert len(cluster.client.nthreads()) == 1
             (tmp_path / "go").touch()
             adding.result(60)
-        assert list(cluster.client.run(os.getenv, "LATER").values()) == ["1", "1"]
+
+        os.kill(first, signal.SIGKILL)
+        until(lambda: first not in {w.pid for w in cluster._roster.ready()})
+        cluster.wait(2)
+        seen = list(cluster.client.run(look, 0).values())
+        assert seen == [(pid, "yes", "1", pid) for pid, *_ in seen]
+        assert len(seen) == 2
+        assert daskrig.preloaded("pid") == os.getpid()
+
+        (tmp_path / "spoilt").touch()
+        cluster.scale(3)
+        with pytest.raises(SetupError, match="too late"):
+            cluster.wait(3)
+        assert len(cluster.client.nthreads()) == 2
+    with pytest.raises(ConfigError, match="Nothing is preloaded as 'pid'"):
+        daskrig.preloaded("pid")
 
 
-def test_a_late_worker_whose_step_fails_takes_no_task_and_the_next_call_raises(tmp_path):
-    steps = [lambda: open(tmp_path / "only-once", "x").close()]
-    with daskrig.Cluster(workers=1, setup=steps, progress=False) as cluster:
-        cluster.scale(2)
-        with pytest.raises(SetupError, match="FileExistsError"):
-            cluster.wait(2)
-        assert len(cluster.client.nthreads()) == 1
-
-
-def test_a_step_that_kills_its_worker_is_a_setup_error():
+def test_a_step_that_kills_its_worker_is_a_setup_error(local):
     def dying():
         os._exit(7)
 
     with pytest.raises(SetupError, match=r"crashed \(exit code 7\) during the setup step dying"):
         daskrig.Cluster(workers=1, setup=[dying], progress=False)
-    with daskrig.Cluster(workers=1, progress=False) as cluster:
-        with pytest.raises(SetupError, match="during the setup step dying"):
-            cluster.setup(dying)
-        cluster.setup()
-        assert cluster.map(abs, [-1]) == [1]
+    local.wait()
+    with pytest.raises(SetupError, match="during the setup step dying"):
+        local.setup(dying)
+    local.setup()
+    assert local.map(abs, [-1]) == [1]
 
 
 @pytest.mark.slow
@@ -224,7 +223,7 @@ def test_slow_setup_is_not_taken_for_death():
     def slow():
         import ctypes
 
-        ctypes.PyDLL(None).sleep(3)  # holds the GIL
+        ctypes.PyDLL(None).sleep(2)  # holds the GIL
 
     with daskrig.Cluster(workers=1, setup=[slow], progress=False, start_timeout="1s") as cluster:
         (outcome,) = cluster.stream(abs, [-1], timeout=60)
@@ -242,10 +241,10 @@ def test_slow_setup_is_not_taken_for_death():
         (Preload("x", print, (n for n in "")), SetupError, "can't be pickled"),
     ],
 )
-def test_a_step_that_cant_be_sent_leaves_the_cluster_working(cluster, step, error, message):
+def test_a_step_that_cant_be_sent_leaves_the_cluster_working(local, step, error, message):
     with pytest.raises(error, match=message):
-        cluster.setup(step)
-    assert cluster.map(abs, [-1]) == [1]
+        local.setup(step)
+    assert local.map(abs, [-1]) == [1]
 
 
 @pytest.mark.slow
@@ -262,7 +261,8 @@ def test_a_late_attached_worker_takes_no_task_before_setup_nor_after_a_failure(f
     (tmp_path / "go").touch()
     with foreign.attach(setup=[*held_step(tmp_path), picky]) as cluster:
         (tmp_path / "go").unlink()
-        client, late = cluster.client, [foreign.add_worker("late"), foreign.add_worker("bad")]
+        client = cluster.client
+        late = [foreign.add_worker("--name", name, "--no-nanny") for name in ("late", "bad")]
         try:
             until(lambda: len(list(tmp_path.glob("began-*"))) == 3, 120)
             assert cluster.map(lambda _: os.environ["DONE"], range(20)) == ["yes"] * 20
@@ -307,7 +307,7 @@ def test_a_killed_script_leaves_nothing_on_a_shared_cluster(foreign, tmp_path):
     source = """
         import os, sys, daskrig as d
         steps = [d.Env(MINE="1"), d.Secret("token", env="TOKEN"), d.Upload("shipped.py")]
-        cluster = d.Cluster("attach", scheduler_file=sys.argv[1], setup=steps)
+        cluster = d.Cluster("attach", scheduler_file=sys.argv[1], start_timeout=120, setup=steps)
         paths = cluster.map(lambda _: __import__("shipped") and os.environ["TOKEN"], [0])
         print(*paths, flush=True)
         input()

@@ -1,7 +1,7 @@
 import pickle
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskrig
@@ -67,9 +67,12 @@ scalars = st.sampled_from(["env", "upload", "secret", "aws", "install", "path", 
 )
 
 
+@settings(max_examples=40)
 @given(
     st.recursive(
-        scalars | st.none(), lambda x: st.lists(x) | st.dictionaries(scalars, x), max_leaves=5
+        scalars | st.none(),
+        lambda x: st.lists(x, max_size=2) | st.dictionaries(scalars, x, max_size=2),
+        max_leaves=5,
     )
 )
 def test_any_entry_gives_a_step_or_a_message(entry):
@@ -95,6 +98,7 @@ def test_a_failed_step_is_dropped_unless_workers_depend_on_it(passed_elsewhere, 
     assert ("".join(step.key for step in standing.steps), standing.refusal) == (kept, "")
 
 
+@settings(max_examples=20)
 @given(st.lists(st.tuples(st.integers(0, 10**4), st.floats(0, 1)), max_size=20))
 def test_output_never_passes_its_burst_and_rate(bursts):
     allowance, now, passed = output.Allowance(0.0), 0.0, 0

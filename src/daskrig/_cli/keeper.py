@@ -1,11 +1,12 @@
 """The cluster that `daskrig up` and `daskrig run` keep for other processes."""
 
+import importlib
 import os
 import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -42,7 +43,7 @@ class Keeper(Cluster):
         self._bus.subscribe(self._note)
         super()._start(target)
         self.hub = self._backend.hub  # type: ignore[attr-defined]
-        self.hub.relay.scaler = self.scale
+        self.hub.relay.scaler, self.hub.relay.importer = self.scale, _ScriptModules().follow
 
     @property
     def is_queued(self) -> bool:
@@ -89,13 +90,33 @@ class Keeper(Cluster):
                     self._failed = event
 
 
+class _ScriptModules:
+    """Dask's scheduler imports the modules that tasks name, so it needs those of each script."""
+
+    def __init__(self) -> None:
+        self._own = set(sys.modules)
+        self._folders = {os.getcwd()}
+
+    def follow(self, folders: Sequence[str]) -> None:
+        # An earlier script's modules may have been edited since, or have the names of this one's.
+        for name, module in sys.modules.copy().items():
+            package = name.partition(".")[0]
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
+            places = [os.path.join(folder, package) for folder in self._folders]
+            is_a_scripts = any(file.startswith((f"{place}/", f"{place}.py")) for place in places)
+            if is_a_scripts and package not in self._own and "-packages/" not in file:
+                del sys.modules[name]
+        self._folders.update(folders)
+        sys.path[:] = [*folders, *(folder for folder in sys.path if folder not in folders)]
+        importlib.invalidate_caches()
+
+
 @contextmanager
 def kept(spec: Spec, name: str) -> Iterator[Keeper]:
     if spec.backend in ("attach", "gateway", "debug"):
         raise ConfigError(
             f"This command starts workers of its own, which the back end {spec.backend!r} does "
-            "not. "
-            "Give it `local`, a batch scheduler, `allocation` or `ssh`, or a profile for one."
+            "not. Give it `local`, a batch scheduler, `allocation` or `ssh`, or a profile for one."
         )
     sys.path.append(os.getcwd())  # Dask's scheduler imports the modules that tasks name
     # The scripts show their own progress.

@@ -51,7 +51,8 @@ def command(ctx: click.Context, target: str | None, assignments: tuple[str, ...]
     words: list[str] = ctx.meta["command"]
     spec = load_spec(target, assignments)
     if not shutil.which(words[0]):
-        advice = f" For a script, write: -- python {words[0]}" if words[0].endswith(".py") else ""
+        is_script = words[0].endswith(".py")
+        advice = f" For a script, write: -- python {words[0]}" if is_script else " Give its path."
         raise ConfigError(f"The command {words[0]!r} is not found, or is not executable.{advice}")
     # Dask's scheduler and workers must find the modules that lie beside a script.
     sys.path += [
@@ -105,7 +106,10 @@ def _run(words: list[str], environment: dict[str, str], keeper: "Keeper") -> int
             if failure := keeper.new_failure():
                 say(failure.message)
     except OSError as error:
-        raise ConfigError(f"The command {words[0]!r} can't be run: {error.strerror}.") from None
+        raise ConfigError(
+            f"The command {words[0]!r} can't be run: {error.strerror}. If it is a script, check "
+            "its first line, or put its interpreter before it."
+        ) from None
     finally:
         bystander.close()
     return status

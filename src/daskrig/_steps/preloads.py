@@ -19,11 +19,14 @@ class Preloads:
         self._closers = ExitStack()
         self._lock = threading.RLock()
 
-    def add(self, step: Preload) -> None:
+    def add(self, step: Preload, now: bool = False) -> None:
         """A name's earlier object stays open, because a running task may be using it."""
         with self._lock:
+            if now:  # If this fails, the name keeps the object that late workers will have.
+                self._built[step.name] = self._build(step)
+            else:
+                self._built.pop(step.name, None)
             self.steps[step.name] = step
-            self._built.pop(step.name, None)
 
     def get(self, name: str) -> Any:
         with self._lock:

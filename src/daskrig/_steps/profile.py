@@ -24,7 +24,7 @@ def from_data(entry: object) -> Step:
     if kind not in _READERS:
         raise ConfigError(f"no such step.{_guess(kind, list(_READERS))}")
     if value in (None, "", [], {}) and kind != "aws":
-        raise ConfigError(f"`{kind}` needs a value.")
+        raise ConfigError(f"`{kind}` needs a value after its colon.")
     return _READERS[kind](value)
 
 

@@ -190,7 +190,7 @@ def _text(value: object, step: str) -> str:
         hint = " Pass the entries one by one." if isinstance(value, list | tuple) else ""
         raise ConfigError(f"`{step}` takes text, not {_kind(value)}.{hint}")
     if not text.strip() or "\0" in text:
-        raise ConfigError(f"`{step}` was given text that is empty or holds a NUL character.")
+        raise ConfigError(f"`{step}` needs text that is not empty and holds no NUL character.")
     return text
 
 
@@ -217,5 +217,7 @@ def _value(name: str, value: object) -> str | None:
         raise ConfigError(f"In `Env`, {name} must be text, a number or a path, not {_kind(value)}.")
     text = os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
     if "\0" in text:
-        raise ConfigError(f"In `Env`, {name} holds a NUL character, which no variable can.")
+        raise ConfigError(
+            f"In `Env`, {name} holds a NUL character, which no variable can. Remove it."
+        )
     return text

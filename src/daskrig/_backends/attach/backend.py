@@ -5,9 +5,9 @@ import socket
 import threading
 import time
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
-from queue import Empty, SimpleQueue
+from pathlib import Path
 from typing import Any
 
 import dask.config
@@ -17,14 +17,14 @@ from distributed.versions import VersionMismatchWarning, get_versions
 from daskrig._backends.attach import names, reaching
 from daskrig._backends.attach.line import Line
 from daskrig._backends.attach.outlook import Outlook, differences
-from daskrig._backends.attach.relay import Answer, Inspected, Scale, Settled, Welcome
+from daskrig._backends.attach.relay import SCALE, Inspected, Settled, Welcome
 from daskrig._backends.attach.shipping import Shipped, own_code
 from daskrig._backends.attach.stint import versions_of
 from daskrig._backends.backend import Backend, is_private
 from daskrig._backends.hub.clients import LoopThread, borrow_client, close_client, open_client
 from daskrig._backends.hub.hub import flatten
 from daskrig._errors import ConfigError, StartupError
-from daskrig._events import CallStarted, Demand, Event, Notice, RecycleWanted, Waiting
+from daskrig._events import Bus, CallStarted, Demand, Event, Notice, RecycleWanted, Waiting
 from daskrig._spec import Spec
 from daskrig._spec.spec import resolution_of
 from daskrig._worker import child
@@ -36,18 +36,17 @@ _ANSWER_SECONDS = 60.0
 
 class AttachBackend(Backend):
     owned = False
-    named = False  # it is kept by `daskrig up` or `daskrig run`
-    live: Any = None  # the Dask cluster that can be scaled, if we have it
-    _line: Line | None = None
     _welcome: Welcome
 
-    @cached_property
-    def _undo(self) -> ExitStack:
-        return ExitStack()
-
-    @cached_property
-    def thread(self) -> LoopThread:
-        return LoopThread(self.run_dir / "workers" / "scheduler.log")
+    def __init__(self, spec: Spec, bus: Bus, run_dir: Path, target: object = None) -> None:
+        super().__init__(spec, bus, run_dir, target)
+        self._name: str | None = None  # if it is kept by `daskrig up` or `daskrig run`
+        self._live = _cluster_of(target)  # the Dask cluster that can be scaled, if we have it
+        self._adaptive: Any = None
+        self._lock, self._settled = threading.RLock(), threading.Event()
+        self._undo = ExitStack()
+        self._thread = LoopThread(run_dir / "workers" / "scheduler.log")
+        self._undo.callback(self._thread.close)
 
     @property
     def private(self) -> bool:
@@ -57,8 +56,7 @@ class AttachBackend(Backend):
     def start(self) -> None:
         spec = self.spec
         if spec.address or spec.scheduler_file:
-            self.live = _cluster_of(self.target)
-            if isinstance(self.live, LocalCluster):
+            if isinstance(self._live, LocalCluster):
                 # Dask closes a nanny for good if, 15 s after its worker left, it is restarting
                 # another. Timeouts and crashes make that likely.
                 self._undo.enter_context(
@@ -70,23 +68,36 @@ class AttachBackend(Backend):
                 assert spec.scheduler_file is not None
                 address = reaching.address_in(spec.scheduler_file, self._patience())
             address = reaching.complete(address, security)
-            self.join(address, security, f"cluster at {address}")
+            self._join(address, security, f"cluster at {address}")
         elif spec.name:
             entry = self._look_up(spec.name)
-            self.named, self.dashboard = True, entry.dashboard
-            self.join(entry.address, child.security(entry.key_file), f"cluster {spec.name!r}")
+            self._name, self.dashboard = spec.name, entry.dashboard
+            self._join(entry.address, child.security(entry.key_file), f"cluster {spec.name!r}")
         else:
             raise ConfigError(
                 "`attach` needs a cluster to attach to. Give it an `address`, a `scheduler_file`, "
                 "or the `name` that `daskrig up` was given."
             )
 
-    def join(self, address: str, security: Security, label: str) -> None:
+    def scale(self, workers: int | tuple[int, int]) -> None:
+        if self._live is not None:
+            self._scale_live(workers)
+            self._expect(workers)
+        elif self._welcome.supervised:
+            self._ask_to_scale(workers)
+        else:
+            raise ConfigError(
+                "daskrig did not start this cluster, and knows only its scheduler, so it can't "
+                "scale it. Give `Cluster` the live Dask cluster, or scale it where it was started."
+            )
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _join(self, address: str, security: Security, label: str, owner: bool = False) -> None:
         """Connect, and return once the workers that are there now are ready for items."""
-        self._lock, self._settled = threading.RLock(), threading.Event()
-        self._answers: SimpleQueue[str] = SimpleQueue()
         self._outlook = Outlook(label, ours := versions_of(get_versions()))
-        thread = self.thread
+        thread, undo = self._thread, self._undo
         arguments, patience = reaching.connection_arguments(address, security), self._patience()
         theirs = versions_of(
             thread.run(reaching.greet(address, arguments, patience), patience + 60)
@@ -97,76 +108,56 @@ class AttachBackend(Backend):
                 warnings.simplefilter("ignore", VersionMismatchWarning)  # said below, in one line
                 client = borrow_client(self.target)
                 self.client = client = client or open_client(address, thread, security=security)
+            undo.callback(close_client, client)
+            undo.callback(self._tell, self._outlook.detach)
+            undo.callback(line.close)
             expect = Shipped(own_code(), "daskrig._backends.attach.foreign:expect")
             client.run_on_scheduler(expect, client.id, own_code())
-            thread.run(line.open(client, address))
+            thread.run(line.open(client, address, owner))
         except Exception as error:
             different = differences(theirs, ours)
             raise StartupError(
-                f"The scheduler of the {label} can't work for this driver: {summary(error)}."
-                + (
-                    f"\n  It has {different}. Install the same versions on both."
-                    if different
-                    else ""
-                )
+                f"The scheduler of the {label} can't work for this driver: {summary(error)}.\n  "
+                f"{f'It has {different}. ' if different else ''}See its log, and use the same "
+                "versions of Python, Dask and daskrig on both."
             ) from error
         if not self._settled.wait(_ANSWER_SECONDS):
-            raise StartupError(f"The scheduler of the {label} has stopped answering.")
+            raise self._silent()
         with self._lock:
             if refusal := self._outlook.refusal:
                 raise StartupError(refusal.message)
-            self._emit(self._outlook.compare("The scheduler", theirs))
+        self._tell(self._outlook.compare, "The scheduler", theirs)
         self._adopt(address, self._welcome)
         self.bus.subscribe(self._hear_driver)
+        undo.callback(self.bus.unsubscribe, self._hear_driver)
 
-    def scale(self, workers: int | tuple[int, int]) -> None:
-        if self.live is not None:
-            self._scale_live(workers)
-            self.expect(workers)
-            return
-        self.tell_relay(Scale(workers))
-        try:
-            problem = self._outlook.end or self._answers.get(timeout=_ANSWER_SECONDS)
-        except Empty:
-            raise StartupError(f"The {self._outlook.label} does not answer.") from None
-        if problem:
-            raise (
-                ConfigError(problem) if isinstance(problem, str) else StartupError(problem.message)
-            )
-
-    def expect(self, workers: int | tuple[int, int]) -> None:
-        """Note how many workers a foreign cluster has been asked for."""
-        with self._lock:
-            self._outlook.asked = workers if isinstance(workers, tuple) else (workers, workers)
-            self._emit(self._outlook.rescale())
-
-    def tell_relay(self, message: object) -> None:
-        assert self._line is not None
-        self._line.send(message)
-
-    def release(self) -> None:
-        """Called at the end of `close`, while the event loop still runs."""
+    def _expect(self, workers: int | tuple[int, int]) -> None:
+        self._tell(self._outlook.expect, workers)
 
     def _scale_live(self, workers: int | tuple[int, int]) -> None:
         if isinstance(workers, tuple):
-            self._adaptive = self.live.adapt(minimum=workers[0], maximum=workers[1])
+            self._adaptive = self._live.adapt(minimum=workers[0], maximum=workers[1])
             return
-        if adaptive := vars(self).pop("_adaptive", None):
-            adaptive.stop()
-        self.live.scale(workers)
+        if self._adaptive:
+            self._adaptive.stop()
+        self._live.scale(workers)
 
-    def close(self) -> None:
-        self.bus.unsubscribe(self._hear_driver)
-        with self._undo as stack:
-            if "thread" in vars(self):
-                stack.callback(self.thread.close)
-            stack.callback(self.release)
-            if "client" in vars(self):
-                stack.callback(close_client, self.client)
-            if self._line:
-                self._line.close()
-                with self._lock:
-                    self._emit(self._outlook.detach())
+    def _ask_to_scale(self, workers: int | tuple[int, int]) -> None:
+        if self._outlook.end:
+            raise StartupError(self._outlook.end.message)
+        try:
+            ask = getattr(self.client.scheduler, SCALE)
+            problem = self.client.sync(ask, workers=workers, callback_timeout=_ANSWER_SECONDS)
+        except OSError:
+            raise self._silent() from None
+        if problem:
+            raise ConfigError(problem)
+
+    def _silent(self) -> StartupError:
+        return StartupError(
+            f"The scheduler of the {self._outlook.label} has stopped answering. Check that its "
+            "process is neither suspended nor overloaded, and try again."
+        )
 
     def _patience(self) -> float:
         given = resolution_of(self.spec).origins["start_timeout"] != "default"
@@ -182,7 +173,8 @@ class AttachBackend(Backend):
         while not (entry := names.look_up(name)).address:
             if time.monotonic() > deadline:
                 raise StartupError(
-                    f"The cluster {name!r}, kept by {entry.keeper}, is still starting."
+                    f"The cluster {name!r}, kept by {entry.keeper}, is still starting. To wait "
+                    "longer, raise `start_timeout`."
                 )
             if time.monotonic() > told:
                 self.bus.emit(Notice(f"Waiting for the cluster {name!r} to start.", "info"))
@@ -202,18 +194,19 @@ class AttachBackend(Backend):
         if not (self.dashboard or welcome.supervised):
             with dask.config.set(flatten(self.spec.dask)):
                 served = "dashboard" in self.client.scheduler_info(1).get("services", {})
-                self.dashboard = (self.live or self.client).dashboard_link if served else None
+                self.dashboard = (self._live or self.client).dashboard_link if served else None
 
-    def _emit(self, events: list[Event]) -> None:
-        for event in events:
-            self.bus.emit(event)
+    def _tell(self, decide: Callable[..., list[Event]], *news: object) -> None:
+        """Give the outlook some news, and emit what it makes of it."""
+        with self._lock:
+            for event in decide(*news):
+                self.bus.emit(event)
 
     def _hear_driver(self, event: Event) -> None:
         if isinstance(event, Demand | RecycleWanted | Waiting):
-            self.tell_relay(event)
+            self._line.send(event)
         if isinstance(event, Demand | Waiting | CallStarted):
-            with self._lock:
-                self._emit(self._outlook.from_driver(event))
+            self._tell(self._outlook.from_driver, event)
 
     def _hear_relay(self, message: object) -> None:
         match message:
@@ -221,22 +214,17 @@ class AttachBackend(Backend):
                 self._welcome, self._outlook.supervised = message, message.supervised
             case Settled():
                 self._settled.set()
-            case Answer(problem):
-                self._answers.put(problem)
-            case Notice() if self.named and os.environ.get("DASKRIG_RUN") == self.spec.name:
+            case Notice() if self._name and self._name == os.environ.get("DASKRIG_RUN"):
                 pass  # `daskrig run` shows it, on this same terminal
             case Event() | Inspected():
-                with self._lock:
-                    self._emit(self._outlook.from_relay(message))
+                self._tell(self._outlook.from_relay, message)
 
     def _tick(self, silence: float) -> None:
-        with self._lock:
-            self._emit(self._outlook.tick(silence))
+        self._tell(self._outlook.tick, silence)
 
     def _lost(self) -> None:
-        again = f"`daskrig up --name {self.spec.name}`" if self.named else "it"
-        with self._lock:
-            self._emit(self._outlook.lost(f"Start {again} again, and make a new `Cluster`."))
+        again = f"`daskrig up --name {self._name}`" if self._name else "it"
+        self._tell(self._outlook.lost, f"Start {again} again, and make a new `Cluster`.")
         self._settled.set()
 
 

@@ -11,20 +11,15 @@ from distributed import Scheduler
 
 from daskrig import _private_dask
 from daskrig._backends.attach.relay import Driver, Relay, Settled
-from daskrig._backends.attach.shipping import Code, ShippedPlugin
+from daskrig._backends.attach.shipping import Code, Shipped
 from daskrig._backends.attach.stint import Stint
-from daskrig._events import (
-    Demand,
-    RecycleWanted,
-    Scaled,
-    Waiting,
-)
+from daskrig._events import Demand, RecycleWanted, Scaled, Waiting
 from daskrig._worker.guest import enlisting
 
 _EXPECT_SECONDS = 60  # for a driver to connect, once it has said that it will
 _SETTLE_SECONDS = 10
 
-hosted: set["ForeignRelay"] = set()
+hosted: set["ForeignRelay"] = set()  # while there is one, `arrival` keeps this copy of daskrig
 
 
 async def expect(client: str, code: Code, dask_scheduler: Scheduler) -> None:
@@ -55,7 +50,7 @@ class ForeignRelay(Relay):
         self._chores: set[asyncio.Task[Any]] = set()
         self._names: Counter[str] = Counter()
         self._restore_target = _private_dask.raise_adaptive_target(scheduler, self.needed)
-        scheduler.worker_plugins[enlisting.CODE_PLUGIN] = pickle.dumps(ShippedPlugin(code))
+        scheduler.worker_plugins[enlisting.CODE_PLUGIN] = pickle.dumps(Shipped(code, None))
         self.publish(Scaled(len(scheduler.workers)))
         for address in scheduler.workers:
             self._follow(address)
@@ -100,12 +95,6 @@ class ForeignRelay(Relay):
                 if stint.name == event.worker:
                     stint.recycle(event.reason, event.now)
 
-    async def scale(self, workers: int | tuple[int, int]) -> str:
-        return (
-            "daskrig did not start this cluster, and knows only its scheduler, so it can't scale "
-            "it. Give `Cluster` the live Dask cluster, or scale it where it was started."
-        )
-
     async def joined(self, driver: Driver) -> None:
         self.expected.discard(driver.client)
         stints = list(self.stints)
@@ -128,7 +117,7 @@ class ForeignRelay(Relay):
 
     async def close(self) -> None:
         hosted.discard(self)
-        self._cancel_tasks()
+        self._cancel_chores()
 
     def _follow(self, address: str) -> None:
         state = self.scheduler.workers[address]
@@ -144,7 +133,7 @@ class ForeignRelay(Relay):
         self.leaving, scheduler = True, self.scheduler
         self._restore_target()
         scheduler.worker_plugins.pop(enlisting.CODE_PLUGIN, None)
-        self._cancel_tasks()
+        self._cancel_chores()
         await self.finish([stint.withdraw() for stint in self.stints])
         for operation in [name for name in scheduler.handlers if name.startswith("daskrig-")]:
             del scheduler.handlers[operation]
@@ -156,7 +145,7 @@ class ForeignRelay(Relay):
             except Exception:
                 await scheduler.close()  # The gateway notices that too, within a minute.
 
-    def _cancel_tasks(self) -> None:
+    def _cancel_chores(self) -> None:
         for task in self._chores:
             if task is not asyncio.current_task():
                 task.cancel()

@@ -9,8 +9,9 @@ from contextlib import suppress
 from distributed import Client
 from distributed.comm import Comm, connect
 
-from daskrig._backends.attach.relay import OPERATION, PULSE_SECONDS, Goodbye
+from daskrig._backends.attach.relay import ATTACH, PULSE_SECONDS, Goodbye
 from daskrig._backends.hub.clients import LoopThread
+from daskrig._worker.orders import own_import_path
 
 _GOODBYE_SECONDS = 12
 
@@ -35,9 +36,10 @@ class Line:
         self._leaving = False
         self._ended = threading.Event()
 
-    async def open(self, client: Client, address: str) -> None:
+    async def open(self, client: Client, address: str, owner: bool) -> None:
         comm = await connect(address, **client.connection_args)
-        await comm.write({"op": OPERATION, "client": client.id, "reply": False})
+        driver = {"client": client.id, "owner": owner, "path": own_import_path()}
+        await comm.write({"op": ATTACH, "reply": False, **driver})
         self._tasks += map(
             asyncio.create_task, (self._read(comm), self._write(comm), self._count())
         )

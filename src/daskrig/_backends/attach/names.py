@@ -12,9 +12,10 @@ from pathlib import Path
 import platformdirs
 
 from daskrig._errors import ConfigError, StartupError
-from daskrig._runs import Run
+from daskrig._runs import Run, is_private, spare_for
 
 _NAME = re.compile(r"\w[\w.-]{0,63}")
+_ELSEWHERE = "Set XDG_STATE_HOME to a folder that has room, for the command and for its scripts."
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,16 @@ def path_of(name: str) -> Path:
         raise ConfigError(
             f"{name[:80]!r} can't name a cluster. Use up to 64 letters, digits, '_', '.' and '-'."
         )
-    return platformdirs.user_state_path("daskrig") / "clusters" / f"{name}.json"
+    usual = platformdirs.user_state_path("daskrig") / "clusters"
+    for folder in (usual, spare_for(usual)):  # the home may be read-only
+        path = folder / f"{name}.json"
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            if (folder == usual or is_private(folder)) and (
+                os.access(folder, os.W_OK) or path.exists()
+            ):
+                return path
+    raise StartupError(f"{usual}, where clusters' names are kept, can't be written. {_ELSEWHERE}")
 
 
 def look_up(name: str) -> Entry:
@@ -73,7 +83,6 @@ def claim(name: str) -> Iterator[None]:
     """Hold the name, taking it over if it is stale."""
     path, own = path_of(name), Entry(socket.gethostname(), os.getpid())
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         while not _create(path, own):
             if (other := _read(path)) and other.is_alive():
                 raise ConfigError(
@@ -83,7 +92,7 @@ def claim(name: str) -> Iterator[None]:
             if _read(path) == other:
                 path.unlink(missing_ok=True)
     except OSError as error:
-        raise StartupError(f"The cluster's name can't be stored: {error}.") from None
+        raise StartupError(f"The cluster's name can't be stored: {error}. {_ELSEWHERE}") from None
     try:
         yield
     finally:

@@ -40,7 +40,7 @@ class Outlook:
     def __init__(self, label: str, versions: Mapping[str, str]) -> None:
         self.label, self._versions = label, versions  # "cluster at tcp://…"
         self.supervised = self._had_nanny = False
-        self.asked: tuple[int, int] | None = None  # the range that a foreign cluster was scaled to
+        self._asked: tuple[int, int] | None = None  # the range that a foreign cluster was scaled to
         self.end: ClusterFailed | None = None
         self._present = self._slots = self._awaited = self._tasks = self._empty_ticks = 0
         self._live: dict[str, WorkerReady | None] = {}
@@ -61,7 +61,7 @@ class Outlook:
                 return self._inspect(message)
             case Scaled() if not self.supervised:
                 self._present = message.workers
-                return self.rescale()
+                return self._rescale()
             case WorkerEnded(worker) if worker not in self._live:
                 self._unfit.pop(worker, None)
                 return []
@@ -88,7 +88,7 @@ class Outlook:
                 self._awaited = event.workers or 0
             case CallStarted():
                 return self._admit_weakness()
-        return self.rescale()
+        return self._rescale()
 
     def tick(self, silence: float) -> list[Event]:
         if refusal := self.refusal:
@@ -99,7 +99,7 @@ class Outlook:
             return self._once("silent", text)
         self._said.discard("silent")
         stranded = (self._slots or self._tasks) and not (
-            self._live or self.supervised or self.asked
+            self._live or self.supervised or self._asked
         )
         self._empty_ticks = self._empty_ticks + 1 if stranded else 0
         if self._empty_ticks != (_RESTART_TICKS if self._had_nanny else _EMPTY_TICKS):
@@ -124,13 +124,18 @@ class Outlook:
     def detach(self) -> list[Event]:
         return [WorkerEnded(worker, "retired", "the driver detached", ()) for worker in self._live]
 
-    def rescale(self) -> list[Event]:
+    def expect(self, workers: int | tuple[int, int]) -> list[Event]:
+        """Note how many workers a foreign cluster has been asked for."""
+        self._asked = workers if isinstance(workers, tuple) else (workers, workers)
+        return self._rescale()
+
+    def _rescale(self) -> list[Event]:
         if self.supervised:
             return []
         usable = max(0, self._present - len(self._unfit))
-        low, high = self.asked or (0, usable)
+        low, high = self._asked or (0, usable)
         wanted = max(low, min(high, max(usable, self._awaited, min(self._slots, 1))))
-        reason = "" if self._present or self.asked else "the cluster has no workers"
+        reason = "" if self._present or self._asked else "the cluster has no workers"
         before, self._scaled = self._scaled, Scaled(wanted, reason)
         return [] if before == self._scaled else [self._scaled]
 
@@ -140,13 +145,14 @@ class Outlook:
         if different.startswith("Python"):
             problem = f"it has {different}. Run the driver with the workers' version of Python"
         elif worker.problem:
-            problem = worker.problem + (f". It has {different}" if different else "")
+            has = f" It has {different}." if different else ""
+            problem = f"{worker.problem}.{has} Mend that, and restart the worker"
         else:
             return self.compare("Workers", worker.versions)
         text = f"Worker {worker.worker} of the {self.label} can't work for this driver: {problem}."
         self._unfit[worker.worker] = text
         told = [] if self.refusal else self._once(problem, f"{text} It is left out.")
-        return [*told, *self.rescale()]
+        return [*told, *self._rescale()]
 
     def compare(self, who: str, versions: Mapping[str, str]) -> list[Event]:
         if not (different := differences(versions, self._versions)):
@@ -164,8 +170,7 @@ class Outlook:
             return []
         text = (
             f"The {self.label} has {count_text(bare, 'worker')} with no nanny. There, daskrig "
-            "can't "
-            "stop an item, enforce a memory limit, explain a crash or replace a worker."
+            "can't stop an item, enforce a memory limit, explain a crash or replace a worker."
         )
         return self._once("no nanny", text)
 

@@ -1,12 +1,12 @@
 """The relay of a cluster that daskrig started: between its bus and attached drivers."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from distributed import Scheduler
 
-from daskrig._backends.attach.relay import Relay
+from daskrig._backends.attach.relay import SCALE, Driver, Relay, Settled
 from daskrig._errors import DaskrigError
 from daskrig._events import (
     Bus,
@@ -41,7 +41,9 @@ _PASSED_ON = (
 
 class OwnRelay(Relay):
     supervised = True
-    scaler: Callable[[int | tuple[int, int]], None] | None = None  # if drivers may scale it
+    # Only a cluster that is kept for other drivers lets them scale it, and imports their modules.
+    scaler: Callable[[int | tuple[int, int]], None] | None = None
+    importer: Callable[[Sequence[str]], None] | None = None
 
     def __init__(self, scheduler: Scheduler, bus: Bus, spec: Spec) -> None:
         super().__init__(scheduler)
@@ -50,13 +52,22 @@ class OwnRelay(Relay):
         self.settings["threads"] = spec.threads
         self._bus, self._loop = bus, asyncio.get_running_loop()
         bus.subscribe(self._overhear)
+        scheduler.handlers[SCALE] = self._scale
 
     def request(self, event: Demand | RecycleWanted | Waiting) -> None:
         self._bus.emit(event)
 
-    async def scale(self, workers: int | tuple[int, int]) -> str:
+    async def joined(self, driver: Driver) -> None:
+        if self.importer:
+            self.importer(driver.import_path)
+        driver.tell(Settled())
+
+    async def _scale(self, workers: int | tuple[int, int]) -> str:
+        """Return why it can't be done, if so."""
         if self.scaler is None:
-            return "Only the `Cluster` that started these workers can scale them."
+            return (
+                "Only the `Cluster` that started these workers can scale them. Call `scale` there."
+            )
         try:
             await asyncio.to_thread(self.scaler, workers)
         except DaskrigError as error:

@@ -38,7 +38,8 @@ def address_in(path: Path, seconds: float) -> str:
             problem = "does not exist"
         except OSError as error:
             raise ConfigError(
-                f"The scheduler file {path} can't be read: {error.strerror}."
+                f"The scheduler file {path} can't be read: {error.strerror}. Check its path and "
+                "permissions."
             ) from None
         except (ValueError, RecursionError):
             problem = "is half-written, or is not JSON"
@@ -128,7 +129,7 @@ def _why_not(address: str, error: BaseException) -> str:
     causes += [real for cause in causes if (real := getattr(cause, "real_error", None))]
     said = " ".join(map(repr, causes))
     if isinstance(error, ValueError | RuntimeError):
-        return f"{address} can't be used: {error}."
+        return f"{address} can't be used: {error}. Write it as 'tcp://node1:8786' or with tls://."
     if any(isinstance(cause, socket.gaierror) for cause in causes):
         return f"The host in {address} is not known here. Check its spelling."
     if "ConnectionRefusedError" in said:

@@ -8,10 +8,10 @@ import asyncio
 import pickle
 import socket
 from collections import Counter
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
@@ -35,7 +35,7 @@ from daskrig._events import (
 )
 from daskrig._worker import batch
 
-OPERATION = "daskrig-attach"
+ATTACH, SCALE = "daskrig-attach", "daskrig-scale"  # the scheduler's handlers
 PULSE_SECONDS = 1.0
 _GRACE_SECONDS = 0.5  # for a departed driver's items to end by themselves
 _TIDY_SECONDS = 5.0
@@ -43,8 +43,7 @@ _PURSUIT_SECONDS = 60.0
 _MOST_UNSENT = 100_000  # beyond this, a suspended driver misses samples and finished tasks
 
 
-@dataclass(frozen=True)
-class Welcome:
+class Welcome(NamedTuple):
     """The first message to a driver."""
 
     address: str  # the scheduler's own
@@ -53,8 +52,7 @@ class Welcome:
     settings: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Inspected:
+class Inspected(NamedTuple):
     """What a foreign worker has. It comes before the worker's events."""
 
     worker: str
@@ -62,41 +60,22 @@ class Inspected:
     problem: str = ""
 
 
-@dataclass(frozen=True)
 class Settled:
     """The workers that were there when the driver came have been dealt with."""
 
 
-@dataclass(frozen=True)
-class Scale:
-    workers: int | tuple[int, int]
-
-
-@dataclass(frozen=True)
-class Answer:
-    """To `Scale`."""
-
-    problem: str
-
-
-@dataclass(frozen=True)
-class Own:
-    """The foreign cluster is this driver's, and is to end if the driver dies."""
-
-
-@dataclass(frozen=True)
 class Goodbye:
     """From a driver, and back to it once nothing of it is left."""
 
 
-@dataclass
 class Driver:
-    client: str
-    unsent: list[object] = field(default_factory=list)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-    demand: Demand | None = None
-    awaited: int = 0
-    owner: bool = False
+    def __init__(self, client: str, owner: bool, import_path: Sequence[str]) -> None:
+        self.client, self.import_path = client, import_path
+        self.owner = owner  # the cluster is this driver's, and is to end if the driver dies
+        self.unsent: list[object] = []
+        self.news = asyncio.Event()
+        self.demand: Demand | None = None
+        self.awaited = 0
 
     def tell(self, message: object) -> None:
         if len(self.unsent) < _MOST_UNSENT or not isinstance(
@@ -136,17 +115,14 @@ class Relay(SchedulerPlugin):
         self._departed: dict[int, float] = {}  # the first batch id of a driver: when it left
         self._tasks: set[asyncio.Task[Any]] = set()
         scheduler.add_plugin(self, name=self.name)
-        scheduler.handlers[OPERATION] = self._serve
+        scheduler.handlers[ATTACH] = self._serve
 
     def request(self, event: Demand | RecycleWanted | Waiting) -> None:
         raise NotImplementedError
 
-    async def scale(self, workers: int | tuple[int, int]) -> str:
-        """Return why it can't be done, if so."""
-        raise NotImplementedError
-
     async def joined(self, driver: Driver) -> None:
-        driver.tell(Settled())
+        """Tell the driver `Settled`, once it may begin."""
+        raise NotImplementedError
 
     async def left(self, driver: Driver) -> None:
         """Called once the driver is no longer among `drivers`."""
@@ -198,12 +174,10 @@ class Relay(SchedulerPlugin):
         self._unfinished[client := self._senders.pop(key)] -= 1
         if client in self.drivers and (task := finished_task(self.scheduler, key, finish, details)):
             name = self.worker_name(details["worker"], task.worker)
-            self.drivers[client].tell(
-                DaskTaskFinished(task.key, name, task.start, task.seconds, task.failed)
-            )
+            self.drivers[client].tell(replace(task, worker=name))
 
-    async def _serve(self, comm: Comm, client: str) -> None:
-        self.drivers[client] = driver = Driver(client)
+    async def _serve(self, comm: Comm, client: str, owner: bool, path: Sequence[str]) -> None:
+        self.drivers[client] = driver = Driver(client, owner, path)
         driver.tell(
             Welcome(self.scheduler.address, socket.gethostname(), self.supervised, self.settings)
         )
@@ -238,17 +212,8 @@ class Relay(SchedulerPlugin):
                 await comm.write({"data": pickle.dumps(messages)})
                 await asyncio.sleep(0.02)
 
-    def _hear(
-        self, driver: Driver, message: Demand | RecycleWanted | Waiting | Scale | Own
-    ) -> None:
-        async def scale(workers: int | tuple[int, int]) -> None:
-            driver.tell(Answer(await self.scale(workers)))
-
+    def _hear(self, driver: Driver, message: Demand | RecycleWanted | Waiting) -> None:
         match message:
-            case Scale():
-                self.spawn(scale(message.workers))
-            case Own():
-                driver.owner = True
             case Demand():
                 driver.demand = message
                 self.request(message)
@@ -277,13 +242,6 @@ class Relay(SchedulerPlugin):
                 _private_dask.call_on(scheduler, address, batch.dismiss, name)
                 for address in scheduler.workers
             ]
-        for plugins, remove in (
-            (scheduler.worker_plugins, scheduler.unregister_worker_plugin),
-            (scheduler.nanny_plugins, scheduler.unregister_nanny_plugin),
-        ):
-            errands += [remove(None, name) for name in reversed(plugins) if name.endswith(client)]
-        for name in [name for name in scheduler.plugins if name.endswith(client)]:
-            scheduler.remove_plugin(name)
         await self.finish([*errands, self.left(driver)])
 
     async def finish(self, errands: list[Awaitable[Any]]) -> None:

@@ -39,29 +39,15 @@ class Shipped:
     """Unpickles as the object called `name`, having made daskrig importable."""
 
     code: Code
-    name: str
+    name: str | None  # None: a worker plugin that does nothing more
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _calling("arrive", self.code, self.name)
-
-
-@dataclass(frozen=True)
-class ShippedPlugin:
-    """Unpickles as a worker plugin that does nothing more."""
-
-    code: Code
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _calling("arrive_as_plugin", self.code)
-
-
-def _calling(function: str, code: Code, *more: str) -> tuple[Any, ...]:
-    # Text, unlike bytecode, also runs on another version of Python, which can then be reported.
-    return eval, (
-        f"(exec(text, scope), scope[{function!r}](*arguments))[1]",
-        {
-            "text": code.arrival,
-            "scope": {"__name__": "daskrig._worker.guest.arrival"},
-            "arguments": (code.version, code.packed, *more),
-        },
-    )
+        # Text, unlike bytecode, also runs on another version of Python, which can then be reported.
+        return eval, (
+            "(exec(text, scope), scope['arrive'](*arguments))[1]",
+            {
+                "text": self.code.arrival,
+                "scope": {"__name__": "daskrig._worker.guest.arrival"},
+                "arguments": (self.code.version, self.code.packed, self.name),
+            },
+        )

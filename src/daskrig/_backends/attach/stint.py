@@ -52,9 +52,11 @@ class Stint:
         self.settled, self.removed = asyncio.Event(), asyncio.Event()
         self.on_purpose = False
         self._guarded = self._draining = False
+        self._host, self._limit = "", state.memory_limit
         self._sample = WorkerSampled(name, 0, 0, 0.0)
         self._paused_since: float | None = None
         self._told_of_pause = False
+        self._enlisting = relay.spawn(self._enlist())
         relay.chore(self._live())
 
     def recycle(self, reason: str, now: bool) -> None:
@@ -75,14 +77,11 @@ class Stint:
                 await asyncio.sleep(0.1)
 
     async def withdraw(self) -> None:
-        call = _private_dask.call_on
-        errands = (
-            []
-            if self.removed.is_set()
-            else [call(self._scheduler, self._state.address, enlisting.leave)]
-        )
-        if self._nanny:
-            errands.append(self._ask_nanny(sentry.recall))
+        # A call that is on its way would arrive after these, and leave its work behind.
+        await asyncio.wait([self._enlisting])
+        errands = [self._ask_nanny(sentry.recall)] if self._nanny else []
+        if not self.removed.is_set():
+            errands.append(self._call(self._state.address, enlisting.leave))
         await asyncio.gather(*errands, return_exceptions=True)
 
     async def _live(self) -> None:
@@ -101,15 +100,11 @@ class Stint:
         await self._relay.finish([self.withdraw()])
 
     async def _follow(self) -> WorkerEnded | None:
-        try:
-            await self._enlist()
-        except Exception as error:
-            self._relay.publish(
-                Inspected(self.name, versions_of(self._state.versions), summary(error))
-            )
+        problem = await asyncio.shield(self._enlisting)
+        self._announce(problem)
+        self.settled.set()
+        if problem:
             return None
-        finally:
-            self.settled.set()
         seconds = 0.1
         while True:
             event = await self._look(seconds)
@@ -122,44 +117,41 @@ class Stint:
             self._mind_pause()
             seconds = max(1.0, len(self._relay.stints) / _SAMPLES_PER_SECOND)
 
-    async def _enlist(self) -> None:
-        state, relay = self._state, self._relay
-        host, *paths = await self._insist(state.address, "enlisting:enlist", state.nthreads)
-        limit = 0
+    async def _enlist(self) -> str:
+        """Return why the worker is of no use, if so."""
+        state = self._state
+        try:
+            self._host, *paths = await self._insist()
+        except Exception as error:
+            return summary(error)
         if paths:
-            arguments = (self._key, self.name, state.pid, state.nthreads, paths)
+            post = Shipped(self._relay.code, "daskrig._worker.guest.sentry:post")
             # Where the nanny can't watch, the worker is still as good as one that has none.
             with suppress(Exception):
-                shipped = Shipped(relay.code, "daskrig._worker.guest.sentry:post")
-                limit = await _private_dask.call_on(
-                    self._scheduler, self._nanny, shipped, *arguments
-                )
-                self._guarded = True
-        relay.publish(Inspected(self.name, versions_of(state.versions)))
-        relay.publish(WorkerStarted(self.name, "", host, state.pid))
-        relay.publish(
-            WorkerReady(
-                self.name,
-                state.address,
-                host,
-                state.pid,
-                state.nthreads,
-                limit or state.memory_limit,
-                guarded=self._guarded,
-                replaceable=self._guarded,
-            )
-        )
+                limit = await self._ask_nanny(post, self.name, state.pid, state.nthreads, paths)
+                self._guarded, self._limit = True, limit or self._limit
+        return ""
 
-    async def _insist(self, address: str, function: str, *args: Any) -> Any:
+    async def _insist(self) -> Any:
         """A worker that is loading a model, or whose task holds the GIL, can't answer for now."""
-        shipped = Shipped(self._relay.code, f"daskrig._worker.guest.{function}")
+        enlist = Shipped(self._relay.code, "daskrig._worker.guest.enlisting:enlist")
         while True:
             try:
-                return await _private_dask.call_on(self._scheduler, address, shipped, *args)
+                return await self._call(self._state.address, enlist, self._state.nthreads)
             except OSError as error:
-                if error.errno in _DISK_ERRORS:
+                if error.errno in _DISK_ERRORS or self.removed.is_set() or self._relay.leaving:
                     raise
             await asyncio.sleep(0.5)
+
+    def _announce(self, problem: str) -> None:
+        state, publish, guarded = self._state, self._relay.publish, self._guarded
+        if problem and self.removed.is_set():  # it ended; it is not unfit
+            return
+        publish(Inspected(self.name, versions_of(state.versions), problem))
+        if not problem:
+            publish(WorkerStarted(self.name, "", self._host, state.pid))
+            details = (self.name, state.address, self._host, state.pid, state.nthreads, self._limit)
+            publish(WorkerReady(*details, guarded=guarded, replaceable=guarded))
 
     async def _look(self, seconds: float) -> WorkerSampled | WorkerEnded | None:
         while self._guarded:
@@ -178,8 +170,11 @@ class Stint:
         cpu_seconds = self._sample.cpu_seconds + seconds * metrics.get("cpu", 0) / 100
         return WorkerSampled(self.name, memory, memory, cpu_seconds)
 
-    async def _ask_nanny(self, fn: Callable[..., Any], *args: Any) -> Any:
-        return await _private_dask.call_on(self._scheduler, self._nanny, fn, self._key, *args)
+    async def _ask_nanny(self, fn: object, *args: Any) -> Any:
+        return await self._call(self._nanny, fn, *args)
+
+    async def _call(self, address: str, fn: object, *args: Any) -> Any:
+        return await _private_dask.call_on(self._scheduler, address, fn, self._key, *args)
 
     def _mind_pause(self) -> None:
         """Dask pauses a worker that is nearly full, for ever if the memory has leaked."""
@@ -205,20 +200,17 @@ class Stint:
         with suppress(Exception):
             if not now:
                 await self._ask_nanny(sentry.drain)
-                await self._until(
-                    lambda: (
-                        not any(
-                            str(task.key).startswith(KEY_PREFIX)
-                            for task in (*state.processing, *state.has_what)
-                        )
-                    )
-                )
+                await self._until(lambda: not self._has_batches())
                 if state.has_what or state.processing:  # those of other clients
                     await self._scheduler.retire_workers(
                         workers=[state.address], close_workers=False, remove=False
                     )
                     await self._until(lambda: not state.executing)
             await self._ask_nanny(sentry.kill, reason)
+
+    def _has_batches(self) -> bool:
+        tasks = (*self._state.processing, *self._state.has_what)
+        return any(str(task.key).startswith(KEY_PREFIX) for task in tasks)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not (condition() or self.removed.is_set()):

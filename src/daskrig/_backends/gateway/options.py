@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
+from numbers import Number
+from os import PathLike
 from typing import Any
 
 from daskrig import _private_dask
@@ -22,10 +24,10 @@ def check(offered: MutableMapping[str, Any], given: Mapping[str, Any]) -> dict[s
             )
             continue
         try:
-            offered[name] = _as_kind_of(offered[name], _plain(value))
+            offered[name] = _as_kind_of(offered[name], _plain(_with_text_variables(name, value)))
         except (TypeError, ValueError) as error:
             choices = _private_dask.gateway_choices(offered, name)
-            advice = f" Choose from: {', '.join(choices)}." if choices else ""
+            advice = f" Choose from: {', '.join(choices)}." if choices else " Correct it."
             problem = f"{name} can't be a mapping" if isinstance(value, Mapping) else error
             mistakes.append(f"The gateway refuses the option {quoted(name)}: {problem}.{advice}")
     if mistakes:
@@ -51,7 +53,8 @@ def pick(wanted: str, names: Sequence[str]) -> str:
         return matches[0]
     if matches:
         raise ConfigError(
-            f"Several of your clusters start with {quoted(wanted)}: {', '.join(matches)}."
+            f"Several of your clusters start with {quoted(wanted)}: {', '.join(matches)}. "
+            "Give more of the name."
         )
     raise StartupError(
         f"You have no running cluster {quoted(wanted)} on the gateway: it has stopped, or the "
@@ -67,6 +70,13 @@ def shown(options: Mapping[str, Any]) -> str:
         for name, value in options.items()
     }
     return printable(" ".join(f"{name}={text}" for name, text in texts.items()))
+
+
+def _with_text_variables(option: str, value: Any) -> Any:
+    """A server accepts a number as a variable's value, and then fails to start the scheduler."""
+    if "env" not in option.lower() or not isinstance(value, Mapping):
+        return value
+    return {name: str(v) if isinstance(v, Number | PathLike) else v for name, v in value.items()}
 
 
 def _plain(value: Any) -> Any:

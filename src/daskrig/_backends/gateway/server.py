@@ -3,8 +3,9 @@
 import asyncio
 import re
 import warnings
-from collections.abc import Awaitable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import suppress
+from typing import Any
 
 import dask.config
 
@@ -14,15 +15,19 @@ from daskrig._errors import ConfigError, StartupError
 from daskrig._spec import Spec
 from daskrig._worker.exceptions import summary
 
-T = TypeVar("T")
-
 _ANSWER_SECONDS = 20
+_ASK_ADMINISTRATOR = "\n  If that names no setting of yours, ask the gateway's administrator."
 
 
 class Server:
-    """Use it on one event loop. A cluster's description is dask-gateway's `ClusterReport`."""
+    """Its methods block. A cluster's description is dask-gateway's `ClusterReport`."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, run: Callable[[Coroutine[Any, Any, Any]], Any]) -> None:
+        """`run` runs a coroutine, always on the same event loop."""
+
+        async def connect() -> Any:
+            return dask_gateway.Gateway(spec.address, asynchronous=True)
+
         try:
             import dask_gateway
         except ImportError:
@@ -30,7 +35,8 @@ class Server:
                 "`gateway` needs dask-gateway. Install daskrig's `gateway` extra, or run "
                 "`pip install dask-gateway`."
             ) from None
-        self._spec = spec
+        self._spec, self._run = spec, run
+        self._submitting: asyncio.Future[str] | None = None
         with dask.config.set(flatten(spec.dask)):
             if not (spec.address or dask.config.get("gateway.address", None)):
                 raise ConfigError(
@@ -38,10 +44,11 @@ class Server:
                     "or set `gateway.address` in Dask's configuration."
                 )
             try:
-                self._gateway = dask_gateway.Gateway(spec.address, asynchronous=True)
+                self._gateway = run(connect())
             except Exception as error:
                 raise ConfigError(
-                    f"The gateway's settings can't be used: {summary(error)}."
+                    f"The gateway's settings can't be used: {summary(error)}. Check `address`, "
+                    "and `gateway` in Dask's configuration."
                 ) from None
         self.address = _without_login(self._gateway.address)
         if not re.match("https?://.", self.address):
@@ -50,26 +57,38 @@ class Server:
                 f"{self.address!r}."
             )
 
-    async def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         """Every option of the cluster that was asked for, with the defaults filled in."""
         with dask.config.set(flatten(self._spec.dask)):
-            offered = await self._ask(self._gateway.cluster_options(), "describe its options")
+            offered = self._ask(self._gateway.cluster_options(), "describe its options")
         return gateway_options.check(offered, self._spec.options)
 
-    async def defaults(self) -> dict[str, Any]:
+    def defaults(self) -> dict[str, Any]:
         asking = self._gateway.cluster_options(use_local_defaults=False)
-        return dict(await self._ask(asking, "describe its options"))
+        return dict(self._ask(asking, "describe its options"))
 
-    async def clusters(self) -> list[Any]:
-        return list(await self._ask(self._gateway.list_clusters(), "list your clusters"))
+    def clusters(self) -> list[Any]:
+        """Those that are running or starting, oldest first."""
+        clusters = self._ask(self._gateway.list_clusters(), "list your clusters")
+        return sorted(clusters, key=lambda cluster: cluster.start_time)
 
-    async def submit(self, options: Mapping[str, Any]) -> str:
-        return str(await self._ask(self._gateway.submit(**options), "start a cluster"))
+    def submit(self, options: Mapping[str, Any]) -> str:
+        async def submit() -> str:
+            self._submitting = asyncio.ensure_future(self._gateway.submit(**options))
+            return await asyncio.shield(self._submitting)
 
-    async def describe(self, name: str) -> Any:
-        return await self._ask(self._gateway.get_cluster(name), f"describe cluster {name}")
+        return str(self._ask(submit(), "start a cluster"))
 
-    async def scale(self, name: str, workers: int | tuple[int, int]) -> None:
+    def submitted(self) -> str | None:
+        """The cluster that `submit` started, even if its name came after a Ctrl-C or a timeout."""
+        with suppress(StartupError):
+            return str(self._ask(self._submitting, "start a cluster")) if self._submitting else None
+        return None
+
+    def describe(self, name: str) -> Any:
+        return self._ask(self._gateway.get_cluster(name), f"describe cluster {name}")
+
+    def scale(self, name: str, workers: int | tuple[int, int]) -> None:
         from dask_gateway import GatewayWarning
 
         if isinstance(workers, tuple):
@@ -79,7 +98,7 @@ class Server:
         with warnings.catch_warnings():
             warnings.simplefilter("error", GatewayWarning)
             try:
-                await self._ask(asking, f"scale cluster {name}")
+                self._ask(asking, f"scale cluster {name}")
             except GatewayWarning as warning:
                 found = re.search(r"limit of (\d+) workers", str(warning))
                 limit = (
@@ -90,19 +109,18 @@ class Server:
                     "ones in `options`."
                 ) from None
 
-    async def stop(self, name: str) -> None:
-        await self._ask(self._gateway.stop_cluster(name), f"stop cluster {name}")
+    def stop(self, name: str) -> None:
+        self._ask(self._gateway.stop_cluster(name), f"stop cluster {name}")
 
-    async def close(self) -> None:
-        await self._gateway.close()
+    def close(self) -> None:
+        self._run(self._gateway.close())
 
-    async def _ask(self, asking: Awaitable[T], what: str) -> T:
+    def _ask(self, asking: Awaitable[Any], what: str) -> Any:
         import aiohttp
 
         where = f"The gateway at {self.address}"
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
-                return await asking
+            return self._run(asyncio.wait_for(asking, _ANSWER_SECONDS))
         except Warning:
             raise
         except TimeoutError:
@@ -120,13 +138,15 @@ class Server:
             if error.status == 401 or (error.status == 403 and "cluster" not in error.message):
                 problem = (
                     f"{where} refused your login ({error.status} {error.message}). Check "
-                    "`gateway.auth` "
-                    "in Dask's configuration; a JupyterHub token may have expired."
+                    "`gateway.auth` in Dask's configuration; a JupyterHub token may have expired."
                 )
             else:
-                problem = f"{where} could not {what}: {error.status} {error.message}."
+                problem = (
+                    f"{where} could not {what}: {error.status} {error.message}.{_ASK_ADMINISTRATOR}"
+                )
         except Exception as error:
-            problem = f"{where} could not {what}: {str(error).strip()[:500] or summary(error)}"
+            said = str(error).strip()[:500] or summary(error)
+            problem = f"{where} could not {what}: {said}{_ASK_ADMINISTRATOR}"
         raise StartupError(_without_login(problem))
 
 

@@ -15,12 +15,14 @@ _MOST_SECONDS = 5.0  # between two looks at temporary credentials
 class AwsVariables:
     def __init__(self, step: Aws) -> None:
         if step.file and not os.path.isfile(step.file):
-            raise ConfigError(f"`Aws` can't find its credentials file, {step.file}.")
+            raise ConfigError(
+                f"`Aws` can't find its credentials file, {step.file}. Correct `file`."
+            )
         self._step = step
         self._session: Any = None
         self._stamps: list[int] = []
         self._values: dict[str, str | None] = {}
-        self._due = 0.0
+        self._due, self._problem = 0.0, ""
 
     def __call__(self) -> dict[str, str | None]:
         """The current values. botocore renews temporary credentials as their end comes near."""
@@ -34,14 +36,18 @@ class AwsVariables:
             if self._session is None or self._file_stamps() != self._stamps:
                 self._open_session()
             if time.time() >= self._due:
-                self._values = self._resolve()
+                self._values, self._problem = self._resolve(), ""
         except errors.ConfigParseError as error:  # its cause quotes the file
             raise ConfigError(f"{error}. It needs a `[default]` or other profile.") from None
+        except ConfigError:
+            raise
         except (errors.BotoCoreError, errors.ClientError, RuntimeError, ValueError) as error:
-            self._due = time.time() + 5
+            self._due, self._problem = time.time() + _MOST_SECONDS, str(error)
+        if self._problem:  # It stands until the next look.
             raise ConfigError(
-                f"`Aws` can't get credentials: {error}\n  Check the profile, or log in again."
-            ) from None
+                f"`Aws` can't get credentials: {self._problem}\n"
+                "  Check the profile, or log in again."
+            )
         return self._values
 
     def _open_session(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 
-from daskrig._worker.setup.plan import NEWS, OPERATION, TAG
+from daskrig._worker.setup.plan import DESK_IS_OPEN, NEWS, OPERATION, TAG
 
 
 def open_shared_desk(driver: str, client: str, dask_scheduler: Scheduler) -> None:
@@ -50,6 +50,10 @@ class Desk(SchedulerPlugin):
         """Return the names of the workers that follow it."""
         self.announce(plan)
         return list(self._workers.values())
+
+    async def open(self) -> None:
+        """Let in the workers that daskrig has started. They wait until there is a plan."""
+        self._scheduler.handlers["event_set"](name=DESK_IS_OPEN)
 
     async def invite(self, plugin: bytes) -> list[str]:
         """Give every worker, now and later, the plugin that follows the plan. Return problems."""

@@ -14,11 +14,10 @@ from typing import Any
 
 from daskrig._events import Bus, Notice
 from daskrig._units import count_text
-from daskrig._worker.setup.output import Entry, is_dasks, level_of
+from daskrig._worker.setup.output import LOG_FORMAT, Entry, is_dasks, level_of
 
 _MOST_WAITING = 50_000  # lines, from all workers together
 _MOST_WARNINGS = 10_000  # remembered as shown
-_FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s")
 
 
 def driver_levels(log_level: int | None) -> dict[str, int]:
@@ -176,7 +175,7 @@ def _category(lineage: list[tuple[str, str]]) -> type[Warning]:
 def _as_text(kind: str, content: Any) -> str:
     match kind:
         case "log":
-            return _FORMAT.format(logging.makeLogRecord(content))
+            return LOG_FORMAT.format(logging.makeLogRecord(content))
         case "warning":
             text, lineage, filename, line = content
             return f"{filename}:{line}: {lineage[0][1]}: {text}"

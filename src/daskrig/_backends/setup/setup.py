@@ -5,7 +5,6 @@ holds tasks back meanwhile, and posts its progress and its tasks' output.
 """
 
 import asyncio
-import dataclasses
 import os
 import pickle
 import threading
@@ -24,9 +23,9 @@ from daskrig._errors import ConfigError, DaskrigError, SetupError
 from daskrig._events import CallEnded, CallStarted, ClusterFailed, Event, Notice, WorkerEnded
 from daskrig._steps import Preload, preloads
 from daskrig._units import count_text, time_text
+from daskrig._worker.orders import own_import_path
 from daskrig._worker.setup.agent import Agent, Invitation
 from daskrig._worker.setup.plan import (
-    DESK_IS_OPEN,
     OPERATION,
     OWNER,
     PIECE_BYTES,
@@ -54,12 +53,14 @@ class Setup:
         self._loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
         run = uuid.uuid4().hex[:12]
         self._driver = OWNER if backend.owned else run
-        self._plan = Plan(run, (os.uname().nodename, os.getpid()), terminal())
+        import_path = () if backend.owned else own_import_path()
+        self._plan = Plan(run, (os.uname().nodename, os.getpid()), terminal(), import_path)
         self._standing = Standing()
         self._desk: desk.Desk | None = None  # if it is in this process
         self._agent: Agent | None = None  # under `debug`
         self._renewable: dict[str, Shipment] = {}
         self._preloads = preloads.Preloads()
+        self._unproven: dict[str, Preload] = {}  # by key, until the workers have built them
         self._changed = threading.Condition()
         self._adding = threading.Lock()
         self._publishing = asyncio.Lock()
@@ -76,13 +77,13 @@ class Setup:
         """Why no task may run."""
         return self._standing.refusal
 
-    def start(self, steps: Sequence[Any], shipments: Sequence["Shipment"]) -> None:
+    def start(self, shipments: Sequence["Shipment"]) -> None:
         self._bus.subscribe(self._hear)
         preloads.residents.append(self._preloads)
         self._await(self._open_desk())
-        self.add(steps, shipments)
+        self.add(shipments)
 
-    def add(self, steps: Sequence[Any], shipments: Sequence["Shipment"]) -> None:
+    def add(self, shipments: Sequence["Shipment"]) -> None:
         """Return when the workers that are there have run them."""
         self._check_privacy(shipments)
         with self._adding, self._taking_errands():
@@ -103,9 +104,9 @@ class Setup:
             if failure := standing.refusal or self._start_failure:
                 standing.reject()
                 raise SetupError(failure)
-            for step in steps:
-                if isinstance(step, Preload) and not self._agent:
-                    self._preloads.add(step)
+            for step in standing.steps:
+                if preload := self._unproven.pop(step.key, None):
+                    self._preloads.add(preload)
             if self._watcher.ident is None and (self._renewable or not self._desk):
                 self._watcher.start()
 
@@ -154,6 +155,8 @@ class Setup:
             self._bus.emit(Notice(shipment.notice))
         if shipment.renew:
             self._renewable[shipment.key] = shipment
+        if shipment.preload and self._spec.backend != "debug":  # there, the worker's is ours
+            self._unproven[shipment.key] = shipment.preload
         actions = {shipment.key: shipment.action}
         if shipment.scheduler_plugin:
             try:
@@ -161,6 +164,7 @@ class Setup:
             except SetupError as error:
                 raise SetupError(
                     f"The setup step {shipment.label} failed on the scheduler: {error.__cause__!r}"
+                    "\n  Correct the plugin, and check that the scheduler can import it."
                 ) from error.__cause__
             actions = {f"{shipment.key}-{n}": PlugIn(each) for n, each in enumerate(plugins)}
         for key, data in (
@@ -188,7 +192,10 @@ class Setup:
         except DaskrigError:
             raise
         except Exception as error:
-            raise SetupError(f"Setup can't be passed to the scheduler: {error!r}") from error
+            raise SetupError(
+                f"Setup can't be passed to the scheduler: {error!r}\n"
+                "  Check that it is still running, and see its log."
+            ) from error
 
     def _wait(self, is_over: Callable[[], bool], seconds: float | None = None) -> None:
         """Without `seconds`, wait for as long as the cluster is open, and say what for."""
@@ -208,7 +215,9 @@ class Setup:
                 if waited > seconds:
                     return
             elif self._closed.is_set() or self._client.status in ("closing", "closed"):
-                raise DaskrigError("The cluster was closed before its setup had finished.")
+                raise DaskrigError(
+                    "The cluster was closed before its setup had finished. Make a new `Cluster`."
+                )
             elif waited > patience:
                 patience *= 3
                 self._bus.emit(Notice(self._why_waiting(waited), "info"))
@@ -255,7 +264,6 @@ class Setup:
         client, hub = self._client, getattr(self._backend, "hub", None)
         client.subscribe_topic(f"{OPERATION}-{self._driver}", self._receive)
         if hub and self._backend.owned:
-            self._scheduler = hub.scheduler
             self._desk = desk.open_desk(hub.scheduler, self._driver, client.id, shared=False)
             self._desk.before_graph = self._announce_levels
         else:
@@ -269,14 +277,17 @@ class Setup:
         if not self._backend.owned:
             problems = await self._ask("invite", plugin=pickle.dumps(Invitation(self._driver)))
             if problems and self._standing.steps:
-                raise SetupError(f"A worker can't be set up. It is at {problems[0]}")
+                raise SetupError(
+                    f"A worker can't be set up. It is at {problems[0]}\n"
+                    "  See its log, and restart it."
+                )
             workers = await self._publish()
         elif worker := getattr(self._backend, "worker", None):
             self._agent = Agent(worker, OWNER, self._run_here)
             await self._agent.follow()
             workers = [self._agent.name]
         else:
-            self._scheduler.handlers["event_set"](name=DESK_IS_OPEN)
+            await self._ask("open")
         return workers
 
     async def _publish(self) -> list[str]:
@@ -286,8 +297,7 @@ class Setup:
     def _next_plan(self) -> bytes:
         standing = self._standing
         with self._changed:
-            self._plan = dataclasses.replace(
-                self._plan,
+            self._plan = self._plan._replace(
                 revision=self._plan.revision + 1,
                 attempt=standing.attempt,
                 steps=tuple(standing.steps),
@@ -297,9 +307,8 @@ class Setup:
         return pickle.dumps(self._plan)
 
     def _have_levels_changed(self) -> bool:
-        return bool(self._plan.revision) and self._plan.levels != driver_levels(
-            self._spec.log_level
-        )
+        plan = self._plan
+        return bool(plan.revision) and plan.levels != driver_levels(self._spec.log_level)
 
     def _announce_levels(self) -> None:
         if self._desk and self._have_levels_changed():
@@ -383,7 +392,7 @@ class Setup:
             shipment.action = action
             with self._changed:
                 standing.steps = [
-                    dataclasses.replace(step, version=step.version + (step.key == key))
+                    step._replace(version=step.version + (step.key == key))
                     for step in standing.steps
                 ]
             self._submit(self._publish())

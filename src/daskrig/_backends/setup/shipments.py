@@ -40,6 +40,7 @@ class Shipment:
     scheduler_plugin: bytes = field(default=b"", repr=False)  # in place of an action
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # by key
     renew: Callable[[], actions.Action] | None = None
+    preload: Preload | None = None  # for the driver to build its own
     is_secret: bool = False
     notice: str = ""
     key: str = field(default_factory=new_key)
@@ -118,7 +119,10 @@ def _upload(label: str, path: Path) -> Shipment:
         size += file.stat().st_size
         archives.check_size(str(path), size, len(files))
     if not files:
-        raise ConfigError(f"The setup step {label} finds no file to send there.")
+        raise ConfigError(
+            f"The setup step {label} finds no file to send there. Hidden ones are left "
+            "out, so name such a file itself."
+        )
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
         for file in files:
@@ -177,4 +181,5 @@ def _code(label: str, step: Any, in_process: bool) -> Shipment:
             f"The setup step {label} can't be pickled ({summary(error)}).\n"
             "  Let the step open files, locks and connections itself, on the worker."
         ) from error
-    return Shipment(label, actions.RunCode(list(map(bytearray, frames)), own_import_path()))
+    action = actions.RunCode(list(map(bytearray, frames)), own_import_path())
+    return Shipment(label, action, preload=step if isinstance(step, Preload) else None)

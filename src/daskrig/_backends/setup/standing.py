@@ -72,7 +72,10 @@ class Standing:
         key = self.running.pop(worker, None)
         if not how or not key or key in self._passed or not (label := self.label(key)):
             return False
-        message = f"Worker {name_in(worker)} {how} during the setup step {label}."
+        message = (
+            f"Worker {name_in(worker)} {how} during the setup step {label}. See its log, and if "
+            "it lacked memory, raise `memory`."
+        )
         return self.failed(worker, Failed(self.attempt, key, message, stays=True))
 
     def is_behind(self, worker: str) -> bool:

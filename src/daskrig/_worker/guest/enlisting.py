@@ -17,23 +17,26 @@ CODE_PLUGIN, _GUARD_PLUGIN = "daskrig-code", "daskrig-guard"
 CLOSING = 3  # in the marker's header: Dask is closing the worker in good order
 
 
-async def enlist(threads: int, dask_worker: Worker) -> list[str]:
+async def enlist(key: str, threads: int, dask_worker: Worker) -> list[str]:
     """Return the host's name, then the paths of the marker and the stack file, given a nanny."""
     if not dask_worker.nanny:
         return [socket.gethostname()]
-    guard = _Guard(threads)
+    guard = _Guard(key, threads)
     await dask_worker.plugin_add(guard, name=_GUARD_PLUGIN, catch_errors=False)
     return [socket.gethostname(), *guard.paths]
 
 
-async def leave(dask_worker: Worker) -> None:
+async def leave(key: str, dask_worker: Worker) -> None:
+    if getattr(dask_worker.plugins.get(_GUARD_PLUGIN), "key", key) != key:
+        return  # The next driver has enlisted it meanwhile.
     for name in (_GUARD_PLUGIN, CODE_PLUGIN):
         if name in dask_worker.plugins:
             await dask_worker.plugin_remove(name)
 
 
 class _Guard(WorkerPlugin):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, key: str, threads: int) -> None:
+        self.key = key
         marker_fd, marker_path = tempfile.mkstemp(prefix="daskrig-marker-")
         os.write(marker_fd, bytes(Marker.size(threads)))
         self._marker = Marker(threads, marker_fd)

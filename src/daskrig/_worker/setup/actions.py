@@ -90,12 +90,7 @@ class RunCode:
         step, classes = load_definition(self.frames)
         premises.kept.append(classes)
         if isinstance(step, Preload):
-            premises.preloads.add(step)
-            try:
-                premises.preloads.get(step.name)
-            except BaseException:
-                premises.preloads.steps.pop(step.name, None)
-                raise
+            premises.preloads.add(step, now=True)
         elif isinstance(step, WorkerPlugin | NannyPlugin):
             _plug_in(step, premises)
         elif inspect.iscoroutine(result := _call(step, premises.worker)):

@@ -19,6 +19,8 @@ from distributed import Worker, WorkerPlugin
 from daskrig import _private_dask
 from daskrig._errors import SetupError
 from daskrig._steps import preloads
+from daskrig._worker import batch, edits
+from daskrig._worker.marker import DRAINING, STALE
 from daskrig._worker.setup import output
 from daskrig._worker.setup.plan import (
     DESK_IS_OPEN,
@@ -87,6 +89,7 @@ class Agent:
         self.settled = asyncio.Event()  # no step is still to run
         self.failure = ""
         self.stays = True
+        self.import_path: tuple[str, ...] = ()  # of an attached script, if the worker follows it
         self._worker, self._driver, self._run = worker, driver, run or self._run_in_pool
         self.name = str(worker.name).rpartition("://")[2]
         self._id = self.name if driver == OWNER else f"{self.name}#{worker.id}"
@@ -123,6 +126,7 @@ class Agent:
         self._plan = plan
         if before is None:
             self._neighbours.append(self.preloads)
+            self._follow_imports(plan.import_path)
             if not self._is_in_driver():  # there, output is already where it should be
                 wake = partial(self._loop.call_soon_threadsafe, self._written.set)
                 self.outbox = output.Outbox(
@@ -169,6 +173,16 @@ class Agent:
         if self._premises:
             await self._off_loop(self._premises.close)
 
+    def _follow_imports(self, folders: tuple[str, ...]) -> None:
+        """Dask unpickles a task as it arrives, so a script's modules must be in reach before."""
+        if folders and batch.guard and batch.guard.follows_driver:
+            self.import_path = folders
+            edits.follow(folders)
+            if edits.any_outdated(folders):
+                header = batch.guard.marker.header
+                header[DRAINING] = header[DRAINING] or STALE
+                _private_dask.pause(self._worker)
+
     async def _catch_up(self) -> None:
         try:
             reported = None
@@ -203,7 +217,7 @@ class Agent:
         elif not self._closing and self._plan and self._plan.attempt == plan.attempt:
             self.failure = (
                 f"The setup step {step.label} failed on worker {self.name} "
-                f"({os.uname().nodename}):\n{problem}"
+                f"({os.uname().nodename}). Correct it, or leave it out:\n{problem}"
             )
             await self._post(Failed(plan.attempt, step.key, self.failure, self.stays))
 
@@ -292,6 +306,8 @@ class _Gate:
             self.enter(agents[0])  # it may have had no outbox yet
         yield
         output.end_task()
+        if agents and agents[0].import_path:
+            edits.note_imports(agents[0].import_path)
         if agents:  # before the result, so that the driver shows it before the call returns
             await agents[0].send_output()
 

@@ -130,7 +130,10 @@ def _run_pip(folder: Path, work: Path) -> None:
             timeout=_MOST_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise StepProblem(f"pip had not finished after {time_text(_MOST_SECONDS)}.") from None
+        raise StepProblem(
+            f"pip had not finished after {time_text(_MOST_SECONDS)}. Give `Install` built wheels, "
+            "or install the packages in the workers' environment."
+        ) from None
     if done.returncode:
         tail = "\n  ".join(done.stdout.decode(errors="replace").strip().splitlines()[-20:])
         raise StepProblem(

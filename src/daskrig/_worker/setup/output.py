@@ -17,7 +17,7 @@ LINES_PER_SECOND = 50
 LONGEST_LINE = 10_000
 _LINE_BYTES = 400  # a longer line counts as several
 _DASKS_LOGGERS = ("distributed", "tornado", "asyncio", "bokeh")
-_FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s")
+LOG_FORMAT = logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s")
 
 # "stdout" or "stderr" with a line, "log" with a record's fields, "warning", or "dropped".
 Entry = tuple[str, Any]
@@ -192,7 +192,7 @@ def _hook() -> None:
                     if outbox.admits(len(message), urgent=record.levelno >= logging.WARNING):
                         outbox.add("log", _fields(record, message))
                     if not outbox.shares_terminal and not _reaches_a_stream(logger):
-                        log.write(_FORMAT.format(record) + "\n")
+                        log.write(LOG_FORMAT.format(record) + "\n")
                     if not logger.hasHandlers():
                         return
             call_handlers(logger, record)
@@ -231,7 +231,7 @@ def _fields(record: logging.LogRecord, message: str) -> dict[str, Any]:
         if name not in ("msg", "args", "exc_info", "message")
     }
     if record.exc_info:
-        fields["exc_text"] = _FORMAT.formatException(record.exc_info)[-LONGEST_LINE:]
+        fields["exc_text"] = LOG_FORMAT.formatException(record.exc_info)[-LONGEST_LINE:]
     return {**fields, "msg": message}
 
 

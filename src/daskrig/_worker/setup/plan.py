@@ -1,8 +1,9 @@
 """What a driver and its workers tell each other about setup and output, through the desk."""
 
 import os
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 OWNER = "owner"  # in place of an id, for the driver that started the workers
 OPERATION = "daskrig-desk"  # the scheduler's handler
@@ -24,8 +25,7 @@ def terminal() -> object:
     return os.getpid()
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One step. The desk keeps its pickled action under `key`."""
 
     key: str
@@ -33,30 +33,28 @@ class Entry:
     version: int = 0  # rises when a secret is renewed
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     """All that a driver wants of its workers. Each replaces the one before."""
 
     run: str
     home: tuple[str, int]  # the driver's host and process
     terminal: object = None  # as `terminal()` in the driver
+    import_path: tuple[str, ...] = ()  # an attached script's
     revision: int = 0
     attempt: int = 0  # rises with each call of `Cluster.setup`
     steps: tuple[Entry, ...] = ()
     refusal: str = ""  # why no task may run
-    levels: dict[str, int] = field(default_factory=dict)  # of loggers; "" is the root
+    levels: Mapping[str, int] = {}  # of loggers; "" is the root
 
 
-@dataclass(frozen=True)
-class Progress:
+class Progress(NamedTuple):
     """A worker has passed the step that it last began, if any, and begins `step`."""
 
     attempt: int
     step: str | None  # None: it has passed them all
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(NamedTuple):
     attempt: int
     step: str
     message: str
