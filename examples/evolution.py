@@ -16,10 +16,10 @@ class Simulator:
     def __init__(self):
         self.serial = uuid.uuid4().hex
 
-    def run(self, birth, death, step=0.001):
+    def run(self, birth, death, step=0.005):
         self.prey, self.predators, census = 2.0, 1.0, []
         for _ in range(10):
-            for _ in range(400):
+            for _ in range(80):
                 self.prey += step * self.prey * (birth - self.predators)
                 self.predators += step * self.predators * (self.prey - death)
             census.append(self.prey)

@@ -6,8 +6,6 @@ import math
 import os
 import re
 import shutil
-import subprocess
-import sys
 import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +15,10 @@ import numpy as np
 import pytest
 import scripts
 from distributed.system import MEMORY_LIMIT
-from foreign_clusters import Foreign
+from foreign_clusters import Foreign, gateway_at
 from waiting import until
+
+from daskrig._cli import main
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
@@ -52,7 +52,7 @@ def theirs(tmp_path_factory):
     """Two workers that Dask's own commands started, in a folder of their own."""
     with Foreign(tmp_path_factory.mktemp("theirs")) as cluster:
         for name in ("ada", "bob"):
-            cluster.add_worker("--name", name)
+            cluster.add_worker("--name", name, "--no-nanny")
         log = cluster.folder / "scheduler-0.log"
         until(lambda: log.read_text().count("Starting worker compute stream") == 2, 120)
         yield cluster
@@ -71,6 +71,7 @@ def test_evolution_finds_the_rates_with_one_simulator_for_each_recycled_worker(t
             from waiting import is_running, until
             until(lambda: not all(is_running(pid) for pid, _ in simulators))"""
     text = edited(source("evolution"), "simulators.update(used)", pause)
+    text = edited(text, 'LIFETIME = "5s"', 'LIFETIME = "1s"')
     shutil.copy(ROOT / "tests" / "waiting.py", tmp_path)
     _, (birth, death, simulators) = run(tmp_path, text, then=then)
     assert (birth, death) == pytest.approx((1.1, 0.7), abs=0.02)
@@ -96,13 +97,20 @@ def test_the_steady_search_replaces_each_candidate_and_logs_where_it_ran(
 
 
 @pytest.mark.parametrize("attached", [False, True], ids=["debug", "address"])
-def test_the_root_histogram_equals_that_of_the_whole_files(tmp_path, request, attached):
+def test_the_root_histogram_is_that_of_the_whole_files_each_kept_on_one_worker(
+    tmp_path, request, attached
+):
     uproot = pytest.importorskip("uproot")
     target = request.getfixturevalue("theirs").address if attached else "debug"
     spy = 'print("proxy", os.environ["X509_USER_PROXY"], oct(os.stat(os.environ["X509_USER_PROXY"])'
     spy += ".st_mode)); "
     text = edited(source("root_histogram"), 'print("opening"', spy + 'print("opening"')
-    out, _ = run(tmp_path, text, target)
+    # An idle worker may help with another's file, so load can blur where chunks run. With one
+    # chunk in flight at a time nobody has a backlog, and only affinity keeps a file in place.
+    call = "cluster.map(fill, paths, starts, affinity=lambda path, start: path)"
+    one = call.replace("paths, starts", "[path], [start]")
+    singly = f"[{one} for path, start in chunks]; print('together'); counts = "
+    out, _ = run(tmp_path, edited(text, "counts = ", singly), target)
 
     events = uproot.concatenate(f"{tmp_path}/run*.root:events", library="np")
     expected = np.histogram(events["mass"][events["pt"] > 30], 30, (60, 120))[0]
@@ -113,21 +121,9 @@ def test_the_root_histogram_equals_that_of_the_whole_files(tmp_path, request, at
     assert mode == "0o100600"
     opened = Counter(re.findall(r"(?:\[(\w+)\] )?opening (\S+)", out))
     assert set(opened.values()) == {1}
-    assert {name for _, name in opened} == {f"run{number}.root" for number in range(4)}
-    assert {worker for worker, _ in opened} <= ({"ada", "bob"} if attached else {""})
-
-
-def test_the_root_histogram_keeps_each_file_on_one_worker(tmp_path, theirs):
-    pytest.importorskip("uproot")
-    # An idle worker may help with another's file, so load can blur where chunks run. With one
-    # chunk in flight at a time nobody has a backlog, and only affinity keeps a file in place.
-    call = "cluster.map(fill, paths, starts, affinity=lambda path, start: path)"
-    one = call.replace("paths, starts", "[path], [start]")
-    text = edited(source("root_histogram"), call, f"{one}[0] for path, start in chunks")
-    out, _ = run(tmp_path, text, theirs.address)
-    opened = re.findall(r"\[(\w+)\] opening (\S+)", out)
-    assert sorted(name for _, name in opened) == [f"run{number}.root" for number in range(4)]
-    assert {worker for worker, _ in opened} == {"ada", "bob"}
+    singly = re.findall(r"(?:\[(\w+)\] )?opening (\S+)", out.partition("together")[0])
+    assert sorted(name for _, name in singly) == [f"run{number}.root" for number in range(4)]
+    assert {worker for worker, _ in singly} == ({"ada", "bob"} if attached else {""})
 
 
 def test_the_delayed_analysis_finds_periods_and_keeps_its_logs_and_timings(tmp_path):
@@ -184,8 +180,7 @@ def store():
 def test_a_running_gateway_cluster_reads_s3_with_the_drivers_credentials(
     tmp_path, monkeypatch, store
 ):
-    boto3, dask_gateway = map(pytest.importorskip, ["boto3", "dask_gateway"])
-    pytest.importorskip("rasterio")
+    boto3, *_ = map(pytest.importorskip, ["boto3", "dask_gateway", "rasterio"])
     endpoint, requests = store
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
@@ -203,7 +198,7 @@ def test_a_running_gateway_cluster_reads_s3_with_the_drivers_credentials(
     guard = f"    assert {endpoint.removeprefix('http://')!r} in os.environ['AWS_S3_ENDPOINT']\n"
     text = "import os\n" + edited(source("gateway_raster"), opening, guard + opening)
     with (
-        dask_gateway.Gateway(os.environ["DASK_GATEWAY__ADDRESS"]) as gateway,
+        gateway_at(os.environ["DASK_GATEWAY__ADDRESS"]) as gateway,
         gateway.new_cluster(**options) as running,
     ):
         running.scale(1)
@@ -237,8 +232,7 @@ def test_scikit_learn_and_scipy_compute_on_the_workers_what_they_would_alone(tmp
     assert line == pytest.approx(serial_line)
     assert line == pytest.approx([656.3, 0.8], abs=0.02)
 
-    report = [sys.executable, "-m", "daskrig", "report", run_dir, "-o", tmp_path / "items.csv"]
-    subprocess.run(report, check=True, capture_output=True)
+    main(["report", run_dir, "-o", str(tmp_path / "items.csv")], standalone_mode=False)
     items = rows(tmp_path / "items.csv")
     fits = [row for row in items if "fit_and_score" in row["item"]]
     assert fits
