@@ -56,7 +56,6 @@ class Story:
         self.at(time + 1, ev.WorkerReady(name, "tls://x", "node7", 100, self.spec.threads, memory))
 
     def items(self, worker, indices, start, seconds, call=1):
-        indices = list(indices)
         times = array("d", seconds if isinstance(seconds, list) else [seconds] * len(indices))
         self.at(start + sum(times), ev.ItemsFinished(call, worker, indices, START + start, times))
 

@@ -154,6 +154,12 @@ def test_a_bad_output_path_is_one_message(tmp_path, output, message):
     assert (result.exit_code, message in result.stderr) == (2, True)
 
 
+def test_a_report_that_cannot_be_put_in_place_leaves_no_partial_file(tmp_path):
+    (taken := tmp_path / "out" / "a.csv").mkdir(parents=True)
+    assert "Can't write" in command("report", steady(tmp_path).end().path, "-o", taken).stderr
+    assert list(taken.parent.iterdir()) == [taken]
+
+
 def test_a_log_is_found_by_worker_job_name_or_the_schedulers_id(tmp_path):
     run = steady(tmp_path).end()
     for name in ("workers/1", "workers/10", "jobs/j-2"):

@@ -6,7 +6,7 @@ from waiting import until
 
 from daskrig import Spec, _runs
 from daskrig import _events as ev
-from daskrig._observe import progress
+from daskrig._observe import progress, views
 from daskrig._observe.live import Live
 from daskrig._observe.observer import Observer
 from daskrig._observe.views import LogView, Panel
@@ -65,8 +65,8 @@ def test_a_log_gets_news_quickly_and_otherwise_few_lines(capsys):
     assert len(times) < 300
 
 
-@pytest.mark.slow
-def test_whatever_the_user_waits_for_the_queue_is_explained(tmp_path, capsys):
+def test_whatever_the_user_waits_for_the_queue_is_explained(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(views, "_FIRST_NEWS", 0)
     reasons = {
         "f: 0/9": ev.CallStarted(1, "map", "f", 9),
         "Waiting for workers: 0/40": ev.Waiting(40),

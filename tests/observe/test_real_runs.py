@@ -8,7 +8,7 @@ import tempfile
 import time
 
 import pytest
-from made_up_runs import command
+from made_up_runs import bad_night, command
 from waiting import until
 
 import daskrig
@@ -47,6 +47,8 @@ with daskrig.Cluster(workers=2, setup=[daskrig.Env(PLAIN="hunter" + "2")]) as cl
             for words in ("fit: 2/4 (50%), 1 failed", "fit(3) (item 3) has run for"):
                 until(lambda w=words: driver.poll() or w in command("status").stdout, 120, words)
             assert f"alive: process {driver.pid}" in command("status").stdout
+            # The status may be half a second ahead of the record.
+            until(lambda: "1 failed, besides 1 Dask task" in command("report").stdout)
             assert command("report").stdout.startswith("Running for")
         finally:
             driver.kill()
@@ -60,6 +62,14 @@ with daskrig.Cluster(workers=2, setup=[daskrig.Env(PLAIN="hunter" + "2")]) as cl
         assert words in page
     [run] = _runs.all_runs(daskrig.Spec().runs_dir)
     assert not any(b"hunter2" in path.read_bytes() for path in run.path.glob("*.json*"))
+
+
+def test_asking_the_doctor_does_not_hide_the_run_that_went_wrong(tmp_path, monkeypatch):
+    monkeypatch.setenv("DASKRIG_RUNS_DIR", str(tmp_path))
+    night = bad_night(tmp_path).end()
+    assert command("doctor", "debug").exit_code == 0
+    assert len(_runs.all_runs(tmp_path)) == 2
+    assert night.name in command("status").stdout
 
 
 @pytest.mark.parametrize(

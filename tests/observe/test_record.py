@@ -161,7 +161,8 @@ def test_secrets_are_left_out_of_the_run_folder(tmp_path):
     dask = read(run).dask
     assert dask["config"]["distributed"]["comm"]["timeouts"] == {"tcp": "31s"}
     assert {"python", "daskrig", "distributed"} <= set(dask["versions"])
-    assert (run.path / _runs.RECORD).stat().st_mode & 0o777 == 0o600
+    for name in (_runs.RECORD, _runs.SNAPSHOT):
+        assert (run.path / name).stat().st_mode & 0o777 == 0o600
 
 
 def test_a_record_that_cannot_be_written_costs_one_notice(tmp_path, capsys):

@@ -105,7 +105,7 @@ with daskrig.Cluster("debug") as cluster:
         (tmp_path / "stop").touch()
         terminal.wait_for("(Pdb)")
         # A statement that takes a while gives the bar its chances to come back.
-        terminal.child.sendline("p time.sleep(1) or x + 1")
+        terminal.child.sendline("p time.sleep(0.6) or x + 1")
         seen, deadline = [], time.monotonic() + 60
         while "42" not in seen and time.monotonic() < deadline:
             seen += terminal.lines()

@@ -43,8 +43,9 @@ class Pace:
 def index_runs(indices: Sequence[int]) -> list[int]:
     """Write 4, 5, 6, 9 as 4, 3, 9, 1: each run's first index and length."""
     first, count = indices[0], len(indices)
-    # No index comes twice in a batch, and this is much quicker than the loop.
-    if indices[-1] == first + count - 1 and sorted(indices) == indices:
+    # No index comes twice in a batch, so these are quick ways to tell that it is one run.
+    is_dense = indices[-1] == first + count - 1
+    if is_dense and (isinstance(indices, range) or sorted(indices) == indices):
         return [first, count]
     runs = [first, 0]
     for index in indices:

@@ -298,7 +298,7 @@ class _Reader:
                     job.ended = max(history.end_of(worker) for worker in own)
 
     def _spot_expiries(self) -> None:
-        """Near its walltime, a worker is retired for its replacement. That is an expiry too."""
+        """A worker that was retired near its walltime, while work went on, expired too."""
         history, walltime = self._history, self._history.run["walltime"]
         if not history.has_queue:
             return

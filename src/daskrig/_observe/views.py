@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from typing import NamedTuple, Protocol
 
+_FIRST_NEWS = 2.0  # seconds
 _LONGEST_SILENCE = 300
 
 
@@ -40,9 +41,9 @@ class LogView:
     """Prints a line when there is news, and otherwise less and less often."""
 
     def __init__(self, insist: bool) -> None:
-        self._due = 2.0 if insist else 10.0
+        self._due = _FIRST_NEWS if insist else 10.0
         self._spoke = insist
-        self._quiet_until = 2.0
+        self._quiet_until = _FIRST_NEWS
         self._told: set[str] = set()
 
     def update(self, panel: Panel, age: float) -> None:
