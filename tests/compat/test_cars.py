@@ -38,6 +38,12 @@ def test_the_keys_and_variables_of_slurm_dask_become_settings():
     assert read_conf({"mode": "pbs_dask"}, variables)[1].queue == "no"
 
 
+def test_workers_may_run_in_a_container():
+    python = ["apptainer", "exec", "cars.sif", "python"]
+    _, spec = read_conf({"mode": "daskrig", "backend": "slurm", "python": python}, {})
+    assert list(spec.python) == python
+
+
 @pytest.mark.parametrize(
     ("conf", "message"),
     [
@@ -80,7 +86,7 @@ def test_the_mode_daskrig_follows_a_profile_also_once_saved(more, workers, memor
 
 @real
 @pytest.mark.slow
-def test_real_cars_keeps_its_defaults_and_starts_nothing_to_check_them(runs):
+def test_real_cars_keeps_its_defaults_runs_locally_and_writes_its_files(runs, monkeypatch):
     from cars.orchestrator.orchestrator import Orchestrator
 
     def checked():
@@ -93,10 +99,6 @@ def test_real_cars_keeps_its_defaults_and_starts_nothing_to_check_them(runs):
     layer.install()
     assert checked() == (theirs, {"DaskrigCluster"}) and not runs()
 
-
-@real
-@pytest.mark.slow
-def test_real_cars_runs_locally_and_writes_its_files(monkeypatch):
     monkeypatch.setenv("DASK_GATEWAY__AUTH__TOKEN", "hush")
     cars = pipeline()
     with cars.orchestrator(mode="local_dask", use_memory_logger=True, config_name="a") as conductor:
@@ -143,7 +145,7 @@ def test_real_cars_runs_on_slurm(desk, mode, monkeypatch):
 @pytest.mark.slow
 def test_after_a_timeout_real_cars_finishes_on_a_new_cluster_with_its_scattered_data(runs):
     cars = pipeline()
-    with cars.orchestrator(mode="local_dask", task_timeout=2) as conductor:
+    with cars.orchestrator(mode="local_dask", nb_workers=1, task_timeout=2) as conductor:
         reset = conductor.reset_cluster
 
         def reset_and_be_patient():
@@ -186,7 +188,7 @@ def test_time_in_the_queue_is_not_a_timeout_and_a_rejected_job_is_an_error(desk)
 
 @real
 @pytest.mark.slow
-def test_results_have_their_true_size_and_are_freed_one_by_one():
+def test_results_have_their_true_size_are_freed_and_must_fit_max_ram_per_worker(monkeypatch):
     import xarray as xr
     from cars.data_structures.cars_dict import CarsDict
 
@@ -199,27 +201,6 @@ def test_results_have_their_true_size_and_are_freed_one_by_one():
             CarsDict({"grid": big}),
         ][kind]
 
-    with pipeline().orchestrator(mode="daskrig", workers=1) as conductor:
-        cluster, client = conductor.cluster, conductor.cluster.client
-        futures = cluster.start_tasks([cluster.create_task(make)(kind) for kind in range(4)])
-        until(lambda: all(future.done() for future in futures))
-        assert [size // 10**6 for size in sorted(client.nbytes(summary=False).values())] == [
-            8,
-            8,
-            8,
-            9,
-        ]
-        for taken, _ in enumerate(cluster.future_iterator(futures), 1):
-            until(lambda: sum(map(len, client.has_what().values())) == 4 - taken)  # noqa: B023
-        assert taken == 4
-        with pytest.raises(ZeroDivisionError):
-            list(results(cluster, [cluster.create_task(divmod)(1, 0)]))
-    assert "ZeroDivisionError" in Path("out/logs/workers_log/workers.log").read_text()
-
-
-@real
-@pytest.mark.slow
-def test_a_task_that_passes_max_ram_per_worker_is_stopped_and_named(monkeypatch):
     def greedy():
         block = np.ones(10**8)
         threading.Event().wait()
@@ -228,7 +209,17 @@ def test_a_task_that_passes_max_ram_per_worker_is_stopped_and_named(monkeypatch)
     monkeypatch.setenv("DASKRIG_DASK", "{distributed.scheduler.allowed-failures: 1}")
     conf = {"mode": "local_dask", "nb_workers": 1, "max_ram_per_worker": 600}
     with pipeline().orchestrator(**conf) as conductor:
-        cluster = conductor.cluster
+        cluster, client = conductor.cluster, conductor.cluster.client
+        futures = cluster.start_tasks([cluster.create_task(make)(kind) for kind in range(4)])
+        until(lambda: all(future.done() for future in futures))
+        sizes = sorted(client.nbytes(summary=False).values())
+        assert [size // 10**6 for size in sizes] == [8, 8, 8, 9]
+        for taken, _ in enumerate(cluster.future_iterator(futures), 1):
+            until(lambda: sum(map(len, client.has_what().values())) == 4 - taken)  # noqa: B023
+        assert taken == 4
+        with pytest.raises(ZeroDivisionError):
+            list(results(cluster, [cluster.create_task(divmod)(1, 0)]))
         with pytest.raises(TaskError, match=r"greedy.*max_ram_per_worker") as caught:
             list(results(cluster, [cluster.create_task(greedy)()]))
     assert caught.value.kind == "memory"
+    assert "ZeroDivisionError" in Path("out/logs/workers_log/workers.log").read_text()

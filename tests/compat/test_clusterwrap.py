@@ -12,6 +12,7 @@ from waiting import until
 
 import daskrig
 from daskrig import ConfigError
+from daskrig._spec.machine import Machine
 from daskrig.compat import clusterwrap
 from daskrig.compat.clusterwrap._local import local_settings
 
@@ -48,13 +49,15 @@ def total(numbers, cluster=None, cluster_kwargs=None):
     ],
 )
 def test_a_local_cluster_has_the_shape_that_dask_would_give_it(keywords, workers, threads):
-    settings, _ = local_settings(keywords, cores=16)
+    settings, _ = local_settings(keywords, Machine(16, 10**10))
     assert (settings["workers"], settings["threads"]) == (workers, threads)
 
 
-@pytest.mark.parametrize("limit", ["2GB", "2G", "2 GB", 2e9, "2e9", 2 * 10**9])
+@pytest.mark.parametrize("limit", ["2GB", "2G", "2 GB", 2e9, "2e9", 2 * 10**9, 0.25, "0.25"])
 def test_a_memory_limit_means_what_it_means_to_dask(limit):
-    assert local_settings({"memory_limit": limit}, 2)[0]["memory"] == "2000000000B"
+    assert (
+        local_settings({"memory_limit": limit}, Machine(2, 8 * 10**9))[0]["memory"] == "2000000000B"
+    )
 
 
 @pytest.mark.parametrize(
@@ -65,7 +68,8 @@ def test_a_memory_limit_means_what_it_means_to_dask(limit):
         (lambda: clusterwrap.local_cluster(n_worker=2), "Did you mean 'n_workers'"),
         (lambda: clusterwrap.local_cluster(n_workers="2"), "whole number"),
         (lambda: clusterwrap.local_cluster(memory_limit="plenty"), "memory_limit"),
-        (lambda: clusterwrap.remote_cluster(None), "needs a Dask cluster"),
+        (lambda: clusterwrap.local_cluster(memory_limit=float("inf")), "memory_limit"),
+        (lambda: clusterwrap.remote_cluster(None), "a Dask cluster or an address"),
         (lambda: clusterwrap.janelia_lsf_cluster(ncpus="4"), "ncpus"),
         (lambda: clusterwrap.janelia_lsf_cluster(min_workers=5), "max_workers is 4"),
         (lambda: clusterwrap.lancaster_slurm_cluster(walltime="soon"), "walltime"),

@@ -43,7 +43,7 @@ _KEYS: dict[str, tuple[Any, Rule]] = {
         (lambda value: isinstance(value, str) and "/" not in value, "text without a slash"),
     ),
     "activate_dashboard": (False, _FLAG),
-    "python": (None, _TEXT_OR_NONE),
+    "python": (None, (lambda value: isinstance(value, str | list | None), "a path or a command")),
     "profiling": ({}, (lambda value: isinstance(value, dict), "a mapping")),
 }
 _MORE_KEYS = {"slurm_dask": ("account", "qos"), "daskrig": ("profile",)}
@@ -80,11 +80,12 @@ def _check(conf: Mapping[str, Any], keys: Mapping[str, tuple[Any, Rule]]) -> Non
     mistakes = []
     for key, value in conf.items():
         if key not in known:
-            mistakes.append(f"{mode} has no key {quoted(key)}.{did_you_mean(str(key), known)}")
+            fix = did_you_mean(str(key), known) or " Remove it."
+            mistakes.append(f"{mode} has no key {quoted(key)}.{fix}")
         elif key in keys and not keys[key][1][0](value):
             mistakes.append(f"{key} can't be {quoted(value)}. Write {keys[key][1][1]}.")
     if mode == "slurm_dask" and not conf.get("account"):
-        mistakes.append("slurm_dask needs an `account`, to charge the jobs to.")
+        mistakes.append("slurm_dask needs an `account`. Add the one to charge the jobs to.")
     refuse(mistakes)
 
 

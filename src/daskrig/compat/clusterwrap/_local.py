@@ -1,11 +1,13 @@
 """Turn the keywords of Dask's `LocalCluster` into settings."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from daskrig._errors import ConfigError
+from daskrig._spec.machine import Machine
 from daskrig._spec.mistakes import did_you_mean, quoted
 from daskrig._steps import Env
 
@@ -17,9 +19,11 @@ _BATCH_KEYWORDS = (
 )
 
 
-def local_settings(keywords: Mapping[str, Any], cores: int) -> tuple[dict[str, Any], list[str]]:
+def local_settings(
+    keywords: Mapping[str, Any], machine: Machine
+) -> tuple[dict[str, Any], list[str]]:
     """Return the settings, and the keywords that have no effect."""
-    left = dict(keywords)
+    left, cores = dict(keywords), machine.cores
     workers, threads = left.pop("n_workers", None), left.pop("threads_per_worker", None)
     for name, count in (("n_workers", workers), ("threads_per_worker", threads)):
         if count is not None and not (hasattr(count, "__index__") and count >= 0):
@@ -38,7 +42,7 @@ def local_settings(keywords: Mapping[str, Any], cores: int) -> tuple[dict[str, A
         threads = math.ceil(cores / workers) if workers else 1
 
     settings = {"workers": workers, "threads": threads}
-    if memory := _memory(left.pop("memory_limit", None)):
+    if memory := _memory(left.pop("memory_limit", None), machine.memory):
         settings["memory"] = f"{memory * merged}B"
     if resources := left.pop("resources", None):
         settings["resources"] = resources
@@ -52,21 +56,19 @@ def local_settings(keywords: Mapping[str, Any], cores: int) -> tuple[dict[str, A
     return settings, [name for name, value in left.items() if value is not None]
 
 
-def _memory(limit: Any) -> int | None:
+def _memory(limit: Any, whole: int) -> int | None:
     """Read a limit as Dask does: bytes, text, or a fraction of the machine."""
     from dask.utils import parse_bytes
-    from distributed.system import MEMORY_LIMIT
 
     if not limit or limit == "auto":
         return None
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < float(limit) <= 1:
+            return int(float(limit) * whole)
     try:
-        number = float(limit)
-    except (TypeError, ValueError):
-        try:
-            return int(parse_bytes(limit))
-        except (AttributeError, ValueError):
-            raise ConfigError(f"memory_limit can't be {quoted(limit)}. Write '8GB'.") from None
-    return int(number * MEMORY_LIMIT if number <= 1 else number)
+        return int(parse_bytes(limit if isinstance(limit, str) else float(limit)))
+    except (TypeError, ValueError, OverflowError):
+        raise ConfigError(f"memory_limit can't be {quoted(limit)}. Write '8GB'.") from None
 
 
 def _check_names(keywords: Mapping[str, Any]) -> None:
@@ -78,5 +80,6 @@ def _check_names(keywords: Mapping[str, Any]) -> None:
     for name in keywords:
         if name not in known:
             raise ConfigError(
-                f"local_cluster has no keyword {quoted(name)}.{did_you_mean(name, known)}"
+                f"local_cluster has no keyword {quoted(name)}.{did_you_mean(name, known)} "
+                "Use those of Dask's LocalCluster."
             )

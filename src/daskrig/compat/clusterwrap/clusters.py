@@ -1,7 +1,8 @@
 """ClusterWrap's four clusters."""
 
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,10 +12,9 @@ from daskrig._spec import Spec
 from daskrig._spec.machine import this_machine
 from daskrig._spec.mistakes import quoted
 from daskrig._steps import Env
-from daskrig._units import count_text, size_text
+from daskrig._units import cost_text, count_text, size_text
 from daskrig.compat._settings import job_settings, say_unused, with_defaults
 from daskrig.compat.clusterwrap._local import local_settings
-from daskrig.compat.clusterwrap._workers import install_steps
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -41,6 +41,21 @@ _THREAD_VARIABLES = (
     "OPENMP_NUM_THREADS",
 )
 _JANELIA_BYTES_PER_CPU = 15 * 10**9
+
+
+def install_steps() -> list[Callable[[], None]]:
+    """Carry `install()` to the workers, which import the modules that import ClusterWrap."""
+    if getattr(sys.modules.get("ClusterWrap"), "__name__", "") != __package__:
+        return []
+
+    # Nested, so that it travels by value: attached workers may have ClusterWrap and no daskrig.
+    def install_clusterwrap() -> None:
+        from importlib import import_module, util
+
+        if util.find_spec("daskrig"):
+            import_module("daskrig.compat.clusterwrap").install()
+
+    return [install_clusterwrap]
 
 
 def _completed(spec: Spec, config: Config, *steps: Any) -> Spec:
@@ -90,8 +105,7 @@ class local_cluster(_Wrapper):
     """
 
     def __init__(self, config: Config = None, memory_limit: Any = None, **kwargs: Any) -> None:
-        keywords = {**kwargs, "memory_limit": memory_limit}
-        settings, unused = local_settings(keywords, this_machine().cores)
+        settings, unused = local_settings({**kwargs, "memory_limit": memory_limit}, this_machine())
         steps = settings.pop("setup")
         spec = _completed(Spec.load("local", **settings), config, *steps)
         say_unused(unused)
@@ -117,7 +131,7 @@ class remote_cluster(_Wrapper):
             self._adopt(cluster)
             return
         if cluster is None:
-            raise ConfigError("remote_cluster needs a Dask cluster or an address, not None.")
+            raise ConfigError("Give remote_cluster a Dask cluster or an address, not None.")
         is_bare = isinstance(cluster, str) and "://" not in cluster
         target = f"tcp://{cluster}" if is_bare else cluster
         self._adopt(Cluster(target, dask=dict(config or {}), setup=install_steps()))
@@ -188,8 +202,8 @@ class _Batch(_Wrapper):
         size = f"{count_text(cores, 'core')} and {size_text(memory)}"
         print(f"Adapting between {least} and {count_text(most, 'job')}, each with {size}.")
         if spec.rate:
-            cost = most * cores * spec.rate
-            print(f"The upper bound of the cost is {cost:.2f} dollars per hour.", flush=True)
+            cost = cost_text(most * cores * spec.rate)
+            print(f"The upper bound of the cost is {cost} dollars per hour.", flush=True)
 
 
 def _workers(spec: Spec, least: int, most: int) -> tuple[int, int]:

@@ -8,8 +8,7 @@ from weakref import WeakSet
 from daskrig._cluster import Cluster
 from daskrig._errors import ConfigError
 from daskrig._spec.mistakes import did_you_mean, quoted
-from daskrig.compat.clusterwrap._workers import install_steps
-from daskrig.compat.clusterwrap.clusters import clusters
+from daskrig.compat.clusterwrap.clusters import clusters, install_steps
 
 __all__ = ["cluster"]
 
@@ -54,4 +53,4 @@ def _class_named(name: object) -> Any:
         if name is None
         else f"There is no cluster_type {quoted(name)}.{did_you_mean(str(name), clusters)}"
     )
-    raise ConfigError(f"{problem} The types are {', '.join(clusters)}.")
+    raise ConfigError(f"{problem} Set `cluster_type` to one of {', '.join(clusters)}.")

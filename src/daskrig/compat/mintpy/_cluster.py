@@ -64,7 +64,8 @@ class DaskCluster:
         self.cluster_type = str(cluster_type).strip().lower()
         if self.cluster_type not in CLUSTER_LIST:
             raise ConfigError(
-                f"The cluster type {quoted(cluster_type)} is not one of {', '.join(CLUSTER_LIST)}."
+                f"There is no cluster type {quoted(cluster_type)}. "
+                f"Use one of {', '.join(CLUSTER_LIST)}."
             )
         self.num_worker = self.format_num_worker(self.cluster_type, num_worker)
         self.config_name = None if self.cluster_type == "local" else self._section(config_name)
