@@ -61,16 +61,21 @@ def test_the_core_imports_no_extra(tmp_path):
     out, _ = scripts.run(
         tmp_path,
         """
-        import sys
+        import importlib, pkgutil, sys
         import daskrig, numpy
 
         with daskrig.Cluster(workers=1) as cluster:
             cluster.tiles(numpy.negative, numpy.ones((4, 4)), "out.npy")
-            print(*sys.modules, *cluster.submit(lambda: list(sys.modules)).result())
+            print(*cluster.submit(lambda: list(sys.modules)).result())
+        for module in pkgutil.walk_packages(daskrig.__path__, "daskrig."):
+            if not module.name.endswith(("__main__", "compat.cars._mode")):
+                importlib.import_module(module.name)
+        print(*sys.modules)
         """,
     )
     extras = {"bokeh", "botocore", "dask_gateway", "h5py", "rasterio", "xarray", "zarr"}
-    assert "numpy" in out.split()
+    extras |= {"IPython", "matplotlib", "pandas", "scipy", "skimage"}
+    assert {"numpy", "daskrig._cli"} <= set(out.split())
     assert not extras.intersection(out.split())
 
 
