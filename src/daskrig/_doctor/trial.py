@@ -14,6 +14,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import psutil
+
 from daskrig._backends.batch.script import EXIT_NOTE
 from daskrig._backends.fleet.shell import expanding, quote
 from daskrig._backends.hosts import ssh
@@ -21,7 +23,6 @@ from daskrig._backends.hosts.provider import HEADING
 from daskrig._backends.hub.addresses import scheduler_host
 from daskrig._cluster import Cluster
 from daskrig._doctor.diagnosis import Evidence, fix_if_stuck, is_probed
-from daskrig._doctor.listeners import Listeners, interfaces
 from daskrig._errors import DaskrigError, SetupError
 from daskrig._events import (
     LIVE_JOB_STATES,
@@ -59,6 +60,16 @@ class _Watched(Cluster):
         finally:  # a job may fail before the constructor returns
             self._seen.run_dir = str(self.run_dir)
             self._run.mark_as_trial()
+
+
+def interfaces() -> dict[str, str]:
+    """The IPv4 address of each interface that has one."""
+    return {
+        name: entry.address
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in reversed(entries)
+        if entry.family == socket.AF_INET
+    }
 
 
 def listen_interface(spec: Spec) -> str:
@@ -110,15 +121,21 @@ def _with_probe(spec: Spec, seen: Evidence, stack: ExitStack) -> Spec:
     offered = dict(seen.addresses)
     if spec.ports and spec.ports[1] - spec.ports[0] < 2:
         offered.pop(chosen, None)  # the scheduler and the worker need those ports
-    listeners = Listeners(offered, spec.ports)
-    stack.callback(listeners.close)
+    # From the top, as the scheduler takes its port from the bottom.
+    ports = range(spec.ports[1], spec.ports[0] - 1, -1) if spec.ports else [0]
+    listeners = {}  # The kernel takes the probe's connections, and nobody reads from them.
+    for name, address in offered.items():
+        for port in ports:
+            with suppress(OSError):
+                server = stack.enter_context(socket.create_server((address, port)))
+                listeners[name] = server.getsockname()
+                break
     questions = {
         "packages": [name for name in seen.ours if name != "Python"],
         "runs": str(spec.runs_dir.absolute()),
         "folder": seen.folder,
-        "listeners": listeners.addresses,
+        "listeners": listeners,
         "chosen": chosen,
-        "token": listeners.token,
         "driver": socket.gethostname(),
     }
     words = [*spec.python, "-c", inspect.getsource(probe), json.dumps(questions)]

@@ -43,7 +43,7 @@ def folder_state(path: str, create: bool = False) -> str:
     return ""
 
 
-def route_state(address: str, port: int, token: str, driver: str) -> str:
+def route_state(address: str, port: int, driver: str) -> str:
     """Say why the driver can't be reached at this address, if it can't."""
     try:
         with socket.socket() as own:
@@ -53,11 +53,10 @@ def route_state(address: str, port: int, token: str, driver: str) -> str:
     except OSError:
         pass
     try:
-        with socket.create_connection((address, port), CONNECT_SECONDS) as connection:
-            greeting = connection.makefile("rb").read(len(token))
+        socket.create_connection((address, port), CONNECT_SECONDS).close()
     except OSError as error:
         return error.strerror or str(error)
-    return "" if greeting == token.encode() else "something else answered"
+    return ""
 
 
 def routes(questions: "dict[str, Any]") -> "dict[str, str]":
@@ -66,7 +65,7 @@ def routes(questions: "dict[str, Any]") -> "dict[str, str]":
 
     def attempt(name: str) -> None:
         address, port = questions["listeners"][name]
-        found[name] = route_state(address, port, questions["token"], questions["driver"])
+        found[name] = route_state(address, port, questions["driver"])
 
     if questions["chosen"] in questions["listeners"]:
         attempt(questions["chosen"])
