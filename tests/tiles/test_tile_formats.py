@@ -14,10 +14,11 @@ import pytest
 import rasterio
 import xarray as xr
 import zarr
+from fsspec.implementations.memory import MemoryFileSystem
 from tile_files import FILES, assert_same, blur, fail_late, field, load, notices, save
 from waiting import until
 
-from daskrig import ConfigError
+from daskrig import ConfigError, DaskrigError
 from daskrig._tiles import staging
 from daskrig._tiles.formats import hdf5
 from daskrig._tiles.grid import Grid
@@ -52,7 +53,7 @@ def run_here(in_process):
 
 @pytest.mark.parametrize("source", FILES)
 def test_workers_read_any_source_for_any_output(cluster, run, source):
-    save(source, ARRAY, chunks=(7, 11))
+    save(source, ARRAY, chunks=(13, 17))
     outs = tuple(name.replace("a.", "résumé 1/b c.") for name in FILES)
     with notices(cluster) as texts:
         assert run(source, outs, lambda block: (blur(block),) * len(outs)) == outs
@@ -149,21 +150,23 @@ def test_a_missing_extra_is_named(run, monkeypatch):
 
 def test_open_objects_are_sources(cluster, run):
     for name in FILES:
-        save(name, ARRAY, chunks=(7, 11))
+        save(name, ARRAY, chunks=(13, 17))
     np.save("wide.npy", np.stack([ARRAY, ARRAY[::-1]], axis=-1))
     with h5py.File("a.h5", "r+") as hdf, rasterio.open("a.tif") as tif, notices(cluster) as texts:
-        for source in (
+        sources = (
             np.load("a.npy", mmap_mode="r"),
             np.load("wide.npy", mmap_mode="r+")[::-1, :, 1],
             zarr.open_array("a.zarr"),
-            zarr.array(ARRAY, chunks=(7, 11)),
+            zarr.array(ARRAY, chunks=(19, 23)),
             hdf["group/values"],
             tif,
             da.from_zarr("a.zarr"),
-            da.from_array(hdf["group/values"], chunks=10),
+            da.from_array(hdf["group/values"], chunks=20),
             da.from_array(ARRAY, chunks=30).persist(),
-        ):
-            assert_same(run(source), BLURRED)
+        )
+        results = run(sources, fn=lambda *blocks: tuple(map(blur, blocks)))
+    for _, result in zip(sources, results, strict=True):
+        assert_same(result, BLURRED)
     assert texts == []
 
 
@@ -210,9 +213,9 @@ def test_workers_never_race_on_a_chunk_or_shard(run, shards):
     settings = {"shape": ARRAY.shape, "dtype": "f4", "chunks": (16, 16)}
     make = partial(zarr.create_array, shards=shards) if ZARR_3 else zarr.open_array
     out = make(os.path.abspath("a.zarr"), **settings)
-    run(ARRAY, out, size=(7, 9))
+    run(ARRAY, out, size=(10, 12))
     assert_same(out[...], BLURRED)
-    run("a.zarr", "b.zarr", size=(7, 9))
+    run("a.zarr", "b.zarr", size=(10, 12))
     assert_same(load("b.zarr"), blur(BLURRED))
 
 
@@ -246,12 +249,12 @@ def test_a_worker_that_outlives_its_call_leaves_no_trace(name, published):
 
 @needs_zarr_3
 def test_a_zarr_output_is_stored_like_its_source(run_here):
-    save("two.zarr", ARRAY, chunks=(4, 5), zarr_format=2)
-    zarr.create_array("three.zarr", data=ARRAY, chunks=(4, 5), shards=(8, 10))
+    save("two.zarr", ARRAY, chunks=(8, 10), zarr_format=2)
+    zarr.create_array("three.zarr", data=ARRAY, chunks=(8, 10), shards=(16, 10))
     two = zarr.open_array(run_here("two.zarr", "a.zarr"))
     three = zarr.open_array(run_here("three.zarr", "b.zarr"))
-    assert (two.metadata.zarr_format, two.chunks) == (2, (4, 5))
-    assert (three.metadata.zarr_format, three.chunks, three.shards) == (3, (4, 5), (16, 20))
+    assert (two.metadata.zarr_format, two.chunks) == (2, (8, 10))
+    assert (three.metadata.zarr_format, three.chunks, three.shards) == (3, (8, 10), (16, 20))
     assert_same(two[...], three[...])
 
 
@@ -292,6 +295,22 @@ def test_zarr_urls_are_sources_and_outputs(run, tmp_path, prefix):
     assert not list(tmp_path.glob("*.partial"))
 
 
+def test_a_copy_to_a_url_that_breaks_off_leaves_nothing_that_opens(run_here, tmp_path, monkeypatch):
+    url, copy, copied = f"memory://{tmp_path}/a.zarr", MemoryFileSystem.cp_file, []
+
+    def break_off(files, origin, target, **options):
+        copied.append(target)
+        if len(copied) == 5:
+            raise ConnectionResetError
+        copy(files, origin, target, **options)
+
+    monkeypatch.setattr(MemoryFileSystem, "cp_file", break_off)
+    with pytest.raises(DaskrigError, match="Can't write"):
+        run_here(ARRAY, url)
+    with pytest.raises((FileNotFoundError, ValueError)):
+        zarr.open_array(url, mode="r")
+
+
 # HDF5 and NetCDF
 
 
@@ -311,7 +330,7 @@ def test_the_only_dataset_needs_no_name_and_several_are_listed(run_here):
 @pytest.mark.parametrize("held", [None, "r", "r+"])
 def test_a_result_goes_beside_its_source_in_an_hdf5_file(run, monkeypatch, held, largest_copy):
     monkeypatch.setattr(hdf5, "LARGEST_COPY", largest_copy)
-    save("a.h5:/x", ARRAY, chunks=(7, 11))
+    save("a.h5:/x", ARRAY, chunks=(13, 17))
     with h5py.File("a.h5", "a") as file:
         file.attrs["title"] = "survey"
     os.chmod("a.h5", 0o640)
@@ -437,7 +456,7 @@ def test_channels_become_bands(run_here):
 @pytest.mark.parametrize("opened", ["loaded", "lazy", "dask"])
 def test_a_data_array_comes_back_with_its_coordinates_and_attributes(cluster, run, opened):
     netcdf(scale_factor=0.5, units="K")
-    with xr.open_dataset("a.nc", chunks={"y": 9} if opened == "dask" else None) as data:
+    with xr.open_dataset("a.nc", chunks={"time": 1} if opened == "dask" else None) as data:
         array = data["t"].assign_coords(time=[1, 2, 3], height=2.0)
         array = array.load() if opened == "loaded" else array
         with notices(cluster) as texts:
@@ -480,9 +499,9 @@ def test_data_goes_through_the_driver_if_workers_cannot_see_it(
     if not os.path.exists("/proc/self/cwd"):
         pytest.skip("needs /proc")
     os.mkdir("theirs")
-    save(name, ARRAY, chunks=(7, 11))
+    save(name, ARRAY, chunks=(13, 17))
     if there == "another file":
-        save(f"theirs/{name}", -ARRAY[::-1], chunks=(11, 7))
+        save(f"theirs/{name}", -ARRAY[::-1], chunks=(17, 13))
     theirs = os.path.abspath("theirs")
     monkeypatch.setattr(os.path, "realpath", os.path.abspath)
     out = name.replace("a.", "b.")

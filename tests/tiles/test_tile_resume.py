@@ -14,7 +14,7 @@ from tile_files import FILES, assert_same, blur, counted, field, load, notices, 
 from waiting import until
 
 from daskrig import ConfigError, DaskrigError, TaskError
-from daskrig._tiles import stamps
+from daskrig._tiles import staging, stamps
 from daskrig._tiles.formats.npy import RawFile
 from daskrig._tiles.resume import Resume
 from daskrig._tiles.staging import Stage
@@ -202,6 +202,17 @@ def test_a_full_disk_is_a_clear_error_and_the_checkpoint_still_resumes(run_here,
             run_here(out="a.tif")
     assert run_here(out="a.tif")[1] == []
     assert_same(load("a.tif"), BLURRED)
+
+
+@pytest.mark.parametrize("name", FILES[:2])
+def test_a_tile_counts_as_finished_only_once_its_data_is_on_the_disk(run_here, monkeypatch, name):
+    def fail(path):
+        raise OSError(5, "Input/output error")
+
+    with monkeypatch.context() as patch, pytest.raises(DaskrigError, match="Input/output"):
+        patch.setattr(staging, "sync", fail)
+        run_here(out=name)
+    assert run_here(out=name)[1] == ALL
 
 
 def test_a_checkpoint_in_format_1_still_resumes(cluster, tmp_path):
