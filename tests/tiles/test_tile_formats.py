@@ -247,6 +247,25 @@ def test_a_worker_that_outlives_its_call_leaves_no_trace(name, published):
         assert_same(load(name), data)
 
 
+def test_workers_cannot_keep_a_stage_from_being_published_by_taking_turns():
+    (output,) = open_outputs("a.zarr")
+    output.stage.use("0" * 32)
+    output.stage.create()
+
+    def turned_away():
+        with contextlib.suppress(FileNotFoundError), staging.writing_in(output.stage.path):
+            return False
+        return True
+
+    def publish():
+        with staging.undisturbed(output.stage.path):
+            pass
+
+    with ThreadPoolExecutor() as threads, staging.writing_in(output.stage.path):
+        threads.submit(publish)
+        until(turned_away)
+
+
 @needs_zarr_3
 def test_a_zarr_output_is_stored_like_its_source(run_here):
     save("two.zarr", ARRAY, chunks=(8, 10), zarr_format=2)

@@ -133,8 +133,11 @@ def writing_in(stage: str) -> Iterator[None]:
 
 
 def undisturbed(stage: str) -> contextlib.AbstractContextManager[None]:
-    """Wait until no worker is in the middle of writing to a stage."""
-    return locked(f"{stage}/busy", os.O_RDWR)
+    """Turn new writers away from a stage, and wait for those in the middle of a tile."""
+    # Locks are not fair: while writers can find the file, they can keep it locked.
+    with contextlib.suppress(OSError):
+        os.rename(f"{stage}/busy", f"{stage}/closed")
+    return locked(f"{stage}/closed", os.O_RDWR)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,8 @@ from daskrig._tiles.source import Auxiliary, Coordinate, Labels, Source, file_ve
 
 
 def _compute(array: Any, scheduler: Any, window: Window) -> Array:
-    return np.array(array[window].compute(scheduler=scheduler), subok=True)
+    block: Array = np.array(array[window].compute(scheduler=scheduler), subok=True)
+    return block
 
 
 def _load(variable: Any, window: Window) -> Array:
