@@ -90,7 +90,9 @@ def keep() -> int:
             os.makedirs(scratch, exist_ok=True)
         folder = os.path.abspath(tempfile.mkdtemp(prefix="daskrig-", dir=scratch))
     except OSError as error:
-        sys.exit(f"daskrig: {os.uname().nodename} has no folder to work in: {error}.")
+        sys.exit(
+            f"daskrig: {os.uname().nodename} has no folder to work in: {error}. Set `scratch`."
+        )
     try:
         return _run(invitation, folder, signals)
     finally:

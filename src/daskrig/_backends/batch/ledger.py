@@ -58,8 +58,10 @@ class Ledger:
                 match json.loads(line):
                     case {"settings": dict(given), "host": str(host)}:
                         settings = _settings(given)
-                    case {"name": str(name), **rest}:
-                        submitted[name] = rest["ids"] if _is_texts(rest.get("ids")) else None
+                    case {"name": str(name), "ids": list(ids)} if _is_texts(ids):
+                        submitted[name] = ids
+                    case {"name": str(name)}:
+                        submitted[name] = None
         submitted = {name: ids for name, ids in submitted.items() if ids != []}
         if submitted and not settings:
             raise DaskrigError(

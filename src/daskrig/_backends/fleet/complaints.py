@@ -51,6 +51,10 @@ def no_worker_started(job: Job, problem: str) -> str:
     )
 
 
+def not_submitted(error: Exception) -> str:
+    return f"Jobs can't be submitted: {error!r}\n  Correct that, then try `daskrig doctor`."
+
+
 def held(rules: Rules, job: Job, reason: str) -> str:
     return (
         f"{_call(rules, job)} is held, and will not start: "
@@ -102,11 +106,15 @@ def other_versions(
             (fatal if minor or name in _MUST_MATCH else lesser).append(
                 f"{name} {other} (the driver has {version})"
             )
-    error = (
-        f"Workers on {host} can't work with this driver: they have {', '.join(fatal)}.\n"
+    error = _incompatible(host, ", ".join(fatal)) if fatal else ""
+    return error, f"Workers on {host} have {', '.join(lesser)}." if lesser else ""
+
+
+def _incompatible(host: str, versions: str) -> str:
+    return (
+        f"Workers on {host} can't work with this driver: they have {versions}.\n"
         "  Set `python` to an interpreter with the driver's versions."
     )
-    return error if fatal else "", f"Workers on {host} have {', '.join(lesser)}." if lesser else ""
 
 
 def _ending(rules: Rules, job: Job, status: JobStatus) -> str:

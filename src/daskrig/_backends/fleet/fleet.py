@@ -17,7 +17,7 @@ from typing import Any
 from distributed.comm import Comm
 
 from daskrig import _private_dask
-from daskrig._backends.fleet.complaints import other_versions
+from daskrig._backends.fleet.complaints import not_submitted, other_versions
 from daskrig._backends.fleet.jobs import Provider, Submission, TryLater
 from daskrig._backends.fleet.rules import LOG, Cancel, Explain, Poll, Submit, Tell
 from daskrig._backends.fleet.supervisor import Supervisor
@@ -289,12 +289,8 @@ class Fleet:
             self._answer(self._supervisor.submitted, submission, self._provider.submit(submission))
         except TryLater as reason:
             self._answer(self._supervisor.submitted, submission, {}, delay=str(reason))
-        except DaskrigError as error:
-            self._answer(self._supervisor.rejected, submission, str(error))
         except Exception as error:
-            message = (
-                f"Jobs can't be submitted: {error!r}\n  Correct that, or try `daskrig doctor`."
-            )
+            message = str(error) if isinstance(error, DaskrigError) else not_submitted(error)
             self._answer(self._supervisor.rejected, submission, message)
 
     def _poll(self, ids: list[str]) -> None:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from daskrig._backends.batch.dialect import clock_seconds
 from daskrig._backends.fleet import commands
 from daskrig._backends.fleet.supervised import bounds
+from daskrig._backends.hosts import complaints
 from daskrig._backends.hosts.backend import HostsBackend
 from daskrig._backends.hosts.provider import Carrier
 from daskrig._backends.hosts.seating import Host
@@ -155,10 +156,7 @@ class Srun:
     def ending(self) -> str:
         if self._deadline is None or self._deadline - time.monotonic() > _LAST_SECONDS:
             return ""
-        return (
-            f"Slurm job {self._job} has reached its time limit, so no more workers can start.\n"
-            "  Ask for more with `--time`. With `checkpoint=`, the next job resumes the work."
-        )
+        return complaints.out_of_time(self._job)
 
     def _ask(self) -> Grant:
         self._asked = time.monotonic()
@@ -188,7 +186,7 @@ class AllocationBackend(HostsBackend):
         nodes = sorted(srun.nodes.values(), key=lambda node: node.name == here)
         hosts = [Host(node.name, node.room(spec), node.memory) for node in nodes if node.room(spec)]
         if not hosts:
-            raise ConfigError(_too_small(job, max(nodes, key=lambda node: node.cores), spec))
+            raise _too_small(job, max(nodes, key=lambda node: node.cores), spec)
         room = sum(host.weight for host in hosts)
         given = resolution_of(spec).given.get("workers")
         wanted = Share(100) if given is None or given.value is None else given.value
@@ -206,12 +204,12 @@ class AllocationBackend(HostsBackend):
         return srun, hosts
 
 
-def _too_small(job: str, node: Node, spec: Spec) -> str:
+def _too_small(job: str, node: Node, spec: Spec) -> ConfigError:
     def text(cores: int, memory: int | None, gpus: int) -> str:
         parts = [count_text(cores, "core"), size_text(memory) if memory else ""]
         return ", ".join(filter(None, [*parts, count_text(gpus, "GPU") if gpus else ""]))
 
-    return (
+    return ConfigError(
         f"No node of Slurm job {job} has room for a worker, which needs "
         f"{text(spec.cores, spec.memory, spec.gpus)}. On {node.name} the job has "
         f"{text(node.cores, node.memory, node.gpus)}.\n"

@@ -5,7 +5,6 @@ So the supervisor hears of no failure that another host can make good.
 """
 
 import signal
-import textwrap
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Protocol
 
 from daskrig._backends.fleet.jobs import JobStatus, Submission, log_tail
+from daskrig._backends.hosts import complaints
 from daskrig._backends.hosts.seating import Host, Seat, Seating
 from daskrig._backends.hosts.session import Session, append
 from daskrig._events import (
@@ -28,11 +28,9 @@ from daskrig._events import (
     Waiting,
     WorkerStarted,
 )
-from daskrig._units import count_text
 from daskrig._worker import orders
 
 _EXIT_SECONDS = 5.0  # for a host to end a job, before its command is killed
-_HOSTS_QUOTED = 3
 HEADING = "daskrig: starting on"  # in a job's log, before each attempt
 
 
@@ -97,7 +95,6 @@ class HostProvider:
         self._lock = threading.Lock()
         self._jobs: dict[str, _Job] = {}
         self._visits: list[_Visit] = []
-        self._accounts: dict[Host, str] = {}  # of each host's last failure
         self._named: set[Host] = set()
         self._awaited = 0
         self._busy: set[str] = set()
@@ -117,8 +114,8 @@ class HostProvider:
         left = self._carrier.seconds_left()
         self._advance()
         with self._lock:
-            troubled = (host for host in self._seating.hosts if host.trouble)
-            reason = next((f"{h.name} {h.trouble}" for h in troubled), "waiting for a place")
+            troubles = (host.trouble.partition("\n")[0] for host in self._seating.troubled())
+            reason = next(troubles, "waiting for a place").rstrip(".:")
             return [_status(self._jobs[id], reason, left) for id in ids if id in self._jobs]
 
     def cancel(self, ids: Sequence[str]) -> None:
@@ -175,17 +172,18 @@ class HostProvider:
             if self._closed:
                 return
             now = time.monotonic()
-            failed = [visit.seat.host for visit in list(self._visits) if self._review(visit, now)]
+            failed = [self._review(visit, now) for visit in list(self._visits)]
             waiting = [job for job in self._jobs.values() if not job.visit and not job.ended]
             ending = self._carrier.ending()
             if not ending:
-                failed += self._start(waiting, now)
+                failed.append(self._start(waiting, now))
             hopeless = not self._visits and (ending or self._seating.is_hopeless(now))
             # Until the supervisor has heard that a job ended, it thinks that the run can go on.
             if hopeless and waiting and len(waiting) == len(self._jobs):
                 del self._jobs[waiting[0].name]
-                self._give_up(waiting[0].name, ending or self._summary("No host can run workers."))
-            news = [] if hopeless else self._news(bool(failed))
+                message = ending or complaints.no_host(self._seating.troubled())
+                self._give_up(waiting[0].name, message)
+            news = [] if hopeless else self._news(any(failed))
         for event in news:
             self._bus.emit(event)
 
@@ -205,80 +203,64 @@ class HostProvider:
         job.visit = None
         if visit.kill_at:
             return False
+        log = self._last_attempt(job)
         if visit.connected and code in (orders.UNREACHABLE, self._carrier.lost_code):
             job.ended = JobStatus(job.name, "node_failed", f"{host.name} was lost", node=host.name)
-            self._fail(host, job, "was lost", "", now)
-            host.retry_at = now  # it may be back already
+            self._seating.failed(host, complaints.lost(host, log), now, lost=True)
         elif visit.connected or (code == 0 and visit.arrived):
             state: JobState = "cancelled" if code > 128 else "failed" if code else "completed"
             job.ended = JobStatus(job.name, state, exit_code=code, node=host.name)
             return False
         elif not visit.arrived:
-            self._fail(host, job, "can't be reached", self._carrier.arrival_fix, now)
+            fix = self._carrier.arrival_fix
+            self._seating.failed(host, complaints.not_reached(host, log, fix), now)
         elif code == orders.UNREACHABLE:
-            fix = "Set `interface` to a network that it can reach, or `ports` to an open range"
-            self._fail(host, job, "can't reach the driver", fix, now)
+            self._seating.failed(host, complaints.no_route(host, log), now)
         else:
-            fix = "Check `python`, `prologue` and `scratch`, which it must be able to use"
-            self._fail(host, job, f"can't start a worker (exit code {code})", fix, now)
+            self._seating.failed(host, complaints.no_worker(host, log, code), now)
         return True
 
-    def _start(self, waiting: list[_Job], now: float) -> list[Host]:
-        """Returns the hosts that failed at once."""
-        failed = []
+    def _last_attempt(self, job: _Job) -> str:
+        *earlier, last = self.log_tail(job.name).split(HEADING)
+        return last.partition("\n")[2] if earlier else last
+
+    def _start(self, waiting: list[_Job], now: float) -> bool:
+        """Returns whether a host failed at once."""
+        failed = False
         for extra in (False, True):
             for job in (job for job in waiting if job.extra == extra):
                 if not (seat := self._seating.take(now, extra)):
                     break
-                log = self._folder / f"{job.name}.log"
-                append(log, f"{HEADING} {seat.host.name}\n".encode(errors="replace"))
+                host, log = seat.host, self._folder / f"{job.name}.log"
+                append(log, f"{HEADING} {host.name}\n".encode(errors="replace"))
                 try:
-                    command = self._carrier.command(seat.host.name)
-                    given = self._given(job.name, seat)
+                    command, given = self._carrier.command(host.name), self._given(job.name, seat)
                     session = Session(command, self._carrier.environment, given, log, self._advance)
                 except OSError as error:
-                    append(log, f"{error}\n".encode(errors="replace"))
                     self._seating.leave(seat, arrived=False)
                     fix = "Check this machine's limits on processes and open files"
-                    self._fail(seat.host, job, "can't be reached", fix, now)
-                    failed.append(seat.host)
+                    self._seating.failed(host, complaints.not_reached(host, str(error), fix), now)
+                    failed = True
                 else:
                     job.visit = _Visit(job, seat, session)
                     self._visits.append(job.visit)
         return failed
 
-    def _fail(self, host: Host, job: _Job, trouble: str, fix: str, now: float) -> None:
-        self._seating.failed(host, trouble, now)
-        _, *said = f"\n{self.log_tail(job.name)}".rpartition(HEADING)[2].splitlines()
-        log = "".join(f"\n    {line}" for line in said if line.strip())
-        advice = f"\n  {fix}, then try `daskrig doctor`." if fix else ""
-        self._accounts[host] = f"{host.name} {trouble}{':' if log else '.'}{log}{advice}"
-
     def _news(self, failure: bool) -> list[Event]:
-        seating = self._seating
-        troubled = [host for host in seating.hosts if host.trouble]
-        usable = seating.usable_seats() * self._workers_per_job
+        troubled = self._seating.troubled()
+        usable = self._seating.usable_seats() * self._workers_per_job
         settled = not any(visit.seat.host.trouble for visit in self._visits)
         if failure and settled and self._awaited > usable > 0 and not self._busy:
             awaited, self._awaited = self._awaited, 0
             self._named.update(troubled)
-            what = f"Only {usable} of {count_text(awaited, 'worker')} can start."
-            advice = "Start the work without `wait`, or take the host out of `hosts`."
-            return [ClusterFailed("StartupError", f"{self._summary(what)}\n  {advice}")]
+            return [ClusterFailed("StartupError", complaints.too_few(troubled, usable, awaited))]
         # If no host works, one error names them all.
         if not any(visit.connected for visit in self._visits):
-            troubled = [host for host in troubled if host.trouble == "was lost"]
+            troubled = [host for host in troubled if host.lost]
         unnamed = [host for host in troubled if host not in self._named]
         self._named.update(unnamed)
         rest = "It will be tried again. Meanwhile, any other hosts run its items."
-        return [Notice(f"{self._accounts[host]}\n  {rest}") for host in unnamed]
-
-    def _summary(self, what: str) -> str:
-        troubled = [host for host in self._seating.hosts if host.trouble]
-        lines = [self._accounts[host] for host in troubled[:_HOSTS_QUOTED]]
-        if others := ", ".join(host.name for host in troubled[_HOSTS_QUOTED:]):
-            lines.append(textwrap.shorten(f"These failed too: {others}.", 400))
-        return "\n  ".join([what, *lines])
+        return [Notice(f"{host.trouble}\n  {rest}") for host in unnamed]
 
 
 def _status(job: _Job, reason: str, left: float | None) -> JobStatus:

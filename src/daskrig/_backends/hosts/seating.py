@@ -17,6 +17,7 @@ class Host:
     arriving: int = 0  # jobs that have not logged in yet
     answers: bool = False
     trouble: str = ""  # why its last job failed, until another connects
+    lost: bool = False  # that job had connected
     retry_at: float = 0.0
     pause: float = 0.0
 
@@ -37,6 +38,9 @@ class Seating:
 
     def seats(self, host: Host) -> int:
         return max(1, -(-self.jobs * host.weight // self._weight))
+
+    def troubled(self) -> list[Host]:
+        return [host for host in self.hosts if host.trouble]
 
     def usable_seats(self) -> int:
         return sum(self.seats(host) for host in self.hosts if not host.trouble)
@@ -74,9 +78,10 @@ class Seating:
         seat.host.seated -= not seat.extra
         seat.host.arriving -= not arrived
 
-    def failed(self, host: Host, trouble: str, now: float) -> None:
+    def failed(self, host: Host, trouble: str, now: float, lost: bool = False) -> None:
         host.pause = host.pause or RETRY_SECONDS[0]  # it grows with each try, not with each job
-        host.trouble, host.retry_at, host.answers = trouble, now + host.pause, False
+        host.retry_at = now if lost else now + host.pause  # a lost one may be back already
+        host.trouble, host.lost, host.answers = trouble, lost, False
 
     def try_again(self) -> None:
         for host in self.hosts:
