@@ -7,11 +7,13 @@ import unicodedata
 
 import dask
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_runs import HOSTILE, START, Story, bad_night, command, steady
 
 from daskrig import _events as ev
+from daskrig._cli import main
 from daskrig._observe import logs
 
 
@@ -101,6 +103,11 @@ def test_all_runs_can_be_listed(tmp_path):
         (second.name, "killed"),
         (first.name, "closed"),
     ]
+
+
+def test_text_that_the_terminal_cannot_show_is_spelled_out(tmp_path):
+    arguments = ["report", str(bad_night(tmp_path, "λ→").end().path)]
+    assert r"\u03bb\u2192" in CliRunner(charset="latin-1").invoke(main, arguments).stdout
 
 
 def test_users_text_cannot_steer_the_terminal(tmp_path):

@@ -175,6 +175,15 @@ def test_a_record_that_cannot_be_written_costs_one_notice(tmp_path, capsys):
     first, second = ("".join(heard) + capsys.readouterr().err).splitlines()
     assert first.startswith("daskrig: Could not write the record")
     assert second == "daskrig: Still\\x1b[2J here"
+    assert "it closed the cluster" in command("status", run.path).stdout
+
+
+def test_a_closed_run_whose_record_broke_off_is_not_called_killed(tmp_path):
+    story = steady(tmp_path, memory="16GiB")
+    story.end()
+    story.record.write_text(story.record.read_text()[:-10])
+    report = Report(story.run)
+    assert (report.history.state, report.history.damaged, report.advice.tips) == ("closed", 1, [])
 
 
 def test_a_record_from_a_later_release_is_read_if_its_format_is_ours(tmp_path):

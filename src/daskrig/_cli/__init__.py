@@ -1,5 +1,7 @@
 """The `daskrig` command."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -47,3 +49,6 @@ class _Commands(click.Group):
 @click.version_option(package_name="daskrig", message="daskrig %(version)s")
 def main() -> None:
     """Run maps and tiled arrays on Dask, with one script for a laptop and a cluster."""
+    # Many sites still set a Latin-1 locale, and an item's name or error may hold any character.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -42,7 +42,6 @@ class Job:
     queue_reason: str = ""
     workers: int = 1
     cores: int = 1
-    memory: int = 0
     exit_code: int | None = None
     started: float | None = None
     ended: float | None = None

@@ -109,6 +109,8 @@ class Observer:
             )
             while not self._closed.wait(_HEARTBEAT_SECONDS):
                 self._run.beat()
+            with suppress(OSError):  # there may be room by now, and else the run looks killed
+                self._write_snapshot()
 
     def _record(self) -> None:
         recorder = Recorder(self._started)

@@ -156,7 +156,7 @@ class _Reader:
         job = self._history.jobs.setdefault(line["job"], Job(line["job"], self._now))
         job.id, job.state, job.reason = line["id"], line["state"], line["reason"]
         job.workers, job.cores = max(line["workers"], 1), max(line["cores"], 1)
-        job.memory, job.exit_code = line["memory"], line["exit_code"]
+        job.exit_code = line["exit_code"]
         if job.state not in LIVE_JOB_STATES:
             job.ended = self._now if job.ended is None else job.ended
         elif job.state != "running":
@@ -246,6 +246,8 @@ class _Reader:
         history = self._history
         if history.snapshot and history.state != "closed":
             history.seconds = max(history.seconds, history.snapshot["seconds"])
+            if history.snapshot["closed"]:  # so the record's last line is missing, at least
+                history.state, history.damaged = "closed", history.damaged + 1
         for name, rows in self._samples.items():
             worker = history.workers[name]
             worker.samples = np.array(rows, SAMPLE)
