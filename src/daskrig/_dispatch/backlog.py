@@ -168,7 +168,7 @@ def _joined(first: Sequence[int], second: Sequence[int]) -> Sequence[int]:
     if isinstance(first, range) and isinstance(second, range) and first.stop == second.start:
         return range(first.start, second.stop)
     joined = first if isinstance(first, list) else list(first)
-    joined += second
+    joined.extend(second)
     return joined
 
 
