@@ -326,3 +326,22 @@ def test_nothing_outlives_a_driver_that_is_signalled(tmp_path, number):
     assert not shared.exists()
     assert not private.exists()
     assert not list(temporary.iterdir())
+
+
+@pytest.mark.slow
+def test_workers_end_with_a_killed_driver_whose_forked_child_lives_on(tmp_path):
+    source = """
+        import os, sys
+        import daskrig
+
+        cluster = daskrig.Cluster(workers=1, progress=False)
+        print(cluster.submit(os.getpid).result(), end=" ", flush=True)
+        if not os.fork():
+            print(flush=True)
+        sys.stdin.read()
+        os._exit(0)
+        """
+    with scripts.started(tmp_path, source) as driver:
+        worker = int(driver.stdout.readline())
+        driver.kill()
+        until(lambda: not is_running(worker))

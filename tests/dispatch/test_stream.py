@@ -1,6 +1,7 @@
 import itertools
 import os
 import queue
+import threading
 import time
 import weakref
 
@@ -113,3 +114,24 @@ def test_a_label_does_not_wait_for_a_busy_worker(cluster, tmp_path):
         assert 0 not in [outcome.index for outcome in itertools.islice(outcomes, 19)]
         (tmp_path / "go").touch()
         assert next(outcomes).index == 0
+
+
+def test_an_item_that_ends_as_its_call_is_cancelled_is_kept(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("daskrig._dispatch.pump._LAST_RESULTS_SECONDS", 60)
+    monkeypatch.setattr("daskrig._dispatch.planner._CANCEL_SECONDS", 60)
+
+    def work(x):
+        (tmp_path / "began").touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return x
+
+    outcomes = cluster.stream(work, [7], checkpoint=tmp_path / "kept")
+    until((tmp_path / "began").exists)
+    closing = threading.Thread(target=outcomes.close)
+    closing.start()
+    until(lambda: cluster._dispatcher.pump._closing)
+    (tmp_path / "go").touch()
+    closing.join()
+    (again,) = cluster.stream(work, [7], checkpoint=tmp_path / "kept")
+    assert (again.value, again.attempts) == (7, 0)
