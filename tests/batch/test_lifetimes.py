@@ -11,7 +11,7 @@ from waiting import until
 
 from daskrig import Cluster, TaskError
 from daskrig._backends.batch.backend import BatchBackend
-from daskrig._events import WorkerReady
+from daskrig._events import WorkerEnded, WorkerReady
 
 
 def noting(folder):
@@ -35,9 +35,11 @@ def starts(desk):
 @on("slurm")
 def test_a_run_of_three_walltimes_loses_and_repeats_nothing(desk):
     with Cluster(**desk.settings(workers=2, workers_per_job=2, walltime="1min")) as cluster:
+        cluster._bus.subscribe((events := []).append)
         assert cluster.map(partial(noting(desk.folder), seconds=1), range(360)) == [*range(360)]
     assert sorted(int(number) for number, _ in starts(desk)) == [*range(360)]
     assert len({job for _, job in starts(desk)}) >= 4
+    assert next(event.cause for event in events if isinstance(event, WorkerEnded)) == "walltime"
     states = desk.shell(f"squeue -h -t all -o %T -n {','.join(desk.names())}").split()
     assert "COMPLETED" in states
     assert not {"TIMEOUT", "FAILED"} & set(states)
