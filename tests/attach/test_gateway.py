@@ -148,6 +148,15 @@ def test_an_unreachable_gateway_says_so_without_its_password(closed_port):
         daskrig.Cluster("gateway", dask={"gateway.address": None})
 
 
+def test_an_error_that_quotes_the_gateways_address_hides_its_password(monkeypatch, closed_port):
+    async def refuse(gateway):
+        raise ValueError(f"no route to {gateway.address}")
+
+    monkeypatch.setattr("dask_gateway.Gateway.cluster_options", refuse)
+    with pytest.raises(daskrig.StartupError, match=r"no route to http://127\.0\.0\.1"):
+        daskrig.Cluster("gateway", address=f"http://ada:hunter2@127.0.0.1:{closed_port}")
+
+
 def test_a_refused_login_says_so(tmp_path):
     pytest.importorskip("dask_gateway_server")
     address = f"127.0.0.1:{free_port()}"

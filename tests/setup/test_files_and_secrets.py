@@ -66,6 +66,13 @@ def served(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.fixture
+def debug():
+    """Enough for steps that are refused before they are sent."""
+    with daskrig.Cluster("debug") as cluster:
+        yield cluster
+
+
 def value_in():
     return lambda name: importlib.import_module(name).VALUE
 
@@ -99,14 +106,14 @@ def test_uploads_of_every_kind_need_no_shared_disk(start, tmp_path):
     assert (sys.path, set(names) & set(sys.modules), copy.exists()) == (path, set(), False)
 
 
-@pytest.mark.parametrize("step", [Upload, Install])
-@pytest.mark.parametrize("entry", ["../out.py", "/tmp/out.py", "a/../../out.py", "..\\out.py"])
-def test_an_archive_cant_write_outside_its_folder(cluster, tmp_path, step, entry):
-    with pytest.raises(ConfigError, match="outside its folder"):
-        cluster.setup(step(make_zip(tmp_path / "bad.zip", {entry: ""})))
+def test_an_archive_cant_write_outside_its_folder(debug, tmp_path):
+    for entry in ["../out.py", "/tmp/out.py", "a/../../out.py", "..\\out.py"]:
+        for step in (Upload, Install):
+            with pytest.raises(ConfigError, match="outside its folder"):
+                debug.setup(step(make_zip(tmp_path / "bad.zip", {entry: ""})))
 
 
-def test_what_is_too_large_or_damaged_is_refused_unread(cluster, tmp_path):
+def test_what_is_too_large_or_damaged_is_refused_unread(debug, tmp_path):
     with zipfile.ZipFile(tmp_path / "bomb.zip", "w") as archive:
         archive.writestr("zeros", "")
         archive.filelist[0].file_size = archives.MOST_BYTES + 1
@@ -115,15 +122,7 @@ def test_what_is_too_large_or_damaged_is_refused_unread(cluster, tmp_path):
     (tmp_path / "torn.whl").write_text("<html>")
     for name, message in [("bomb.zip", "1 GiB"), ("sparse.bin", "1 GiB"), ("torn.whl", "a zip")]:
         with pytest.raises(ConfigError, match=message):
-            cluster.setup(Upload(tmp_path / name))
-
-
-def test_a_large_upload_arrives_whole(cluster, tmp_path):
-    (tmp_path / "big.bin").write_bytes(data := os.urandom(1024) * 17 * 1024)
-    cluster.setup(Upload(tmp_path / "big.bin"))
-    found = cluster.client.run(lambda dask_worker: f"{dask_worker.local_directory}/big.bin")
-    (copy,) = {Path(path).resolve() for path in found.values()}
-    assert copy.read_bytes() == data
+            debug.setup(Upload(tmp_path / name))
 
 
 def test_a_nodes_folder_is_swept_away_only_when_no_worker_holds_it(tmp_path):
@@ -138,8 +137,17 @@ def test_a_nodes_folder_is_swept_away_only_when_no_worker_holds_it(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+def test_a_nodes_folder_that_others_can_write_to_is_not_imported_from(tmp_path):
+    first = node.NodeFolder(str(tmp_path), "run", tmp_path / "own")
+    first.release()
+    first.path.chmod(0o777)
+    assert node.NodeFolder(str(tmp_path), "run", tmp_path / "own").path == tmp_path / "own"
+
+
 @pytest.mark.slow
-def test_install_runs_once_per_node_and_leaves_the_environment_alone(tmp_path, served, monkeypatch):
+def test_installs_and_uploads_come_once_per_node_and_leave_the_environment_alone(
+    tmp_path, served, monkeypatch
+):
     url, requests = served
     make_wheel(tmp_path, "fetched", needs="Requires-Dist: numpy\n")
     project = '[build-system]\nrequires = []\nbuild-backend = "builder"\nbackend-path = ["."]'
@@ -157,6 +165,13 @@ def test_install_runs_once_per_node_and_leaves_the_environment_alone(tmp_path, s
         until(lambda: not pids & {worker.pid for worker in cluster._roster.ready()})
         (place,) = cluster.map(lambda _: __import__("fetched").__file__, [0])
         assert sorted(requests) == ["/fetched-1-py3-none-any.whl", "/main.zip"]
+
+        cluster.wait()
+        (tmp_path / "big.bin").write_bytes(data := os.urandom(1024) * 17 * 1024)  # two pieces
+        cluster.setup(Upload(tmp_path / "big.bin"))
+        found = cluster.client.run(lambda dask_worker: f"{dask_worker.local_directory}/big.bin")
+        (copy,) = {Path(path).resolve() for path in found.values()}
+        assert (len(found), copy.read_bytes() == data) == (2, True)
 
         make_zip(tmp_path / "bad.zip", {"../out.py": ""})
         with pytest.raises(SetupError, match="outside its folder"):
@@ -224,7 +239,7 @@ def no_aws(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
 
-def test_missing_aws_credentials_are_explained(cluster, no_aws, tmp_path):
+def test_missing_aws_credentials_are_explained(debug, no_aws, tmp_path):
     (tmp_path / "keys.csv").write_text("id,hunter2")
     for step, message in [
         (Aws(), "^`Aws` found no credentials"),
@@ -233,7 +248,7 @@ def test_missing_aws_credentials_are_explained(cluster, no_aws, tmp_path):
         (Aws(file=tmp_path / "keys.csv"), "Unable to parse"),
     ]:
         with pytest.raises(ConfigError, match=message):
-            cluster.setup(step)
+            debug.setup(step)
 
 
 def issue(folder, key, seconds):

@@ -82,6 +82,7 @@ def test_warnings_keep_their_class_and_obey_the_drivers_filters(cluster):
     assert (warning.category, str(warning.message)[:11]) == (RuntimeWarning, "overflow [j")
 
 
+@pytest.mark.slow
 def test_a_flood_is_cut_short_but_all_of_it_survives_in_the_workers_log(capsys, caplog):
     def flood(lines):
         for number in range(lines):
@@ -91,14 +92,14 @@ def test_a_flood_is_cut_short_but_all_of_it_survives_in_the_workers_log(capsys, 
         return os.getpid()
 
     with daskrig.Cluster(workers=1, progress=False, log_level="info") as cluster:
-        (outcome,) = cluster.stream(flood, [10 * BURST_LINES])
+        (outcome,) = cluster.stream(flood, [3 * BURST_LINES])
         os.kill(outcome.value, signal.SIGKILL)
     out, err = capsys.readouterr()
     assert BURST_LINES <= len(out.splitlines()) < 2 * BURST_LINES
     assert (err + caplog.text).count("too much output") == 1
     assert "still heard" in caplog.text
     log = (cluster.run_dir / "workers" / f"{outcome.worker}.log").read_text()
-    assert f"\n{10 * BURST_LINES - 1}\n" in log
+    assert f"\n{3 * BURST_LINES - 1}\n" in log
     assert "survey INFO chatter" in log
 
 

@@ -168,6 +168,7 @@ def test_a_preload_is_built_once_on_the_tasks_thread_and_closed_at_the_end(start
     assert (tmp_path / "log").read_text() == "opened closed"
 
 
+@pytest.mark.slow
 def test_late_and_restarted_workers_run_every_step_and_take_no_task_if_one_fails(tmp_path):
     def look(_):
         return os.getpid(), os.environ["DONE"], os.environ["LATER"], daskrig.preloaded("pid")
@@ -176,17 +177,20 @@ def test_late_and_restarted_workers_run_every_step_and_take_no_task_if_one_fails
         assert not (tmp_path / "spoilt").exists(), "too late"
 
     (tmp_path / "go").touch()
-    with daskrig.Cluster(workers=1, setup=held_step(tmp_path), progress=False) as cluster:
+    with (
+        ThreadPoolExecutor(1) as pool,
+        daskrig.Cluster(workers=1, setup=held_step(tmp_path), progress=False) as cluster,
+    ):
         (tmp_path / "go").unlink()
         cluster.scale(2)
         until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
-        with ThreadPoolExecutor(1) as pool:  # Steps are added while that worker is starting.
-            adding = pool.submit(cluster.setup, Env(LATER="1"), Preload("pid", os.getpid), picky)
-            until(lambda: cluster.map(os.getenv, ["LATER"]) == ["1"])
-            ((first, *_),) = cluster.map(look, [0])
-            assert len(cluster.client.nthreads()) == 1
-            (tmp_path / "go").touch()
-            adding.result(60)
+        # Steps are added while that worker is starting.
+        adding = pool.submit(cluster.setup, Env(LATER="1"), Preload("pid", os.getpid), picky)
+        until(lambda: cluster.map(os.getenv, ["LATER"]) == ["1"])
+        ((first, *_),) = cluster.map(look, [0])
+        assert len(cluster.client.nthreads()) == 1
+        (tmp_path / "go").touch()
+        adding.result(60)
 
         os.kill(first, signal.SIGKILL)
         until(lambda: first not in {w.pid for w in cluster._roster.ready()})
@@ -205,6 +209,7 @@ def test_late_and_restarted_workers_run_every_step_and_take_no_task_if_one_fails
         daskrig.preloaded("pid")
 
 
+@pytest.mark.slow
 def test_a_step_that_kills_its_worker_is_a_setup_error(local):
     def dying():
         os._exit(7)

@@ -47,8 +47,8 @@ class Server:
                 self._gateway = run(connect())
             except Exception as error:
                 raise ConfigError(
-                    f"The gateway's settings can't be used: {summary(error)}. Check `address`, "
-                    "and `gateway` in Dask's configuration."
+                    f"The gateway's settings can't be used: {_without_login(summary(error))}. "
+                    "Check `address`, and `gateway` in Dask's configuration."
                 ) from None
         self.address = _without_login(self._gateway.address)
         if not re.match("https?://.", self.address):
@@ -73,7 +73,7 @@ class Server:
         return sorted(clusters, key=lambda cluster: cluster.start_time)
 
     def submit(self, options: Mapping[str, Any]) -> str:
-        async def submit() -> str:
+        async def submit() -> Any:
             self._submitting = asyncio.ensure_future(self._gateway.submit(**options))
             return await asyncio.shield(self._submitting)
 

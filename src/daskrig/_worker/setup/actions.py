@@ -3,7 +3,6 @@
 import inspect
 import os
 import pickle
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from typing import Any, Literal, Protocol
 from distributed import NannyPlugin, Worker, WorkerPlugin
 
 from daskrig._steps import Preload
-from daskrig._worker import batch
+from daskrig._worker import batch, edits
 from daskrig._worker.packing import load_definition
 from daskrig._worker.setup import archives
 from daskrig._worker.setup.premises import Premises
@@ -86,7 +85,7 @@ class RunCode:
 
     def apply(self, premises: Premises) -> None:
         if batch.guard and batch.guard.follows_driver:
-            sys.path[:0] = [folder for folder in self.import_path if folder not in sys.path]
+            edits.follow(self.import_path)
         step, classes = load_definition(self.frames)
         premises.kept.append(classes)
         if isinstance(step, Preload):
