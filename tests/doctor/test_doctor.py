@@ -222,7 +222,8 @@ def test_an_attached_cluster_is_checked_and_left_running():
 
 @pytest.mark.service("gateway")
 def test_a_gateway_is_checked_with_one_worker():
-    assert doctor(backend="gateway")["work"]["status"] == "ok"
+    # In a process of its own: Dask reads the server's address from the environment on import.
+    assert doctor(["env"], backend="gateway")["work"]["status"] == "ok"
 
 
 @pytest.mark.parametrize("words", [["nope"], ["--set", "memry=4G"]])
