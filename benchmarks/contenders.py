@@ -5,6 +5,7 @@ It runs in a process of its own, in a folder that holds the row's data.
 
 import contextlib
 import functools
+import importlib
 import subprocess
 import sys
 import time
@@ -122,19 +123,24 @@ def make_images():
         zarr.create_array(f"image{chunk}.zarr", data=image, chunks=(chunk, chunk))
 
 
-def load_libraries(block):
-    import dask.array  # noqa: F401
-    import zarr  # noqa: F401
+def loading(source, *modules):
+    """Return a function that loads what a contender needs for this source. It has run here."""
 
-    blur(block)
+    def load(block):
+        for module in (*modules, "zarr") if source.endswith(".zarr") else modules:
+            importlib.import_module(module)
+        blur(block)
+
+    load([0.0])
+    return load
 
 
 def filter_daskrig(source):
     import numpy as np
 
-    load_libraries([0.0])
+    load = loading(source)
     image, out = (np.load("image.npy"), None) if source == "memory" else (source, f"out-{source}")
-    with warm_daskrig(load_libraries) as cluster:
+    with warm_daskrig(load) as cluster:
         yield lambda: cluster.tiles(blur, image, out, halo=HALO)
 
 
@@ -142,7 +148,7 @@ def filter_dask(source, threaded=False):
     import dask.array as da
     import numpy as np
 
-    load_libraries([0.0])
+    load = loading(source, "dask.array")
     held = np.load("image.npy") if source == "memory" else None
 
     def run():
@@ -160,7 +166,22 @@ def filter_dask(source, threaded=False):
             blurred.map_blocks(write_block, meta=np.empty((0, 0))).sum().compute()
         return f"out-{source}" if held is None else blurred.compute()
 
-    with contextlib.nullcontext() if threaded else warm_dask(load_libraries):
+    with contextlib.nullcontext() if threaded else warm_dask(load):
+        yield run
+
+
+def filter_dask_plainly(source):
+    """As it is usually written: the image passes through the driver, both ways."""
+    import dask.array as da
+    import numpy as np
+
+    def run():
+        array = da.from_array(np.load(source, mmap_mode="r"), chunks=2000, name=False)
+        blurred = array.map_overlap(blur, depth=HALO, boundary="none", dtype="f4")
+        np.save(f"out-{source}", blurred.compute())
+        return f"out-{source}"
+
+    with warm_dask(loading(source, "dask.array")):
         yield run
 
 
@@ -184,7 +205,7 @@ def write_block(block, block_info=None):
 def filter_serial(source):
     import numpy as np
 
-    load_libraries([0.0])
+    loading(source)
     if source == "memory":
         image = np.load("image.npy")
         yield lambda: blur(image)
@@ -199,7 +220,7 @@ def blur_and_trim(block):
 def filter_cubed(source):
     import cubed
 
-    load_libraries([0.0])
+    loading(source)
     options = {"executor_name": "threads", "executor_options": {"max_workers": WORKERS}}
     spec = cubed.Spec(work_dir="out-cubed", allowed_mem="2GB", **options)
 
@@ -312,6 +333,7 @@ def filters(source, *peers):
     known = {
         "daskrig": filter_daskrig,
         "map_overlap": filter_dask,
+        "map_overlap, from_array": filter_dask_plainly,
         "serial": filter_serial,
         "Cubed": filter_cubed,
     }
@@ -349,7 +371,10 @@ ROWS = {
         maps("carried", "Client.map", "Client.map, scattered", "joblib"),
     ),
     "results": ("60 items that return 10 MB", maps("results", "Client.map", "joblib")),
-    "npy": ("8000² filter, .npy to .npy", filters("image.npy", "threaded Dask", "serial")),
+    "npy": (
+        "8000² filter, .npy to .npy",
+        filters("image.npy", "map_overlap, from_array", "threaded Dask", "serial"),
+    ),
     "memory": ("8000² filter, in memory", filters("memory", "threaded Dask", "serial")),
     "zarr1000": ("8000² filter, Zarr chunks of 1000", filters("image1000.zarr", "Cubed")),
     "zarr250": ("8000² filter, Zarr chunks of 250", filters("image250.zarr", "Cubed")),

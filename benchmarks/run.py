@@ -68,12 +68,13 @@ def contend(row, name):
     """In the contender's own process."""
     with contextlib.closing(contenders.ROWS[row][1][name]()) as steps:
         work = next(steps)
+        idle = sum(memory(process.pid) for process in family(os.getpid()))
         cpu = cpu_seconds()
         Path("out-began").touch()
         began = time.perf_counter()
         result = work()
         wall = time.perf_counter() - began
-        figures = {"wall": wall, "cpu": cpu_seconds() - cpu}
+        figures = {"wall": wall, "cpu": cpu_seconds() - cpu, "idle": idle}
         time.sleep(0.15)  # for one more look at the memory, while the result is held
         Path("out-ended").touch()
         Path("out-figures").write_text(json.dumps({**figures, "digest": digest(result)}))
@@ -111,20 +112,18 @@ def compare(row, repeats, folder, only):
     first = statistics.median(run["wall"] for run in next(iter(runs.values())))
     for name, found in runs.items():
         wall, cpu = (statistics.median(run[key] for run in found) for key in ("wall", "cpu"))
-        peak, driver = watched[name]["peak"], watched[name]["driver"]
+        peak, driver, idle = (watched[name][key] / 1e6 for key in ("peak", "driver", "idle"))
         walls = [run["wall"] for run in found]
         cells = [
             title,
             name,
             f"{wall:.3g} ({min(walls):.3g}–{max(walls):.3g})",
             f"{wall / first:,.2f}",
+            f"{max(cpu, 0):.3g}",
+            f"{peak:,.0f} ({driver:,.0f})",
+            f"{idle:,.0f}",
         ]
-        print(
-            "|",
-            " | ".join([*cells, f"{max(cpu, 0):.3g}", f"{peak / 1e6:,.0f} ({driver / 1e6:,.0f})"]),
-            "|",
-            flush=True,
-        )
+        print("|", " | ".join(cells), "|", flush=True)
         title = ""
 
 
@@ -141,17 +140,15 @@ def main():
         return contend(*arguments.rows, arguments.contend)
     compileall.compile_dir(Path(importlib.util.find_spec("daskrig").origin).parent, quiet=1)
     rows = arguments.rows or list(contenders.ROWS)
-    print(
-        "| work | contender | seconds (range) | time ÷ daskrig's | CPU seconds | peak MB (driver) |"
-    )
-    print("| --- | --- | --: | --: | --: | --: |")
+    print("| work | contender | seconds (range) | time ÷ daskrig's | CPU seconds ", end="")
+    print("| peak MB (driver) | MB before |\n| --- | --- | --: | --: | --: | --: | --: |")
     with tempfile.TemporaryDirectory() as folder:
         if FILTERS.intersection(rows):
             with contextlib.chdir(folder):
                 contenders.make_images()
         for row in rows:
             if row.startswith("slurm") and not shutil.which("sbatch"):
-                print(f"| {contenders.ROWS[row][0]} | not run: there is no Slurm | | | | |")
+                print(f"| {contenders.ROWS[row][0]} | not run: there is no Slurm | | | | | |")
             else:
                 compare(row, arguments.repeats, Path(folder), arguments.only)
     return None

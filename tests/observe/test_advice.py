@@ -95,7 +95,7 @@ def test_a_job_replaced_just_before_its_walltime_counts_as_expired(tmp_path):
     story.worker(0, "1")
     story.items("1", range(9), 1, 60)
     story.worker(541, "2")
-    story.at(543, ev.WorkerEnded("1", "retired"))
+    story.at(543, ev.WorkerEnded("1", "walltime", running=()))
     story.items("2", range(9, 18), 544, 60)
     story.at(1085, ev.WorkerEnded("2", "retired"))
     report = story.report()

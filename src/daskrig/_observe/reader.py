@@ -259,7 +259,6 @@ class _Reader:
         self._add_unfinished_work(np.concatenate([*spans, np.array(self._spans, SPAN)]))
         history.spans = np.concatenate([*spans, np.array(self._spans, SPAN)])
         self._time_jobs()
-        self._spot_expiries()
 
     def _unpack(self, call: Call) -> Table:
         items, spans = self._batches[call.number].unpack()
@@ -298,16 +297,3 @@ class _Reader:
                 job.submitted = min(job.submitted, job.started)
                 if job.ended is not None or history.state == "closed":
                     job.ended = max(history.end_of(worker) for worker in own)
-
-    def _spot_expiries(self) -> None:
-        """A worker that was retired near its walltime, while work went on, expired too."""
-        history, walltime = self._history, self._history.run["walltime"]
-        if not history.has_queue:
-            return
-        last_start = history.spans["start"].max(initial=0)
-        for worker in history.workers.values():
-            job, end = history.jobs.get(worker.job), history.end_of(worker)
-            if job and job.started is not None and worker.cause == "retired" and end < last_start:
-                left = job.started + walltime - end
-                if left <= min(walltime / 3, 900):
-                    worker.cause, worker.detail = "walltime", "replaced just before its job's end"
