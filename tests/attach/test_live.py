@@ -104,29 +104,27 @@ def test_a_driver_that_leaves_while_a_worker_is_enlisted_leaves_nothing(with_nan
     call_on, arrived = _private_dask.call_on, []
 
     async def held_up(scheduler, address, fn, *args):
-        relay = scheduler.plugins["daskrig-relay"]
-        while not relay.leaving:
+        while "daskrig-relay" in scheduler.plugins:
             await asyncio.sleep(0.01)
         try:
             return await call_on(scheduler, address, fn, *args)
         finally:
             arrived.append(fn)
 
-    def slow_to_post(scheduler, address, fn, *args):
-        if getattr(fn, "name", "").endswith("sentry:post"):  # once sent, it can't be cancelled
+    def slow_to_enlist(scheduler, address, fn, *args):
+        if getattr(fn, "name", "").endswith(":enlist"):  # once sent, it can't be cancelled
             return asyncio.shield(held_up(scheduler, address, fn, *args))
         return call_on(scheduler, address, fn, *args)
 
-    monkeypatch.setattr(_private_dask, "call_on", slow_to_post)
+    monkeypatch.setattr(_private_dask, "call_on", slow_to_enlist)
     monkeypatch.setattr("daskrig._backends.attach.foreign._SETTLE_SECONDS", 0)
-    with daskrig.Cluster(with_nanny) as cluster:
+    monkeypatch.setattr("daskrig._backends.attach.relay._TIDY_SECONDS", 0.5)
+    daskrig.Cluster(with_nanny).close()
+    until(lambda: arrived)
+    with distributed.Client(with_nanny) as client:
         until(
-            lambda: (
-                "daskrig-guard"
-                in str(cluster.client.run(lambda dask_worker: [*dask_worker.plugins]))
-            )
+            lambda: "daskrig" not in str(client.run(lambda dask_worker: [*dask_worker.plugins])), 20
         )
-    until(lambda: arrived and "daskrig-relay" not in with_nanny.scheduler.plugins)
     until(lambda: not sentry._sentries, 20)
 
 
