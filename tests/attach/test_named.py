@@ -10,7 +10,7 @@ import sys
 import tempfile
 import textwrap
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
@@ -19,6 +19,7 @@ from waiting import is_running, until
 
 import daskrig
 from daskrig._backends.attach import names
+from daskrig._cli.run import _Bystander
 
 pytestmark = pytest.mark.slow
 DASKRIG = (sys.executable, "-m", "daskrig")
@@ -285,6 +286,14 @@ def test_run_passes_each_signal_on_once_and_reports_a_death_by_signal(tmp_path):
         process.terminate()
         assert process.wait(60) == 128 + signal.SIGTERM
     assert heard() == ["ready", "2", "2", str(int(signal.SIGUSR1))]
+
+
+def test_a_signal_to_the_group_is_not_taken_for_one_that_is_handled_before_it():
+    with closing(_Bystander()) as bystander:
+        bystander._process.terminate()
+        until(lambda: not is_running(bystander._process.pid))
+        numbers = [signal.SIGUSR1, signal.SIGTERM, signal.SIGTERM]
+        assert list(map(bystander.was_hit, numbers)) == [False, True, False]
 
 
 @pytest.mark.parametrize(

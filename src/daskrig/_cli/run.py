@@ -99,7 +99,7 @@ def _run(words: list[str], environment: dict[str, str], keeper: "Keeper") -> int
         while (status := child.poll()) is None:
             with suppress(Empty):
                 received = events.get(timeout=0.2)
-                if received != signal.SIGCHLD and not bystander.was_hit():
+                if received != signal.SIGCHLD and not bystander.was_hit(received):
                     child.send_signal(received)
             if (state := keeper.new_state()) and keeper.is_queued:
                 say(state)
@@ -123,15 +123,17 @@ class _Bystander:
 
     def __init__(self) -> None:
         self._process = self._start()
+        self._hits: set[int] = set()  # Handlers may run in another order than the signals came.
 
-    def was_hit(self) -> bool:
-        try:
-            self._process.wait(0.25)
-        except subprocess.TimeoutExpired:
-            return False
-        self.close()
-        self._process = self._start()
-        return True
+    def was_hit(self, number: int) -> bool:
+        if number not in self._hits:
+            with suppress(subprocess.TimeoutExpired):
+                self._hits.add(-self._process.wait(0.25))
+                self.close()
+                self._process = self._start()
+        hit = number in self._hits
+        self._hits.discard(number)
+        return hit
 
     def close(self) -> None:
         self._process.communicate()
