@@ -50,7 +50,9 @@ def test_a_value_cannot_send_escapes_to_the_terminal():
     ],
 )
 def test_a_users_error_is_one_message_and_status_two(arguments, advice):
-    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    runner = CliRunner()
+    runner.mix_stderr = False  # for click before 8.2
+    result = runner.invoke(main, arguments, catch_exceptions=False)
     assert (result.exit_code, result.stdout) == (2, "")
     assert advice in result.stderr
 

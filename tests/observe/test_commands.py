@@ -114,7 +114,8 @@ def test_users_text_cannot_steer_the_terminal(tmp_path):
     run = bad_night(tmp_path, "\x1b]0;x\x07\x9b2J\r\u202e\ud800").end("killed")
     (run.path / "workers" / "\x1b[1m.log").write_bytes(b"\x1b]0;x\x07 \xff \xc2\x9b\n")
     for arguments in (["status"], ["report"], ["logs"], ["logs", "--list"], ["logs", "-w", "no"]):
-        text = command(*arguments, run.path).output
+        result = command(*arguments, run.path)
+        text = result.stdout + result.stderr
         assert "\\x1b" in text
         assert {c for c in text if unicodedata.category(c).startswith("C")} == {"\n"}
 
