@@ -1,4 +1,4 @@
-"""Every use of Dask's private or undocumented names.
+"""Every use of Dask's private names, and the places where daskrig changes how Dask behaves.
 
 Each is exercised by a test, which fails when a release of Dask changes it.
 """

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -15,7 +14,7 @@ import click
 from daskrig._backends.attach import names
 from daskrig._cluster import Cluster
 from daskrig._errors import ConfigError
-from daskrig._events import ClusterFailed, Event, JobChanged, Scaled, WorkerReady
+from daskrig._events import ClusterFailed, Event, WorkerReady
 from daskrig._spec import Spec
 from daskrig._units import count_text
 
@@ -36,8 +35,7 @@ class Keeper(Cluster):
 
     def _start(self, target: Any) -> None:
         self._heard = threading.Lock()
-        self._pending: dict[str, str] = {}
-        self._shortfall = self._state = self._shown = ""
+        self._state = self._shown = ""
         self._since = 0.0
         self._failed: ClusterFailed | None = None
         self._bus.subscribe(self._note)
@@ -47,7 +45,7 @@ class Keeper(Cluster):
 
     @property
     def is_queued(self) -> bool:
-        return not self._roster.ready() and bool(self._pending or self._shortfall)
+        return not self._roster.ready() and bool(self._roster.holdups())
 
     def new_failure(self) -> ClusterFailed | None:
         """A failure that no attached driver has been told of."""
@@ -57,15 +55,9 @@ class Keeper(Cluster):
 
     def new_state(self) -> str:
         """A line about the workers, each time that they have changed and then stayed so."""
-        parts = [
-            f"{len(self._roster.ready())} of {count_text(self._roster.wanted, 'worker')} ready"
-        ]
-        with self._heard:
-            for reason, jobs in Counter(self._pending.values()).most_common(2):
-                parts.append(
-                    f"{count_text(jobs, 'job')} pending" + (f" ({reason})" if reason else "")
-                )
-            state = "; ".join(filter(None, [*parts, self._shortfall]))
+        roster = self._roster
+        ready = f"{len(roster.ready())} of {count_text(roster.wanted, 'worker')} ready"
+        state = "; ".join([ready, *roster.holdups()])
         if state != self._state:
             self._state, self._since = state, time.monotonic()
         if state == self._shown or time.monotonic() - self._since < _STEADY_SECONDS:
@@ -74,20 +66,13 @@ class Keeper(Cluster):
         return state
 
     def _note(self, event: Event) -> None:
-        if not isinstance(event, JobChanged | Scaled | ClusterFailed | WorkerReady):
-            return
-        with self._heard:
-            match event:
-                case JobChanged(state="pending" | "held"):
-                    self._pending[event.job] = event.reason
-                case JobChanged():
-                    self._pending.pop(event.job, None)
-                case WorkerReady():
-                    self.has_worked = True
-                case Scaled():
-                    self._shortfall = event.reason
-                case ClusterFailed() if not (hasattr(self, "hub") and self.hub.relay.drivers):
-                    self._failed = event
+        if isinstance(event, WorkerReady):
+            self.has_worked = True
+        elif isinstance(event, ClusterFailed) and not (
+            hasattr(self, "hub") and self.hub.relay.drivers
+        ):
+            with self._heard:
+                self._failed = event
 
 
 class _ScriptModules:

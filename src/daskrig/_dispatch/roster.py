@@ -80,6 +80,15 @@ class Roster:
         with self._changed:
             return list(self._ready.values())
 
+    def holdups(self) -> list[str]:
+        """Why more workers are not ready."""
+        with self._changed:
+            pending = [
+                f"{count_text(jobs, 'job')} pending" + (f" ({reason})" if reason else "")
+                for reason, jobs in Counter(self._queued.values()).most_common(3)
+            ]
+            return [*pending, *filter(None, [self._shortfall])]
+
     def failure_was_reported(self) -> None:
         self._unreported = False
 
@@ -113,11 +122,6 @@ class Roster:
     def _why_short(self, workers: int, seconds: float) -> str:
         ready = f"{len(self._ready)} of {count_text(workers, 'worker')} ready"
         lines = [f"{ready} after {time_text(seconds)}."]
-        for reason, jobs in Counter(self._queued.values()).most_common(3):
-            lines.append(
-                f"{count_text(jobs, 'job')} pending" + (f" ({reason})." if reason else ".")
-            )
-        if self._shortfall:
-            lines.append(self._shortfall)
+        lines += [f"{holdup.rstrip('.')}." for holdup in self.holdups()]
         lines.append("Raise `timeout`, or just start the work: it begins with the first worker.")
         return "\n  ".join(lines)

@@ -14,8 +14,6 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-import psutil
-
 from daskrig._backends.batch.script import EXIT_NOTE
 from daskrig._backends.fleet.shell import expanding, quote
 from daskrig._backends.hosts import ssh
@@ -35,6 +33,7 @@ from daskrig._events import (
 from daskrig._spec import Spec
 from daskrig._units import time_text
 from daskrig._worker import link, probe
+from daskrig._worker.child import interfaces
 
 _STARTED = "daskrig-probe started"
 _PROLOGUE_PASSED = "daskrig-probe passed the prologue"
@@ -60,16 +59,6 @@ class _Watched(Cluster):
         finally:  # a job may fail before the constructor returns
             self._seen.run_dir = str(self.run_dir)
             self._run.mark_as_trial()
-
-
-def interfaces() -> dict[str, str]:
-    """The IPv4 address of each interface that has one."""
-    return {
-        name: entry.address
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in reversed(entries)
-        if entry.family == socket.AF_INET
-    }
 
 
 def listen_interface(spec: Spec) -> str:

@@ -51,14 +51,18 @@ def security(key_file: str | None) -> Security:
     return Security(require_encryption=key_file is not None, tls_ca_file=key_file, **files)
 
 
-def interface_address(name: str, setting: str) -> str:
-    """The IPv4 address of a network interface of this machine."""
-    known = {
+def interfaces() -> dict[str, str]:
+    """The IPv4 address of each network interface of this machine that has one."""
+    return {
         interface: entry.address
         for interface, entries in psutil.net_if_addrs().items()
         for entry in reversed(entries)
         if entry.family.name == "AF_INET"
     }
+
+
+def interface_address(name: str, setting: str) -> str:
+    known = interfaces()
     if name not in known:
         listed = ", ".join(f"{interface} ({address})" for interface, address in known.items())
         raise StartupError(
