@@ -135,7 +135,7 @@ def main():
     parser.add_argument("--contend", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(contenders.ROWS):
-        parser.error(f"no such row: {', '.join(unknown)}")
+        parser.error(f"no such row: {', '.join(unknown)}. There are {', '.join(contenders.ROWS)}")
     if arguments.contend:
         return contend(*arguments.rows, arguments.contend)
     compileall.compile_dir(Path(importlib.util.find_spec("daskrig").origin).parent, quiet=1)

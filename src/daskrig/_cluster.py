@@ -18,6 +18,7 @@ from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._dispatch.roster import Roster
 from daskrig._errors import ConfigError, SetupError, TaskError
 from daskrig._events import Bus, Notice, Waiting
+from daskrig._observe.notebook import when_replaced
 from daskrig._observe.observer import Observer
 from daskrig._spec import Spec, notices, parse_duration, parse_workers
 from daskrig._spec.values import parse_setup
@@ -355,9 +356,17 @@ class Cluster:
         on_close(self._submissions.close)
         on_close(self._dispatcher.close)
         self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr, arg-type]
+        if backend.owned:
+            self._closers.enter_context(when_replaced(self, self._make_way))
         self._roster.raise_unreported_failure()
         if backend.prompt and self._roster.wanted:
             self._wait(self._roster.wanted, None)
+
+    def _make_way(self) -> None:
+        """Its client or its futures may still be in use, so it stays open, and adapts to them."""
+        text = "The earlier cluster was not closed. Its workers are released while it has no work."
+        self._bus.emit(Notice(text))
+        self.scale((0, max(1, self._roster.wanted)))
 
     def _ship(self, steps: Sequence[Any]) -> list["Shipment"]:
         if not steps:
@@ -373,6 +382,8 @@ class Cluster:
             self._roster.wait(workers, seconds)
         finally:
             self._bus.emit(Waiting(None))
+        if self._backend.owned:
+            self.client.scheduler_info()  # or for two more seconds it prints as having no workers
 
 
 @contextmanager
@@ -398,5 +409,6 @@ def _create_run(spec: Spec) -> tuple[_runs.Run, list[str]]:
         run = _runs.create_spare(spec.runs_dir)
         return run, [
             f"{spec.runs_dir} can't be written ({error.strerror}), "
-            f"so this run's folder is {run.path}. Set `runs_dir`."
+            f"so this run's folder is {run.path}. Set `runs_dir` to a folder of yours; "
+            "batch jobs need one that the compute nodes can see."
         ]

@@ -167,6 +167,7 @@ def test_a_low_limit_on_open_files_is_raised_or_named(tmp_path):
 def test_the_client_can_be_shown_without_a_dashboard(cluster):
     assert cluster.client.scheduler.address in cluster.client._repr_html_()
     assert cluster.client.dashboard_link is None
+    assert "processes=2" in repr(cluster.client)
 
 
 def test_closing_from_another_thread_ends_a_call():

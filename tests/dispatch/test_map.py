@@ -161,7 +161,7 @@ def test_an_exception_is_raised_as_itself_with_the_workers_traceback(cluster):
     text = "".join(traceback.format_exception(caught.value))
     assert type(caught.value) is LookupError
     assert isinstance(caught.value.__cause__, KeyError)
-    assert 'raise LookupError(f"no {x}") from error' in text
+    assert 'raise LookupError(f"no {x}") from error\nLookupError' in text  # with no underline
     assert "Item 2, <lambda>(2)," in caught.value.__notes__[-1]
     assert cluster.map(abs, [-1]) == [1]
 

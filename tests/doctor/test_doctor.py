@@ -210,6 +210,14 @@ def test_this_machine_passes_in_plain_text():
     assert (code, names) == (0, ["settings", "started", "versions", "setup", "work"])
 
 
+def test_a_run_folder_that_cannot_be_made_is_only_a_warning_on_this_machine(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    code, printed = run("--set", f"runs_dir={tmp_path}/file/runs")
+    assert code == 0
+    assert re.search(r"^warning +settings .*can't be written", " ".join(printed.split()))
+
+
 def test_an_attached_cluster_is_checked_and_left_running():
     from distributed import LocalCluster
 

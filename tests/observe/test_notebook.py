@@ -1,9 +1,11 @@
 """Progress and the cluster's table in a real Jupyter kernel."""
 
 import os
+import re
 
 import pytest
 from jupyter_client.manager import KernelManager
+from waiting import is_running, until
 
 pytestmark = pytest.mark.slow
 
@@ -75,3 +77,36 @@ after("started")
     left = [(cell, text.split(",")[0]) for (cell, _), text in shown.items() if text]
     assert left == [(second, "after: 2/2 (100%)"), (third, "later: 3/3 (100%)")]
     assert first not in dict(left)
+
+
+def test_a_notebook_runs_on_after_an_error_an_interrupt_and_a_repeated_cell(kernel, tmp_path):
+    def run(cell, meanwhile=lambda: None):
+        request = kernel.execute(cell, stop_on_error=False)
+        meanwhile()
+        while (reply := kernel.get_shell_msg(timeout=120))["parent_header"]["msg_id"] != request:
+            pass
+        return reply["content"]
+
+    def interrupt():
+        until((tmp_path / "busy").exists)
+        kernel.parent.interrupt_kernel()
+
+    start = "import os, time, daskrig; cluster = daskrig.Cluster(workers=1, progress=False)"
+    run(start)
+    run("def fail(x):\n    y = x + 1\n    raise ValueError(f'bad {y}')")
+    failed = run("cluster.map(fail, [0])")
+    assert (failed["ename"], failed["evalue"]) == ("ValueError", "bad 1")
+    assert re.search(
+        r"-> 3 +raise ValueError", re.sub(r"\x1b.*?m", "", "".join(failed["traceback"]))
+    )
+
+    busy = "cluster.map(lambda _: open('busy', 'w').close() or time.sleep(600), [0])"
+    assert run(busy, interrupt)["ename"] == "KeyboardInterrupt"
+    assert run("open('pid', 'w').write(str(cluster.submit(os.getpid).result()))")["status"] == "ok"
+
+    run("client = cluster.client")
+    run(start)
+    until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+    assert (
+        run("assert client.submit(abs, -1).result() == cluster.map(abs, [1])[0]")["status"] == "ok"
+    )

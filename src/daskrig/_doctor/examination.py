@@ -46,7 +46,10 @@ def _settings(spec: Spec) -> Check:
         return failure("settings", str(error))
     if problem := probe.folder_state(str(spec.runs_dir), create=True):
         fix = "Set `runs_dir` to a folder of yours."
-        return failure("settings", f"{spec.runs_dir} can't be written: {problem}.", fix)
+        problem = f"{spec.runs_dir} can't be written: {problem}."
+        if spec.backend not in ("local", "debug", "attach", "gateway"):
+            return failure("settings", problem, f"{fix[:-1]} that the compute nodes can see.")
+        return Check("settings", "warning", f"{problem} Runs go to a temporary folder. {fix}")
     if remarks := notices(spec):
         return Check("settings", "warning", "\n".join(remarks))
     return Check("settings", "ok", f"the back end is {spec.backend}")

@@ -1,8 +1,9 @@
-"""Progress and the cluster's table in a notebook, as plain HTML that needs no widgets."""
+"""A cluster in a notebook: its progress and its table, as plain HTML that needs no widgets."""
 
 import contextvars
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from html import escape
 from typing import Any
 
@@ -16,6 +17,30 @@ def shell() -> Any:
     get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
     found = get_ipython() if get_ipython else None
     return found if hasattr(found, "kernel") else None
+
+
+@contextmanager
+def when_replaced(value: object, tell: Callable[[], None]) -> Iterator[None]:
+    """Tell when a cell gives the value's last name to another of its type.
+
+    A finalizer won't do: a notebook keeps old values in its outputs and its last traceback.
+    """
+    kernel, names = shell(), list[str]()
+
+    def look(_: object) -> None:
+        variables = dict(kernel.user_ns)
+        now = [name for name, held in variables.items() if held is value and name[:1] != "_"]
+        if not now and any(type(variables.get(name)) is type(value) for name in names):
+            tell()
+        names[:] = now
+
+    if kernel:
+        kernel.events.register("post_run_cell", look)
+    try:
+        yield
+    finally:
+        if kernel:
+            kernel.events.unregister("post_run_cell", look)
 
 
 def table(rows: Iterable[tuple[str, str]]) -> str:

@@ -116,6 +116,7 @@ def parse_size(value: object) -> int:
     if re.fullmatch(rf"{_NUMBER}(e\+?[0-9]{{1,2}})?", text) and float(text) > 0:
         bare = _typed(float(text))
         units = ("B",) if float(text) >= 2**24 else ("GiB", "MiB")
+        units = units[::-1] if float(text) >= 500 else units  # the likelier first
         choices = " or ".join(f"'{bare}{unit}'" for unit in units)
         raise ConfigError(
             f"{quoted(value)} has no unit, and schedulers assume different ones. "

@@ -1,5 +1,6 @@
 """Carry an item's exception to the driver as itself, with its traceback and its causes."""
 
+import ast
 import pickle
 import traceback
 from contextlib import suppress
@@ -7,12 +8,12 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
-import tblib
-
 from daskrig._worker.packing import pack
 
 _MOST_CAUSES = 10
 _MOST_FRAMES = 100
+
+_Frame = tuple[str, str, str, int]  # the module, file, function and line
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class _Link:
 
     pickled: bytes | None
     summary: str
-    frames: dict[str, Any] | None
+    frames: list[_Frame]
     explicit: bool  # the next link is its `__cause__`, not just its `__context__`
 
 
@@ -82,19 +83,30 @@ def restore(failure: Failure) -> BaseException | None:
     return cause
 
 
-def _frames(error: BaseException) -> dict[str, Any] | None:
-    entry = error.__traceback__
-    for _ in range(sum(1 for _ in traceback.walk_tb(entry)) - _MOST_FRAMES):
-        entry = entry and entry.tb_next
-    return tblib.Traceback(entry).to_dict() if entry else None
+def _frames(error: BaseException) -> list[_Frame]:
+    return [
+        (str(frame.f_globals.get("__name__")), frame.f_code.co_filename, frame.f_code.co_name, line)
+        for frame, line in list(traceback.walk_tb(error.__traceback__))[-_MOST_FRAMES:]
+    ]
 
 
-def _traceback(frames: dict[str, Any]) -> TracebackType | None:
-    # tblib's frames hold stand-in code, whose columns would underline the wrong words.
+def _traceback(frames: list[_Frame]) -> TracebackType | None:
+    """Make real frames, by raising in code that claims to be at each place.
+
+    It claims no columns. With tblib's, Python would underline the wrong words.
+    """
     rebuilt = None
-    entries = list(traceback.walk_tb(tblib.Traceback.from_dict(frames).as_traceback()))
-    for frame, line in reversed(entries):
-        rebuilt = TracebackType(rebuilt, frame, -1, line)
+    for module, file, function, line in reversed(frames):
+        tree = ast.parse("raise stand_in")
+        for node in ast.walk(tree):
+            vars(node).update(lineno=line or 1, end_lineno=line or 1)
+            vars(node).update(col_offset=-1, end_col_offset=-1)
+        code = compile(tree, file, "exec").replace(co_name=function, co_qualname=function)
+        try:
+            exec(code, {"__name__": module, "__file__": file, "stand_in": LookupError}, {})
+        except LookupError as raised:
+            *_, (frame, _) = traceback.walk_tb(raised.__traceback__)
+            rebuilt = TracebackType(rebuilt, frame, frame.f_lasti, line or 1)
     return rebuilt
 
 

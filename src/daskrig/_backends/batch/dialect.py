@@ -63,6 +63,7 @@ class Dialect:
     limit_words = r"(?!)"  # in a refusal: the queue is full for now
     outage_words = r"timed? ?out|connection refused|try again"  # it may have been taken
     version_command: Sequence[str] = ()
+    refusal_advice = ""  # how to look up the site's rules
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings

@@ -162,10 +162,11 @@ class BatchProvider:
         return taken
 
     def _rejection(self, words: str) -> StartupError:
+        advice = self._scheduler.dialect.refusal_advice
         return StartupError(
             f"{self.label} rejected the job:\n{textwrap.indent(words, '    ')}\n"
             "  Check `queue`, `account`, `walltime`, `memory` and `directives` against the site's "
-            "rules; `daskrig script` shows what they ask for."
+            f"rules; `daskrig script` shows what they ask for.\n  {advice}".rstrip()
         )
 
     def _unwritable(self, error: OSError) -> StartupError:

@@ -45,6 +45,7 @@ SET_FOR_A_JOB = re.compile(
 class Lsf(Dialect):
     label = "LSF"
     prefix = "#BSUB"
+    refusal_advice = "`bqueues` lists the queues."
     array_index = "LSB_JOBINDEX"
     limit_words = r"pending job (slot )?threshold"
     outage_words = r"LSF is down|not responding|cannot connect|timed? ?out|daemon.*(down|internal)"

@@ -24,6 +24,7 @@ NOT_AN_ERROR = re.compile(r"Unknown Job Id|Job has finished", re.IGNORECASE)
 class PbsPro(Dialect):
     label = "PBS"
     prefix = "#PBS"
+    refusal_advice = "`qstat -Q` lists the queues."
     array_index = "PBS_ARRAY_INDEX"
     limit_words = r"would exceed .*limit(?! on resource)|maximum number of jobs"
     outage_words = r"cannot connect|connection refused|timed out|end of (file|message)|protocol"

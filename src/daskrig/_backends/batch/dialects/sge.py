@@ -21,6 +21,7 @@ from daskrig._backends.fleet.jobs import ENDING
 class GridEngine(Dialect):
     label = "Grid Engine"
     prefix = "#$"
+    refusal_advice = "`qconf -sql` lists the queues."
     array_index = "SGE_TASK_ID"
     limit_words = r"jobs are allowed per|jobs are allowed .*cluster"
     outage_words = r"unable to (contact|send message)|commlib error|failed receiving gdi|timeout"

@@ -47,6 +47,7 @@ SET_FOR_A_JOB = ("TMPDIR", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_
 class Slurm(Dialect):
     label = "Slurm"
     prefix = "#SBATCH"
+    refusal_advice = "`sinfo -s` lists the queues, and `sshare -U` your accounts."
     array_index = "SLURM_ARRAY_TASK_ID"
     limit_words = r"(Max|Grp)Submit|temporarily (unavailable|unable)"
     outage_words = (
