@@ -1,9 +1,11 @@
 """Real processes and real signals, with the culprit in the middle of thousands of quick items."""
 
 import ctypes
+import faulthandler
 import itertools
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -276,3 +278,14 @@ def test_an_item_that_needs_more_memory_gets_a_larger_worker():
     assert limits == [200, 400, 200, 700, 200]
     assert (error.kind, error.attempts) == ("memory", 1)
     assert "700 MiB" in str(error)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it uses epoll")
+def test_an_item_that_is_woken_by_being_stopped_gives_no_result(cluster, tmp_path):
+    def hang():
+        faulthandler.unregister(signal.SIGURG)  # so its parent waits long for the stack
+        with select.epoll() as nothing:  # C code sees this wait fail, and carries on
+            ctypes.CDLL(None).epoll_wait(nothing.fileno(), ctypes.create_string_buffer(64), 1, -1)
+
+    culprit, _ = run_with(cluster, hang, tmp_path, timeout=2)
+    assert culprit.error.kind == "timeout"

@@ -16,7 +16,16 @@ from typing import Any
 
 from daskrig._worker import edits, parcels
 from daskrig._worker.exceptions import Failure, capture, summary
-from daskrig._worker.marker import BATCH, DRAINING, POSITION, STALE, STARTED, TIMEOUT, Marker
+from daskrig._worker.marker import (
+    BATCH,
+    DOOMED,
+    DRAINING,
+    POSITION,
+    STALE,
+    STARTED,
+    TIMEOUT,
+    Marker,
+)
 from daskrig._worker.packing import ATOMS, load_definition, pack
 from daskrig._worker.parcels import Parcel
 
@@ -162,6 +171,8 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
                 header[DRAINING] = header[DRAINING] or STALE  # a new call gets the new code
             if not header[DRAINING]:
                 _load_and_run(batch, report, header, slot, escapes)
+            while header[DOOMED]:  # what its last item gave can't be trusted
+                time.sleep(1)
             if follows:
                 edits.note_imports(batch.function.import_path)
     finally:
@@ -174,7 +185,7 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
 
 
 def recall(batch: int) -> Report | None:
-    """Start no more of a batch's items, and report those done. `None` if it has finished."""
+    """Start no more of a batch's items, and report those done. `None` if there is no news."""
     with _lock:
         if batch in _closed:
             return None
@@ -187,6 +198,8 @@ def recall(batch: int) -> Report | None:
         end, report.end = report.end, 0
         done = len(report.values)
         report.end = min(end, done + 1)
+    if guard and guard.marker.header[DOOMED]:
+        return None
     failures = {at: failure for at, failure in report.failures.copy().items() if at < done}
     return Report(
         report.end, False, report.values[:done], report.seconds[:done], failures, report.size

@@ -11,6 +11,7 @@ from daskrig._events import Running
 # The header.
 DRAINING = 0  # 0, or why the worker is to take no more items
 HELD = 1  # bytes of Dask results
+DOOMED = 2  # it is being killed, by signals that may cut an item's waits short
 ASKED, FULL, STALE = 1.0, 2.0, 3.0  # values of DRAINING
 
 # One slot for each thread.

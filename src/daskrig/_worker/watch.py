@@ -10,7 +10,7 @@ from typing import NoReturn
 from daskrig._events import Cause, Running, WorkerEnded, WorkerSampled
 from daskrig._units import size_text
 from daskrig._worker import processes
-from daskrig._worker.marker import HELD, Marker
+from daskrig._worker.marker import ASKED, DOOMED, DRAINING, HELD, Marker
 
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _DUMP_SIGNAL = signal.SIGURG  # harmless to a process that has no handler for it
@@ -77,6 +77,7 @@ class Watch:
             processes.send_signal(self.pid, signal.SIGCONT)  # it finished just in time
             return
         self._verdict = (cause, detail, running)
+        self.marker.header[DRAINING], self.marker.header[DOOMED] = ASKED, 1
         self._cpu_seconds = processes.cpu_seconds_of([self.pid, *self._family])
         if running and cause in ("timeout", "memory", "walltime"):
             self._ask_for_stack()
