@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import Counter
 
 import psutil
 import pytest
@@ -7,7 +8,11 @@ from hypothesis import HealthCheck, settings
 
 import daskrig
 
+# Idle threads of BLAS and OpenMP spin, in each of the hundreds of scripts that the tests start.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+
 pytest_plugins = ["services_plugin"]
+LONG = {"test_hosts", "test_lifetimes", "test_tiles_at_scale"}  # files with few, long tests
 
 settings.register_profile(
     "seeded",
@@ -25,6 +30,16 @@ if psutil.version_info < (6,):
 for number, handler in (signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, handler)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Run the files with the longest tests first, so that all test processes end together."""
+    weights = Counter()
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        weights[item.path] += 3 * ("service" in marks) + ("slow" in marks)
+    items.sort(key=lambda item: -weights[item.path] * (4 if item.path.stem in LONG else 1))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,10 +34,13 @@ class QuietScheduler(Scheduler):
 
 
 class QuietWorker(Worker):
-    """A worker with no HTTP port."""
+    """A worker with no HTTP port, which doesn't wait for its running tasks when it is closed."""
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         pass
+
+    async def close(self, *args: Any, **kwargs: Any) -> Any:
+        return await super().close(*args, **{**kwargs, "executor_wait": False})
 
 
 def skip_system_certificates() -> None:

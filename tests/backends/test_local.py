@@ -57,7 +57,9 @@ def test_a_client_without_the_clusters_key_is_refused(cluster):
         asyncio.run(connect())
 
 
-def test_libraries_get_the_workers_share_of_cores():
+def test_libraries_get_the_workers_share_of_cores(monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+
     def threads(_):
         import threadpoolctl
 

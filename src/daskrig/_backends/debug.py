@@ -52,7 +52,7 @@ class DebugBackend(Backend):
         self.hub.close_client()
         if self.worker is not None:
             with suppress(TimeoutError):
-                self.hub.thread.run(self.worker.close(executor_wait=False, timeout=1), 10)
+                self.hub.thread.run(self.worker.close(timeout=1), 10)
             _private_dask.forget_log_handler(self.worker)
             self.bus.emit(WorkerEnded(_NAME, "retired", "the cluster closed", ()))
         self.hub.close()
