@@ -15,7 +15,7 @@ demo: $(VENV)/.demo ## Find the galaxies in the Hubble deep field
 	@echo "The picture and the report are in build/demo."
 
 test: $(VENV)/.test ## Run every test; those that need a scheduler skip without it
-	"$(BIN)/pytest" -n 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	"$(BIN)/pytest" -n 3 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 quick: $(VENV)/.test ## Run the quick tests, before each commit
 	"$(BIN)/pytest" -n 2 --dist loadfile -m "not slow and not service" $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from collections import Counter
@@ -40,6 +41,10 @@ def pytest_collection_modifyitems(items):
         marks = {mark.name for mark in item.iter_markers()}
         weights[item.path] += 3 * ("service" in marks) + ("slow" in marks)
     items.sort(key=lambda item: -weights[item.path] * (4 if item.path.stem in LONG else 1))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every library that any test imports
 
 
 @pytest.fixture(scope="session", autouse=True)

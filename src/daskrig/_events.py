@@ -150,7 +150,7 @@ class WorkerEnded(Event):
 class ClusterFailed(Event):
     """No work can be done. Waiting calls raise this; a later call tries again."""
 
-    error: Literal["StartupError", "SetupError"]
+    error: Literal["StartupError", "SetupError", "script error"]  # the last only in the record
     message: str
 
 

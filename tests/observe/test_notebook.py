@@ -93,12 +93,13 @@ def test_a_notebook_runs_on_after_an_error_an_interrupt_and_a_repeated_cell(kern
 
     start = "import os, time, daskrig; cluster = daskrig.Cluster(workers=1, progress=False)"
     run(start)
-    run("def fail(x):\n    y = x + 1\n    raise ValueError(f'bad {y}')")
-    failed = run("cluster.map(fail, [0])")
-    assert (failed["ename"], failed["evalue"]) == ("ValueError", "bad 1")
-    assert re.search(
-        r"-> 3 +raise ValueError", re.sub(r"\x1b.*?m", "", "".join(failed["traceback"]))
+    run(
+        "def fail(x):\n    y = x + 1\n    raise ValueError(f'bad {y}')\n\ndef call(x):\n    fail(x)"
     )
+    failed = run("cluster.map(call, [0])")
+    assert (failed["ename"], failed["evalue"]) == ("ValueError", "bad 1")
+    shown = re.sub(r"\x1b.*?m", "", "".join(failed["traceback"]))
+    assert re.search(r"(?s)-> 6 +fail\(x\).*-> 3 +raise ValueError", shown), shown
 
     busy = "cluster.map(lambda _: open('busy', 'w').close() or time.sleep(600), [0])"
     assert run(busy, interrupt)["ename"] == "KeyboardInterrupt"

@@ -134,3 +134,14 @@ def test_a_slurm_report_explains_a_crash_a_memory_death_and_an_expired_job(tmp_p
     assert "400 MiB" in memory["text"]
     assert "walltime of 1 min" in expiry["title"]
     assert "Other jobs took over" in expiry["text"]
+
+
+def test_a_report_tells_of_restored_items_and_of_a_script_that_failed(tmp_path):
+    with pytest.raises(KeyError), daskrig.Cluster("debug", progress=False) as cluster:
+        for _ in range(2):
+            cluster.map(abs, range(3), checkpoint=tmp_path)
+        raise KeyError("hunter2")
+    text = " ".join(command("report", cluster.run_dir).stdout.split())
+    assert ", 3 from a checkpoint" in text
+    assert "KeyError ended the cluster's `with` block" in text
+    assert "hunter2" not in (cluster.run_dir / "events.jsonl").read_text()

@@ -17,7 +17,7 @@ from waiting import is_running, until
 
 from daskrig._spec.machine import this_machine
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.service("ssh")]
 
 START = """
 import json, os, socket, sys, time

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from daskrig import _runs
-from daskrig._events import Bus, Demand, Event, Notice
+from daskrig._events import Bus, ClusterFailed, Demand, Event, Notice
 from daskrig._observe import notebook, schema, wording
 from daskrig._observe.live import Live
 from daskrig._observe.progress import Progress
@@ -53,6 +53,13 @@ class Observer:
     def describe(self, dask_config: Mapping[str, Any], address: str) -> None:
         """Record Dask's configuration and the versions in use."""
         self._dask.append((without_secrets(dask_config), masked(address)))
+
+    def script_failed(self, error: BaseException) -> None:
+        """Record an error that nothing else explains. Its message might hold a secret."""
+        state = self._snapshot()
+        if not (state["error"] or state["failed"] or state["closed"]):
+            text = f"{type(error).__name__} ended the cluster's `with` block."
+            self._hear(ClusterFailed("script error", text))
 
     def html(self) -> str:
         state = self._snapshot()

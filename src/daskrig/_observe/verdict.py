@@ -85,6 +85,7 @@ def verdict(history: History) -> Verdict:
     else:
         tone = "warning" if findings else "good"
         headline = f"{'All ' if done > 1 else ''}{count} finished in {took}"
+        headline += f", {restored:,} from a checkpoint" if restored else ""
     if ran := sum(call.done + call.failed for call in tasks):
         headline += f", besides {count_text(ran, 'Dask task')}"
     if raised := sum(call.failed for call in tasks):

@@ -13,7 +13,7 @@ from daskrig._worker.packing import pack
 _MOST_CAUSES = 10
 _MOST_FRAMES = 100
 
-_Frame = tuple[str, str, str, int]  # the module, file, function and line
+_Frame = tuple[str, str, str, int, int]  # module, file, function, its first line, the line
 
 
 @dataclass(frozen=True)
@@ -84,10 +84,14 @@ def restore(failure: Failure) -> BaseException | None:
 
 
 def _frames(error: BaseException) -> list[_Frame]:
-    return [
-        (str(frame.f_globals.get("__name__")), frame.f_code.co_filename, frame.f_code.co_name, line)
-        for frame, line in list(traceback.walk_tb(error.__traceback__))[-_MOST_FRAMES:]
-    ]
+    frames = []
+    for frame, line in list(traceback.walk_tb(error.__traceback__))[-_MOST_FRAMES:]:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        line = line or code.co_firstlineno
+        frames.append(
+            (module, code.co_filename, code.co_name, min(code.co_firstlineno, line), line)
+        )
+    return frames
 
 
 def _traceback(frames: list[_Frame]) -> TracebackType | None:
@@ -96,17 +100,18 @@ def _traceback(frames: list[_Frame]) -> TracebackType | None:
     It claims no columns. With tblib's, Python would underline the wrong words.
     """
     rebuilt = None
-    for module, file, function, line in reversed(frames):
+    for module, file, function, first, line in reversed(frames):
         tree = ast.parse("raise stand_in")
         for node in ast.walk(tree):
-            vars(node).update(lineno=line or 1, end_lineno=line or 1)
+            vars(node).update(lineno=line - first + 1, end_lineno=line - first + 1)
             vars(node).update(col_offset=-1, end_col_offset=-1)
-        code = compile(tree, file, "exec").replace(co_name=function, co_qualname=function)
+        code = compile(tree, file, "exec")
+        code = code.replace(co_name=function, co_qualname=function, co_firstlineno=first)
         try:
             exec(code, {"__name__": module, "__file__": file, "stand_in": LookupError}, {})
         except LookupError as raised:
             *_, (frame, _) = traceback.walk_tb(raised.__traceback__)
-            rebuilt = TracebackType(rebuilt, frame, frame.f_lasti, line or 1)
+            rebuilt = TracebackType(rebuilt, frame, frame.f_lasti, line)
     return rebuilt
 
 
