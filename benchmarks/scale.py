@@ -47,7 +47,7 @@ def events(cluster, count):
     cluster.close()
     page = cluster.run_dir.parent / "report.html"
     command = [sys.executable, "-m", "daskrig", "report", cluster.run_dir, "-o", page]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, check=True, capture_output=True)
 
 
 PATHS = {

@@ -30,7 +30,7 @@ from daskrig._worker.batch import Report
 QUEUE_WAIT = 120.0  # the mean
 LOST_PER_HOUR = 0.01
 WALLTIME = 12 * 3600.0
-TASK_SECONDS = 0.007  # of the driver's one Dask thread, for each batch: see `batches` in scale.py
+TASK_SECONDS = 0.007  # of the driver's one Dask thread, for each batch, as measured
 LATENCY = 0.005
 POLL_SECONDS = BatchProvider.poll_seconds
 

@@ -175,14 +175,16 @@ class Call:
     def outcomes(self, got: Results | ItemError | Restored) -> Iterator[Outcome[Any]]:
         pop_args = self.work.pop_args
         if isinstance(got, ItemError):
-            yield self._failed(got)
+            yield self._failed(got, pop_args([got.index]))
         elif isinstance(got, list):
+            args = pop_args([index for index, _ in got])
             got.reverse()
             while got:
-                yield Outcome(got[-1][0], pop_args(got[-1][0]), got.pop()[1], None, 0.0, None, 0)
+                yield Outcome(got[-1][0], next(args), got.pop()[1], None, 0.0, None, 0)
         else:
+            args = pop_args(got.indices)
             for position in range(len(got.indices)):
-                yield self._succeeded(got, position)
+                yield self._succeeded(got, position, args)
 
     def end(self, ending: Ending, wait: bool = True) -> None:
         """Cancel whatever is left. A finalizer, which may run on any thread, must not `wait`."""
@@ -199,27 +201,19 @@ class Call:
         if wait and ended:
             self._bus.emit(ended)
 
-    def _succeeded(self, results: Results, position: int) -> Outcome[Any]:
-        index, value = results.indices[position], unpack(self._bus, results, position)
-        results.values[position] = None
+    def _succeeded(self, got: Results, at: int, args: Iterator[tuple[Any, ...]]) -> Outcome[Any]:
+        index, value = got.indices[at], unpack(self._bus, got, at)
+        got.values[at] = None
         if isinstance(value, ItemError):
-            return self._failed(value)
-        attempts = results.attempts.get(index, 1)
-        return Outcome(
-            index,
-            self.work.pop_args(index),
-            value,
-            None,
-            results.seconds[position],
-            results.worker,
-            attempts,
-        )
+            return self._failed(value, args)
+        attempts = got.attempts.get(index, 1)
+        return Outcome(index, next(args), value, None, got.seconds[at], got.worker, attempts)
 
-    def _failed(self, failed: ItemError) -> Outcome[Any]:
-        error: TaskError = self.work.error(failed)
-        args = self.work.pop_args(failed.index)
+    def _failed(self, failed: ItemError, args: Iterator[tuple[Any, ...]]) -> Outcome[Any]:
+        error: TaskError = self.work.error(failed)  # first, since it names the arguments
+        worker = failed.worker or None
         return Outcome(
-            failed.index, args, None, error, failed.seconds, failed.worker or None, failed.attempts
+            failed.index, next(args), None, error, failed.seconds, worker, failed.attempts
         )
 
     def _window(self) -> int:

@@ -1,7 +1,7 @@
 """What the thread that makes a call shares with the dispatcher's thread."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
@@ -50,8 +50,9 @@ class Work:
     def args_of(self, index: int) -> tuple[Any, ...]:
         return self.columns[index] if self.columns else self.args.get(index, ())
 
-    def pop_args(self, index: int) -> tuple[Any, ...]:
-        return self.columns[index] if self.columns else self.args.pop(index)
+    def pop_args(self, indices: Sequence[int]) -> Iterator[tuple[Any, ...]]:
+        """Let go of each item's arguments as they are taken."""
+        return iter(self.columns.take(indices)) if self.columns else map(self.args.pop, indices)
 
     def to_send(self, indices: Sequence[int]) -> list[bytes] | Columns:
         return self.columns.take(indices) if self.columns else [self.packed[i] for i in indices]
