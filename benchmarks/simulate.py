@@ -206,7 +206,7 @@ def main():
         "utilisation of running workers": f"{counts['useful'] / counts['alive']:.1%}",
         "calls to the batch scheduler": f"{counts['calls'] / seconds * 60:.1f} a minute",
         "batches": f"{counts['batches']:,}, of which {counts['recalls']:,} were recalled",
-        "load on Dask's scheduler": f"{counts['batches'] * TASK_SECONDS / seconds:.0%}",
+        "load on Dask's thread": f"{counts['batches'] * TASK_SECONDS / seconds:.0%}",
         "planner's CPU (real)": f"{cpu['planner'] / counts['batches'] * 1000:.2f} ms a batch",
         "supervisor's CPU (real)": f"{cpu['supervisor'] / seconds * 1000:.1f} ms a second",
     }
