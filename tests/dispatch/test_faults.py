@@ -132,7 +132,9 @@ def test_a_timeout_kills_the_item_and_its_child_processes(cluster, tmp_path, hol
         (ctypes.PyDLL if holds_gil else ctypes.CDLL)(None).sleep(600)
 
     culprit, pids = run_with(cluster, hang, tmp_path, timeout=2)
-    assert (culprit.error.kind, len(pids)) == ("timeout", 1)
+    assert (culprit.error.kind, culprit.error.attempts) == ("timeout", 1)
+    # If it stalled an item on the other thread, both are in doubt, and each is run alone.
+    assert len(pids) in ((1, 2) if holds_gil and cluster.spec.threads > 1 else (1,))
     assert " in hang" in str(culprit.error)
     children = map(int, (tmp_path / "children").read_text().split())
     for pid in [*pids, *children]:

@@ -4,6 +4,7 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -252,6 +253,18 @@ def test_an_item_that_began_late_in_a_job_gets_a_new_one_for_free():
     planner.plan(60.0)
     _, again = planner.commands()
     assert (again.worker.worker, again.indices) == ("b", [1])
+
+
+@pytest.mark.parametrize(("beside", "charged"), [(0.1, [0]), (1.9, []), (2.1, [])])
+def test_a_timeout_is_in_doubt_if_another_item_may_have_held_the_gil(beside, charged):
+    planner = Planner()
+    planner.add(planner.open(1, 0.0), [0, 1])
+    planner.crew.join(WorkerReady("a", "a", "host", 1, 2), 0.0)
+    planner.plan(0.0)
+    first, second = planner.commands()
+    running = (Running(first.batch, 0, 2.05, True), Running(second.batch, 0, beside, beside > 2))
+    planner.worker_ended(WorkerEnded("a", "timeout", "", running), 2.1)
+    assert [c.index for c in planner.commands() if isinstance(c, state.Failed)] == charged
 
 
 def test_workers_that_come_and_go_move_only_their_own_labels():

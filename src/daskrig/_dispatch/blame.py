@@ -36,6 +36,7 @@ class Scene:
 
     seconds: float
     overdue: bool
+    crowded: bool  # another item ran beside it for much of that time, and may have held the GIL
     seen: bool  # the worker's marker named it
     only: bool  # nothing else can have been running
     fresh: bool  # nothing that ran before it can have leaked
@@ -48,6 +49,9 @@ def judge(death: WorkerEnded, scene: Scene, history: History) -> Failure | None:
     """Return the failure to charge, if any. Otherwise `history` says how to run the item again."""
     alone = replace(history.need, alone=True)
     if death.cause == "timeout" and scene.overdue:
+        if scene.crowded:
+            history.need = alone
+            return None
         return Failure(
             "timeout", f"timed out, and was stopped after {time_text(scene.seconds)}", death.stack
         )

@@ -78,9 +78,12 @@ class Tally:
     ) -> None:
         call, ready, index = batch.call, batch.worker.ready, batch.indices[position]
         its_turn = mark is not None or next(iter(batch.worker.batches)) == batch.id
+        seconds = mark.seconds if mark else 0.0
+        others = [item.seconds for item in death.running or () if item is not mark]
         scene = Scene(
-            seconds=mark.seconds if mark else 0.0,
+            seconds=seconds,
             overdue=bool(mark and mark.overdue),
+            crowded=not batch.alone and any(other >= seconds / 2 for other in others),
             seen=mark is not None,
             only=batch.alone or (ready.threads == 1 and its_turn),
             fresh=batch.alone or (batch.first and position == 0),
