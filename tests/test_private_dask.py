@@ -33,7 +33,7 @@ def test_a_worker_tells_what_it_runs_and_holds(cluster):
     def look():
         return _private_dask.is_executing(get_worker())
 
-    held = cluster.client.scatter(bytes(10**6), broadcast=True)
+    held = cluster.client.scatter(bytes(10**6))  # once, since Dask drops spare copies
     assert cluster.client.submit(look).result()
     until(
         lambda: (
@@ -45,7 +45,7 @@ def test_a_worker_tells_what_it_runs_and_holds(cluster):
         )
     )
     assert (
-        min(cluster.client.run(lambda dask_worker: _private_dask.held_bytes(dask_worker)).values())
+        max(cluster.client.run(lambda dask_worker: _private_dask.held_bytes(dask_worker)).values())
         >= 10**6
     )
     del held
