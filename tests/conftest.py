@@ -66,3 +66,10 @@ def cluster():
     """Two local workers, shared by the tests of one file."""
     with daskrig.Cluster(workers=2, progress=False) as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _whole_cluster(request):
+    """An earlier test may have left a shared cluster while its workers were being replaced."""
+    if "cluster" in request.fixturenames:
+        request.getfixturevalue("cluster").wait(timeout=120)
