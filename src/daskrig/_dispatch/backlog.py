@@ -88,6 +88,7 @@ class LabelledBacklog(Backlog):
     """A worker gets its own labels, then labels that have run nowhere, then a share of others'."""
 
     def __init__(self, homes: Homes) -> None:
+        super().__init__()
         self._homes = homes
         self._version = homes.version
         self._labels: dict[int, Hashable] = {}
@@ -95,7 +96,6 @@ class LabelledBacklog(Backlog):
         self._home: dict[Hashable, str] = {}
         self._by_home: dict[str, dict[Hashable, None]] = {}
         self._cold: dict[Hashable, None] = {}
-        self._count = 0
 
     def add(self, indices: Sequence[int], labels: list[Hashable] | None = None) -> None:
         if labels is not None:
