@@ -71,6 +71,7 @@ def test_no_other_module_reaches_into_dask():
     private = re.compile(
         r"\b(?:client|scheduler|worker|nanny|future|distributed(?:\.\w+)*)\._[a-z]"
         r"|from (?:distributed|dask)\b\S* import .*\b_[a-z]"
+        r"|(?:scheduler|worker)\.(?:\w*handlers|\w*plugins|plugin_\w+|\w+_send|\w+_comms|state)\b"
     )
     source = Path(daskrig.__file__).parent
     files = [path for path in source.rglob("*.py") if "_private_dask" not in str(path)]

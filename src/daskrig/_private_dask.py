@@ -1,4 +1,4 @@
-"""Every use of Dask's private names, and the places where daskrig changes how Dask behaves.
+"""Every use of Dask's private or undocumented names, and every change to how Dask behaves.
 
 Each is exercised by a test, which fails when a release of Dask changes it.
 """
@@ -18,7 +18,7 @@ import distributed.gc
 import distributed.versions
 import distributed.worker
 import tornado.tcpserver
-from distributed import Client, Future, Nanny, Scheduler, Worker
+from distributed import Client, Future, Nanny, Scheduler, Worker, WorkerPlugin
 from distributed.core import Status, clean_exception
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import Serialized, deserialize
@@ -167,6 +167,10 @@ def held_bytes(worker: Worker) -> int:
     return int(worker.state.nbytes)
 
 
+def known_tasks(worker: Worker) -> int:
+    return len(worker.state.tasks)
+
+
 def tasks_to_run(scheduler: Scheduler, except_prefix: str) -> int:
     """Count the tasks that are running or could be."""
     groups = [
@@ -207,6 +211,96 @@ def acting_as(worker: Worker) -> Iterator[None]:
 def stop_watching_garbage_collection() -> None:
     """A node adds a callback to every collection in its process, and logs if they take long."""
     distributed.gc.disable_gc_diagnosis(force=True)
+
+
+# Messages of our own, on Dask's connections.
+
+
+def add_operation(scheduler: Scheduler, name: str, handler: Callable[..., Any]) -> None:
+    """Answer the requests whose `op` is `name`."""
+    scheduler.handlers[name] = handler
+
+
+def remove_operations(scheduler: Scheduler, prefix: str) -> None:
+    for name in [name for name in scheduler.handlers if name.startswith(prefix)]:
+        del scheduler.handlers[name]
+
+
+def set_event(scheduler: Scheduler, name: str) -> None:
+    """Set a `distributed.Event` without a client."""
+    scheduler.handlers["event_set"](name=name)
+
+
+def tell_worker(scheduler: Scheduler, address: str, operation: str, **details: Any) -> None:
+    """Send on the stream that brings tasks, so that no later task can overtake it."""
+    with suppress(KeyError):  # it has not registered yet
+        scheduler.worker_send(address, {"op": operation, **details})
+
+
+def listeners(worker: Worker) -> dict[str, Callable[..., Any]]:
+    """Who hears each operation of `tell_worker`. The caller may add to it."""
+    return worker.stream_handlers
+
+
+def tell_client(scheduler: Scheduler, client: str, topic: str, event: object) -> None:
+    """Reach one subscriber of a topic. `log_event` would keep a copy for any client to read."""
+    scheduler.client_send(client, {"op": "event", "topic": topic, "event": event})
+
+
+# Plugins.
+
+
+def give_to_later_workers(scheduler: Scheduler, name: str, plugin: bytes) -> None:
+    scheduler.worker_plugins[name] = plugin
+
+
+def withhold_from_later_workers(scheduler: Scheduler, name: str) -> bool:
+    """Return whether they would have got it."""
+    return scheduler.worker_plugins.pop(name, None) is not None
+
+
+async def give_to_workers(scheduler: Scheduler, name: str, plugin: bytes) -> dict[str, Any]:
+    """Return each worker's reply or error. Dask's own method gives up at the first error."""
+    give_to_later_workers(scheduler, name, plugin)
+    message = {"op": "plugin-add", "plugin": plugin, "name": name}
+    return await scheduler.broadcast(msg=message, on_error="return")
+
+
+async def take_from_workers(scheduler: Scheduler, name: str) -> None:
+    if withhold_from_later_workers(scheduler, name):
+        await scheduler.broadcast(msg={"op": "plugin-remove", "name": name}, on_error="ignore")
+
+
+@contextmanager
+def holding_back_plugins(scheduler: Scheduler) -> Iterator[list[bytes]]:
+    """Collect the plugins that are registered for workers and nannies, instead of sending them."""
+    held = []
+
+    async def hold_back(comm: None, plugin: bytes, *_: Any, **__: Any) -> dict[str, Any]:
+        held.append(plugin)
+        return {}
+
+    methods = ("register_worker_plugin", "register_nanny_plugin")
+    vars(scheduler).update(dict.fromkeys(methods, hold_back))
+    try:
+        yield held
+    finally:
+        for method in methods:
+            vars(scheduler).pop(method, None)
+
+
+def plugins(node: Scheduler | Worker) -> dict[str, Any]:
+    """Its plugins by name. One that the caller puts there is not set up again."""
+    return node.plugins
+
+
+async def add_plugin(worker: Worker, name: str, plugin: WorkerPlugin) -> None:
+    await worker.plugin_add(plugin, name=name, catch_errors=False)
+
+
+async def remove_plugin(worker: Worker, name: str) -> None:
+    if name in worker.plugins:
+        await worker.plugin_remove(name)
 
 
 # Setup.

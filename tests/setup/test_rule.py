@@ -16,6 +16,7 @@ from waiting import until
 
 import daskrig
 from daskrig import ConfigError, Env, Preload, SetupError
+from daskrig._events import RecycleWanted
 
 
 def through_client(cluster, fn, *args):
@@ -221,6 +222,56 @@ def test_a_step_that_kills_its_worker_is_a_setup_error(local):
         local.setup(dying)
     local.setup()
     assert local.map(abs, [-1]) == [1]
+
+
+@pytest.mark.slow
+def test_an_attached_scripts_step_is_blamed_for_a_crash_and_for_a_kill(local):
+    with daskrig.Cluster(local.client, progress=False) as guest:
+        for step, how in (
+            (lambda: os._exit(7), r"crashed \(exit code 7\)"),
+            (lambda: os.kill(os.getpid(), signal.SIGKILL), "died or left the cluster"),
+        ):
+            with pytest.raises(SetupError, match=f"{how} during the setup step <lambda>"):
+                guest.setup(step)
+            guest.setup()
+            assert guest.map(abs, [-1]) == [1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("now", [False, True], ids=["drained", "at once"])
+@pytest.mark.parametrize("attached", [False, True], ids=["owner", "attached"])
+def test_a_worker_that_is_recycled_during_a_step_is_no_setup_error(local, tmp_path, attached, now):
+    local.wait()
+    (worker,) = local._roster.ready()
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
+        cluster = local
+        if attached:
+            cluster = stack.enter_context(daskrig.Cluster(local.client, progress=False))
+        adding = pool.submit(cluster.setup, *held_step(tmp_path))
+        until(lambda: list(tmp_path.glob("began-*")))
+        local._bus.emit(RecycleWanted(worker.worker, "its lifetime ended", now))
+        until(lambda: len(list(tmp_path.glob("began-*"))) == 2 or adding.done())
+        (tmp_path / "go").touch()
+        adding.result(60)
+        assert cluster.map(os.getenv, ["DONE"]) == ["yes"]
+
+
+@pytest.mark.slow
+def test_a_worker_that_dask_retires_during_a_step_is_no_setup_error(foreign, tmp_path):
+    spare = foreign.add_worker("--name", "spare", "--no-nanny")
+    with foreign.attach() as cluster, ThreadPoolExecutor(1) as pool:
+        try:
+            cluster.wait(2, timeout=120)
+            adding = pool.submit(cluster.setup, *held_step(tmp_path))
+            until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
+            (address,) = (w.address for w in cluster._roster.ready() if w.worker == "spare")
+            cluster.client.retire_workers([address], close_workers=False)
+            until(lambda: len(cluster._roster.ready()) == 1)
+        finally:
+            spare.kill()
+            (tmp_path / "go").touch()
+        adding.result(60)
+        assert cluster.map(os.getenv, ["DONE"]) == ["yes"]
 
 
 @pytest.mark.slow

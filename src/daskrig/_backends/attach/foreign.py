@@ -24,9 +24,8 @@ hosted: set["ForeignRelay"] = set()  # while there is one, `arrival` keeps this 
 
 async def expect(client: str, code: Code, dask_scheduler: Scheduler) -> None:
     """Have a relay ready for this client. A cluster of daskrig's own has one already."""
-    while (
-        isinstance(relay := dask_scheduler.plugins.get(Relay.name), ForeignRelay) and relay.leaving
-    ):
+    plugins = _private_dask.plugins(dask_scheduler)
+    while isinstance(relay := plugins.get(Relay.name), ForeignRelay) and relay.leaving:
         await asyncio.sleep(0.02)
     if relay is None:
         relay = ForeignRelay(dask_scheduler, code)
@@ -50,7 +49,8 @@ class ForeignRelay(Relay):
         self._chores: set[asyncio.Task[Any]] = set()
         self._names: Counter[str] = Counter()
         self._restore_target = _private_dask.raise_adaptive_target(scheduler, self.needed)
-        scheduler.worker_plugins[enlisting.CODE_PLUGIN] = pickle.dumps(Shipped(code, None))
+        plugin = pickle.dumps(Shipped(code, None))
+        _private_dask.give_to_later_workers(scheduler, enlisting.CODE_PLUGIN, plugin)
         self.publish(Scaled(len(scheduler.workers)))
         for address in scheduler.workers:
             self._follow(address)
@@ -132,11 +132,10 @@ class ForeignRelay(Relay):
             return
         self.leaving, scheduler = True, self.scheduler
         self._restore_target()
-        scheduler.worker_plugins.pop(enlisting.CODE_PLUGIN, None)
+        _private_dask.withhold_from_later_workers(scheduler, enlisting.CODE_PLUGIN)
         self._cancel_chores()
         await self.finish([stint.withdraw() for stint in self.stints])
-        for operation in [name for name in scheduler.handlers if name.startswith("daskrig-")]:
-            del scheduler.handlers[operation]
+        _private_dask.remove_operations(scheduler, "daskrig-")
         scheduler.remove_plugin(self.name)
         hosted.discard(self)
         if self._orphaned:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from distributed import Scheduler
 
+from daskrig import _private_dask
 from daskrig._backends.attach.relay import SCALE, Driver, Relay, Settled
 from daskrig._errors import DaskrigError
 from daskrig._events import (
@@ -52,7 +53,7 @@ class OwnRelay(Relay):
         self.settings["threads"] = spec.threads
         self._bus, self._loop = bus, asyncio.get_running_loop()
         bus.subscribe(self._overhear)
-        scheduler.handlers[SCALE] = self._scale
+        _private_dask.add_operation(scheduler, SCALE, self._scale)
 
     def request(self, event: Demand | RecycleWanted | Waiting) -> None:
         self._bus.emit(event)

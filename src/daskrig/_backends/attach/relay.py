@@ -8,7 +8,7 @@ import asyncio
 import pickle
 import socket
 from collections import Counter
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -109,13 +109,14 @@ class Relay(SchedulerPlugin):
         self.scheduler = scheduler
         self.settings: dict[str, Any] = {}
         self.drivers: dict[str, Driver] = {}
+        self.mourners: set[Callable[[WorkerEnded], None]] = set()
         self._present: dict[tuple[str, str], dict[type, object]] = {}  # what a newcomer is told
         self._senders: dict[Any, str] = {}  # the client of each unfinished Dask task
         self._unfinished: Counter[str] = Counter()
         self._departed: dict[int, float] = {}  # the first batch id of a driver: when it left
         self._tasks: set[asyncio.Task[Any]] = set()
         scheduler.add_plugin(self, name=self.name)
-        scheduler.handlers[ATTACH] = self._serve
+        _private_dask.add_operation(scheduler, ATTACH, self._serve)
 
     def request(self, event: Demand | RecycleWanted | Waiting) -> None:
         raise NotImplementedError
@@ -141,6 +142,8 @@ class Relay(SchedulerPlugin):
                 self._present.setdefault(("worker", event.worker), {})[type(event)] = event
             case WorkerEnded():
                 self._present.pop(("worker", event.worker), None)
+                for mourn in self.mourners:
+                    mourn(event)
             case WorkerSampled():
                 self.stop_abandoned_items(event)
             case JobChanged() if event.state in LIVE_JOB_STATES:

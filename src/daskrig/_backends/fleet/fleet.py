@@ -117,7 +117,7 @@ class Fleet:
     # On the event loop.
 
     def _begin(self) -> None:
-        self._hub.scheduler.handlers[link.OPERATION] = self._serve
+        _private_dask.add_operation(self._hub.scheduler, link.OPERATION, self._serve)
         self._tick()
         if not self._supervisor.jobs:
             self._answered.set()

@@ -6,12 +6,16 @@ Steps pass through it as opaque bytes, so the scheduler needs none of the user's
 import asyncio
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 
-from daskrig._worker.setup.plan import DESK_IS_OPEN, NEWS, OPERATION, TAG
+from daskrig import _private_dask
+from daskrig._backends.attach.relay import Relay
+from daskrig._events import WorkerEnded
+from daskrig._worker.setup.plan import DESK_IS_OPEN, NEWS, OPERATION, TAG, name_in
+
+_VERDICT_SECONDS = 15  # for the relay to say why a worker has left
 
 
 def open_shared_desk(driver: str, client: str, dask_scheduler: Scheduler) -> None:
@@ -20,10 +24,10 @@ def open_shared_desk(driver: str, client: str, dask_scheduler: Scheduler) -> Non
 
 def open_desk(scheduler: Scheduler, driver: str, client: str, shared: bool) -> "Desk":
     async def route(driver: str, request: str, **details: Any) -> Any:
-        desk = scheduler.plugins.get(f"{OPERATION}-{driver}")
+        desk = _private_dask.plugins(scheduler).get(f"{OPERATION}-{driver}")
         return await getattr(desk, request)(**details) if desk else None
 
-    scheduler.handlers[OPERATION] = route
+    _private_dask.add_operation(scheduler, OPERATION, route)
     desk = Desk(scheduler, driver, client, shared)
     scheduler.add_plugin(desk, name=desk.name)
     return desk
@@ -40,6 +44,10 @@ class Desk(SchedulerPlugin):
         self._workers: dict[str, str] = {}  # names by address, of those that follow the plan
         self._adopted: list[str] = []
         self._leaving: asyncio.Task[None] | None = None
+        self._relay: Relay = _private_dask.plugins(scheduler)[Relay.name]
+        self._unended: dict[str, str] = {}  # the followers, by their names in events
+        if shared:  # the owner of the workers hears of their ends from the launchers
+            self._relay.mourners.add(self._mourn)
 
     # The driver's requests.
 
@@ -53,14 +61,12 @@ class Desk(SchedulerPlugin):
 
     async def open(self) -> None:
         """Let in the workers that daskrig has started. They wait until there is a plan."""
-        self._scheduler.handlers["event_set"](name=DESK_IS_OPEN)
+        _private_dask.set_event(self._scheduler, DESK_IS_OPEN)
 
     async def invite(self, plugin: bytes) -> list[str]:
         """Give every worker, now and later, the plugin that follows the plan. Return problems."""
         scheduler = self._scheduler
-        scheduler.worker_plugins[self.name] = plugin
-        message = {"op": "plugin-add", "plugin": plugin, "name": self.name}
-        replies = await scheduler.broadcast(msg=message, on_error="return")
+        replies = await _private_dask.give_to_workers(scheduler, self.name, plugin)
         return [
             f"{address}: {reply.get('exception_text') if isinstance(reply, dict) else reply!r}"
             for address, reply in replies.items()
@@ -69,47 +75,34 @@ class Desk(SchedulerPlugin):
 
     async def adopt(self, plugin: bytes) -> list[bytes]:
         """Register a scheduler plugin. Return the plugins that it tried to give to workers."""
-        scheduler, meant_for_workers = self._scheduler, []
-
-        async def hold_back(comm: None, plugin: bytes, *_: Any, **__: Any) -> dict[str, Any]:
-            meant_for_workers.append(plugin)
-            return {}
-
-        methods = ("register_worker_plugin", "register_nanny_plugin")
-        before = set(scheduler.plugins)
-        loaded = pickle.loads(plugin)
-        vars(scheduler).update(dict.fromkeys(methods, hold_back))
-        try:
+        plugins = _private_dask.plugins(self._scheduler)
+        before, loaded = set(plugins), pickle.loads(plugin)
+        with _private_dask.holding_back_plugins(self._scheduler) as meant_for_workers:
             idempotent = getattr(loaded, "idempotent", False)
-            await scheduler.register_scheduler_plugin(loaded, idempotent=idempotent)
-        finally:
-            for method in methods:
-                vars(scheduler).pop(method, None)
-        self._adopted += [
-            name for name in set(scheduler.plugins) - before if scheduler.plugins[name] is loaded
-        ]
+            await self._scheduler.register_scheduler_plugin(loaded, idempotent=idempotent)
+        self._adopted += [name for name in set(plugins) - before if plugins[name] is loaded]
         return meant_for_workers
 
     async def leave(self) -> None:
-        scheduler = self._scheduler
         for name in (self.name, *self._adopted):
-            scheduler.plugins.pop(name, None)
+            _private_dask.plugins(self._scheduler).pop(name, None)
         self._pieces.clear()
-        if scheduler.worker_plugins.pop(self.name, None):
-            message = {"op": "plugin-remove", "name": self.name}
-            await scheduler.broadcast(msg=message, on_error="ignore")
+        self._relay.mourners.discard(self._mourn)
+        await _private_dask.take_from_workers(self._scheduler, self.name)
 
     # The workers' requests.
 
     async def follow(self, address: str, worker: str) -> bytes:
         self._workers[address] = worker
+        if self._shared:
+            self._unended[self._relay.worker_name(address, name_in(worker))] = worker
         return self._plan
 
     async def fetch(self, key: str, number: int) -> bytes | None:
         pieces = self._pieces.get(key, [])
         return pieces[number] if number < len(pieces) else None
 
-    async def post(self, worker: str, message: bytes | None) -> None:
+    async def post(self, worker: str, message: bytes) -> None:
         self._pass_on(worker, message)
 
     # Called by the scheduler.
@@ -119,8 +112,9 @@ class Desk(SchedulerPlugin):
             self._tell(worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
-        if (name := self._workers.pop(worker, None)) is not None:
-            self._pass_on(name, None)
+        if (name := self._workers.pop(worker, None)) is not None and self._shared:
+            lost = pickle.dumps(WorkerEnded(name, "lost"))  # of no effect after the true cause
+            asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._pass_on, name, lost)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         if self._shared and client == self._client:
@@ -137,13 +131,14 @@ class Desk(SchedulerPlugin):
         for address in self._workers:
             self._tell(address)
 
-    def _tell(self, address: str) -> None:
-        # On the stream that brings tasks, so no later task can overtake it.
-        with suppress(KeyError):  # it has not registered yet
-            news = {"op": NEWS, "driver": self._driver, "plan": self._plan}
-            self._scheduler.worker_send(address, news)
+    def _mourn(self, event: WorkerEnded) -> None:
+        if worker := self._unended.pop(event.worker, None):
+            self._pass_on(worker, pickle.dumps(event))
 
-    def _pass_on(self, worker: str, message: bytes | None) -> None:
-        # Dask's `log_event` would keep a copy of each message, for any client to read.
-        event = {"op": "event", "topic": self.name, "event": (worker, message)}
-        self._scheduler.client_send(self._client, event)
+    def _tell(self, address: str) -> None:
+        _private_dask.tell_worker(
+            self._scheduler, address, NEWS, driver=self._driver, plan=self._plan
+        )
+
+    def _pass_on(self, worker: str, message: bytes) -> None:
+        _private_dask.tell_client(self._scheduler, self._client, self.name, (worker, message))

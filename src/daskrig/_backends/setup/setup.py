@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from daskrig._backends.backend import Backend
 from daskrig._backends.setup import desk
 from daskrig._backends.setup.echo import Echo, driver_levels
-from daskrig._backends.setup.standing import Standing
+from daskrig._backends.setup.standing import Standing, blame
 from daskrig._errors import ConfigError, DaskrigError, SetupError
 from daskrig._events import CallEnded, CallStarted, ClusterFailed, Event, Notice, WorkerEnded
 from daskrig._steps import Preload, preloads
@@ -332,9 +332,9 @@ class Setup:
         ask = getattr(self._client.scheduler, OPERATION)
         return await ask(driver=self._driver, request=request, **details)
 
-    def _receive(self, event: tuple[str, bytes | None]) -> None:
+    def _receive(self, event: tuple[str, bytes]) -> None:
         worker, message = event
-        news = pickle.loads(message) if message else None
+        news = pickle.loads(message)
         if isinstance(news, list):
             self._echo.add(name_in(worker), news)
         elif isinstance(news, Progress):
@@ -343,17 +343,15 @@ class Setup:
             if news.attempt == self._standing.attempt and not news.stays:
                 self._start_failure = news.message
             self._note(lambda: self._standing.failed(worker, news))
-        elif not self._backend.owned:  # else its launcher will say how it ended
-            self._note(lambda: self._standing.ended(worker, "died or left the cluster"))
+        elif isinstance(news, WorkerEnded):
+            self._note(lambda: self._standing.ended(worker, blame(news, guest=True)))
 
     # On any thread.
 
     def _hear(self, event: Event) -> None:
         match event:
             case WorkerEnded() if self._backend.owned:
-                verb = {"crash": "crashed", "memory": "ran out of memory"}.get(event.cause)
-                how = f"{verb} ({event.detail})" if verb else ""
-                self._note(lambda: self._standing.ended(event.worker, how))
+                self._note(lambda: self._standing.ended(event.worker, blame(event, guest=False)))
             case CallStarted() if not self._desk and self._have_levels_changed():
                 wait([self._submit(self._publish())], _LEAVE_SECONDS)
             case CallEnded():

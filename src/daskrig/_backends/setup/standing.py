@@ -2,9 +2,21 @@
 
 from collections.abc import Sequence
 
+from daskrig._events import WorkerEnded
 from daskrig._worker.setup.plan import Entry, Failed, Progress, name_in
 
 ADVICE = "No task runs now. Call `cluster.setup` again, with the corrected step or with none."
+
+
+def blame(end: WorkerEnded, guest: bool) -> str:
+    """How the worker ended, if the step that it was running may be the cause.
+
+    An attached script's steps run after the worker has started, so no launcher would give up on
+    one that keeps getting its worker killed.
+    """
+    if verb := {"crash": "crashed", "memory": "ran out of memory"}.get(end.cause):
+        return f"{verb} ({end.detail})"
+    return "died or left the cluster" if guest and end.cause in ("killed", "lost") else ""
 
 
 class Standing:

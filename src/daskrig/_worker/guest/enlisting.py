@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from distributed import Worker, WorkerPlugin
 
+from daskrig import _private_dask
 from daskrig._worker import batch
 from daskrig._worker.marker import Marker
 from daskrig._worker.watch import record_stacks
@@ -22,16 +23,15 @@ async def enlist(key: str, threads: int, dask_worker: Worker) -> list[str]:
     if not dask_worker.nanny:
         return [socket.gethostname()]
     guard = _Guard(key, threads)
-    await dask_worker.plugin_add(guard, name=_GUARD_PLUGIN, catch_errors=False)
+    await _private_dask.add_plugin(dask_worker, _GUARD_PLUGIN, guard)
     return [socket.gethostname(), *guard.paths]
 
 
 async def leave(key: str, dask_worker: Worker) -> None:
-    if getattr(dask_worker.plugins.get(_GUARD_PLUGIN), "key", key) != key:
+    if getattr(_private_dask.plugins(dask_worker).get(_GUARD_PLUGIN), "key", key) != key:
         return  # The next driver has enlisted it meanwhile.
     for name in (_GUARD_PLUGIN, CODE_PLUGIN):
-        if name in dask_worker.plugins:
-            await dask_worker.plugin_remove(name)
+        await _private_dask.remove_plugin(dask_worker, name)
 
 
 class _Guard(WorkerPlugin):

@@ -11,6 +11,7 @@ from typing import Any, Literal, Protocol
 
 from distributed import NannyPlugin, Worker, WorkerPlugin
 
+from daskrig import _private_dask
 from daskrig._steps import Preload
 from daskrig._worker import batch, edits
 from daskrig._worker.packing import load_definition
@@ -159,15 +160,14 @@ def _plug_in(plugin: Any, premises: Premises) -> None:
             await result
 
     async def add() -> None:
-        if name in worker.plugins:
-            await worker.plugin_remove(name)
+        await _private_dask.remove_plugin(worker, name)
         await call("setup", worker)
-        worker.plugins[name] = plugin
+        _private_dask.plugins(worker)[name] = plugin
 
     async def remove() -> None:
         # A worker that Dask is closing tears down all its plugins at once.
-        if worker.plugins.get(name) is plugin and worker.status.name != "closing":
-            await worker.plugin_remove(name)
+        if _private_dask.plugins(worker).get(name) is plugin and worker.status.name != "closing":
+            await _private_dask.remove_plugin(worker, name)
 
     if isinstance(plugin, NannyPlugin):
         nanny = _Nanny(worker)

@@ -313,8 +313,9 @@ class _Gate:
 
 
 def _gate_of(worker: Worker) -> _Gate:
-    gate = worker.stream_handlers.get(NEWS)
+    listeners = _private_dask.listeners(worker)
+    gate = listeners.get(NEWS)
     if not isinstance(gate, _Gate):
-        worker.stream_handlers[NEWS] = gate = _Gate()
+        listeners[NEWS] = gate = _Gate()
         _private_dask.surround_tasks(worker, gate.admit, SetupError)
     return gate

@@ -98,7 +98,7 @@ class MemoryLogger(WorkerPlugin):
             self._append(
                 time.monotonic() - self._started,
                 _private_dask.held_bytes(self._worker),
-                len(self._worker.state.tasks),
+                _private_dask.known_tasks(self._worker),
                 self._process.memory_info().rss,
             )
 
