@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 from collections import Counter
 
 import psutil
@@ -23,6 +24,11 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws constants from the modules that are loaded, so a test's examples would
+# depend on which tests the same process had run before it.
+providers = sys.modules.get("hypothesis.internal.conjecture.providers")
+if hasattr(providers, "_get_local_constants"):
+    providers._get_local_constants = lambda: providers._local_constants
 
 if psutil.version_info < (6,):
     psutil.Process.net_connections = psutil.Process.connections

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import scripts
 from distributed.system import MEMORY_LIMIT
-from foreign_clusters import Foreign, gateway_at
+from foreign_clusters import RESTFUL, Foreign, gateway_at
 from waiting import until
 
 from daskrig._cli import main
@@ -50,7 +50,7 @@ def rows(path):
 @pytest.fixture(scope="module")
 def theirs(tmp_path_factory):
     """Two workers that Dask's own commands started, in a folder of their own."""
-    with Foreign(tmp_path_factory.mktemp("theirs")) as cluster:
+    with Foreign(tmp_path_factory.mktemp("theirs"), **RESTFUL) as cluster:
         for name in ("ada", "bob"):
             cluster.add_worker("--name", name, "--no-nanny")
         log = cluster.folder / "scheduler-0.log"

@@ -1,12 +1,12 @@
 import pytest
-from foreign_clusters import Foreign
+from foreign_clusters import RESTFUL, Foreign
 
 import daskrig
 
 
 @pytest.fixture(scope="session")
 def foreign(tmp_path_factory):
-    with Foreign(tmp_path_factory.mktemp("foreign")) as foreign:
+    with Foreign(tmp_path_factory.mktemp("foreign"), **RESTFUL) as foreign:
         foreign.add_worker("--name", "first", "--no-nanny")
         with foreign.attach() as attached:
             attached.wait(1, timeout=120)
