@@ -23,7 +23,7 @@ from daskrig._tiles.source import Source, appearance
 from daskrig._tiles.work import Input, Sent, Unseen, Work
 
 AHEAD_BYTES = 512 * MIB
-PARCEL_BYTES = 48 * MIB
+PARCEL_BYTES = 96 * MIB
 DRIVER_CACHE_BYTES = 128 * MIB
 
 
