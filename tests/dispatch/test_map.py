@@ -7,9 +7,11 @@ import itertools
 import os
 import sys
 import threading
+import time
 import traceback
 
 import numpy as np
+import psutil
 import pytest
 
 import daskrig
@@ -140,6 +142,28 @@ def test_what_a_function_carries_is_loaded_once_per_worker(cluster, tmp_path):
     assert cluster.map(functools.partial(lambda data, i: data[i], Heavy()), range(2000))[-1] == 1999
     loads = (tmp_path / "loads").read_text().split()
     assert len(loads) == len(set(loads)) <= 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("cluster", ["local"], indirect=True)
+def test_local_workers_share_one_copy_of_what_a_function_carries(cluster, tmp_path):
+    carried = np.arange(1e6)
+
+    def where(x):
+        (tmp_path / str(x)).touch()
+        while len(os.listdir(tmp_path)) < 2:
+            time.sleep(0.01)
+        assert carried.sum() == 499_999_500_000
+        for area in psutil.Process().memory_maps(grouped=False):
+            start, stop = (int(end, 16) for end in area.addr.split("-"))
+            if start <= carried.ctypes.data < stop:
+                return os.getpid(), area.path, area.anonymous
+        return None
+
+    (first, file, copied), (second, *other) = cluster.map(where, range(2), timeout=120)
+    assert first != second
+    assert (copied, other) == (0, [file, 0])
+    assert file.startswith(str(cluster._backend.shared_folder))
 
 
 def test_large_arguments_and_results_arrive_whole_and_writable(cluster):
