@@ -335,7 +335,8 @@ def surround_tasks(
 
 
 def has_free_thread(worker: Worker) -> bool:
-    return len(worker.active_keys) < worker.state.nthreads
+    """A closing worker forgets the keys of tasks that still hold their threads."""
+    return max(len(worker.active_keys), len(worker.active_threads)) < worker.state.nthreads
 
 
 # Clusters that daskrig did not start.

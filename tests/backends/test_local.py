@@ -332,6 +332,44 @@ def test_nothing_outlives_a_driver_that_is_signalled(tmp_path, number):
 
 
 @pytest.mark.slow
+def test_a_killed_drivers_busy_worker_closes_its_preloads_and_logs_no_traceback(tmp_path):
+    source = """
+        import contextlib, os, signal, time
+        import daskrig, distributed
+
+        @contextlib.contextmanager
+        def model():
+            yield
+            print("model closed")
+
+        def work(driver):
+            worker = distributed.get_worker()
+
+            def beat_too_late():
+                os.kill(os.getppid(), signal.SIGSTOP)  # it has little patience with a slow worker
+                os.kill(driver, signal.SIGKILL)
+                return worker.heartbeat()
+
+            worker.loop.add_callback(beat_too_late)
+            time.sleep(600)
+
+        cluster = daskrig.Cluster(workers=1, setup=[daskrig.Preload("model", model)])
+        pids = cluster.submit(lambda: (os.getppid(), os.getpid())).result()
+        print(*pids, cluster.run_dir, flush=True)
+        cluster.map(work, [os.getpid()])
+        """
+    with scripts.started(tmp_path, source) as driver:
+        launcher, worker, run_dir = driver.stdout.readline().rstrip().split(maxsplit=2)
+        try:
+            until(lambda: not is_running(int(worker)))
+        finally:
+            os.kill(int(launcher), signal.SIGCONT)
+    log = Path(run_dir, "workers", "j1-1.1.log").read_text()
+    assert "model closed" in log
+    assert "Traceback" not in log
+
+
+@pytest.mark.slow
 def test_workers_end_with_a_killed_driver_whose_forked_child_lives_on(tmp_path):
     source = """
         import os, sys

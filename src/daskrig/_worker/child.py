@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import gc
+import logging
 import os
 import random
 import sys
@@ -18,7 +19,7 @@ from typing import Any
 import cloudpickle
 import psutil
 from distributed import Security, Worker
-from distributed.comm import get_address_host
+from distributed.comm import CommClosedError, get_address_host
 from distributed.utils import get_ip
 
 from daskrig import _private_dask
@@ -78,6 +79,8 @@ def serve(settings: Configure, seat: Seat, marker: Marker, parent: Connection) -
     if "numpy.random" in sys.modules:  # else every fork would draw the same numbers
         sys.modules["numpy.random"].seed()
     ForkingPickler.reducer_override = _script_code_travels_whole  # type: ignore[method-assign]
+    for handler in logging.getLogger("distributed").handlers:
+        handler.addFilter(_shorten_lost_connections)
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
@@ -218,6 +221,15 @@ class _Leaks:
 
     def _used(self) -> int:
         return max(1, processes.memory_of(os.getpid()) - int(self._header[HELD]))
+
+
+def _shorten_lost_connections(record: logging.LogRecord) -> bool:
+    """When the driver dies, Dask's tracebacks would bury the last that the items printed."""
+    error = record.exc_info and record.exc_info[1]
+    if isinstance(error, OSError if record.funcName == "heartbeat" else CommClosedError):
+        record.msg, record.args = f"{record.getMessage()} ({error})", ()
+        record.exc_info = record.exc_text = None
+    return True
 
 
 def _script_code_travels_whole(_: Any, obj: Any) -> Any:
