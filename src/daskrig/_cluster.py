@@ -334,6 +334,7 @@ class Cluster:
         _exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
         self._spec = spec = backend.spec
         self._workers = spec.workers
+        self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr, arg-type]
 
         from daskrig._backends.setup.setup import Setup
 
@@ -357,7 +358,6 @@ class Cluster:
         self._submissions = Submissions(self._dispatcher)
         on_close(self._submissions.close)
         on_close(self._dispatcher.close)
-        self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr, arg-type]
         if backend.owned:
             self._closers.enter_context(when_replaced(self, self._make_way))
         self._roster.raise_unreported_failure()
