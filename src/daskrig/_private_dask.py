@@ -143,11 +143,16 @@ def pause(worker: Worker) -> None:
         worker.status = Status.paused
 
 
+def is_closing(worker: Worker) -> bool:
+    return worker.status in (Status.closing, Status.closed) or "daskrig_ends" in vars(worker)
+
+
 async def tear_down_plugins(worker: Worker) -> None:
     """Once each, newest first, although Dask may begin to close the worker at any moment."""
     if worker.status in (Status.closing, Status.closed):
         await worker.finished()
         return
+    vars(worker)["daskrig_ends"] = True
     plugins, worker.plugins = worker.plugins, {}
     for plugin in reversed(plugins.values()):
         try:

@@ -1,20 +1,25 @@
 """`daskrig up` and `daskrig run`."""
 
+import asyncio
 import ctypes
 import importlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 
+import distributed
 import psutil
 import pytest
 import scripts
+from made_up_runs import command
 from waiting import is_running, until
 
 import daskrig
@@ -175,10 +180,43 @@ def test_two_drivers_do_not_see_each_others_preloads(work):
         assert second.map(daskrig.preloaded, ["model"]) == ["second"]
 
 
+def test_the_logs_show_why_an_attached_scripts_setup_crashed(work):
+    with (
+        pytest.raises(daskrig.SetupError, match="SIGSEGV") as caught,
+        daskrig.Cluster("attach", name="work", setup=[lambda: ctypes.string_at(0)]) as cluster,
+    ):
+        cluster.map(abs, [1])  # if no worker was there yet
+    worker = re.match(r"Worker (\S+)", str(caught.value))[1]
+    assert "in string_at" in command("logs", "--worker", worker).stdout
+
+
+def test_items_that_wait_for_setup_are_told_that_the_cluster_is_gone_when_it_stops(tmp_path):
+    class SlowToEnd(distributed.WorkerPlugin):
+        async def teardown(self, worker):
+            await asyncio.sleep(0.5)  # so that a refusal would have the time to arrive
+
+    def waiting(dask_worker):
+        return len(dask_worker.state.executing)
+
+    with (
+        up(tmp_path, "ending", "workers=1") as keeper,
+        ThreadPoolExecutor(1) as pool,
+        daskrig.Cluster("attach", name="ending", progress=False) as cluster,
+    ):
+        pool.submit(cluster.setup, lambda: ((tmp_path / "began").touch(), time.sleep(600)))
+        until((tmp_path / "began").exists)
+        cluster.client.register_plugin(SlowToEnd())
+        item = cluster.submit(abs, -1)
+        until(lambda: any(cluster.client.run(waiting).values()))
+        keeper.terminate()
+        with pytest.raises(daskrig.StartupError, match="is gone"):
+            item.result(60)
+
+
 def test_the_name_is_private_and_cannot_be_taken_twice(work):
     assert names.path_of("work").stat().st_mode & 0o077 == 0
-    command = [*DASKRIG, "up", "local", "--name", "work"]
-    second = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    words = [*DASKRIG, "up", "local", "--name", "work"]
+    second = subprocess.run(words, capture_output=True, text=True, timeout=150)
     assert second.returncode == 2
     assert f"already running, kept by process {work.pid}" in second.stderr
     with pytest.raises(daskrig.StartupError, match=r"No cluster is named 'wrok'.*now: work"):

@@ -6,13 +6,14 @@ import signal
 import sqlite3
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import distributed
 import pytest
 import scripts
 from distributed.diagnostics.plugin import Environ, UploadDirectory
-from waiting import until
+from waiting import is_running, until
 
 import daskrig
 from daskrig import ConfigError, Env, Preload, SetupError
@@ -27,8 +28,6 @@ def held_step(folder):
     """Sets DONE, once the file `go` exists."""
 
     def step():
-        import time
-
         (folder / f"began-{os.getpid()}").touch()
         deadline = time.monotonic() + 120
         while not (folder / "go").exists() and time.monotonic() < deadline:
@@ -272,6 +271,16 @@ def test_a_worker_that_dask_retires_during_a_step_is_no_setup_error(foreign, tmp
             (tmp_path / "go").touch()
         adding.result(60)
         assert cluster.map(os.getenv, ["DONE"]) == ["yes"]
+
+
+@pytest.mark.slow
+def test_a_step_that_outlasts_the_workers_lifetime_is_followed_by_items():
+    with (
+        daskrig.Cluster(workers=1, lifetime="1s", progress=False) as owner,
+        daskrig.Cluster(owner.client, setup=[lambda: time.sleep(1.5)], progress=False) as guest,
+    ):
+        first = guest.submit(os.getpid).result(60)
+        until(lambda: not is_running(first), what="its lifetime to end after all")
 
 
 @pytest.mark.slow

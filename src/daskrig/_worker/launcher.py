@@ -27,7 +27,7 @@ from daskrig._events import Cause, Event, WorkerDraining, WorkerReady, WorkerSta
 from daskrig._worker import node, orders, processes
 from daskrig._worker.child import Seat
 from daskrig._worker.fork import Forked, fork_worker
-from daskrig._worker.marker import ASKED, DRAINING, FULL, STALE
+from daskrig._worker.marker import ASKED, DRAINING, FULL, STALE, STEPS
 
 _TICK = 0.05
 _MOST_KILLS_WHILE_STARTING = 20
@@ -76,6 +76,7 @@ class Launcher:
         self._stopping = False
         self._status = 0
         self._next_sample = 0.0
+        self._patrolled = time.monotonic()
 
     def run(self) -> int:
         """Return the exit status."""
@@ -258,12 +259,15 @@ class Launcher:
             self._start(worker.job, worker.place)
 
     def _patrol(self, now: float) -> None:
+        passed, self._patrolled = now - self._patrolled, now
         for job in self._jobs.values():
             if job.deadline and now > job.deadline - job.margin:
                 self._retire(job, "retired", "its job's walltime is nearly over")
         for worker in self._workers.values():
             watch, job = worker.process.watch, worker.job
             watch.check()
+            if worker.expires and watch.marker.header[STEPS]:
+                worker.expires += passed  # or a slow step would never be followed by an item
             if job.deadline and now > job.deadline - min(_LAST_SECONDS, job.margin / 2):
                 watch.kill("walltime", "its job's walltime ended")
             elif worker.kill_at and now > worker.kill_at:

@@ -12,6 +12,8 @@ from daskrig._events import Running
 DRAINING = 0  # 0, or why the worker is to take no more items
 HELD = 1  # bytes of Dask results
 DOOMED = 2  # it is being killed, by signals that may cut an item's waits short
+CLOSING = 3  # Dask is closing it in good order; noted only for a nanny
+STEPS = 4  # of setup, that are running
 ASKED, FULL, STALE = 1.0, 2.0, 3.0  # values of DRAINING
 
 # One slot for each thread.
@@ -20,7 +22,7 @@ POSITION = 1
 STARTED = 2  # on the monotonic clock, which a machine's processes share
 TIMEOUT = 3  # 0 for none
 
-_WIDTH = 4
+_HEADER, _WIDTH = 5, 4
 
 
 class Marker:
@@ -28,12 +30,12 @@ class Marker:
 
     def __init__(self, threads: int, fd: int = -1) -> None:
         numbers = memoryview(mmap.mmap(fd, self.size(threads))).cast("d")
-        rows = [numbers[row * _WIDTH : (row + 1) * _WIDTH] for row in range(threads + 1)]
-        self.header, *self.slots = rows
+        self.header = numbers[:_HEADER]
+        self.slots = [numbers[at : at + _WIDTH] for at in range(_HEADER, len(numbers), _WIDTH)]
 
     @staticmethod
     def size(threads: int) -> int:
-        return 8 * _WIDTH * (threads + 1)
+        return 8 * (_HEADER + _WIDTH * threads)
 
     def running(self) -> tuple[Running, ...]:
         now = time.monotonic()

@@ -11,11 +11,10 @@ from distributed import Worker, WorkerPlugin
 
 from daskrig import _private_dask
 from daskrig._worker import batch
-from daskrig._worker.marker import Marker
+from daskrig._worker.marker import CLOSING, Marker
 from daskrig._worker.watch import record_stacks
 
 CODE_PLUGIN, _GUARD_PLUGIN = "daskrig-code", "daskrig-guard"
-CLOSING = 3  # in the marker's header: Dask is closing the worker in good order
 
 
 async def enlist(key: str, threads: int, dask_worker: Worker) -> list[str]:

@@ -15,8 +15,7 @@ from daskrig import _private_dask
 from daskrig._events import WorkerEnded, WorkerSampled
 from daskrig._units import size_text
 from daskrig._worker import processes
-from daskrig._worker.guest.enlisting import CLOSING
-from daskrig._worker.marker import ASKED, DRAINING, Marker
+from daskrig._worker.marker import ASKED, CLOSING, DRAINING, Marker
 from daskrig._worker.watch import Watch
 
 _TICK = 0.05

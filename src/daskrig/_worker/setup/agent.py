@@ -9,7 +9,7 @@ import pickle
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import Context
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from daskrig import _private_dask
 from daskrig._errors import SetupError
 from daskrig._steps import preloads
 from daskrig._worker import batch, edits
-from daskrig._worker.marker import DRAINING, STALE
+from daskrig._worker.marker import DRAINING, STALE, STEPS
 from daskrig._worker.setup import output
 from daskrig._worker.setup.plan import (
     DESK_IS_OPEN,
@@ -210,7 +210,8 @@ class Agent:
             )
         premises = self._premises
         await self._post(Progress(plan.attempt, step.key))
-        problem = await self._off_loop(partial(premises.apply, step.key))
+        with _counted_as_step():
+            problem = await self._off_loop(partial(premises.apply, step.key))
         await self.send_output()
         if not problem:
             self._versions[step.key] = step.version
@@ -280,7 +281,8 @@ class Agent:
 class _Gate:
     """Every task passes it. A worker keeps its gate, because news may still be on the way."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
         self.agents: dict[str, Agent] = {}
 
     def __call__(self, driver: str, plan: bytes) -> None:
@@ -299,6 +301,9 @@ class _Gate:
         agents = self.enter(self.agents.get(annotations.get(TAG, "")))
         while waiting := [agent for agent in agents if not agent.settled.is_set()]:
             await waiting[0].settled.wait()
+        if _private_dask.is_closing(self._worker):
+            # Its setup is being undone. The task is lost with the worker, and runs elsewhere.
+            await asyncio.Event().wait()
         for agent in agents:
             if agent.refusal:
                 raise SetupError(agent.refusal)
@@ -312,10 +317,22 @@ class _Gate:
             await agents[0].send_output()
 
 
+@contextmanager
+def _counted_as_step() -> Iterator[None]:
+    header = batch.guard.marker.header if batch.guard else None
+    if header:
+        header[STEPS] += 1
+    try:
+        yield
+    finally:
+        if header:
+            header[STEPS] -= 1
+
+
 def _gate_of(worker: Worker) -> _Gate:
     listeners = _private_dask.listeners(worker)
     gate = listeners.get(NEWS)
     if not isinstance(gate, _Gate):
-        listeners[NEWS] = gate = _Gate()
+        listeners[NEWS] = gate = _Gate(worker)
         _private_dask.surround_tasks(worker, gate.admit, SetupError)
     return gate
