@@ -131,6 +131,7 @@ class WorkerSampled(Event):
     cpu_seconds: float  # in total so far
     held: int = 0  # bytes of Dask results
     running: tuple[Running, ...] = ()
+    in_setup: bool = False  # it is running a step
 
 
 @dataclass(frozen=True, slots=True)

@@ -214,7 +214,7 @@ def test_a_step_that_kills_its_worker_is_a_setup_error(local):
     def dying():
         os._exit(7)
 
-    with pytest.raises(SetupError, match=r"crashed \(exit code 7\) during the setup step dying"):
+    with pytest.raises(SetupError, match=r"(?s)crashed \(exit code 7\) .* step dying.* in dying"):
         daskrig.Cluster(workers=1, setup=[dying], progress=False)
     local.wait()
     with pytest.raises(SetupError, match="during the setup step dying"):
@@ -271,6 +271,44 @@ def test_a_worker_that_dask_retires_during_a_step_is_no_setup_error(foreign, tmp
             (tmp_path / "go").touch()
         adding.result(60)
         assert cluster.map(os.getenv, ["DONE"]) == ["yes"]
+
+
+@pytest.mark.slow
+def test_another_scripts_crashing_item_is_not_blamed_on_a_step(local, tmp_path):
+    def crash():
+        (tmp_path / "running").touch()
+        while not list(tmp_path.glob("began-*")):
+            time.sleep(0.01)
+        os._exit(7)
+
+    with daskrig.Cluster(local.client, progress=False) as guest, ThreadPoolExecutor(1) as pool:
+        culprit = local.submit(crash)
+        until((tmp_path / "running").exists)
+        adding = pool.submit(guest.setup, *held_step(tmp_path))
+        assert culprit.exception(60).kind == "crash"
+        (tmp_path / "go").touch()
+        adding.result(60)
+        assert guest.map(os.getenv, ["DONE"]) == ["yes"]
+
+
+@pytest.mark.slow
+def test_a_worker_that_runs_a_step_is_not_released_as_idle(tmp_path):
+    with (
+        ThreadPoolExecutor(1) as pool,
+        daskrig.Cluster(workers=1, idle_timeout="1h", progress=False) as cluster,
+    ):
+        sizing = cluster._backend.fleet._supervisor.sizing
+        pid = cluster.submit(os.getpid).result()
+        until(lambda: not sizing.busy)
+        adding = pool.submit(cluster.setup, *held_step(tmp_path))
+        until(lambda: sizing.busy)
+        sizing.low, sizing.idle_timeout, sizing.patience = 0, 0, 0
+        since = time.time()
+        until(lambda: sizing.last_busy > since + 1.5)
+        assert is_running(pid) and not adding.done()
+        (tmp_path / "go").touch()
+        adding.result(60)
+        until(lambda: not is_running(pid))
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import faulthandler
 import os
+import re
 import signal
 import sys
 import time
@@ -10,11 +11,12 @@ from typing import NoReturn
 from daskrig._events import Cause, Running, WorkerEnded, WorkerSampled
 from daskrig._units import size_text
 from daskrig._worker import processes
-from daskrig._worker.marker import ASKED, DOOMED, DRAINING, HELD, Marker
+from daskrig._worker.marker import ASKED, DOOMED, DRAINING, HELD, STEPS, Marker
 
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _DUMP_SIGNAL = signal.SIGURG  # harmless to a process that has no handler for it
 _FAMILY_SECONDS = 0.5
+_CALLS_USERS_CODE = re.compile(r' in _run_items$|/setup/actions\.py", line \d+ in apply$')
 
 
 def record_stacks(fd: int) -> None:
@@ -32,13 +34,13 @@ def record_stacks(fd: int) -> None:
 
 
 def item_stack(dump: str) -> str:
-    """Keep, of faulthandler's dump, the frames inside items."""
+    """Keep, of faulthandler's dump, the frames inside items and setup steps."""
     stacks = []
     for thread in dump.split("\n\n"):
         frames = [line for line in thread.splitlines() if line.startswith("  File ")]
         frames = [line for line in frames if not line.endswith(" in exit_with_stack")]
         for depth, line in enumerate(frames):
-            if line.endswith(" in _run_items") and depth:
+            if _CALLS_USERS_CODE.search(line) and depth:
                 stacks.append(("Current thread" in thread, "\n".join(reversed(frames[:depth]))))
                 break
     chosen = [stack for current, stack in stacks if current] or [stack for _, stack in stacks]
@@ -87,9 +89,10 @@ class Watch:
         used = processes.cpu_seconds_of([self.pid, *self._family])
         self._cpu_seconds = max(self._cpu_seconds, used)
         peak, self._recent_peak = self._recent_peak, self._memory
-        held = int(self.marker.header[HELD])
+        held, in_setup = int(self.marker.header[HELD]), bool(self.marker.header[STEPS])
+        running = self.marker.running()
         return WorkerSampled(
-            self.worker, self._memory, peak, self._cpu_seconds, held, self.marker.running()
+            self.worker, self._memory, peak, self._cpu_seconds, held, running, in_setup
         )
 
     def ended(self, exit_code: int, cpu_seconds: float = 0.0, peak: int = 0) -> WorkerEnded:

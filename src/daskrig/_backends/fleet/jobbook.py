@@ -46,6 +46,7 @@ class Job:
     for_walltime: bool = False  # because it had too little time left
     workers: dict[str, WorkerReady | None] = field(default_factory=dict)
     running: dict[str, tuple[Running, ...]] = field(default_factory=dict)
+    in_setup: set[str] = field(default_factory=set)  # ready workers that are running a later step
 
     @property
     def leaving(self) -> bool:
@@ -82,9 +83,14 @@ class JobBook:
                 job.worked = True
             case WorkerSampled() if job := self.by_worker.get(event.worker):
                 job.running[event.worker], job.heard = event.running, now
+                if event.in_setup and job.workers[event.worker]:
+                    job.in_setup.add(event.worker)
+                else:
+                    job.in_setup.discard(event.worker)
             case WorkerEnded() if job := self.by_worker.pop(event.worker, None):
                 del job.workers[event.worker]
                 job.running.pop(event.worker, None)
+                job.in_setup.discard(event.worker)
                 if event.cause == "retired" and not event.running and job.is_out_of_time(now):
                     detail = "replaced just before its job's end" if job.retired else event.detail
                     event = replace(event, cause="walltime", detail=detail, running=())

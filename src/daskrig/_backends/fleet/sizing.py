@@ -15,6 +15,7 @@ class Sizing:
     last_busy: float
     demands: dict[str, Demand] = field(default_factory=dict)
     awaited: int = 0  # workers that `Cluster.wait` is waiting for
+    in_setup: int = 0  # workers whose step would be wasted if they went now
     dask_tasks: int = 0  # ready to run, sent through the client
     dask_workers: int = 0  # what Dask would keep for those, and for the results that it holds
     _held: int = 0
@@ -24,6 +25,7 @@ class Sizing:
     def busy(self) -> bool:
         return bool(
             self.awaited
+            or self.in_setup
             or self.dask_tasks
             or any(d.slots or d.larger for d in self.demands.values())
         )
@@ -35,9 +37,8 @@ class Sizing:
             self._held = 0
             return min(self.high, self.dask_workers)
         slots = sum(demand.slots for demand in self.demands.values())
-        need = max(
-            -(-slots // self.threads), self.awaited, self.dask_workers, min(self.dask_tasks, 1)
-        )
+        others = (self.awaited, self.in_setup, self.dask_workers, min(self.dask_tasks, 1))
+        need = max(-(-slots // self.threads), *others)
         if need >= self._held or now - self._held_at > self.patience:
             self._held, self._held_at = need, now
         return max(self.low, min(self.high, self._held))

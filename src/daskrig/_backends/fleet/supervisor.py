@@ -172,6 +172,7 @@ class Supervisor:
         for job in list(self.jobs.values()):
             if job.name in self.jobs:
                 self._check_patience(job, now)
+        self.sizing.in_setup = sum(len(job.in_setup) for job in self.jobs.values())
         workers = {**self.sizing.larger(rules.memory), rules.memory: self.sizing.wanted(now)}
         wanted = {memory: -(-number // rules.workers_per_job) for memory, number in workers.items()}
         staying = defaultdict(list)
@@ -383,5 +384,5 @@ class Supervisor:
 
 def _worth(job: Job) -> tuple[bool, bool, bool, bool, float]:
     """Order jobs so that the one to do without comes first."""
-    busy = any(job.running.values())
+    busy = bool(job.in_setup) or any(job.running.values())
     return bool(job.connected), job.state == "running", bool(job.id), busy, -job.submitted

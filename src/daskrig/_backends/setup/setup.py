@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from daskrig._backends.backend import Backend
 from daskrig._backends.setup import desk
 from daskrig._backends.setup.echo import Echo, driver_levels
-from daskrig._backends.setup.standing import Standing, blame
+from daskrig._backends.setup.standing import Standing
 from daskrig._errors import ConfigError, DaskrigError, SetupError
 from daskrig._events import CallEnded, CallStarted, ClusterFailed, Event, Notice, WorkerEnded
 from daskrig._steps import Preload, preloads
@@ -344,14 +344,14 @@ class Setup:
                 self._start_failure = news.message
             self._note(lambda: self._standing.failed(worker, news))
         elif isinstance(news, WorkerEnded):
-            self._note(lambda: self._standing.ended(worker, blame(news, guest=True)))
+            self._note(lambda: self._standing.ended(worker, news, guest=True))
 
     # On any thread.
 
     def _hear(self, event: Event) -> None:
         match event:
             case WorkerEnded() if self._backend.owned:
-                self._note(lambda: self._standing.ended(event.worker, blame(event, guest=False)))
+                self._note(lambda: self._standing.ended(event.worker, event, guest=False))
             case CallStarted() if not self._desk and self._have_levels_changed():
                 wait([self._submit(self._publish())], _LEAVE_SECONDS)
             case CallEnded():

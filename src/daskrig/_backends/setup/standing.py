@@ -8,12 +8,14 @@ from daskrig._worker.setup.plan import Entry, Failed, Progress, name_in
 ADVICE = "No task runs now. Call `cluster.setup` again, with the corrected step or with none."
 
 
-def blame(end: WorkerEnded, guest: bool) -> str:
+def _blame(end: WorkerEnded, guest: bool) -> str:
     """How the worker ended, if the step that it was running may be the cause.
 
     An attached script's steps run after the worker has started, so no launcher would give up on
     one that keeps getting its worker killed.
     """
+    if end.running:  # it may have been that item, and the next worker will show
+        return ""
     if verb := {"crash": "crashed", "memory": "ran out of memory"}.get(end.cause):
         return f"{verb} ({end.detail})"
     return "died or left the cluster" if guest and end.cause in ("killed", "lost") else ""
@@ -77,8 +79,9 @@ class Standing:
         self.refusal = f"{news.message}\n{ADVICE}"
         return True
 
-    def ended(self, worker: str, how: str) -> bool:
-        """`how` is empty if the worker's step can't be to blame. Returns as `failed` does."""
+    def ended(self, worker: str, end: WorkerEnded, guest: bool) -> bool:
+        """Returns as `failed` does."""
+        how = _blame(end, guest)
         self._gone.add(worker)
         self._finished.pop(worker, None)
         key = self.running.pop(worker, None)
@@ -88,6 +91,7 @@ class Standing:
             f"Worker {name_in(worker)} {how} during the setup step {label}. See its log, and if "
             "it lacked memory, raise `memory`."
         )
+        message += f"\n{end.stack}" if end.stack else ""
         return self.failed(worker, Failed(self.attempt, key, message, stays=True))
 
     def is_behind(self, worker: str) -> bool:
