@@ -217,7 +217,8 @@ def test_a_tile_counts_as_finished_only_once_its_data_is_on_the_disk(run_here, m
 
 def test_a_checkpoint_in_format_1_still_resumes(cluster, tmp_path):
     with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as sample:
-        sample.extractall(filter="data")
+        sample.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4
+        sample.extractall()
     source = np.arange(36, dtype="int16").reshape(6, 6)
 
     def fn(block):
