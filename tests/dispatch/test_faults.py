@@ -16,6 +16,7 @@ from contextlib import suppress
 import dask
 import numpy as np
 import pytest
+from tornado.iostream import IOStream
 from waiting import is_running, until
 
 import daskrig
@@ -196,6 +197,26 @@ def test_killed_workers_are_replaced_and_collected_results_are_kept(cluster, tmp
     assert found == {x: x for x in range(3000)}
     assert runs() == when_collected
     cluster.wait(2, timeout=60)
+
+
+def test_a_worker_that_dies_as_the_driver_connects_costs_no_item(cluster, monkeypatch):
+    def start_tls(stream, *args, **kwargs):
+        port = stream.socket.getpeername()[1]
+        for worker in cluster._roster.ready():
+            if worker.address.endswith(f":{port}") and not killed:
+                killed.append(worker.pid)
+                os.kill(worker.pid, signal.SIGKILL)
+                stream.close()  # as Tornado does when it sees the other end go
+        return plain(stream, *args, **kwargs)
+
+    plain, killed, before = IOStream.start_tls, [], worker_pids(cluster)
+    for pid in before:  # the driver has no connection yet to their replacements
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    until(lambda: not set(before) & set(worker_pids(cluster)))
+    monkeypatch.setattr(IOStream, "start_tls", start_tls)
+    assert cluster.map(abs, range(-9, 0)) == list(range(9, 0, -1))
+    assert killed
 
 
 def test_a_killed_launcher_is_replaced(cluster):

@@ -21,6 +21,7 @@ from daskrig._worker.parcels import Parcel
 _INLINE_BYTES = 2**20  # larger batches bypass the scheduler
 _PIECE_BYTES = 16 * 2**20
 _PIECES_AT_ONCE = 8
+_MOST_SURPRISES = 3
 _PRIORITY = 100  # above a user's graph: a batch waits for one worker, and the graph for any
 
 
@@ -192,7 +193,7 @@ class Courier:
     ) -> Any:
         """Until the worker answers or ends. One whose item holds the GIL can't answer for now."""
         loop = asyncio.get_running_loop()
-        complain_at = loop.time() + 20
+        complain_at, surprises = loop.time() + 20, 0
         while True:
             try:
                 return await attempt()
@@ -200,4 +201,8 @@ class Courier:
                 if loop.time() > complain_at:
                     complain_at = float("inf")
                     self._listener.unreachable(worker, error)
+            except Exception:
+                # A worker that dies as we connect can make Tornado raise other errors, but once.
+                if (surprises := surprises + 1) == _MOST_SURPRISES:
+                    raise
             await asyncio.sleep(0.5)

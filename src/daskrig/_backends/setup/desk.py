@@ -67,6 +67,8 @@ class Desk(SchedulerPlugin):
         """Give every worker, now and later, the plugin that follows the plan. Return problems."""
         scheduler = self._scheduler
         replies = await _private_dask.give_to_workers(scheduler, self.name, plugin)
+        if replies.keys() - self._workers.keys():
+            await asyncio.sleep(1)  # one that has just died is no problem, and is about to go
         return [
             f"{address}: {reply.get('exception_text') if isinstance(reply, dict) else reply!r}"
             for address, reply in replies.items()
