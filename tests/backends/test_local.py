@@ -197,7 +197,8 @@ def test_two_clusters_leave_the_driver_as_they_found_it(tmp_path):
                 dict(os.environ), copy.deepcopy(dask.config.config),
                 signal.getsignal(signal.SIGTERM),
                 [(log.level, log.handlers[:], log.filters[:]) for log in loggers],
-                psutil.Process().children(), psutil.Process().net_connections(),
+                psutil.Process().children(),
+                [each for each in psutil.net_connections() if each.pid == os.getpid()],
             )
 
         async def main():  # as in a notebook

@@ -298,7 +298,7 @@ def test_workers_read_from_s3_with_temporary_credentials_that_are_renewed(
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     try:
-        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        url = f"http://127.0.0.1:{server._server.server_port}"
         # The workers have no profile, so only the step can tell them who they are.
         steps = [
             Env(AWS_CONFIG_FILE=os.devnull),
