@@ -214,7 +214,8 @@ def test_a_step_that_kills_its_worker_is_a_setup_error(local):
     def dying():
         os._exit(7)
 
-    with pytest.raises(SetupError, match=r"(?s)crashed \(exit code 7\) .* step dying.* in dying"):
+    message = r"(?s)crashed \(exit code 7\) during the setup step dying.* in dying"
+    with pytest.raises(SetupError, match=message):
         daskrig.Cluster(workers=1, setup=[dying], progress=False)
     local.wait()
     with pytest.raises(SetupError, match="during the setup step dying"):
