@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLER ?= pip install
 
-.PHONY: help demo test quick lint format docs chaos bench package versions
+.PHONY: help demo test quick lint format size docs chaos bench package versions
 .DEFAULT_GOAL := help
 
 help: ## List these commands
@@ -29,6 +29,12 @@ lint: $(VENV)/.test $(VENV)/.lint ## Run ruff, mypy and import-linter
 format: $(VENV)/.lint ## Format the code
 	"$(BIN)/ruff" check --fix --quiet .
 	"$(BIN)/ruff" format .
+
+size: $(VENV)/.lint ## Count the lines of code, without comments, docstrings and blank lines
+	@for part in src/daskrig/[a-z]*/ src/daskrig/_[a-z]*/ 'src/daskrig/*.py' src; do \
+	    "$(BIN)/radon" raw --summary $$part | \
+	    awk -v part="$$part" '/SLOC/ {total = $$2} END {printf "%6d  %s\n", total, part}'; \
+	done
 
 docs: $(VENV)/.docs ## Build the manual into site/
 	"$(BIN)/mkdocs" build --strict
