@@ -8,10 +8,10 @@ from click.testing import CliRunner
 from daskrig import Spec, _runs
 from daskrig import _events as ev
 from daskrig._cli import main
-from daskrig._observe.live import Live
 from daskrig._observe.observer import run_line
-from daskrig._observe.recorder import Recorder
-from daskrig._observe.report import Report
+from daskrig._observe.record.recorder import Recorder
+from daskrig._observe.record.status import StatusTracker
+from daskrig._observe.report.report import Report
 
 START = 1_700_000_000.0
 MIB, GIB = 2**20, 2**30
@@ -31,7 +31,7 @@ class Story:
         self.spec = Spec(backend=backend, **settings)
         self.run = _runs.create(runs_dir)
         self.record = self.run.path / _runs.RECORD
-        self.recorder, self.live = Recorder(START), Live(backend, START)
+        self.recorder, self.live = Recorder(START), StatusTracker(backend, START)
         self.recorder.write("run", 0, run_line(self.spec, START) | {"host": "login1", "pid": 4242})
         self.now = 0.0
 

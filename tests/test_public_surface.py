@@ -68,7 +68,7 @@ def test_the_core_imports_no_extra(tmp_path):
             cluster.tiles(numpy.negative, numpy.ones((4, 4)), "out.npy")
             print(*cluster.submit(lambda: list(sys.modules)).result())
         for module in pkgutil.walk_packages(daskrig.__path__, "daskrig."):
-            if not module.name.endswith(("__main__", "compat.cars._mode")):
+            if not module.name.endswith(("__main__", "compat.cars._cluster")):
                 importlib.import_module(module.name)
         print(*sys.modules)
         """,

@@ -12,7 +12,7 @@ TOPICS = {
     "Settings and profiles": ("_spec",),
     "Worker setup": ("_steps", "_backends/setup", "_worker/setup"),
     "Attaching and Gateway": ("_backends/attach", "_backends/gateway", "_worker/guest"),
-    "Starting workers": ("_backends", "_doctor"),
+    "Starting workers": ("_backends", "_cli/doctor"),
     "Checkpoints": ("_checkpoint",),
     "Tiles": ("_tiles",),
     "Commands and reports": ("_cli", "_observe", "_runs"),

@@ -18,8 +18,8 @@ from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._dispatch.roster import Roster
 from daskrig._errors import ConfigError, SetupError, TaskError
 from daskrig._events import Bus, Notice, Waiting
-from daskrig._observe.notebook import when_replaced
 from daskrig._observe.observer import Observer
+from daskrig._observe.progress.notebook import when_replaced
 from daskrig._spec import Spec, notices, parse_duration, parse_workers
 from daskrig._spec.values import parse_setup
 from daskrig._units import count_text

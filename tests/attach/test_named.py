@@ -24,7 +24,7 @@ from waiting import is_running, until
 
 import daskrig
 from daskrig._backends.attach import names
-from daskrig._cli.run import _Bystander
+from daskrig._cli.run import _GroupSignalDetector
 
 pytestmark = pytest.mark.slow
 DASKRIG = (sys.executable, "-m", "daskrig")
@@ -327,7 +327,7 @@ def test_run_passes_each_signal_on_once_and_reports_a_death_by_signal(tmp_path):
 
 
 def test_a_signal_to_the_group_is_not_taken_for_one_that_is_handled_before_it():
-    with closing(_Bystander()) as bystander:
+    with closing(_GroupSignalDetector()) as bystander:
         bystander._process.terminate()
         until(lambda: not is_running(bystander._process.pid))
         numbers = [signal.SIGUSR1, signal.SIGTERM, signal.SIGTERM]

@@ -12,7 +12,7 @@ from waiting import until
 
 from daskrig import ConfigError, StartupError, TaskError
 from daskrig.compat import cars as layer
-from daskrig.compat.cars._conf import read_conf
+from daskrig.compat.cars._config import read_conf
 
 real = pytest.mark.real("cars")
 

@@ -13,8 +13,8 @@ from waiting import until
 
 import daskrig
 from daskrig import _runs
-from daskrig._observe import advice
-from daskrig._observe.report import Report
+from daskrig._observe.report import advice
+from daskrig._observe.report.report import Report
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from damaged_yaml import damaged
 from hypothesis import given, settings
 
 from daskrig import ConfigError, Spec
-from daskrig._spec import document, explain, notices
+from daskrig._spec import explain, notices, yaml_reader
 
 SAMPLE = """\
 default: laptop
@@ -30,7 +30,7 @@ either_parser = pytest.mark.usefixtures("_either_parser")
 @pytest.fixture(params=["libyaml", "python"])
 def _either_parser(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(document, "_LOADER", yaml.BaseLoader)
+        monkeypatch.setattr(yaml_reader, "_LOADER", yaml.BaseLoader)
 
 
 @either_parser

@@ -33,7 +33,7 @@ class _Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         names = self.list_commands(ctx)
         if args[0] not in names and not args[0].startswith("-") and not ctx.resilient_parsing:
-            from daskrig._spec.mistakes import did_you_mean, quoted
+            from daskrig._spec.messages import did_you_mean, quoted
 
             ctx.fail(f"No such command {quoted(args[0])}.{did_you_mean(args[0], names)}")
         return super().resolve_command(ctx, args)

@@ -8,7 +8,7 @@ from daskrig import _runs
 from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.sweep import sweep
 from daskrig._backends.fleet.jobs import TryLater
-from daskrig._cli.target import with_spec
+from daskrig._cli.arguments import with_spec
 from daskrig._errors import DaskrigError
 from daskrig._spec import Spec
 from daskrig._units import count_text

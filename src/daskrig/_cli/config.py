@@ -4,7 +4,7 @@ import json
 
 import click
 
-from daskrig._cli.target import with_spec
+from daskrig._cli.arguments import with_spec
 from daskrig._spec import Row, Spec, explain, notices
 from daskrig._spec.display import plain_value
 

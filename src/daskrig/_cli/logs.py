@@ -4,10 +4,10 @@ import json
 
 import click
 
-from daskrig._cli.target import find_run, run_argument, set_option
+from daskrig._cli.arguments import find_run, run_argument, set_option
 from daskrig._errors import ConfigError
 from daskrig._observe.logs import Log, all_logs, matching, owner_of_workers, read_logs
-from daskrig._observe.wording import one_line, plain
+from daskrig._observe.messages import one_line, plain
 from daskrig._runs import Run
 from daskrig._units import size_text
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
-from daskrig._cli.target import find_run, run_argument, set_option
+from daskrig._cli.arguments import find_run, run_argument, set_option
 from daskrig._errors import ConfigError
-from daskrig._observe.wording import plain
+from daskrig._observe.messages import plain
 
 _SUFFIXES = (".html", ".htm", ".csv", ".json")
 
@@ -33,7 +33,7 @@ def command(
     RUN is a run's folder, its name or the start of its name; by default, the latest run.
     It may be finished, killed or still going.
     """
-    from daskrig._observe.report import Report
+    from daskrig._observe.report.report import Report
 
     path = None if output is None else Path(os.path.expanduser(output))
     if path and path.suffix.lower() not in _SUFFIXES:

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from daskrig._cli.target import load_spec, set_option
+from daskrig._cli.arguments import load_spec, set_option
 from daskrig._errors import ConfigError
 
 if TYPE_CHECKING:
-    from daskrig._cli.keeper import Keeper
+    from daskrig._cli.shared_cluster import SharedCluster
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -46,7 +46,7 @@ def command(ctx: click.Context, target: str | None, assignments: tuple[str, ...]
     In the command, daskrig.Cluster() and Dask's Client() connect to that cluster.
     Signals are passed on, and the exit status is the command's.
     """
-    from daskrig._cli.keeper import kept
+    from daskrig._cli.shared_cluster import shared_cluster
 
     words: list[str] = ctx.meta["command"]
     spec = load_spec(target, assignments)
@@ -62,17 +62,17 @@ def command(ctx: click.Context, target: str | None, assignments: tuple[str, ...]
     ]
     name = f"run-{uuid.uuid4().hex[:12]}"
     try:
-        with kept(spec, name) as keeper:
-            status = _run(words, _environment(keeper, name), keeper)
+        with shared_cluster(spec, name) as cluster:
+            status = _run(words, _environment(cluster, name), cluster)
     except KeyboardInterrupt:
         status = -signal.SIGINT
     sys.exit(status if status >= 0 else 128 - status)
 
 
-def _environment(keeper: "Keeper", name: str) -> dict[str, str]:
-    hub = keeper.hub
+def _environment(cluster: "SharedCluster", name: str) -> dict[str, str]:
+    hub = cluster.hub
     (folder := hub.private / "startup").mkdir()
-    startup = resources.files("daskrig._cli").joinpath("startup.py").read_bytes()
+    startup = resources.files("daskrig._cli").joinpath("sitecustomize.py").read_bytes()
     (folder / "sitecustomize.py").write_bytes(startup)
     variables = {
         "DASKRIG_RUN": name,
@@ -85,25 +85,25 @@ def _environment(keeper: "Keeper", name: str) -> dict[str, str]:
     return {**os.environ, **variables}
 
 
-def _run(words: list[str], environment: dict[str, str], keeper: "Keeper") -> int:
-    from daskrig._cli.keeper import say
+def _run(words: list[str], environment: dict[str, str], cluster: "SharedCluster") -> int:
+    from daskrig._cli.shared_cluster import say
 
     # The handlers stay until the end, so that no signal cuts the cleaning up short.
     events: SimpleQueue[int] = SimpleQueue()
     for number in (*_PASSED_ON, signal.SIGCHLD):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: events.put(number))
-    bystander = _Bystander()
+    detector = _GroupSignalDetector()
     try:
         child = subprocess.Popen(words, env=environment, close_fds=False)
         while (status := child.poll()) is None:
             with suppress(Empty):
                 received = events.get(timeout=0.2)
-                if received != signal.SIGCHLD and not bystander.was_hit(received):
+                if received != signal.SIGCHLD and not detector.was_hit(received):
                     child.send_signal(received)
-            if (state := keeper.new_state()) and keeper.is_queued:
+            if (state := cluster.new_state()) and cluster.is_queued:
                 say(state)
-            if failure := keeper.new_failure():
+            if failure := cluster.new_failure():
                 say(failure.message)
     except OSError as error:
         raise ConfigError(
@@ -111,11 +111,11 @@ def _run(words: list[str], environment: dict[str, str], keeper: "Keeper") -> int
             "its first line, or put its interpreter before it."
         ) from None
     finally:
-        bystander.close()
+        detector.close()
     return status
 
 
-class _Bystander:
+class _GroupSignalDetector:
     """Tells whether a signal went to the whole process group, as Ctrl-C does.
 
     The command has then had it already, and a second one would interrupt its cleaning up.

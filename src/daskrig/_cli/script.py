@@ -8,7 +8,7 @@ import click
 
 from daskrig._backends.batch.scheduler import Scheduler
 from daskrig._backends.batch.script import job_of, render, settings_of
-from daskrig._cli.target import with_spec
+from daskrig._cli.arguments import with_spec
 from daskrig._spec import Spec, notices
 
 

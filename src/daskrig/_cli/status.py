@@ -7,10 +7,10 @@ from contextlib import suppress
 import click
 
 from daskrig import _runs
-from daskrig._cli.target import find_run, load_spec, run_argument, set_option
+from daskrig._cli.arguments import find_run, load_spec, run_argument, set_option
 from daskrig._errors import ConfigError
-from daskrig._observe.schema import Snapshot, read_snapshot
-from daskrig._observe.wording import one_line, plain, state_rows
+from daskrig._observe.messages import one_line, plain, state_rows
+from daskrig._observe.record.schema import Snapshot, read_snapshot
 from daskrig._runs import Run
 from daskrig._spec import Spec
 from daskrig._units import time_text

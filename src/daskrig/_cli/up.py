@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import click
 
-from daskrig._cli.target import with_spec
+from daskrig._cli.arguments import with_spec
 from daskrig._spec import Spec
 
 
@@ -19,19 +19,19 @@ def command(spec: Spec, name: str) -> None:
     Scripts and notebooks use it with Cluster("attach", name="NAME").
     With --set idle_timeout=30m, its jobs are freed while nobody does.
     """
-    from daskrig._cli.keeper import kept, say
+    from daskrig._cli.shared_cluster import say, shared_cluster
     from daskrig._dispatch.roster import error_for
 
     _stop_on_signals()
-    with suppress(KeyboardInterrupt), kept(spec, name) as keeper:
+    with suppress(KeyboardInterrupt), shared_cluster(spec, name) as cluster:
         say(f'The cluster is up, for daskrig.Cluster("attach", name="{name}"). Ctrl-C stops it.')
-        if keeper.dashboard:
-            say(f"Its dashboard is at {keeper.dashboard}")
+        if cluster.dashboard:
+            say(f"Its dashboard is at {cluster.dashboard}")
         while True:
             time.sleep(0.2)
-            if state := keeper.new_state():
+            if state := cluster.new_state():
                 say(state)
-            if (failure := keeper.new_failure()) and not keeper.has_worked:
+            if (failure := cluster.new_failure()) and not cluster.has_worked:
                 raise error_for(failure)
             if failure:
                 say(f"{failure.message}\n  The next call tries again.")

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypedDict
 
 from daskrig._errors import ConfigError
 from daskrig._spec import parse_duration
-from daskrig._spec.mistakes import nearest
+from daskrig._spec.messages import nearest
 
 IfChanged = Literal["error", "keep", "restart"]
 

@@ -12,11 +12,13 @@ from typing import Any
 
 from daskrig import _runs
 from daskrig._events import Bus, ClusterFailed, Demand, Event, Notice
-from daskrig._observe import notebook, schema, wording
-from daskrig._observe.live import Live
-from daskrig._observe.progress import Progress
-from daskrig._observe.recorder import Recorder
-from daskrig._observe.views import say
+from daskrig._observe import messages
+from daskrig._observe.progress import notebook
+from daskrig._observe.progress.display import ProgressDisplay
+from daskrig._observe.progress.views import say
+from daskrig._observe.record import schema
+from daskrig._observe.record.recorder import Recorder
+from daskrig._observe.record.status import StatusTracker
 from daskrig._runs import Run
 from daskrig._spec import Spec, explain
 from daskrig._spec.display import plain_value
@@ -36,7 +38,7 @@ class Observer:
         self._spec, self._run, self._bus = spec, run, bus
         self._started = time.time()
         self._lock = threading.RLock()  # a signal handler may close the cluster
-        self._live = Live(spec.backend, self._started)
+        self._live = StatusTracker(spec.backend, self._started)
         self._queue: deque[tuple[Event, float]] = deque()
         self._dask: deque[tuple[dict[str, Any], str]] = deque()
         self._recording = True
@@ -44,7 +46,7 @@ class Observer:
         self._threads: list[threading.Thread] = []
         self._progress = None
         if spec.progress is not False:
-            self._progress = Progress(self._snapshot, insist=bool(spec.progress))
+            self._progress = ProgressDisplay(self._snapshot, insist=bool(spec.progress))
             self._start("progress", self._show_progress)
         self._start("record", self._keep)
         self._start("prune", self._prune)
@@ -64,7 +66,7 @@ class Observer:
     def html(self) -> str:
         state = self._snapshot()
         title = f"{state['backend']}, {'closed' if state['closed'] else 'open'}"
-        rows = wording.state_rows(state, alive=not state["closed"])
+        rows = messages.state_rows(state, alive=not state["closed"])
         return notebook.table([("Cluster", title), *rows, ("Run", str(self._run.path))])
 
     def close(self) -> None:
@@ -92,7 +94,7 @@ class Observer:
         with self._lock:
             self._live.apply(event, now)
         if isinstance(event, Notice):
-            say(wording.plain(event.text))
+            say(messages.plain(event.text))
         elif self._progress:
             self._progress.hear(event)
 
@@ -111,7 +113,7 @@ class Observer:
             self._recording = False
             self._queue.clear()
             say(
-                wording.plain(f"Could not write the record in {self._run.path}: {error}. ")
+                messages.plain(f"Could not write the record in {self._run.path}: {error}. ")
                 + "The run goes on, with a partial report. Free some space, or set `runs_dir`."
             )
             while not self._closed.wait(_HEARTBEAT_SECONDS):

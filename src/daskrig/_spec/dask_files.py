@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from daskrig._errors import ConfigError
-from daskrig._spec.document import Table, read
-from daskrig._spec.layer import canonical
-from daskrig._spec.mistakes import printable
+from daskrig._spec.messages import printable
 from daskrig._spec.spec import Given
+from daskrig._spec.validation import canonical
+from daskrig._spec.yaml_reader import Table, read
 
 IN_MEMORY = "dask.config"
 _PREFIX = "DASK_JOBQUEUE__"

@@ -8,7 +8,6 @@ import platformdirs
 
 from daskrig._errors import ConfigError
 from daskrig._spec.machine import Machine, this_machine
-from daskrig._spec.mistakes import blame
 from daskrig._spec.quantities import Share, Span, parse_wanted
 from daskrig._spec.spec import SETTINGS, Given, Resolved, Spec, kind_of
 from daskrig._units import count_text, size_text
@@ -32,7 +31,7 @@ def derive(given: Mapping[str, Given], machine: Machine, mistakes: list[str]) ->
     notices: list[str] = []
 
     def wrong(name: str, message: object) -> None:
-        mistakes.append(f"{blame(name, origins[name])}{message}")
+        mistakes.append(f"{prefix(name, origins[name])}{message}")
 
     values["runs_dir"] = values["runs_dir"] or platformdirs.user_state_path("daskrig") / "runs"
     values["cores"] = values["cores"] or values["threads"]

@@ -5,7 +5,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from daskrig._spec.masking import masked, without_secrets
-from daskrig._spec.mistakes import printable
+from daskrig._spec.messages import printable
 from daskrig._spec.quantities import parse_size
 from daskrig._spec.spec import SETTINGS, Spec, resolution_of
 from daskrig._units import size_text

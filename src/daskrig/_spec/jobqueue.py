@@ -11,9 +11,9 @@ from typing import Any
 from daskrig._errors import ConfigError
 from daskrig._spec import quantities as q
 from daskrig._spec import values as v
-from daskrig._spec.layer import Entry, canonical, check
-from daskrig._spec.mistakes import KEYWORD, blame, did_you_mean, printable, quoted, refuse
+from daskrig._spec.messages import KEYWORD, did_you_mean, prefix, printable, quoted, refuse
 from daskrig._spec.spec import SETTINGS, Given
+from daskrig._spec.validation import Entry, canonical, check
 
 _SCHEDULER_IN_NAME = {"condor": "htcondor", "torque": "pbs"} | {name: name for name in v.BATCH}
 _DEFAULT_WALLTIME = timedelta(minutes=30)
@@ -67,7 +67,7 @@ def import_section(
         return {}
     if key not in sections:
         missing = (
-            f"{blame('jobqueue', origin)}Dask's configuration has no section "
+            f"{prefix('jobqueue', origin)}Dask's configuration has no section "
             f"{quoted('jobqueue.' + key)}.{did_you_mean(key, sections)}"
         )
         if backend:
@@ -79,7 +79,7 @@ def import_section(
     backend = backend or next((b for word, b in _SCHEDULER_IN_NAME.items() if word in key), None)
     if backend is None:
         mistakes.append(
-            f"{blame('jobqueue', origin)}the name {quoted(name)} doesn't tell which scheduler it "
+            f"{prefix('jobqueue', origin)}the name {quoted(name)} doesn't tell which scheduler it "
             f"is for. Set backend to one of {', '.join(v.BATCH)}."
         )
         return {}
@@ -141,7 +141,7 @@ class _Job:
         try:
             yield
         except ConfigError as error:
-            where = blame(self._key.replace("_", "-"), self._origin)
+            where = prefix(self._key.replace("_", "-"), self._origin)
             self.mistakes.append((setting, f"{where}{error}"))
 
     def _set(self, setting: str, value: object) -> None:

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import platformdirs
 
 from daskrig._errors import ConfigError
-from daskrig._spec.layer import Entry, canonical, check
-from daskrig._spec.mistakes import did_you_mean, printable, quoted
+from daskrig._spec.messages import did_you_mean, printable, quoted
 from daskrig._spec.spec import SETTINGS, Given
+from daskrig._spec.validation import Entry, canonical, check
 from daskrig._spec.values import BACKENDS
 
 if TYPE_CHECKING:
-    from daskrig._spec.document import Table
+    from daskrig._spec.yaml_reader import Table
 
 _FILE_NAMES = ("daskrig.yaml", "daskrig.yml")
-_SHIPPED = Path(__file__).with_name("shipped.yaml")
+_BUILTIN = Path(__file__).with_name("builtin_profiles.yaml")
 # These may name files and variables that exist only where their own profile is used.
 _SITUATED = ("setup", "runs_dir", "scheduler_file")
 
@@ -40,16 +40,16 @@ class Profiles:
         self.mistakes: list[str] = []
         """Those in the files' layout, outside any profile."""
         self._by_name: dict[str, list[Profile]] = {}
-        self._has_shipped = False
+        self._has_builtin = False
 
     @property
     def names(self) -> list[str]:
-        self._add_shipped()
+        self._add_builtin()
         return sorted(same[0].name for same in self._by_name.values())
 
     def find(self, name: str) -> Profile | None:
         if name.lower() not in self._by_name and name.lower() not in BACKENDS:
-            self._add_shipped()
+            self._add_builtin()
         return next(iter(self._by_name.get(name.lower(), ())), None)
 
     def settings(
@@ -105,17 +105,17 @@ class Profiles:
         if name.lower() != child.name.lower():
             return self.find(name)
         # A profile may extend the one that it hides, such as the site's.
-        self._add_shipped()
+        self._add_builtin()
         same = self._by_name[name.lower()]
         return next(iter(same[same.index(child) + 1 :]), child)
 
-    def _add_shipped(self) -> None:
-        if not self._has_shipped:
-            self._has_shipped = True
-            self.add(_SHIPPED)
+    def _add_builtin(self) -> None:
+        if not self._has_builtin:
+            self._has_builtin = True
+            self.add(_BUILTIN)
 
     def add(self, file: Path) -> None:
-        from daskrig._spec.document import Table, read
+        from daskrig._spec.yaml_reader import Table, read
 
         data = read(file)
         if data is None:
@@ -133,7 +133,7 @@ class Profiles:
                 self.mistakes.append(f"{place}: {_misplaced(key, value)}")
 
     def _add_profiles(self, table: "Table", file: Path) -> None:
-        from daskrig._spec.document import Table
+        from daskrig._spec.yaml_reader import Table
 
         self.mistakes += _repeats(table, file)
         for name, body in table.items():
@@ -152,7 +152,7 @@ def _profile(name: str, body: "Table", file: Path) -> Profile:
     entries, parent, mistakes = [], None, _repeats(body, file)
     for key, value in body.items():
         origin = f"{_place(file, body.lines[key])} (profile {printable(name[:80])})"
-        origin = f"daskrig's own profile {name}" if file == _SHIPPED else origin
+        origin = f"daskrig's own profile {name}" if file == _BUILTIN else origin
         if canonical(key) in ("extend", "inherits", "inherit", "base", "parent"):
             mistakes.append(f"{origin}: unknown setting {quoted(key)}. Did you mean 'extends'?")
         elif canonical(key) != "extends":

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from daskrig._errors import ConfigError
-from daskrig._spec.mistakes import quoted
+from daskrig._spec.messages import quoted
 
 MAX_COUNT = 1_000_000
 _MAX_SIZE = 2**60

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from daskrig._errors import ConfigError
 from daskrig._spec.derive import derive
-from daskrig._spec.layer import Entry, canonical, check, entries_of, nearest_setting
 from daskrig._spec.machine import this_machine
-from daskrig._spec.mistakes import did_you_mean, nearest, printable, quoted, refuse
+from daskrig._spec.messages import did_you_mean, nearest, printable, quoted, refuse
 from daskrig._spec.profiles import Profiles, read_profiles
 from daskrig._spec.spec import SETTINGS, Given, Resolved, Spec, kind_of, resolution_of
+from daskrig._spec.validation import Entry, canonical, check, entries_of, nearest_setting
 from daskrig._spec.values import BACKENDS, added_backends, find_backend
 
 _PREFIX = "DASKRIG_"
@@ -181,7 +181,7 @@ def _unpack(entries: Sequence[Entry], mistakes: list[str]) -> list[Entry]:
     for entry in entries:
         text = str(entry.value).strip()
         if text[:1] + text[-1:] in ("[]", "{}"):
-            from daskrig._spec.document import parse
+            from daskrig._spec.yaml_reader import parse
 
             try:
                 where = f"{entry.origin}: {printable(entry.name)}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from daskrig._errors import ConfigError
-from daskrig._spec.mistakes import did_you_mean, quoted, refuse
+from daskrig._spec.messages import did_you_mean, quoted, refuse
 from daskrig._spec.quantities import parse_count, parse_number
 
 MAX_DEPTH = 20

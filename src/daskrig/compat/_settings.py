@@ -7,9 +7,9 @@ from typing import Any
 from daskrig._spec import Spec
 from daskrig._spec.dask_files import read_sections
 from daskrig._spec.jobqueue import translate
-from daskrig._spec.layer import canonical
-from daskrig._spec.mistakes import printable
+from daskrig._spec.messages import printable
 from daskrig._spec.spec import resolution_of
+from daskrig._spec.validation import canonical
 
 # dask-jobqueue describes a job, so a change to one of these changes each worker's share of all.
 _SHAPE = frozenset(("workers_per_job", "threads", "cores", "gpus", "memory"))

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-_DRIVER_ONLY = ("_cli", "_doctor", "_observe")
+_DRIVER_ONLY = ("_cli", "_observe")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from daskrig import _private_dask
 from daskrig._errors import ConfigError, StartupError
-from daskrig._spec.mistakes import did_you_mean, printable, quoted
+from daskrig._spec.messages import did_you_mean, printable, quoted
 
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

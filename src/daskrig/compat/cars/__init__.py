@@ -21,7 +21,7 @@ def install() -> None:
         modes = import_module("cars.orchestrator.cluster").AbstractCluster
     except ImportError as error:
         raise DaskrigError(f"CARS can't be imported ({error}). Run `pip install cars`.") from error
-    from daskrig.compat.cars._conf import MODES
-    from daskrig.compat.cars._mode import DaskrigCluster
+    from daskrig.compat.cars._cluster import DaskrigCluster
+    from daskrig.compat.cars._config import MODES
 
     modes.register_subclass(*MODES)(DaskrigCluster)

@@ -7,7 +7,7 @@ from weakref import WeakSet
 
 from daskrig._cluster import Cluster
 from daskrig._errors import ConfigError
-from daskrig._spec.mistakes import did_you_mean, quoted
+from daskrig._spec.messages import did_you_mean, quoted
 from daskrig.compat.clusterwrap.clusters import clusters, install_steps
 
 __all__ = ["cluster"]

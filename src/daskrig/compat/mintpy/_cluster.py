@@ -13,7 +13,7 @@ from daskrig._dispatch.failures import to_raise
 from daskrig._errors import ConfigError, DaskrigError, SetupError, StartupError
 from daskrig._spec import Spec
 from daskrig._spec.machine import this_machine
-from daskrig._spec.mistakes import quoted
+from daskrig._spec.messages import quoted
 from daskrig.compat._settings import has_section, job_settings, say_unused, with_defaults
 from daskrig.compat.mintpy._boxes import Box, place, split_box2sub_boxes
 

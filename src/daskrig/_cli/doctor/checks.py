@@ -1,0 +1,96 @@
+"""The checks in order: the settings, this machine, and then one trial for each kind of node."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+
+from daskrig._backends.batch.scheduler import COMMAND_SECONDS, Scheduler
+from daskrig._backends.batch.script import job_of, render, settings_of
+from daskrig._backends.fleet import commands
+from daskrig._backends.fleet.jobs import TryLater
+from daskrig._backends.hosts import allocation, ssh
+from daskrig._cli.doctor.diagnosis import Check, diagnose, failure, is_probed, trial_checks
+from daskrig._cli.doctor.trial import listen_interface, run_trial
+from daskrig._errors import DaskrigError
+from daskrig._spec import Spec, notices
+from daskrig._worker import probe
+
+_SHORT = timedelta(minutes=15)
+
+
+def run_checks(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
+    """`say` is told what is being waited for."""
+    first = [_settings(spec), *([_commands(spec)] if is_probed(spec) else [])]
+    yield from first
+    if any(check.status == "failed" for check in first):
+        yield from (Check(name, "skipped") for name in trial_checks(spec))
+        return
+    small = _smallest(spec)
+    for host in dict.fromkeys(spec.hosts) if spec.backend == "ssh" else [""]:
+        seen = run_trial(Spec.load(small, hosts=[host]) if host else small, say)
+        for check in diagnose(spec, seen):
+            yield dataclasses.replace(check, host=host)
+
+
+def _settings(spec: Spec) -> Check:
+    try:
+        if spec.backend == "ssh":
+            ssh.require_hosts(spec)
+        if spec.backend == "allocation":
+            allocation.enclosing_job(os.environ)
+        if is_probed(spec):
+            listen_interface(spec)
+    except DaskrigError as error:
+        return failure("settings", str(error))
+    if problem := probe.folder_state(str(spec.runs_dir), create=True):
+        fix = "Set `runs_dir` to a folder of yours."
+        problem = f"{spec.runs_dir} can't be written: {problem}."
+        if spec.backend not in ("local", "debug", "attach", "gateway"):
+            return failure("settings", problem, f"{fix[:-1]} that the compute nodes can see.")
+        return Check("settings", "warning", f"{problem} Runs go to a temporary folder. {fix}")
+    if remarks := notices(spec):
+        return Check("settings", "warning", "\n".join(remarks))
+    return Check("settings", "ok", f"the back end is {spec.backend}")
+
+
+def _commands(spec: Spec) -> Check:
+    try:
+        if spec.backend == "ssh":
+            ssh.require_command()
+            return Check("commands", "ok", "ssh")
+        if spec.backend == "allocation":
+            allocation.require_commands()
+            return Check("commands", "ok", "srun, scontrol")
+        scheduler, job = Scheduler(settings_of(spec), Path.cwd()), job_of(spec, 1)
+        scheduler.require_commands(job)
+        scheduler.find(["daskrig-doctor"])
+    except DaskrigError as error:
+        return failure("commands", str(error))
+    except TryLater as error:
+        return failure("commands", str(error), "Try again later, or ask the site.")
+    return Check("commands", "ok", f"{scheduler.dialect.label} answers")
+
+
+def _smallest(spec: Spec) -> Spec:
+    """One job, which asks for less than the profile only where no mistake can hide in that."""
+    small = Spec.load(spec, progress=False, dashboard=False, idle_timeout=None, rate=None)
+    if spec.backend == "attach" or (spec.backend == "gateway" and (spec.name or spec.reuse)):
+        return small  # it is somebody's, and keeps its size
+    small = Spec.load(small, workers=1)
+    if is_probed(spec) and (interface := listen_interface(spec)):
+        small = Spec.load(small, interface=interface)
+    if spec.backend == "slurm" and _slurm_would_accept(spec):
+        short = f"{min(spec.walltime, _SHORT).total_seconds():.0f}s"
+        small = Spec.load(small, workers_per_job=1, walltime=short)
+    return small
+
+
+def _slurm_would_accept(spec: Spec) -> bool:
+    here = Path.cwd()
+    dialect = Scheduler(settings_of(spec), here).dialect
+    script = render(dialect, job_of(spec, spec.memory or 0), spec, here, here)
+    command = ["sbatch", "--test-only", *spec.submit_args]
+    reply = commands.run(command, COMMAND_SECONDS, dialect.environment(os.environ), given=script)
+    return reply.exit_code == 0

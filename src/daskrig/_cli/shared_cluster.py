@@ -1,0 +1,113 @@
+"""The cluster that `daskrig up` and `daskrig run` keep for other processes."""
+
+import importlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from daskrig._backends.attach import names
+from daskrig._cluster import Cluster
+from daskrig._errors import ConfigError
+from daskrig._events import ClusterFailed, Event, WorkerReady
+from daskrig._spec import Spec
+from daskrig._units import count_text
+
+if TYPE_CHECKING:
+    from daskrig._backends.hub.hub import Hub
+
+_STEADY_SECONDS = 2.0  # a state that passes sooner is not worth a line
+
+
+def say(text: str) -> None:
+    with suppress(OSError):  # The cluster outlives its terminal under `nohup` or `disown`.
+        click.echo(f"daskrig: {text}", err=True)
+
+
+class SharedCluster(Cluster):
+    hub: "Hub"
+    has_worked = False  # a worker has been ready
+
+    def _start(self, target: Any) -> None:
+        self._heard = threading.Lock()
+        self._state = self._shown = ""
+        self._since = 0.0
+        self._failed: ClusterFailed | None = None
+        self._bus.subscribe(self._note)
+        super()._start(target)
+        self.hub = self._backend.hub  # type: ignore[attr-defined]
+        self.hub.relay.scaler, self.hub.relay.importer = self.scale, _ScriptModules().follow
+
+    @property
+    def is_queued(self) -> bool:
+        return not self._roster.ready() and bool(self._roster.holdups())
+
+    def new_failure(self) -> ClusterFailed | None:
+        """A failure that no attached driver has been told of."""
+        with self._heard:
+            failure, self._failed = self._failed, None
+        return failure
+
+    def new_state(self) -> str:
+        """A line about the workers, each time that they have changed and then stayed so."""
+        roster = self._roster
+        ready = f"{len(roster.ready())} of {count_text(roster.wanted, 'worker')} ready"
+        state = "; ".join([ready, *roster.holdups()])
+        if state != self._state:
+            self._state, self._since = state, time.monotonic()
+        if state == self._shown or time.monotonic() - self._since < _STEADY_SECONDS:
+            return ""
+        self._shown = state
+        return state
+
+    def _note(self, event: Event) -> None:
+        if isinstance(event, WorkerReady):
+            self.has_worked = True
+        elif isinstance(event, ClusterFailed) and not (
+            hasattr(self, "hub") and self.hub.relay.drivers
+        ):
+            with self._heard:
+                self._failed = event
+
+
+class _ScriptModules:
+    """Dask's scheduler imports the modules that tasks name, so it needs those of each script."""
+
+    def __init__(self) -> None:
+        self._own = set(sys.modules)
+        self._folders = {os.getcwd()}
+
+    def follow(self, folders: Sequence[str]) -> None:
+        # An earlier script's modules may have been edited since, or have the names of this one's.
+        for name, module in sys.modules.copy().items():
+            package = name.partition(".")[0]
+            file = str(getattr(module, "__dict__", {}).get("__file__"))
+            places = [os.path.join(folder, package) for folder in self._folders]
+            is_a_scripts = any(file.startswith((f"{place}/", f"{place}.py")) for place in places)
+            if is_a_scripts and package not in self._own and "-packages/" not in file:
+                del sys.modules[name]
+        self._folders.update(folders)
+        sys.path[:] = [*folders, *(folder for folder in sys.path if folder not in folders)]
+        importlib.invalidate_caches()
+
+
+@contextmanager
+def shared_cluster(spec: Spec, name: str) -> Iterator[SharedCluster]:
+    if spec.backend in ("attach", "gateway", "debug"):
+        raise ConfigError(
+            f"This command starts workers of its own, which the back end {spec.backend!r} does "
+            "not. Give it `local`, a batch scheduler, `allocation` or `ssh`, or a profile for one."
+        )
+    sys.path.append(os.getcwd())  # Dask's scheduler imports the modules that tasks name
+    # The scripts show their own progress.
+    with names.claim(name), SharedCluster(spec, progress=bool(spec.progress)) as cluster:
+        hub = cluster.hub
+        names.announce(
+            name, cluster.run_dir, hub.scheduler.address, hub.key_file, cluster.dashboard
+        )
+        yield cluster

@@ -1,1 +1,0 @@
-"""`daskrig doctor`: start one real worker, and explain how far it got."""

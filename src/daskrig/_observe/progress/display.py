@@ -1,0 +1,148 @@
+"""Decides what progress to show, and where."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import NamedTuple
+
+from daskrig import _events as events
+from daskrig._observe import messages
+from daskrig._observe.progress import notebook, terminal
+from daskrig._observe.progress.views import LogView, Panel, View
+from daskrig._observe.record.schema import CallState, Snapshot
+from daskrig._units import count_text, time_text
+
+_TOO_QUICK_TO_SHOW = 0.2  # seconds
+
+
+def call_panel(call: CallState, state: Snapshot) -> Panel:
+    title = messages.one_line(call["name"], 30)
+    settled = call["done"] + call["failed"]
+    fraction = None if call["total"] is None else settled / call["total"] if call["total"] else 1
+    if call["outcome"] != "running":
+        return Panel(title, fraction, messages.call_text(call))
+    figures = f"{messages.call_text(call)}, {messages.workers_text(state)}"
+    return Panel(title, fraction, figures, *_notes(state, {call["call"]}))
+
+
+def wait_panel(wanted: int, state: Snapshot, age: float) -> Panel:
+    figures = f"{state['workers']:,}/{wanted:,} ready, {time_text(max(round(age), 1))} so far"
+    fraction = min(state["workers"] / max(wanted, 1), 1)
+    return Panel("Waiting for workers", fraction, figures, *_notes(state, set()))
+
+
+def background_panel(state: Snapshot) -> Panel | None:
+    """Explain why futures or Dask's own tasks, which have no bar, are held up, if they are."""
+    submits = {call["call"] for call in state["calls"] if call["kind"] == "submit"}
+    notes, news = _notes(state, submits)
+    no_worker = not state["workers"] and bool(state["jobs"])
+    if not (submits or state["dask_waiting"]) or not (notes or no_worker):
+        return None
+    title = "Futures" if submits else count_text(state["dask_waiting"], "Dask task")
+    return Panel(f"{title} in progress", None, messages.workers_text(state), notes, news)
+
+
+def _notes(state: Snapshot, calls: set[int]) -> tuple[tuple[str, ...], frozenset[str]]:
+    notes, news = [], set()
+    if messages.is_queued(state) or (state["jobs"] and not state["workers"]):
+        notes.append(f"jobs: {messages.jobs_text(state)}")
+        news = {jobs["reason"] for jobs in state["jobs"]} | {state["shortage"]}
+    for item in state["running"]:
+        if item["unusual"] and item["call"] in calls:
+            notes.append(messages.running_text(item))
+            news.add("a long item")
+            break
+    return tuple(notes), frozenset(news - {""})
+
+
+def _is_debugging() -> bool:
+    """Tell whether some thread is stopped in pdb, or a debugger built on it."""
+    if "bdb" not in sys.modules:
+        return False
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame:
+            if frame.f_code.co_name in ("interaction", "trace_dispatch"):
+                return True
+            frame = frame.f_back
+    return False
+
+
+class _Shown(NamedTuple):
+    view: View
+    since: float
+    workers: int = 0  # for a wait
+
+
+class ProgressDisplay:
+    """Keeps a view for each call and wait of one cluster, and shows them on each `refresh`."""
+
+    def __init__(self, snapshot: Callable[[], Snapshot], insist: bool) -> None:
+        self._snapshot = snapshot
+        self._insist = insist
+        self._calls: dict[int, _Shown] = {}
+        self._waits: list[_Shown] = []
+        self._background: _Shown | None = None
+        self._lock = threading.RLock()
+        self._closed = False
+
+    def hear(self, event: events.Event) -> None:
+        match event:
+            case events.CallStarted() if event.kind != "submit":
+                with self._lock:
+                    self._calls[event.call] = self._open()
+            case events.CallEnded() if event.call in self._calls:
+                with self._lock:
+                    self._end(event.call, self._snapshot())
+            case events.Waiting():
+                with self._lock:
+                    if event.workers is not None:
+                        self._waits.append(self._open(event.workers))
+                    elif self._waits:
+                        self._waits.pop(0).view.close(None)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for shown in [*self._calls.values(), *self._waits, self._background]:
+                if shown:
+                    shown.view.close(None)
+            self._calls, self._waits, self._background = {}, [], None
+
+    def _open(self, workers: int = 0) -> _Shown:
+        view: Callable[[bool], View] = LogView
+        if notebook.shell():
+            view = notebook.NotebookView
+        elif terminal.is_terminal():
+            view = terminal.TerminalView
+        return _Shown(view(self._insist), time.monotonic(), workers)
+
+    def _end(self, number: int, state: Snapshot) -> None:
+        if shown := self._calls.pop(number, None):
+            call = next((call for call in state["calls"] if call["call"] == number), None)
+            shown.view.close(call and call_panel(call, state))
+
+    def refresh(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._refresh(self._snapshot(), time.monotonic())
+
+    def _refresh(self, state: Snapshot, now: float) -> None:
+        panels = [
+            (self._calls[call["call"]], call_panel(call, state))
+            for call in state["calls"]
+            if call["call"] in self._calls
+        ]
+        panels += [(w, wait_panel(w.workers, state, now - w.since)) for w in self._waits]
+        if not panels and (panel := background_panel(state)):
+            self._background = self._background or self._open()
+            panels.append((self._background, panel))
+        elif self._background:
+            self._background.view.close(None)
+            self._background = None
+        if panels and not _is_debugging():
+            for shown, panel in panels:
+                if now - shown.since >= _TOO_QUICK_TO_SHOW:
+                    shown.view.update(panel, now - shown.since)

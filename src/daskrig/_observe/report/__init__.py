@@ -1,0 +1,1 @@
+"""What `daskrig report` makes of a record. Start with `report.py`."""

@@ -1,0 +1,276 @@
+"""What to ask for next time. docs/reports.md states these rules."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import yaml
+
+from daskrig._errors import ConfigError
+from daskrig._observe.messages import item_text, one_line, plain
+from daskrig._observe.record.history import History
+from daskrig._observe.report.findings import expired_jobs, is_complete
+from daskrig._observe.report.usage import Usage, busy_seconds, cores_of, covered, typical_seconds
+from daskrig._spec import parse_size
+from daskrig._spec.masking import MASK
+from daskrig._units import count_text, size_text, time_text
+
+_LEAST_WORK = 5  # seconds
+_LEAST_ITEMS = 4
+_MEMORY_MARGIN = 1.3
+_MIB = 2**20
+_INTERVAL = np.dtype([("start", "f8"), ("end", "f8")])
+
+
+@dataclass(frozen=True)
+class Tip:
+    topic: str
+    text: str
+    settings: dict[str, object] = field(default_factory=dict)
+    slowdown: float = 1.0  # how much longer the run may take with these settings
+
+
+@dataclass(frozen=True)
+class Advice:
+    tips: list[Tip]
+    profile: str  # YAML; empty if no setting should change
+
+
+def advise(history: History, usage: Usage) -> Advice:
+    tips = list(_more_memory(history))
+    # Items that haven't run may be the hungry ones, so only a whole run can argue for less.
+    done = sum(call.done for call in history.calls.values())
+    work = sum(call.seconds for call in history.calls.values())
+    enough = work >= _LEAST_WORK and (done >= _LEAST_ITEMS or work >= 60)
+    enough = enough and is_complete(history) and not history.damaged
+    if enough:
+        if not tips:
+            tips += _memory(history, usage)
+        tips += (fewer_cores := list(_cores(history)))
+        # Idle threads can be cut from each worker, or by having fewer workers, but not both.
+        if not fewer_cores or all(worker.threads == 1 for worker in history.workers.values()):
+            tips += _workers(history, usage)
+        tips += _idleness(history)
+    tips += _walltime(history, math.prod(tip.slowdown for tip in tips), enough)
+    if enough:
+        tips += [*_queue(history), *_stragglers(history)]
+    changes = {name: value for tip in tips for name, value in tip.settings.items()}
+    return Advice(tips, _profile(history, changes) if changes else "")
+
+
+def _round_memory(size: float) -> str:
+    mebibytes = max(size / _MIB, 256)
+    step = max(2 ** (int(math.log2(mebibytes)) - 2), 64)
+    rounded = math.ceil(mebibytes / step) * step
+    return f"{rounded / 1024:g}GiB" if rounded >= 1024 else f"{rounded}MiB"
+
+
+def _round_time(seconds: float) -> str:
+    step = 5 if seconds <= 3600 else 30
+    hours, minutes = divmod(math.ceil(seconds / 60 / step) * step, 60)
+    return (f"{hours}h" if hours else "") + (f"{minutes}min" if minutes else "")
+
+
+def _more_memory(history: History) -> Iterator[Tip]:
+    killed = [w for w in history.workers.values() if w.cause == "memory" and w.limit]
+    if not killed:
+        return
+    limit = max(worker.limit for worker in killed)
+    done = sum(call.done for call in history.calls.values())
+    rare = len(killed) * 10 < done  # then retries cost less than more memory for all
+    larger = [w.peak for w in history.workers.values() if w.limit > limit and w.peak > limit]
+    text = f"{count_text(len(killed), 'worker')} passed the limit of {size_text(limit)}."
+    for_good = any(failure.kind == "memory" and failure.final for failure in history.failures)
+    if larger and not for_good:
+        text += f" Larger workers finished the job with {size_text(max(larger))} at most."
+        if not rare:
+            memory = _round_memory(max(larger) * _MEMORY_MARGIN)
+            yield Tip("Memory", f"{text} Ask for {memory} at once.", {"memory": memory})
+        else:
+            yield Tip("Memory", f"{text} So few needed it that `max_memory` is the cheap way.")
+        return
+    need = max(limit, *(0.8 * worker.peak for worker in killed))  # a peak overshoots a little
+    if rare:
+        ceiling = _round_memory(4 * need)
+        text += f" Most items fit, so let the rest retry on larger workers, up to {ceiling}."
+        yield Tip("Memory", text, {"max_memory": ceiling})
+    else:
+        memory = _round_memory(2 * need)
+        text += f" How much they needed is unknown, so try {memory}."
+        yield Tip("Memory", text, {"memory": memory})
+
+
+def _memory(history: History, usage: Usage) -> Iterator[Tip]:
+    # An unset limit on one's own machine books nothing.
+    booked = history.has_queue or "memory" in history.run["profile"]
+    if not (booked and usage.peak and usage.limit):
+        return
+    memory = _round_memory(usage.peak * _MEMORY_MARGIN)
+    text = f"Workers peaked at {size_text(usage.peak)} of {size_text(usage.limit)}"
+    if usage.peak > 0.9 * usage.limit:
+        yield Tip("Memory", f"{text}, which is close. Ask for {memory}.", {"memory": memory})
+    elif max(usage.peak * _MEMORY_MARGIN, 256 * _MIB) <= 0.7 * usage.limit:
+        yield Tip("Memory", f"{text}. {memory} leaves a margin of 30%.", {"memory": memory})
+
+
+def _cores(history: History) -> Iterator[Tip]:
+    workers = [w for w in history.workers.values() if w.cpu and w.ready is not None]
+    cores = round(max((cores_of(history, worker) for worker in workers), default=1))
+    if cores == 1 or not history.uses("cores"):
+        return
+    spans = history.spans[np.argsort(history.spans["worker"], kind="stable")]
+    edges = np.searchsorted(spans["worker"], np.arange(len(history.workers) + 1))
+    active = sum(covered(spans[edges[w.number] : edges[w.number + 1]]) for w in workers)
+    if active < 1:
+        return
+    busy = busy_seconds(history)
+    at_once = sum(busy[worker.number] for worker in workers) / active
+    # An average would hide a short phase that does use the cores.
+    cpu = np.concatenate([np.diff(worker.samples["cpu"]) for worker in workers])
+    time = np.concatenate([np.diff(worker.samples["time"]) for worker in workers])
+    rates = cpu[time >= 0.5] / time[time >= 0.5]
+    used = max(sum(w.cpu for w in workers) / active, float(np.quantile([0, *rates], 0.95)))
+    needed = max(math.ceil(used * 1.1 - 0.25), 1)
+    if needed > 0.75 * cores:
+        return
+    threads = max(worker.threads for worker in workers)
+    settings: dict[str, object] = {"cores": needed}
+    text = f"Each worker booked {cores} cores, and kept {used:.1f} busy while it worked."
+    if math.ceil(at_once * 1.1) < threads:
+        settings["threads"] = math.ceil(at_once * 1.1)
+        text += f" It ran {at_once:.1f} items at a time on its {threads} threads."
+    elif threads > 1:
+        text += " Its threads wait, for input or for Python's global lock."
+    yield Tip("Threads", f"{text} Book {count_text(needed, 'core')}.", settings)
+
+
+def _workers(history: History, usage: Usage) -> Iterator[Tip]:
+    active, work = covered(history.spans), float(history.spans["busy"].sum())
+    given = str(history.run["profile"].get("workers", ""))
+    if active < 1 or "-" in given or not history.uses("workers"):  # a range adapts by itself
+        return
+    had = usage.workers
+    threads = max(worker.threads for worker in history.workers.values())
+    at_once = work / active / threads
+    needed = max(math.ceil(at_once * 1.2 - 0.25), 1)
+    per_job = max((job.workers for job in history.jobs.values()), default=1)
+    needed += -needed % per_job
+    longest = max(float(call.items["seconds"].max(initial=0)) for call in history.calls.values())
+    # No order of the items can take longer than an even share plus the longest one.
+    at_most = max(work / (needed * threads) + longest * (1 - 1 / (needed * threads)), active)
+    # Workers that came late or died lower the average too, and they were no waste.
+    ready = np.array(history.ready_spans(), _INTERVAL)
+    present = float((ready["end"] - ready["start"]).sum()) - had * (covered(ready) - active)
+    if needed <= 0.75 * had and work / threads < 0.7 * present:
+        text = (
+            f"Of {had:,} workers, {at_once:,.1f} were busy on average while items ran. With "
+            f"{needed:,}, the items should take "
+        )
+        if at_most > 1.1 * active:
+            text += f"at most about {time_text(at_most)}, against {time_text(active)}."
+        else:
+            text += "about as long."
+        yield Tip("Workers", text, {"workers": needed}, at_most / active)
+
+
+def _idleness(history: History) -> Iterator[Tip]:
+    up = covered(np.array(history.ready_spans(), _INTERVAL))
+    idle = up - covered(history.spans)
+    unset = history.uses("idle_timeout") and "idle_timeout" not in history.run["profile"]
+    if unset and history.has_queue and idle > max(900, up / 2):
+        text = f"For {time_text(idle)} of {time_text(up)}, no worker had anything to do."
+        yield Tip("Idle time", f"{text} Release them meanwhile.", {"idle_timeout": "5min"})
+
+
+def _walltime(history: History, slowdown: float, enough: bool) -> Iterator[Tip]:
+    walltime = history.run["walltime"]
+    if not history.has_queue or not walltime:
+        return
+    ran = [history.end_of(j) - j.started for j in history.jobs.values() if j.started is not None]
+    expired = expired_jobs(history)
+    if any(failure.kind == "walltime" for failure in history.failures):
+        longer = _round_time(4 * walltime)
+        text = f"An item needs more than the {time_text(walltime)} that a job has. Try {longer}."
+        yield Tip("Walltime", text, {"walltime": longer})
+    elif expired and enough:
+        longer = _round_time(min(history.seconds * slowdown * 1.25 + 120, 4 * walltime + 300))
+        text = (
+            f"{count_text(len(expired), 'job')} ran out of time after {time_text(walltime)}, in a "
+            f"run of {time_text(history.seconds)}. If the queue allows it, {longer} needs fewer "
+            "replacements."
+        )
+        yield Tip("Walltime", text, {"walltime": longer})
+    elif ran and enough:
+        wanted = max(ran) * slowdown * 1.5 + 180
+        text = f"The longest job ran for {time_text(max(max(ran), 0))} of {time_text(walltime)}."
+        if wanted + 300 <= 0.7 * walltime:
+            text += f" {_round_time(wanted)} is enough, and short jobs leave the queue sooner."
+            yield Tip("Walltime", text, {"walltime": _round_time(wanted)})
+
+
+def _queue(history: History) -> Iterator[Tip]:
+    if not history.has_queue:
+        return
+    jobs = history.jobs.values()
+    running = [(job.started, history.end_of(job)) for job in jobs if job.started is not None]
+    waiting = [(j.submitted, history.end_of(j)) for j in jobs]
+    lost = covered(np.array(waiting, _INTERVAL)) - covered(np.array(running, _INTERVAL))
+    never = [job for job in jobs if job.started is None and job.queue_reason]
+    reasons = Counter(job.queue_reason for job in never or jobs if job.queue_reason)
+    why = f" ({one_line(reasons.most_common(1)[0][0])})" if reasons else ""
+    if lost >= max(10, history.seconds / 5):
+        yield Tip(
+            "Queue",
+            f"For {time_text(lost)} of {time_text(history.seconds)}, every job was waiting in the "
+            f"queue{why}. Less memory, a shorter walltime or another queue may start sooner.",
+        )
+    if len(never) >= max(len(jobs) / 10, 1) and history.seconds >= 60 and not expired_jobs(history):
+        text = f"{len(never):,} of {count_text(len(jobs), 'job')} never left the queue{why}."
+        yield Tip("Queue", f"{text} The work was done without them.")
+
+
+def _stragglers(history: History) -> Iterator[Tip]:
+    for call in sorted(history.calls.values(), key=lambda call: -call.seconds)[:3]:
+        if call.done < _LEAST_ITEMS or not len(call.items):
+            continue
+        slowest = call.items[call.items["seconds"].argmax()]
+        seconds, usual, index = float(slowest["seconds"]), typical_seconds([call]), slowest["index"]
+        lasted = history.end_of(call) - float(call.items["start"].min())
+        if seconds >= max(2, 5 * usual, lasted / 5):
+            which = item_text(int(index), call.names.get(index, ""), call.name)
+            yield Tip(
+                "Stragglers",
+                f"The slowest, {which}, took {time_text(seconds)}, and a typical one "
+                f"{time_text(usual)}. Put such items first, or split them.",
+            )
+
+
+def _profile(history: History, changes: dict[str, object]) -> str:
+    given = dict(history.run["profile"])
+    if "memory" in changes and "max_memory" in given and _outgrown(history, changes):
+        del given["max_memory"]
+    withheld = [name for name, value in given.items() if MASK in str(value)]
+    kept = {name: _typed(value) for name, value in given.items() if name not in withheld}
+    profile = {"profiles": {"advised": kept | changes}}
+    text = yaml.safe_dump(profile, sort_keys=False, allow_unicode=True, width=1000)
+    if withheld:
+        text += f"    # Add as before: {one_line(', '.join(withheld))}\n"
+    return plain(text)
+
+
+def _outgrown(history: History, changes: dict[str, object]) -> bool:
+    """Tell whether the old `max_memory` is below the new `memory`, which would be refused."""
+    try:
+        return parse_size(history.run["profile"]["max_memory"]) < parse_size(changes["memory"])
+    except ConfigError:
+        return False
+
+
+def _typed(value: object) -> object:
+    """Write 8 and not '8', but leave an account such as '0123' as it is."""
+    if isinstance(value, str) and re.fullmatch(r"[1-9][0-9]{0,8}|0\.[0-9]{0,3}[1-9]", value):
+        return float(value) if "." in value else int(value)
+    return value

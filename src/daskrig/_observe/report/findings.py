@@ -1,0 +1,253 @@
+"""Says how a run went, and explains each thing that went wrong."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from daskrig._observe.messages import CAUSES, item_text, one_line, running_text
+from daskrig._observe.record.history import Failure, History, Job, Worker
+from daskrig._observe.record.item_lines import frames
+from daskrig._observe.record.status import PLANNED_ENDS
+from daskrig._units import count_text, time_text
+
+Tone = Literal["good", "warning", "bad", "live"]
+_EXAMPLES = 20
+_KINDS = {
+    "crash": "crashed the worker",
+    "memory": "ran out of memory",
+    "timeout": "passed the timeout",
+    "walltime": "outlasted the walltime",
+    "pickle": "could not be pickled",
+}
+_JOB_ENDS = {
+    "failed": "failed",
+    "preempted": "lost out to pre-emption",
+    "node_failed": "went down with the node",
+    "out_of_memory": "passed the scheduler's memory limit",
+    "gone": "vanished from the queue",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    tone: Tone
+    title: str
+    text: str
+    examples: tuple[str, ...] = ()
+    more: int = 0  # examples that aren't listed
+    trace: str = ""
+    trace_has_cause: bool = False  # so even the short report needs it
+
+
+@dataclass(frozen=True)
+class Summary:
+    tone: Tone
+    headline: str
+    done: int
+    failed: int
+    findings: list[Finding]
+
+
+def verdict(history: History) -> Summary:
+    # As in `daskrig status`, Dask's own tasks are counted apart from items.
+    items = [call for call in history.calls.values() if call.kind != "dask"]
+    calls = items or list(history.calls.values())
+    tasks = [call for call in history.calls.values() if items and call.kind == "dask"]
+    restored = sum(call.restored for call in calls)
+    done = sum(call.done for call in calls)
+    failed = sum(call.failed for call in calls)
+    if history.snapshot:  # late in a long run, it is fresher than the totals
+        done = max(done, history.snapshot["done"])
+    done += restored
+    total = sum(max(call.total or 0, call.done + call.restored + call.failed) for call in calls)
+    noun = "Dask task" if calls and not items else "item"
+    total = max(total, done + failed)
+    count = f"{done:,} of {count_text(total, noun)}" if total > done else count_text(done, noun)
+    outcome = f"{count} finished" + (f", {failed:,} failed" if failed else "")
+    findings = [*_driver(history), *_failures(history), *_jobs(history), *_workers(history)]
+    findings.sort(key=lambda finding: finding.tone != "bad")
+    took = time_text(history.seconds)
+    tone: Tone
+    if history.state == "running":
+        tone, headline = "live", f"Running for {took}: {outcome}"
+    elif history.state == "killed":
+        tone, headline = "bad", f"Killed after {took}: {outcome}"
+    elif history.errors and (not done or done < total):
+        tone, headline = "bad", f"Stopped by a {one_line(history.errors[-1]['error'])}: {outcome}"
+    elif not total:
+        tone, headline = "warning", f"Nothing ran in {took}"
+    elif not is_complete(history) and not failed:
+        tone, headline = "warning", f"Stopped early: {outcome}"
+    elif failed:
+        left = total - done - failed
+        tone, headline = "bad", outcome + (f", {left:,} not run" if left else "")
+    else:
+        tone = "warning" if findings else "good"
+        headline = f"{'All ' if done > 1 else ''}{count} finished in {took}"
+        headline += f", {restored:,} from a checkpoint" if restored else ""
+    if ran := sum(call.done + call.failed for call in tasks):
+        headline += f", besides {count_text(ran, 'Dask task')}"
+    if raised := sum(call.failed for call in tasks):
+        tone, headline = "live" if tone == "live" else "bad", f"{headline} ({raised:,} failed)"
+    return Summary(tone, headline, done, failed, findings)
+
+
+def is_complete(history: History) -> bool:
+    """Tell whether every item had its turn. An endless stream has no last item."""
+    return history.state == "closed" and all(
+        call.outcome != "failed"
+        if call.total is None
+        else call.done + call.restored + call.failed >= call.total
+        for call in history.calls.values()
+    )
+
+
+def _driver(history: History) -> Iterator[Finding]:
+    for error in {e["message"].partition("\n")[0]: e for e in history.errors[-3:]}.values():
+        first, _, rest = error["message"].partition("\n")
+        yield Finding(
+            "bad", one_line(error["error"]), one_line(first, 500), trace=rest, trace_has_cause=True
+        )
+    running = tuple(map(running_text, history.snapshot["running"])) if history.snapshot else ()
+    if history.state == "killed":
+        yield Finding(
+            "bad",
+            "The driver ended without closing the cluster",
+            f"Process {history.run['pid']} on {one_line(history.run['host'])} was killed, or its "
+            "machine went down. `daskrig clean` cancels any jobs that it left.",
+            tuple(text.replace(" has run for ", " had run for ") for text in running),
+        )
+    elif history.state == "running" and history.snapshot:
+        slow = [running_text(item) for item in history.snapshot["running"] if item["unusual"]]
+        if slow:
+            title = "Some items are taking unusually long"
+            yield Finding("warning", title, "A `timeout` would stop them.", tuple(slow))
+    if history.damaged:
+        title = f"{count_text(history.damaged, 'line')} of the record could not be read"
+        yield Finding("warning", title, "The figures leave out whatever was there.")
+
+
+def _where(history: History, name: str) -> str:
+    worker = history.workers.get(name)
+    job = history.jobs.get(worker.job) if worker and history.has_queue else None
+    places = [job and job.id and f"job {job.id}", worker and worker.host]
+    known = ", ".join(place for place in places if place)
+    return one_line(f"{name} ({known})" if known else name)
+
+
+def _failures(history: History) -> Iterator[Finding]:
+    places = {number: frames(text) for number, text in history.tracebacks.items()}
+    groups: dict[tuple[str, str, str, str], list[Failure]] = defaultdict(list)
+    for failure in history.failures:
+        raised = failure.message.partition(":")[0] if failure.kind == "exception" else ""
+        where = places.get(failure.traceback, "") if raised else ""
+        groups[history.calls[failure.call].name, failure.kind, raised, where].append(failure)
+    final = {(failure.call, failure.position) for failure in history.failures if failure.final}
+    for (name, kind, raised, _), failures in sorted(groups.items(), key=lambda g: -len(g[1]))[:50]:
+        items = {(failure.call, failure.position): failure for failure in failures}
+        lost = [failure for key, failure in items.items() if key in final]
+        examples = (lost or list(items.values()))[:_EXAMPLES]
+        first = examples[0]
+        what = one_line(raised, 60) or _KINDS.get(kind, f"failed ({one_line(kind)})")
+        which = item_text(first.position, first.item)
+        text = f"{which} {one_line(first.message, 300).rstrip('.')}."
+        if retried := len(items) - len(lost):
+            text += f" {retried:,} of them" if len(items) > 1 else " It"
+            text += f" {'was' if retried == 1 else 'were'} tried again, and did not fail for good."
+        worker = history.workers.get(first.worker)
+        yield Finding(
+            "bad" if lost else "warning",
+            f"{count_text(len(items), 'item')} of {one_line(name, 60)} {what}",
+            text,
+            tuple(_attempt(history, failure) for failure in examples),
+            len(items) - len(examples),
+            history.tracebacks.get(first.traceback)
+            or (worker.stack if worker and kind != "exception" else ""),
+        )
+
+
+def _attempt(history: History, failure: Failure) -> str:
+    where = f" on worker {_where(history, failure.worker)}" if failure.worker else ""
+    return (
+        f"{item_text(failure.position, failure.item)} {one_line(failure.message).rstrip('.')}. "
+        f"Attempt {failure.attempt}, after {time_text(failure.seconds)}{where}."
+    )
+
+
+def expired_jobs(history: History) -> list[Job]:
+    """Workers leave just before the limit, so the scheduler calls most such jobs completed."""
+    names = {worker.job for worker in history.workers.values() if worker.cause == "walltime"}
+    return [job for job in history.jobs.values() if job.state == "expired" or job.name in names]
+
+
+def _cost(workers: list[Worker]) -> str:
+    ages = [seconds for worker in workers for seconds in worker.interrupted]
+    if not ages:
+        return "No running item is known to have been lost."
+    items = count_text(len(ages), "item")
+    return f"This cut off {items} after {time_text(sum(ages))} of work, at no cost in attempts."
+
+
+def _jobs(history: History) -> Iterator[Finding]:
+    if not history.has_queue:
+        return
+    if expired := expired_jobs(history):
+        workers = [worker for worker in history.workers.values() if worker.cause == "walltime"]
+        limit = time_text(history.run["walltime"])
+        title = f"{count_text(len(expired), 'job')} expired at the walltime of {limit}"
+        first_end = min(history.end_of(job) for job in expired)
+        taken_over = bool((history.spans["start"] > first_end).any())
+        in_time = not any(w.interrupted for w in workers) and all(
+            j.state != "expired" for j in expired
+        )
+        text = "The workers left in time, so no work was lost." if in_time else _cost(workers)
+        text += " Other jobs took over." if taken_over else ""
+        yield _about_jobs(history, title, text, expired)
+    for state, what in _JOB_ENDS.items():
+        if jobs := [job for job in history.jobs.values() if job.state == state]:
+            text = f"`daskrig logs {history.name} --job {one_line(jobs[0].name)}` shows the log."
+            yield _about_jobs(history, f"{count_text(len(jobs), 'job')} {what}", text, jobs)
+    waiting = [
+        job for job in history.jobs.values() if job.started is None and job.state not in _JOB_ENDS
+    ]
+    reasons = Counter(job.queue_reason for job in waiting if job.queue_reason)
+    if reasons and (history.state == "running" or len(waiting) == len(history.jobs)):
+        what = "still in the queue" if history.state == "running" else "never left the queue"
+        why = one_line("; ".join(reason for reason, _ in reasons.most_common(3)))
+        title = f"{count_text(len(waiting), 'job')} {what}"
+        yield _about_jobs(history, title, f"The scheduler's reason: {why}.", waiting)
+
+
+def _about_jobs(history: History, title: str, text: str, jobs: list[Job]) -> Finding:
+    lines = []
+    for job in jobs[:_EXAMPLES]:
+        since = job.submitted if job.started is None else job.started
+        line = f"job {job.id} ({job.name}) {'waited' if job.started is None else 'ran for'} "
+        line += time_text(max(history.end_of(job) - since, 0))
+        line += f", exit code {job.exit_code}" if job.exit_code else ""
+        lines.append(one_line(f"{line}: {job.reason}" if job.reason else line))
+    return Finding("warning", title, text, tuple(lines), len(jobs) - len(lines))
+
+
+def _workers(history: History) -> Iterator[Finding]:
+    """Tell of the workers whose end no item's failure explains."""
+    blamed = history.blamed_workers()
+    kinds = {failure.kind for failure in history.failures}
+    for cause, what in CAUSES.items():
+        workers = [w for w in history.workers.values() if w.cause == cause and w.name not in blamed]
+        if workers and cause not in (*PLANNED_ENDS, "walltime"):  # `_jobs` tells of those
+            detail = one_line(workers[0].detail, 300).rstrip(".")
+            noun = "more worker" if cause in kinds else "worker"
+            yield Finding(
+                "warning",
+                f"{count_text(len(workers), noun)} {what}",
+                f"{_where(history, workers[0].name)}: {detail or what}. {_cost(workers)}",
+                tuple(
+                    f"{_where(history, worker.name)}, {time_text(history.end_of(worker))} into the "
+                    f"run: {one_line(worker.detail) or what}"
+                    for worker in workers[:_EXAMPLES]
+                ),
+                max(len(workers) - _EXAMPLES, 0),
+                workers[0].stack,
+            )

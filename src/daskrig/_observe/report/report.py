@@ -1,0 +1,154 @@
+"""A run's report, in each of its forms."""
+
+import json
+import os
+import textwrap
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from statistics import median
+
+from daskrig._errors import ConfigError
+from daskrig._observe.messages import one_line, plain
+from daskrig._observe.record.reader import read
+from daskrig._observe.report import charts, export
+from daskrig._observe.report.advice import advise
+from daskrig._observe.report.findings import verdict
+from daskrig._observe.report.usage import core_time_text, usage
+from daskrig._runs import Run
+from daskrig._units import cost_text, count_text, size_text, time_text
+
+_FINDINGS = 8
+_CAUSE_LINES = 15
+
+
+class Report:
+    def __init__(self, run: Run) -> None:
+        self.history = read(run)
+        self.verdict = verdict(self.history)
+        self.usage = usage(self.history)
+        self.advice = advise(self.history, self.usage)
+
+    def summary(self) -> str:
+        """Write the short report, as text."""
+        lines = [f"{self.verdict.headline}.", self._heading(), ""]
+        lines += [f"  {label:8} {value} ({note})" for label, value, note in self._figures()]
+        if findings := self.verdict.findings:
+            lines += ["", "What went wrong"]
+            for found in findings[:_FINDINGS]:
+                lines.append(_paragraph(f"{found.title}. {found.text}"))
+                if found.trace_has_cause:
+                    cause = textwrap.dedent(plain(found.trace)).splitlines()
+                    lines += [f"    {line[:500]}" for line in cause[-_CAUSE_LINES:]]
+            if len(findings) > _FINDINGS:
+                lines.append(f"  - and {len(findings) - _FINDINGS} more, in the report's page")
+        if self.advice.tips:
+            lines += ["", "Next time"]
+            lines += [_paragraph(f"{tip.topic}: {tip.text}") for tip in self.advice.tips]
+        if self.advice.profile:
+            lines += ["", '# For daskrig.yaml. Use it with Cluster("advised").']
+            lines.append(self.advice.profile.rstrip())
+        return "\n".join(lines)
+
+    def page(self) -> str:
+        """Write one HTML page, with no scripts and nothing to fetch."""
+        history = self.history
+        lanes, hidden_lanes = charts.timeline(history)
+        return _renderer()(
+            **vars(self),
+            heading=self._heading(),
+            figures=self._figures(),
+            ticks=charts.time_ticks(max(history.seconds, 0.1)),
+            activity=charts.activity(history) if len(lanes) > 12 else None,
+            lanes=lanes,
+            hidden_lanes=hidden_lanes,
+            memory=charts.memory(history),
+            spreads=charts.spreads(history),
+            tile_maps=charts.tile_maps(history),
+            summed=export.left_out(history),
+            notices=list(dict.fromkeys(history.notices))[:50],
+            config=json.dumps(history.dask["config"], indent=1) if history.dask else "",
+        )
+
+    def write(self, path: Path) -> str:
+        """Write the form that the suffix names, whole or not at all, and say what was done."""
+        items = {".csv": export.write_csv, ".json": export.write_json}.get(path.suffix.lower())
+        target = Path(os.path.realpath(path))
+        partial = target.with_name(f".{target.name[:100]}.{os.getpid()}.partial")
+        try:
+            with open(partial, "w", encoding="utf-8", newline="") as file:
+                if items:
+                    items(self.history, file)
+                else:
+                    file.write(self.page())
+            partial.replace(target)
+        except OSError as error:
+            raise ConfigError(
+                f"Can't write {path}: {error.strerror}. Give -o a file in a writable folder."
+            ) from None
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+        if items and (missing := export.left_out(self.history)):
+            return f"Wrote {path}, without {count_text(missing, 'item')} kept only as totals."
+        return f"Wrote {path}"
+
+    def _heading(self) -> str:
+        run = self.history.run
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"]))
+        about = f": {run['backend']}, started {started} from {run['host']}"
+        return one_line(f"Run {self.history.name}{about if run['started'] else ''}")
+
+    def _figures(self) -> list[tuple[str, str, str]]:
+        """List the key figures, each with a label and a remark."""
+        history, usage = self.history, self.usage
+        started = len(history.workers)
+        rows = [("Workers", f"{usage.workers:,}", f"at once; {started:,} in all")]
+        if usage.peak:
+            limit = f"at the peak; the limit was {size_text(usage.limit)}" if usage.limit else ""
+            rows.append(("Memory", size_text(usage.peak), limit or "at one worker's peak"))
+        if usage.booked:
+            cpu = f", {usage.cpu / usage.booked:.0%} as CPU time" if usage.cpu else ""
+            spent = f"{usage.working / usage.booked:.0%} spent on items{cpu}"
+            rows.append(("Booked", core_time_text(usage.booked), spent))
+        if waits := usage.queue_waits:
+            longest = f"longest {time_text(max(waits))}, of {count_text(len(waits), 'job')}"
+            rows.append(("Queue", time_text(median(waits)), f"typical wait; {longest}"))
+        if usage.cost is not None:
+            rows.append(
+                ("Cost", cost_text(usage.cost), f"at {history.run['rate']:g} per core-hour")
+            )
+        return rows
+
+
+def _paragraph(text: str) -> str:
+    return textwrap.fill(
+        text, 100, initial_indent="  - ", subsequent_indent="    ", break_long_words=False
+    )
+
+
+def _renderer() -> Callable[..., str]:
+    import jinja2
+    from markupsafe import Markup
+
+    def shown(value: object) -> object:
+        if isinstance(value, float):
+            return round(value, 2)
+        return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+    environment = jinja2.Environment(
+        autoescape=True,
+        finalize=shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters.update(
+        time=time_text, size=size_text, cores=core_time_text, count=count_text, number="{:,}".format
+    )
+    folder = files(__package__)
+    style = Markup((folder / "report.css").read_text("utf-8"))
+    text = (folder / "report.html").read_text("utf-8")
+    return environment.from_string(text, {"style": style}).render

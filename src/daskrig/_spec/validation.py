@@ -1,0 +1,108 @@
+"""Check the settings that one source gives: keywords, variables, or a profile."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from daskrig._errors import ConfigError
+from daskrig._spec import values as v
+from daskrig._spec.messages import KEYWORD, MOST_SHOWN, nearest, prefix, printable, quoted
+from daskrig._spec.spec import SETTINGS, Given
+
+# What Dask, dask-jobqueue, joblib and the schedulers call the same things.
+_KNOWN_AS = {
+    "n_workers": "workers",
+    "n_jobs": "workers",
+    "max_workers": "workers",
+    "min_workers": "workers",
+    "threads_per_worker": "threads",
+    "nthreads": "threads",
+    "cpus": "cores",
+    "ncpus": "cores",
+    "mem": "memory",
+    "ram": "memory",
+    "memory_limit": "memory",
+    "partition": "queue",
+    "project": "account",
+    "time": "walltime",
+    "time_limit": "walltime",
+    "processes": "workers_per_job",
+    "local_directory": "scratch",
+    "log_directory": "runs_dir",
+    "env_extra": "prologue",
+    "job_script_prologue": "prologue",
+    "job_extra": "directives",
+    "job_extra_directives": "directives",
+    "dashboard_address": "dashboard",
+    "env": "setup",
+}
+_CALL_OPTIONS = ("retries", "timeout", "errors", "checkpoint", "if_changed", "affinity")
+# Where these words can't be a name or a value, they mean "not set".
+_NOTHING = ("none", "null", "auto", "default")
+_TEXT_PARSERS = (v.parse_text, v.parse_path, v.parse_shell, v.parse_directives, v.parse_hosts)
+
+
+class Entry(NamedTuple):
+    """A setting as it was written."""
+
+    name: str
+    value: object
+    origin: str
+
+
+def canonical(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split()) or name
+
+
+def nearest_setting(name: str, cutoff: float = 0.6) -> str | None:
+    return _KNOWN_AS.get(name) or nearest(name, SETTINGS, cutoff)
+
+
+def entries_of(settings: Mapping[str, object], origin: str = KEYWORD) -> list[Entry]:
+    return [Entry(name, value, origin) for name, value in settings.items()]
+
+
+def check(entries: Iterable[Entry], mistakes: list[str]) -> dict[str, Given]:
+    """Parse the entries that are right, and add the others to `mistakes`."""
+    given: dict[str, Given] = {}
+    for written, value, origin in entries:
+        name = canonical(written)
+        if len(mistakes) > MOST_SHOWN:
+            break
+        if name not in SETTINGS:
+            mistakes.append(_unknown(written, origin))
+        elif name in given:
+            mistakes.append(f"{prefix(name, origin)}given twice. Keep one.")
+        else:
+            try:
+                given[name] = Given(_parse(name, value), origin)
+            except ConfigError as error:
+                mistakes.append(f"{prefix(name, origin)}{error}")
+    return given
+
+
+def _parse(name: str, value: object) -> object:
+    parse = SETTINGS[name].parse
+    word = value.strip().lower() if isinstance(value, str) else None
+    if value is None or word == "":
+        return None
+    is_pythons_none = isinstance(value, v.Unquoted) and value == "None"
+    is_nothing = word in _NOTHING and (parse not in _TEXT_PARSERS or is_pythons_none)
+    if is_nothing and name != "memory_request":
+        return None
+    return parse(value)
+
+
+def _unknown(written: str, origin: str) -> str:
+    name = canonical(written)
+    if name in _CALL_OPTIONS:
+        advice = f"It is an option of each call: cluster.map(fn, items, {name}=…)."
+    elif match := nearest_setting(name):
+        advice = f"Did you mean '{match}'?"
+    else:
+        advice = "`daskrig config` lists the settings."
+    where = "" if origin == KEYWORD else f"{printable(origin)}: "
+    # With a space missing after the colon, YAML makes the value part of the name.
+    shown = written.replace("=", ":").partition(":")[0]
+    if shown != written:
+        advice = "Write `name: value`, with a space after the colon."
+    return f"{where}unknown setting {quoted(shown)}. {advice}"
