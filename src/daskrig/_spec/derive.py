@@ -8,6 +8,7 @@ import platformdirs
 
 from daskrig._errors import ConfigError
 from daskrig._spec.machine import Machine, this_machine
+from daskrig._spec.messages import prefix
 from daskrig._spec.quantities import Share, Span, parse_wanted
 from daskrig._spec.spec import SETTINGS, Given, Resolved, Spec, kind_of
 from daskrig._units import count_text, size_text
