@@ -10,10 +10,10 @@ from bisect import bisect
 from collections import Counter
 
 from daskrig._backends.batch.provider import BatchProvider
-from daskrig._backends.fleet import rules
-from daskrig._backends.fleet.jobs import JobStatus
-from daskrig._backends.fleet.sizing import Sizing
-from daskrig._backends.fleet.supervisor import Supervisor
+from daskrig._backends.supervisor import commands
+from daskrig._backends.supervisor.provider import JobStatus
+from daskrig._backends.supervisor.scaling import ScalingPolicy
+from daskrig._backends.supervisor.state_machine import Supervisor
 from daskrig._dispatch import state
 from daskrig._dispatch.planner import Planner
 from daskrig._events import (
@@ -24,7 +24,7 @@ from daskrig._events import (
     WorkerReady,
     WorkerStarted,
 )
-from daskrig._worker import orders
+from daskrig._worker import protocol
 from daskrig._worker.batch import Report
 
 QUEUE_WAIT = 120.0  # the mean
@@ -46,8 +46,8 @@ class Simulation:
         )
         self.planner = Planner()
         self.call = self.planner.open(1, 0.0)
-        settings = rules.Rules("simulated", 1, 1, per_job, WALLTIME, poll_seconds=POLL_SECONDS)
-        self.supervisor = Supervisor(settings, Sizing(workers, workers, 1, None, 30.0, 0.0))
+        settings = commands.Rules("simulated", 1, 1, per_job, WALLTIME, poll_seconds=POLL_SECONDS)
+        self.supervisor = Supervisor(settings, ScalingPolicy(workers, workers, 1, None, 30.0, 0.0))
         self.jobs, self.lived, self.free_at, self.batches = {}, {}, {}, {}
         self.counts, self.cpu = Counter(), Counter()
         self.scheduler_free_at = 0.0
@@ -90,7 +90,7 @@ class Simulation:
         self.timed("supervisor", method, *args, self.now)
         for command in self.supervisor.commands():
             match command:
-                case rules.Submit(submission):
+                case commands.Submit(submission):
                     self.counts["calls"] += 1
                     for job in submission.jobs:
                         self.jobs[job] = "pending"
@@ -98,15 +98,15 @@ class Simulation:
                     self.supervise(
                         self.supervisor.submitted, submission, {job: job for job in submission.jobs}
                     )
-                case rules.Poll(ids):
+                case commands.Poll(ids):
                     self.counts["calls"] += 1
                     self.supervise(
                         self.supervisor.polled, [JobStatus(id, self.jobs[id]) for id in ids]
                     )
-                case rules.Cancel(ids):
+                case commands.Cancel(ids):
                     self.counts["calls"] += 1
                     self.jobs |= dict.fromkeys(ids, "cancelled")
-                case rules.Tell(job, orders.StartJob()):
+                case commands.Tell(job, protocol.StartJob()):
                     for worker in self.workers_of(job):
                         self.lived[worker] = self.free_at[worker] = self.now
                         self.supervise(self.supervisor.heard, WorkerStarted(worker, job, "", 1))

@@ -14,7 +14,7 @@ import daskrig
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 pytest_plugins = ["services_plugin"]
-LONG = {"test_hosts", "test_lifetimes", "test_tiles_at_scale"}  # files with few, long tests
+LONG = {"test_ssh", "test_lifetimes", "test_tiles_at_scale"}  # files with few, long tests
 
 settings.register_profile(
     "seeded",

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import distributed
+import pytest
 from waiting import until
 
 import daskrig
@@ -97,3 +98,12 @@ class Foreign:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+@pytest.fixture(scope="session")
+def foreign(tmp_path_factory):
+    with Foreign(tmp_path_factory.mktemp("foreign"), **RESTFUL) as foreign:
+        foreign.add_worker("--name", "first", "--no-nanny")
+        with foreign.attach() as attached:
+            attached.wait(1, timeout=120)
+        yield foreign

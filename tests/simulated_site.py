@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from daskrig._backends.fleet.jobs import JobStatus
-from daskrig._backends.fleet.rules import Cancel, Explain, Poll, Rules, Submit, Tell
-from daskrig._backends.fleet.sizing import Sizing
-from daskrig._backends.fleet.supervisor import Supervisor
+from daskrig._backends.supervisor.commands import Cancel, Explain, Poll, Rules, Submit, Tell
+from daskrig._backends.supervisor.provider import JobStatus
+from daskrig._backends.supervisor.scaling import ScalingPolicy
+from daskrig._backends.supervisor.state_machine import Supervisor
 from daskrig._events import (
     Demand,
     WorkerEnded,
@@ -13,7 +13,7 @@ from daskrig._events import (
     WorkerSampled,
     WorkerStarted,
 )
-from daskrig._worker import orders
+from daskrig._worker import protocol
 
 MEMORY = 1000
 
@@ -39,7 +39,9 @@ class Site:
     def __init__(self, low=2, high=None, idle_timeout=None, **rules):
         self.now = 1000.0
         self.rules = Rules("Sim", MEMORY, **rules)
-        self.sizing = Sizing(low, low if high is None else high, 1, idle_timeout, 30, self.now)
+        self.sizing = ScalingPolicy(
+            low, low if high is None else high, 1, idle_timeout, 30, self.now
+        )
         self.supervisor = Supervisor(self.rules, self.sizing)
         self.queue_wait, self.start_up = 3.0, 2.0
         self.down = self.loses_replies = self.lists_nothing = self.stuck_in_setup = False
@@ -94,7 +96,7 @@ class Site:
         elif job.linked and self.now >= job.leaves:
             for worker in job.workers:
                 self.supervisor.heard(WorkerEnded(worker, "retired"), self.now)
-            self.supervisor.heard(orders.JobDone(job.name), self.now)
+            self.supervisor.heard(protocol.JobDone(job.name), self.now)
             self.end(job, "completed", 0)
         elif job.linked and self.now % 30 == 0:
             for worker in job.workers:
@@ -161,12 +163,12 @@ class Site:
 
     def _follow(self, job, order):
         match order:
-            case orders.StartJob(workers=workers) if not self.stuck_in_setup:
+            case protocol.StartJob(workers=workers) if not self.stuck_in_setup:
                 job.workers = [f"{job.name}.{number}" for number in range(workers)]
                 for worker in job.workers:
                     self.supervisor.heard(WorkerStarted(worker, job.name, job.node, 1), self.now)
                     self.supervisor.heard(WorkerReady(worker, "", job.node, 1, 1), self.now)
-            case orders.SetDeadline(seconds_left=left):
-                job.leaves = self.now + left - orders.drain_margin(left)
-            case orders.RetireJob():
+            case protocol.SetDeadline(seconds_left=left):
+                job.leaves = self.now + left - protocol.drain_margin(left)
+            case protocol.RetireJob():
                 job.leaves = self.now

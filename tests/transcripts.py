@@ -1,4 +1,4 @@
-"""What real schedulers printed, from tests/batch/captured."""
+"""What real schedulers printed, from tests/backends/batch/captured."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 
 def captured(file):
     """Yield (heading, command, output, errors, exit code) for each command in a transcript."""
-    text = (Path(__file__).parent / "batch" / "captured" / f"{file}.txt").read_text()
+    text = (Path(__file__).parent / "backends" / "batch" / "captured" / f"{file}.txt").read_text()
     for section in text.split("######## "):
         heading = section.partition("\n")[0]
         for command, said, code in re.findall(r"^\$ (.*)\n((?s:.*?))\[rc=(\d+)\]", section, re.M):

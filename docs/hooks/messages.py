@@ -10,9 +10,9 @@ MARK = "<!-- the messages -->"
 # A file belongs to the first topic that names the start of its path.
 TOPICS = {
     "Settings and profiles": ("_spec",),
-    "Worker setup": ("_steps", "_backends/setup", "_worker/setup"),
-    "Attaching and Gateway": ("_backends/attach", "_backends/gateway", "_worker/guest"),
-    "Starting workers": ("_backends", "_cli/doctor"),
+    "Worker setup": ("_steps", "_setup", "_forwarding"),
+    "Attaching and Gateway": ("_attach",),
+    "Starting workers": ("_backend", "_dask", "_cli/doctor"),
     "Checkpoints": ("_checkpoint",),
     "Tiles": ("_tiles",),
     "Commands and reports": ("_cli", "_observe", "_runs"),
@@ -67,7 +67,7 @@ def messages(path):
                 case ast.Call(ast.Name(name) | ast.Attribute(_, name), arguments):
                     ours = CARRIES_A_MESSAGE.fullmatch(name)
                     found = arguments if ours or is_a_sentence(name, arguments) else []
-                case ast.Return(value) if path.stem == "complaints":
+                case ast.Return(value) if path.stem == "messages":
                     found = [value]
                 case _:
                     found = []

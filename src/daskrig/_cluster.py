@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
 from daskrig import _runs
-from daskrig._backends.backend import backend_class
-from daskrig._backends.setup.standing import ADVICE
+from daskrig._backends import backend_class
 from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._dispatch.roster import Roster
 from daskrig._errors import ConfigError, SetupError, TaskError
 from daskrig._events import Bus, Notice, Waiting
 from daskrig._observe.observer import Observer
 from daskrig._observe.progress.notebook import when_replaced
+from daskrig._setup.state import ADVICE
 from daskrig._spec import Spec, notices, parse_duration, parse_workers
 from daskrig._spec.values import parse_setup
 from daskrig._units import count_text
@@ -27,8 +27,8 @@ from daskrig._units import count_text
 if TYPE_CHECKING:
     from distributed import Client
 
-    from daskrig._backends.setup.shipments import Shipment
     from daskrig._dispatch.call import Stream
+    from daskrig._setup.prepare import PreparedStep
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -246,7 +246,7 @@ class Cluster:
             steps = tuple(steps[0])
         steps = parse_setup(list(steps))
         try:
-            self._setup.add(self._ship(steps))
+            self._setup.add(self._prepare(steps))
         finally:
             self._roster.setup_failure_was_reported()
 
@@ -314,34 +314,34 @@ class Cluster:
         )
 
     def _start(self, target: Any) -> None:
-        from daskrig import _exits
+        from daskrig._system import exits
 
         spec, bus, on_close = self._spec, self._bus, self._closers.callback
-        _exits.remember(self.close)
-        on_close(_exits.forget, self.close)
+        exits.remember(self.close)
+        on_close(exits.forget, self.close)
         self._run, problems = _create_run(spec)
         on_close(self._run.finish)
         self._observer = Observer(spec, self._run, bus)
         on_close(self._observer.close)
         for text in (*notices(spec), *problems):
             bus.emit(Notice(text))
-        shipments = self._ship(spec.setup)  # first, so that a mistake costs no job
+        prepared = self._prepare(spec.setup)  # first, so that a mistake costs no job
         self._backend = backend = backend_class(spec.backend)(spec, bus, self._run.path, target)
         on_close(backend.close)
         on_close(self._roster.close)
         with _without_garbage_collection():
             backend.start()
-        _exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
+        exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
         self._spec = spec = backend.spec
         self._workers = spec.workers
         self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr, arg-type]
 
-        from daskrig._backends.setup.setup import Setup
+        from daskrig._setup.driver import Setup
 
         self._setup = setup = Setup(backend)
         on_close(setup.close)
         self._roster.refusal = lambda: setup.refusal
-        setup.start(shipments)
+        setup.start(prepared)
 
         from daskrig._dispatch.dispatcher import Dispatcher
         from daskrig._dispatch.executor import Submissions
@@ -370,12 +370,12 @@ class Cluster:
         self._bus.emit(Notice(text))
         self.scale((0, max(1, self._roster.wanted)))
 
-    def _ship(self, steps: Sequence[Any]) -> list["Shipment"]:
+    def _prepare(self, steps: Sequence[Any]) -> list["PreparedStep"]:
         if not steps:
             return []
-        from daskrig._backends.setup.shipments import ship
+        from daskrig._setup.prepare import prepare
 
-        return [ship(step, in_process=self._spec.backend == "debug") for step in steps]
+        return [prepare(step, in_process=self._spec.backend == "debug") for step in steps]
 
     def _wait(self, workers: int, seconds: float | None) -> None:
         self._roster.raise_unreported_failure()

@@ -126,7 +126,7 @@ def test_options_are_checked_against_what_the_server_offers(gateway):
 def test_options_from_a_profile_become_the_types_that_the_server_wants():
     from dask_gateway import options as fields
 
-    from daskrig._backends.gateway.options import check
+    from daskrig._attach.gateway.options import check
 
     offered = fields.Options(
         fields.Integer("cores", 1),

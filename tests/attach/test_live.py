@@ -12,9 +12,9 @@ import pytest
 from waiting import until
 
 import daskrig
-from daskrig import _private_dask
+from daskrig._attach import nanny_monitor
+from daskrig._dask import internals
 from daskrig._worker import batch
-from daskrig._worker.guest import sentry
 
 pytestmark = pytest.mark.slow
 
@@ -101,7 +101,7 @@ def with_nanny():
 
 
 def test_a_driver_that_leaves_while_a_worker_is_enlisted_leaves_nothing(with_nanny, monkeypatch):
-    call_on, arrived = _private_dask.call_on, []
+    call_on, arrived = internals.call_on, []
 
     async def held_up(scheduler, address, fn, *args):
         while "daskrig-relay" in scheduler.plugins:
@@ -116,16 +116,16 @@ def test_a_driver_that_leaves_while_a_worker_is_enlisted_leaves_nothing(with_nan
             return asyncio.shield(held_up(scheduler, address, fn, *args))
         return call_on(scheduler, address, fn, *args)
 
-    monkeypatch.setattr(_private_dask, "call_on", slow_to_enlist)
-    monkeypatch.setattr("daskrig._backends.attach.foreign._SETTLE_SECONDS", 0)
-    monkeypatch.setattr("daskrig._backends.attach.relay._TIDY_SECONDS", 0.5)
+    monkeypatch.setattr(internals, "call_on", slow_to_enlist)
+    monkeypatch.setattr("daskrig._attach.external_proxy._SETTLE_SECONDS", 0)
+    monkeypatch.setattr("daskrig._attach.event_proxy._TIDY_SECONDS", 0.5)
     daskrig.Cluster(with_nanny).close()
     until(lambda: arrived)
     with distributed.Client(with_nanny) as client:
         until(
             lambda: "daskrig" not in str(client.run(lambda dask_worker: [*dask_worker.plugins])), 20
         )
-    until(lambda: not sentry._sentries, 20)
+    until(lambda: not nanny_monitor._monitors, 20)
 
 
 def test_a_local_cluster_keeps_a_worker_that_timeouts_kill(with_nanny):

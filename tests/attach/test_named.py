@@ -23,7 +23,7 @@ from made_up_runs import command
 from waiting import is_running, until
 
 import daskrig
-from daskrig._backends.attach import names
+from daskrig._attach import names
 from daskrig._cli.run import _GroupSignalDetector
 
 pytestmark = pytest.mark.slow

@@ -9,16 +9,16 @@ import pytest
 import scripts
 from distributed import WorkerPlugin
 
-from daskrig._backends.attach.outlook import Outlook
-from daskrig._backends.attach.relay import Inspected
-from daskrig._backends.attach.shipping import Shipped, own_code
+from daskrig._attach.code_bundle import RemoteObject, own_code
+from daskrig._attach.event_proxy import Inspected
+from daskrig._attach.state import AttachState
 from daskrig._events import ClusterFailed, Demand, Notice, Scaled, WorkerEnded, WorkerReady
 
 OURS = {"Python": "3.11", "distributed": "2026.1.0"}
 
 
 def outlook_of(**workers):
-    outlook = Outlook("cluster", OURS)
+    outlook = AttachState("cluster", OURS)
     events = outlook.from_relay(Scaled(len(workers)))
     for name, versions in workers.items():
         events += outlook.from_relay(Inspected(name, OURS | versions))
@@ -77,11 +77,11 @@ def test_the_drivers_code_wins_over_other_installed_code_unless_that_is_loaded(t
     newer = dataclasses.replace(own, version="99")
 
     def loaders(*codes):
-        things = [pickle.dumps(Shipped(code, "daskrig._units")) for code in codes]
+        things = [pickle.dumps(RemoteObject(code, "daskrig._units")) for code in codes]
         (tmp_path / "things").write_bytes(pickle.dumps(things))
         return scripts.run(tmp_path, source)[0].splitlines()
 
     assert loaders(edited, newer) == ["_Sources", "_Sources"]
     refusal = f"it has loaded daskrig {own.version}, and the driver has 99"
     assert loaders(own, newer) == ["SourceFileLoader", refusal]
-    assert isinstance(pickle.loads(pickle.dumps(Shipped(newer, None))), WorkerPlugin)
+    assert isinstance(pickle.loads(pickle.dumps(RemoteObject(newer, None))), WorkerPlugin)

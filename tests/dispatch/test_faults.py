@@ -102,7 +102,7 @@ def test_memory_of_an_items_child_processes_counts(cluster, tmp_path):
 
 def test_a_worker_that_is_nearly_full_does_not_pause(cluster):
     def nearly_fill(_):
-        from daskrig._worker.processes import memory_of
+        from daskrig._system.processes import memory_of
 
         held = np.ones(360 * MIB - memory_of(os.getpid()), np.uint8)
         time.sleep(0.6)  # longer than Dask takes to notice

@@ -1,17 +1,7 @@
 import pytest
-from foreign_clusters import RESTFUL, Foreign
+from foreign_clusters import foreign  # noqa: F401
 
 import daskrig
-
-
-@pytest.fixture(scope="session")
-def foreign(tmp_path_factory):
-    with Foreign(tmp_path_factory.mktemp("foreign"), **RESTFUL) as foreign:
-        foreign.add_worker("--name", "first", "--no-nanny")
-        with foreign.attach() as attached:
-            attached.wait(1, timeout=120)
-        yield foreign
-
 
 KINDS = ["local", "debug", pytest.param("attach", marks=pytest.mark.slow)]
 

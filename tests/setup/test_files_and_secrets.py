@@ -19,9 +19,9 @@ from waiting import until
 
 import daskrig
 from daskrig import Aws, ConfigError, Env, Install, Preload, Secret, SetupError, Upload
-from daskrig._backends.backend import Backend
-from daskrig._worker import node
-from daskrig._worker.setup import archives
+from daskrig._backend import Backend
+from daskrig._setup import archives
+from daskrig._worker import node_folder
 
 BUILDER = """
 import shutil
@@ -126,22 +126,24 @@ def test_what_is_too_large_or_damaged_is_refused_unread(debug, tmp_path):
 
 
 def test_a_nodes_folder_is_swept_away_only_when_no_worker_holds_it(tmp_path):
-    first, second = (node.NodeFolder(str(tmp_path), "run", tmp_path / "own") for _ in range(2))
+    first, second = (
+        node_folder.NodeFolder(str(tmp_path), "run", tmp_path / "own") for _ in range(2)
+    )
     made = first.once("step", lambda folder: (folder / "file").touch())
     assert second.once("step", lambda folder: 1 / 0) == made
     first.release()
-    node.sweep(str(tmp_path))
+    node_folder.sweep(str(tmp_path))
     assert (made / "file").exists()
     second.release()
-    node.sweep(str(tmp_path))
+    node_folder.sweep(str(tmp_path))
     assert not os.listdir(tmp_path)
 
 
 def test_a_nodes_folder_that_others_can_write_to_is_not_imported_from(tmp_path):
-    first = node.NodeFolder(str(tmp_path), "run", tmp_path / "own")
+    first = node_folder.NodeFolder(str(tmp_path), "run", tmp_path / "own")
     first.release()
     first.path.chmod(0o777)
-    assert node.NodeFolder(str(tmp_path), "run", tmp_path / "own").path == tmp_path / "own"
+    assert node_folder.NodeFolder(str(tmp_path), "run", tmp_path / "own").path == tmp_path / "own"
 
 
 @pytest.mark.slow
@@ -200,7 +202,7 @@ def test_variables_and_a_private_secret_arrive_are_renewed_and_are_removed(
         return path.read_text(), stat.S_IMODE(path.stat().st_mode), path
 
     (token := tmp_path / "token").write_text("first")
-    monkeypatch.setattr("daskrig._backends.setup.setup._LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("daskrig._setup.driver._LOOK_SECONDS", 0.05)
     before = blas_threads()
     with start(setup=[Env(GONE="soon"), Secret(token, env="TOKEN_FILE")]) as cluster:
         monkeypatch.setenv("SURVEY_A", "it's $a\nb")
@@ -264,8 +266,8 @@ def issue(folder, key, seconds):
 
 
 def test_credentials_that_cannot_be_renewed_are_mentioned(no_aws, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("daskrig._backends.setup.setup._LOOK_SECONDS", 0.02)
-    monkeypatch.setattr("daskrig._backends.setup.aws._MOST_SECONDS", 0.5)
+    monkeypatch.setattr("daskrig._setup.driver._LOOK_SECONDS", 0.02)
+    monkeypatch.setattr("daskrig._setup.aws._MOST_SECONDS", 0.5)
     issue(tmp_path, "old", 300)
     with daskrig.Cluster("debug", setup=[Aws("survey")]) as cluster:
         (tmp_path / "issued").unlink()
@@ -292,8 +294,8 @@ def test_workers_read_from_s3_with_temporary_credentials_that_are_renewed(
         body = s3.get_object(Bucket="survey", Key="a")["Body"].read()
         return body, signed[-1]["X-Amz-Security-Token"]
 
-    monkeypatch.setattr("daskrig._backends.setup.setup._LOOK_SECONDS", 0.05)
-    monkeypatch.setattr("daskrig._backends.setup.aws._MOST_SECONDS", 0.2)
+    monkeypatch.setattr("daskrig._setup.driver._LOOK_SECONDS", 0.05)
+    monkeypatch.setattr("daskrig._setup.aws._MOST_SECONDS", 0.2)
     issue(tmp_path, "old", 300)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()

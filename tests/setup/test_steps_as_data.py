@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 import daskrig
 from daskrig import Aws, ConfigError, Env, Install, Preload, Secret, Upload
-from daskrig._backends.setup.standing import Standing
+from daskrig._forwarding import capture
+from daskrig._setup.protocol import Entry, Failed, Progress
+from daskrig._setup.state import SetupState
 from daskrig._steps import from_data
-from daskrig._worker.setup import output
-from daskrig._worker.setup.plan import Entry, Failed, Progress
 
 
 def test_a_profile_can_hold_every_step_that_is_plain_data(tmp_path, monkeypatch):
@@ -87,7 +87,7 @@ def test_any_entry_gives_a_step_or_a_message(entry):
     [(False, False, "an"), (True, True, "an"), (True, False, "abcn")],
 )
 def test_a_failed_step_is_dropped_unless_workers_depend_on_it(passed_elsewhere, call_raised, kept):
-    standing = Standing()
+    standing = SetupState()
     standing.begin([Entry(key, key) for key in "abc"])
     for step in "abc" if passed_elsewhere else "":
         standing.progressed("good", Progress(1, step))
@@ -101,10 +101,10 @@ def test_a_failed_step_is_dropped_unless_workers_depend_on_it(passed_elsewhere, 
 @settings(max_examples=20)
 @given(st.lists(st.tuples(st.integers(0, 10**4), st.floats(0, 1)), max_size=20))
 def test_output_never_passes_its_burst_and_rate(bursts):
-    allowance, now, passed = output.Allowance(0.0), 0.0, 0
+    allowance, now, passed = capture.RateLimit(0.0), 0.0, 0
     for lines, pause in bursts:
         now += pause
         while lines and allowance.spend(10, now):
             passed, lines = passed + 1, lines - 1
-    assert passed >= min(output.BURST_LINES, sum(lines for lines, _ in bursts))
-    assert passed <= output.BURST_LINES + now * output.LINES_PER_SECOND
+    assert passed >= min(capture.BURST_LINES, sum(lines for lines, _ in bursts))
+    assert passed <= capture.BURST_LINES + now * capture.LINES_PER_SECOND

@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager, suppress
 import dask.config
 from distributed import Worker
 
-from daskrig import _private_dask
-from daskrig._backends.backend import Backend
-from daskrig._backends.hub.hub import Hub
+from daskrig._backend import Backend
+from daskrig._backends.embedded.scheduler import EmbeddedScheduler
+from daskrig._dask import internals
 from daskrig._events import Notice, Scaled, WorkerEnded, WorkerReady, WorkerStarted
 from daskrig._spec.spec import resolution_of
 from daskrig._worker.child import security
@@ -20,7 +20,7 @@ _NAME = "debug"
 
 
 class DebugBackend(Backend):
-    hub: Hub | None = None
+    hub: EmbeddedScheduler | None = None
     worker: Worker | None = None
     _scratch = ""
 
@@ -29,7 +29,7 @@ class DebugBackend(Backend):
             self.bus.emit(
                 Notice("`memory` is ignored under `debug`, where items run in the driver.")
             )
-        self.hub = hub = Hub(self.spec, self.bus, self.run_dir)
+        self.hub = hub = EmbeddedScheduler(self.spec, self.bus, self.run_dir)
         hub.start("127.0.0.1")
         self.client, self.dashboard = hub.client, hub.dashboard
         self._scratch = tempfile.mkdtemp(prefix="daskrig-")
@@ -44,7 +44,7 @@ class DebugBackend(Backend):
 
     def as_worker(self) -> AbstractContextManager[None]:
         assert self.worker is not None
-        return _private_dask.acting_as(self.worker)
+        return internals.acting_as(self.worker)
 
     def close(self) -> None:
         if self.hub is None:
@@ -53,14 +53,14 @@ class DebugBackend(Backend):
         if self.worker is not None:
             with suppress(TimeoutError):
                 self.hub.thread.run(self.worker.close(timeout=1), 10)
-            _private_dask.forget_log_handler(self.worker)
+            internals.forget_log_handler(self.worker)
             self.bus.emit(WorkerEnded(_NAME, "retired", "the cluster closed", ()))
         self.hub.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    async def _start_worker(self, hub: Hub) -> str:
+    async def _start_worker(self, hub: EmbeddedScheduler) -> str:
         with dask.config.set(distributed=hub.config["distributed"]):
-            self.worker = _private_dask.QuietWorker(
+            self.worker = internals.QuietWorker(
                 hub.scheduler.address,
                 name=_NAME,
                 nthreads=1,
@@ -72,5 +72,5 @@ class DebugBackend(Backend):
                 host="127.0.0.1",
             )
             await self.worker
-        _private_dask.stop_watching_garbage_collection()
+        internals.stop_watching_garbage_collection()
         return self.worker.address

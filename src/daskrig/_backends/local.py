@@ -15,14 +15,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from daskrig._backends.fleet.jobs import JobStatus, Provider, Submission
-from daskrig._backends.fleet.supervised import SupervisedBackend, thread_variables
+from daskrig._backends.supervisor.backend import SupervisedBackend, thread_variables
+from daskrig._backends.supervisor.provider import JobStatus, Provider, Submission
 from daskrig._events import WorkerEnded, WorkerStarted
-from daskrig._worker import orders
+from daskrig._worker import protocol
 from daskrig._worker.__main__ import HASH_SEED
 
 if TYPE_CHECKING:
-    from daskrig._backends.fleet.fleet import Fleet
+    from daskrig._backends.supervisor.controller import JobController
 
 # With -c, `multiprocessing` inside an item finds no main script to run again.
 _BOOT = (
@@ -46,7 +46,7 @@ class LocalBackend(SupervisedBackend):
         log = self.run_dir / "jobs" / "local.log"
         return _LocalProvider(lambda: _Launcher(environment, log), self, log)
 
-    def settings(self) -> orders.Configure:
+    def settings(self) -> protocol.Configure:
         assert self.hub is not None
         folders = (self._scratch, self.shared_folder, self.hub.private)
         leftovers = tuple(str(folder) for folder in folders if folder)
@@ -90,11 +90,11 @@ class _Launcher:
         self._connection = Connection(ours.detach())
         self._reader: threading.Thread | None = None
 
-    def send(self, order: orders.Order) -> None:
+    def send(self, order: protocol.Order) -> None:
         with self._lock, suppress(OSError):
             self._connection.send(order)
 
-    def listen(self, fleet: "Fleet") -> None:
+    def listen(self, fleet: "JobController") -> None:
         self.listening = True
         self._reader = threading.Thread(
             target=self._read, args=[fleet], name="daskrig-launcher", daemon=True
@@ -102,7 +102,7 @@ class _Launcher:
         self._reader.start()
 
     def close(self) -> None:
-        self.send(orders.Stop())
+        self.send(protocol.Stop())
         with suppress(subprocess.TimeoutExpired):
             if self._reader:
                 self._reader.join(5)
@@ -114,7 +114,7 @@ class _Launcher:
         with self._lock:
             self._connection.close()
 
-    def _read(self, fleet: "Fleet") -> None:
+    def _read(self, fleet: "JobController") -> None:
         with suppress(EOFError, OSError):
             while True:
                 match event := self._connection.recv():
@@ -122,7 +122,7 @@ class _Launcher:
                         self._pids[event.worker] = event.pid
                     case WorkerEnded():
                         self._pids.pop(event.worker, None)
-                    case orders.JobDone(evicted=False):
+                    case protocol.JobDone(evicted=False):
                         self.jobs.discard(event.job)
                 fleet.heard(event)
         for pid in self._pids.values():  # the launcher was killed, and can't end their children
@@ -174,7 +174,7 @@ class _LocalProvider:
         """No local job waits in a queue."""
 
     def log_tail(self, job: str) -> str:
-        return orders.log_tail(self._log)
+        return protocol.log_tail(self._log)
 
     def close(self, connected: object = ()) -> None:
         self._launcher.close()

@@ -6,8 +6,8 @@ import click
 
 from daskrig import _runs
 from daskrig._backends.batch.ledger import Ledger
-from daskrig._backends.batch.sweep import sweep
-from daskrig._backends.fleet.jobs import TryLater
+from daskrig._backends.batch.watchdog import sweep
+from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.arguments import with_spec
 from daskrig._errors import DaskrigError
 from daskrig._spec import Spec

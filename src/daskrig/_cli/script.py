@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from daskrig._backends.batch.scheduler import Scheduler
+from daskrig._backends.batch.scheduler import BatchScheduler
 from daskrig._backends.batch.script import job_of, render, settings_of
 from daskrig._cli.arguments import with_spec
 from daskrig._spec import Spec, notices
@@ -20,7 +20,7 @@ def command(spec: Spec) -> None:
     TARGET is a batch back end, or a profile that uses one. RUN stands for the folder that each
     run gets. Where the site allows it, many such jobs go in as one array.
     """
-    dialect = Scheduler(settings_of(spec), Path.cwd()).dialect
+    dialect = BatchScheduler(settings_of(spec), Path.cwd()).dialect
     job = job_of(spec, spec.memory or 0)
     text = render(dialect, job, spec, spec.runs_dir / "RUN", Path.cwd())
     submit = shlex.join(dialect.submit_command(job))

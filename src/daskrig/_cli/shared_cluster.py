@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from daskrig._backends.attach import names
+from daskrig._attach import names
 from daskrig._cluster import Cluster
 from daskrig._errors import ConfigError
 from daskrig._events import ClusterFailed, Event, WorkerReady
@@ -19,7 +19,7 @@ from daskrig._spec import Spec
 from daskrig._units import count_text
 
 if TYPE_CHECKING:
-    from daskrig._backends.hub.hub import Hub
+    from daskrig._backends.embedded.scheduler import EmbeddedScheduler
 
 _STEADY_SECONDS = 2.0  # a state that passes sooner is not worth a line
 
@@ -30,7 +30,7 @@ def say(text: str) -> None:
 
 
 class SharedCluster(Cluster):
-    hub: "Hub"
+    hub: "EmbeddedScheduler"
     has_worked = False  # a worker has been ready
 
     def _start(self, target: Any) -> None:

@@ -33,7 +33,7 @@ def command(wanted: str | None, assignments: tuple[str, ...], every: bool, as_js
         runs = _runs.all_runs(load_spec(wanted, assignments).runs_dir)
         _print_table([_brief(run) for run in runs], "There are no runs.", as_json)
     elif spec := _gateway(wanted, assignments):
-        from daskrig._backends.gateway.backend import list_clusters
+        from daskrig._attach.gateway.backend import list_clusters
 
         _print_table(list_clusters(spec), "You have no clusters on this gateway.", as_json)
     else:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from distributed import Client, KilledWorker
 
-from daskrig import _private_dask
+from daskrig._dask import internals
 from daskrig._dispatch.work import Work
 from daskrig._events import WorkerReady
 from daskrig._worker import batch as worker_side
@@ -119,7 +119,7 @@ class Courier:
     def _errand(self, worker: WorkerReady, fn: Callable[..., None], *args: Any) -> None:
         if worker.worker not in self._gone:
             self._spawn(
-                worker, _private_dask.run_on(self._client, worker.address, self._direct, fn, *args)
+                worker, internals.run_on(self._client, worker.address, self._direct, fn, *args)
             )
 
     async def _travel(
@@ -147,7 +147,7 @@ class Courier:
                 priority=_PRIORITY,
             )
             self._listener.submitted(batch)
-            error = await _private_dask.settled(future)
+            error = await internals.settled(future)
             if error is None:
                 self._listener.reported(batch, worker_side.unspool(await self._fetch(key, worker)))
             elif not isinstance(error, KilledWorker):  # a death is reported with its cause
@@ -178,14 +178,12 @@ class Courier:
 
     async def _fetch(self, key: str, worker: WorkerReady) -> Any:
         address = worker.address if self._direct else None
-        return await self._keep_trying(
-            worker, lambda: _private_dask.fetch(self._client, key, address)
-        )
+        return await self._keep_trying(worker, lambda: internals.fetch(self._client, key, address))
 
     async def _insist(self, worker: WorkerReady, fn: Callable[..., Any], *args: Any) -> Any:
         return await self._keep_trying(
             worker,
-            lambda: _private_dask.run_on(self._client, worker.address, self._direct, fn, *args),
+            lambda: internals.run_on(self._client, worker.address, self._direct, fn, *args),
         )
 
     async def _keep_trying(

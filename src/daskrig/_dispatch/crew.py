@@ -4,7 +4,7 @@ from daskrig._dispatch.backlog import Homes
 from daskrig._dispatch.blame import Need
 from daskrig._dispatch.state import WorkerState
 from daskrig._events import WorkerReady
-from daskrig._worker.orders import drain_margin
+from daskrig._worker.protocol import drain_margin
 
 
 class Crew:

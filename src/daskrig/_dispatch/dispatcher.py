@@ -24,8 +24,8 @@ from daskrig._spec import Spec
 from daskrig._worker import parcels
 from daskrig._worker.batch import Columns, Function
 from daskrig._worker.exceptions import summary
-from daskrig._worker.orders import own_import_path
 from daskrig._worker.packing import ATOMS, Packer
+from daskrig._worker.protocol import own_import_path
 
 Kind = Literal["map", "stream", "tiles", "submit"]
 

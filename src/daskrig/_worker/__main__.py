@@ -46,16 +46,16 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
         os.execve(sys.executable, safe, {**os.environ, "PYTHONHASHSEED": HASH_SEED})
 
     with _unless_the_run_ends(launch_file):  # importing Dask can take many seconds
-        from daskrig._worker.link import open_link
+        from daskrig._worker.driver_connection import connect_to_driver
 
     stay = None
     if "stay" in launch:
         from daskrig._worker.fork import gpu_variables
-        from daskrig._worker.keeper import Stay
+        from daskrig._worker.remote_host import HostSettings
 
-        stay = Stay(**launch["stay"])
+        stay = HostSettings(**launch["stay"])
         os.environ.update(gpu_variables(os.environ, stay.gpus, stay.place))
-    _serve(open_link(launch["scheduler"], launch["key_file"], job, stay), standing=False)
+    _serve(connect_to_driver(launch["scheduler"], launch["key_file"], job, stay), standing=False)
 
 
 @contextmanager
@@ -90,6 +90,6 @@ def _serve(driver: Connection, standing: bool) -> NoReturn:
 if __name__ == "__main__":
     if sys.argv[1:]:
         serve_job(*sys.argv[1:])
-    from daskrig._worker.keeper import keep
+    from daskrig._worker.remote_host import keep
 
     os._exit(keep())  # a thread may be blocked on a network that was cut

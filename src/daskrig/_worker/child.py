@@ -22,14 +22,14 @@ from distributed import Security, Worker
 from distributed.comm import CommClosedError, get_address_host
 from distributed.utils import get_ip
 
-from daskrig import _private_dask
+from daskrig._dask import internals
 from daskrig._errors import SetupError, StartupError
-from daskrig._worker import batch, edits, node, processes
+from daskrig._system import processes
+from daskrig._worker import batch, edits, node_folder
 from daskrig._worker.decorators import CACHED
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
-from daskrig._worker.orders import Configure
 from daskrig._worker.packing import pack_thoroughly
-from daskrig._worker.setup.agent import Preparation
+from daskrig._worker.protocol import Configure
 
 _FETCH_SECONDS = 120  # for the driver to fetch a draining worker's last results
 _HANDOVER_SECONDS = 120  # for other workers to take over its Dask results
@@ -46,7 +46,7 @@ class Seat:
 
 def security(key_file: str | None) -> Security:
     """Mutual TLS in which every party shows the cluster's one certificate, and trusts only that."""
-    _private_dask.skip_system_certificates()
+    internals.skip_system_certificates()
     roles = ("client", "scheduler", "worker")
     files = {f"tls_{role}_{part}": key_file for role in roles for part in ("cert", "key")}
     return Security(require_encryption=key_file is not None, tls_ca_file=key_file, **files)
@@ -108,9 +108,9 @@ async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
     if settings.ports:
         ports = list(range(settings.ports[0], settings.ports[1] + 1))
         random.shuffle(ports)  # so that a replacement seldom has a dead worker's address
-    node.parent = node.parent_for(os.path.dirname(seat.scratch))
-    preparation = Preparation()
-    worker = _private_dask.QuietWorker(
+    node_folder.parent = node_folder.parent_for(os.path.dirname(seat.scratch))
+    preparation = settings.setup_plugin()
+    worker = internals.QuietWorker(
         settings.scheduler,
         name=seat.name,
         nthreads=settings.threads,
@@ -129,7 +129,7 @@ async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
         if preparation.failure:  # Dask wraps it in an error of its own
             raise SetupError(preparation.failure) from None
         raise
-    _private_dask.send_at_once(worker)
+    internals.send_at_once(worker)
     return worker
 
 
@@ -144,7 +144,7 @@ async def _work(worker: Worker, marker: Marker, parent: Connection) -> None:
 
     async def note_held_bytes() -> None:
         while True:
-            marker.header[HELD] = _private_dask.held_bytes(worker)
+            marker.header[HELD] = internals.held_bytes(worker)
             await asyncio.sleep(0.5)
 
     async def notice_closing() -> None:
@@ -159,12 +159,12 @@ async def _work(worker: Worker, marker: Marker, parent: Connection) -> None:
         task.cancel()
     with suppress(OSError):
         parent.send(("closing",))
-    await _private_dask.tear_down_plugins(worker)
+    await internals.tear_down_plugins(worker)
 
 
 async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str]) -> None:
-    _private_dask.pause(worker)
-    while _private_dask.is_executing(worker):
+    internals.pause(worker)
+    while internals.is_executing(worker):
         await asyncio.sleep(0.02)
     deadline = time.monotonic() + _FETCH_SECONDS
     while time.monotonic() < deadline and any(
@@ -185,7 +185,7 @@ async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str])
                     workers=[worker.address], **options
                 ):
                     break
-                _private_dask.pause(worker)
+                internals.pause(worker)
                 await asyncio.sleep(0.5)
             # Leaving properly keeps Dask from holding this exit against the tasks queued here.
             await worker.scheduler.unregister(

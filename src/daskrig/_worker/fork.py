@@ -14,17 +14,18 @@ from multiprocessing.connection import Connection, Pipe
 from os import _exit
 from typing import IO, Any
 
-from daskrig._worker import child, processes
+from daskrig._system import processes
+from daskrig._worker import child
 from daskrig._worker.marker import Marker
-from daskrig._worker.orders import Configure, log_tail
-from daskrig._worker.watch import Watch, record_stacks
+from daskrig._worker.monitor import WorkerMonitor, record_stacks
+from daskrig._worker.protocol import Configure, log_tail
 
 
-class Forked:
+class WorkerProcess:
     """A worker process, as its parent holds it."""
 
     def __init__(
-        self, watch: Watch, pipe: Connection, stacks: IO[bytes], log: str, scratch: str
+        self, watch: WorkerMonitor, pipe: Connection, stacks: IO[bytes], log: str, scratch: str
     ) -> None:
         self.name, self.pid = watch.worker, watch.pid
         self.watch, self.pipe = watch, pipe
@@ -76,7 +77,7 @@ def gpu_variables(environment: Mapping[str, str], gpus: int, place: int) -> dict
 
 def fork_worker(
     settings: Configure, seat: child.Seat, place: int, inherited: Iterable[Connection]
-) -> Forked:
+) -> WorkerProcess:
     """Start a worker that leads its own process group. It closes the `inherited` connections."""
     marker = Marker(settings.threads)
     os.makedirs(seat.scratch, exist_ok=True)
@@ -88,8 +89,8 @@ def fork_worker(
         theirs.close()
         with suppress(OSError):
             os.setpgid(pid, pid)
-        return Forked(
-            Watch(seat.name, pid, marker, stacks.fileno(), seat.memory),
+        return WorkerProcess(
+            WorkerMonitor(seat.name, pid, marker, stacks.fileno(), seat.memory),
             ours,
             stacks,
             log,

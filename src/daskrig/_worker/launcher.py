@@ -22,11 +22,12 @@ from multiprocessing.connection import Connection, wait
 
 import dask.config
 
-from daskrig import _private_dask
+from daskrig._dask import internals
 from daskrig._events import Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
-from daskrig._worker import node, orders, processes
+from daskrig._system import processes
+from daskrig._worker import node_folder, protocol
 from daskrig._worker.child import Seat
-from daskrig._worker.fork import Forked, fork_worker
+from daskrig._worker.fork import WorkerProcess, fork_worker
 from daskrig._worker.marker import ASKED, DRAINING, FULL, STALE, STEPS
 
 _TICK = 0.05
@@ -43,13 +44,13 @@ class _Job:
     deadline: float | None = None
     margin: float = 0.0
     leaving: tuple[Cause, str] | None = None  # set once its workers are not to be replaced
-    done: orders.JobDone | None = None
+    done: protocol.JobDone | None = None
     false_starts: int = 0
 
 
 @dataclass
 class _Worker:
-    process: Forked
+    process: WorkerProcess
     job: _Job
     place: int  # which of the machine's GPUs are its own
     ready: bool = False
@@ -70,7 +71,7 @@ class Launcher:
         self._jobs: dict[str, _Job] = {}
         self._workers: dict[int, _Worker] = {}
         self._numbers: dict[str, count[int]] = {}
-        self._settings: orders.Configure | None = None
+        self._settings: protocol.Configure | None = None
         self._scratch = ""
         self._signal: int | None = None
         self._stopping = False
@@ -81,7 +82,7 @@ class Launcher:
     def run(self) -> int:
         """Return the exit status."""
         processes.adopt_orphans()
-        _private_dask.look_up_versions()
+        internals.look_up_versions()
         wakeup, wake = socket.socketpair()
         wake.setblocking(False)
         signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
@@ -115,29 +116,29 @@ class Launcher:
             self._lose_driver()
             return
         match order:
-            case orders.Configure():
+            case protocol.Configure():
                 self._configure(order)
-            case orders.StartJob(name, workers, memory) if not self._stopping:
+            case protocol.StartJob(name, workers, memory) if not self._stopping:
                 self._jobs[name] = job = _Job(name, memory)
                 self._numbers[name] = count(1)
                 for _ in range(workers):
                     self._start(job)
-            case orders.SetDeadline(name, seconds_left) if name in self._jobs:
+            case protocol.SetDeadline(name, seconds_left) if name in self._jobs:
                 job = self._jobs[name]
                 job.deadline = time.monotonic() + seconds_left
-                job.margin = job.margin or orders.drain_margin(seconds_left)
-            case orders.RetireJob(name) if name in self._jobs:
+                job.margin = job.margin or protocol.drain_margin(seconds_left)
+            case protocol.RetireJob(name) if name in self._jobs:
                 self._retire(self._jobs[name], "retired", "no longer needed")
-            case orders.Recycle(name, reason, now):
+            case protocol.Recycle(name, reason, now):
                 for worker in self._workers.values():
                     if worker.process.name == name and now:
                         worker.process.watch.kill("recycled", reason)
                     elif worker.process.name == name:
                         self._drain(worker, "recycled", reason)
-            case orders.Stop():
+            case protocol.Stop():
                 self._stop()
 
-    def _configure(self, settings: orders.Configure) -> None:
+    def _configure(self, settings: protocol.Configure) -> None:
         self._settings = settings
         dask.config.update(dask.config.config, settings.dask)
         with suppress(OSError):
@@ -250,7 +251,7 @@ class Launcher:
         self._replace(worker)
         if not any(other.job is job for other in self._workers.values()):
             del self._jobs[job.name], self._numbers[job.name]
-            self._tell(job.done or orders.JobDone(job.name, evicted=self._signal is not None))
+            self._tell(job.done or protocol.JobDone(job.name, evicted=self._signal is not None))
             self._stopping = self._stopping or not self._standing
 
     def _replace(self, worker: _Worker) -> None:
@@ -304,7 +305,7 @@ class Launcher:
 
     def _give_up(self, job: _Job, problem: str, in_setup: bool = False) -> None:
         print(problem, file=sys.stderr, flush=True)
-        job.done = job.done or orders.JobDone(job.name, problem, in_setup)
+        job.done = job.done or protocol.JobDone(job.name, problem, in_setup)
         self._status = 0 if self._standing else 1
         self._retire(job, "retired", "another worker of its job could not start")
 
@@ -341,4 +342,4 @@ class Launcher:
         for folder in filter(None, [self._scratch, *leftovers]):
             shutil.rmtree(folder, ignore_errors=True)
         if self._scratch:
-            node.sweep(node.parent_for(self._scratch))
+            node_folder.sweep(node_folder.parent_for(self._scratch))

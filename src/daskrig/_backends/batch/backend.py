@@ -4,9 +4,9 @@ import dataclasses
 import math
 
 from daskrig._backends.batch.provider import BatchProvider
-from daskrig._backends.fleet.jobs import Provider
-from daskrig._backends.fleet.rules import Rules
-from daskrig._backends.fleet.supervised import SupervisedBackend, bounds
+from daskrig._backends.supervisor.backend import SupervisedBackend, bounds
+from daskrig._backends.supervisor.commands import Rules
+from daskrig._backends.supervisor.provider import Provider
 from daskrig._events import Notice
 from daskrig._units import cost_text, count_text
 

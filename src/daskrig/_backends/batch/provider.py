@@ -15,10 +15,16 @@ from pathlib import Path
 from daskrig._backends.batch import script
 from daskrig._backends.batch.dialect import Job
 from daskrig._backends.batch.ledger import Ledger
-from daskrig._backends.batch.scheduler import QueueFull, Refused, Scheduler, Unconfirmed, to_cancel
-from daskrig._backends.batch.sweep import Watchdog
-from daskrig._backends.fleet.jobs import JobStatus, Submission, TryLater, log_tail
-from daskrig._backends.fleet.pacing import Backoff
+from daskrig._backends.batch.scheduler import (
+    BatchScheduler,
+    QueueFull,
+    Refused,
+    Unconfirmed,
+    to_cancel,
+)
+from daskrig._backends.batch.watchdog import Watchdog
+from daskrig._backends.supervisor.backoff import Backoff
+from daskrig._backends.supervisor.provider import JobStatus, Submission, TryLater, log_tail
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._spec import Spec
@@ -42,7 +48,7 @@ class BatchProvider:
         self._folder = self._run_dir / "jobs"
         self._driver_folder = Path.cwd()
         settings = script.settings_of(spec)
-        self._scheduler = Scheduler(settings, self._folder)
+        self._scheduler = BatchScheduler(settings, self._folder)
         self._scheduler.require_commands(script.job_of(spec, 1))
         self.label = self._scheduler.dialect.label
 

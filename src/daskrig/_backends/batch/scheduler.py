@@ -13,10 +13,11 @@ from typing import get_args
 
 from daskrig._backends.batch.dialect import Job, Row, Settings
 from daskrig._backends.batch.dialects import dialect_for
-from daskrig._backends.fleet import commands
-from daskrig._backends.fleet.jobs import ENDING, JobStatus, TryLater, quotable
+from daskrig._backends.supervisor.provider import ENDING, JobStatus, TryLater
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES, JobState
+from daskrig._system import commands
+from daskrig._system.commands import quotable
 
 COMMAND_SECONDS = 45.0
 EXTRA_SECONDS = 10.0  # for what a run can do without: history and reasons
@@ -35,7 +36,7 @@ class Unconfirmed(TryLater):
     """The scheduler may or may not have taken a submission."""
 
 
-class Scheduler:
+class BatchScheduler:
     def __init__(self, settings: Settings, folder: Path) -> None:
         self._folder = folder
         self._given_up: set[str] = set()

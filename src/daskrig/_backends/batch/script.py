@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 
 from daskrig._backends.batch.dialect import Dialect, Job, Settings
-from daskrig._backends.fleet.shell import launch_lines, quote
+from daskrig._backends.shell import launch_lines, quote
 from daskrig._spec import Spec
 
 EXIT_NOTE = "daskrig: the job script ended with exit code"

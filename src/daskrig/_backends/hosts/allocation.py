@@ -11,17 +11,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from daskrig._backends.batch.dialect import clock_seconds
-from daskrig._backends.fleet import commands
-from daskrig._backends.fleet.supervised import bounds
-from daskrig._backends.hosts import complaints
+from daskrig._backends.hosts import messages
 from daskrig._backends.hosts.backend import HostsBackend
-from daskrig._backends.hosts.provider import Carrier
-from daskrig._backends.hosts.seating import Host
+from daskrig._backends.hosts.placement import Host
+from daskrig._backends.hosts.provider import RemoteShell
+from daskrig._backends.supervisor.backend import bounds
 from daskrig._errors import ConfigError, StartupError
 from daskrig._events import Notice
 from daskrig._spec import Spec
 from daskrig._spec.quantities import Share
 from daskrig._spec.spec import resolution_of
+from daskrig._system import commands
 from daskrig._units import count_text, size_text
 
 _STEPS = 64  # beyond this many, workers share steps: each costs the driver's node a process
@@ -55,13 +55,13 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Grant:
+class Allocation:
     state: str
     seconds_left: float | None
     nodes: tuple[Node, ...]
 
 
-def parse_job(text: str, job: str) -> Grant:
+def parse_job(text: str, job: str) -> Allocation:
     """Read `scontrol --details show job`, which may list a whole array."""
     records = re.split(r"^(?=JobId=\d+ )", text, flags=re.MULTILINE)
     record = next((record for record in records if record.startswith(f"JobId={job} ")), "")
@@ -75,7 +75,7 @@ def parse_job(text: str, job: str) -> Grant:
         cores = len(expand(f"[{ids}]"))
         nodes += [Node(name, cores, int(mebibytes) * 2**20, gpus) for name in expand(names)]
     left = None if used is None or limit is None else float(limit - used)
-    return Grant(state[1] if state else "UNKNOWN", left, tuple(nodes))
+    return Allocation(state[1] if state else "UNKNOWN", left, tuple(nodes))
 
 
 def expand(names: str) -> list[str]:
@@ -156,9 +156,9 @@ class Srun:
     def ending(self) -> str:
         if self._deadline is None or self._deadline - time.monotonic() > _LAST_SECONDS:
             return ""
-        return complaints.out_of_time(self._job)
+        return messages.out_of_time(self._job)
 
-    def _ask(self) -> Grant:
+    def _ask(self) -> Allocation:
         self._asked = time.monotonic()
         command = ["scontrol", "--details", "show", "job", self._job]
         reply = commands.run(command, _COMMAND_SECONDS)
@@ -177,7 +177,7 @@ class Srun:
 
 
 class AllocationBackend(HostsBackend):
-    def survey(self) -> tuple[Carrier, list[Host]]:
+    def survey(self) -> tuple[RemoteShell, list[Host]]:
         job, spec = enclosing_job(os.environ), self.spec
         require_commands()
         srun = Srun(job, spec.submit_args)

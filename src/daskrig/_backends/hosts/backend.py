@@ -5,13 +5,13 @@ import json
 from abc import abstractmethod
 from pathlib import Path
 
-from daskrig._backends.fleet.jobs import Provider
-from daskrig._backends.fleet.rules import Rules
-from daskrig._backends.fleet.supervised import SupervisedBackend, bounds, thread_variables
-from daskrig._backends.hosts.provider import Carrier, HostProvider
-from daskrig._backends.hosts.seating import Host, Seat, Seating
+from daskrig._backends.hosts.placement import Host, Placement, Slot
+from daskrig._backends.hosts.provider import HostProvider, RemoteShell
 from daskrig._backends.hosts.session import script
-from daskrig._worker.keeper import Invitation
+from daskrig._backends.supervisor.backend import SupervisedBackend, bounds, thread_variables
+from daskrig._backends.supervisor.commands import Rules
+from daskrig._backends.supervisor.provider import Provider
+from daskrig._worker.remote_host import LaunchRequest
 
 
 class HostsBackend(SupervisedBackend):
@@ -20,13 +20,13 @@ class HostsBackend(SupervisedBackend):
     workers_per_job = 1
 
     @abstractmethod
-    def survey(self) -> tuple[Carrier, list[Host]]:
+    def survey(self) -> tuple[RemoteShell, list[Host]]:
         """Find the hosts, and settle `spec.workers`."""
 
     def make_provider(self) -> Provider:
         carrier, hosts = self.survey()
         self._script = script(self.spec, self._folder)
-        self._seating = Seating(hosts, self._jobs(self.spec.workers), carrier.arrivals_at_once)
+        self._seating = Placement(hosts, self._jobs(self.spec.workers), carrier.arrivals_at_once)
         self._hosts = HostProvider(
             carrier,
             self._seating,
@@ -53,9 +53,9 @@ class HostsBackend(SupervisedBackend):
         assert self.fleet is not None
         self.fleet.give_up(job, message)
 
-    def _given(self, job: str, seat: Seat) -> bytes:
+    def _given(self, job: str, seat: Slot) -> bytes:
         assert self.hub is not None
-        invitation = Invitation(
+        invitation = LaunchRequest(
             job=job,
             scheduler=self.hub.scheduler.address,
             key=Path(self.hub.key_file).read_text() if self.hub.key_file else None,

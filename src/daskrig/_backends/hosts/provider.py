@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from daskrig._backends.fleet.jobs import JobStatus, Submission, log_tail
-from daskrig._backends.hosts import complaints
-from daskrig._backends.hosts.seating import Host, Seat, Seating
+from daskrig._backends.hosts import messages
+from daskrig._backends.hosts.placement import Host, Placement, Slot
 from daskrig._backends.hosts.session import Session, append
+from daskrig._backends.supervisor.provider import JobStatus, Submission, log_tail
 from daskrig._events import (
     LIVE_JOB_STATES,
     Bus,
@@ -28,13 +28,13 @@ from daskrig._events import (
     Waiting,
     WorkerStarted,
 )
-from daskrig._worker import orders
+from daskrig._worker import protocol
 
 _EXIT_SECONDS = 5.0  # for a host to end a job, before its command is killed
 HEADING = "daskrig: starting on"  # in a job's log, before each attempt
 
 
-class Carrier(Protocol):
+class RemoteShell(Protocol):
     """What differs between `ssh` and `srun`."""
 
     label: str
@@ -57,16 +57,16 @@ class Carrier(Protocol):
 class _Job:
     name: str
     extra: bool
-    visit: "_Visit | None" = None
+    visit: "_Attempt | None" = None
     ended: JobStatus | None = None
 
 
 @dataclass(eq=False)
-class _Visit:
+class _Attempt:
     """One attempt to run a job on a host."""
 
     job: _Job
-    seat: Seat
+    seat: Slot
     session: Session
     arrived: bool = False
     connected: bool = False
@@ -78,9 +78,9 @@ class HostProvider:
 
     def __init__(
         self,
-        carrier: Carrier,
-        seating: Seating,
-        given: Callable[[str, Seat], bytes],
+        carrier: RemoteShell,
+        seating: Placement,
+        given: Callable[[str, Slot], bytes],
         give_up: Callable[[str, str], None],
         memory: int,
         workers_per_job: int,
@@ -94,7 +94,7 @@ class HostProvider:
         self._folder, self._bus = run_dir / "jobs", bus
         self._lock = threading.Lock()
         self._jobs: dict[str, _Job] = {}
-        self._visits: list[_Visit] = []
+        self._visits: list[_Attempt] = []
         self._named: set[Host] = set()
         self._awaited = 0
         self._busy: set[str] = set()
@@ -181,13 +181,13 @@ class HostProvider:
             # Until the supervisor has heard that a job ended, it thinks that the run can go on.
             if hopeless and waiting and len(waiting) == len(self._jobs):
                 del self._jobs[waiting[0].name]
-                message = ending or complaints.no_host(self._seating.troubled())
+                message = ending or messages.no_host(self._seating.troubled())
                 self._give_up(waiting[0].name, message)
             news = [] if hopeless else self._news(any(failed))
         for event in news:
             self._bus.emit(event)
 
-    def _review(self, visit: _Visit, now: float) -> bool:
+    def _review(self, visit: _Attempt, now: float) -> bool:
         """Returns whether its host has just failed."""
         job, host, code = visit.job, visit.seat.host, visit.session.exit_code
         if visit.session.arrived and not visit.arrived:
@@ -204,20 +204,20 @@ class HostProvider:
         if visit.kill_at:
             return False
         log = self._last_attempt(job)
-        if visit.connected and code in (orders.UNREACHABLE, self._carrier.lost_code):
+        if visit.connected and code in (protocol.UNREACHABLE, self._carrier.lost_code):
             job.ended = JobStatus(job.name, "node_failed", f"{host.name} was lost", node=host.name)
-            self._seating.failed(host, complaints.lost(host, log), now, lost=True)
+            self._seating.failed(host, messages.lost(host, log), now, lost=True)
         elif visit.connected or (code == 0 and visit.arrived):
             state: JobState = "cancelled" if code > 128 else "failed" if code else "completed"
             job.ended = JobStatus(job.name, state, exit_code=code, node=host.name)
             return False
         elif not visit.arrived:
             fix = self._carrier.arrival_fix
-            self._seating.failed(host, complaints.not_reached(host, log, fix), now)
-        elif code == orders.UNREACHABLE:
-            self._seating.failed(host, complaints.no_route(host, log), now)
+            self._seating.failed(host, messages.not_reached(host, log, fix), now)
+        elif code == protocol.UNREACHABLE:
+            self._seating.failed(host, messages.no_route(host, log), now)
         else:
-            self._seating.failed(host, complaints.no_worker(host, log, code), now)
+            self._seating.failed(host, messages.no_worker(host, log, code), now)
         return True
 
     def _last_attempt(self, job: _Job) -> str:
@@ -239,10 +239,10 @@ class HostProvider:
                 except OSError as error:
                     self._seating.leave(seat, arrived=False)
                     fix = "Check this machine's limits on processes and open files"
-                    self._seating.failed(host, complaints.not_reached(host, str(error), fix), now)
+                    self._seating.failed(host, messages.not_reached(host, str(error), fix), now)
                     failed = True
                 else:
-                    job.visit = _Visit(job, seat, session)
+                    job.visit = _Attempt(job, seat, session)
                     self._visits.append(job.visit)
         return failed
 
@@ -253,7 +253,7 @@ class HostProvider:
         if failure and settled and self._awaited > usable > 0 and not self._busy:
             awaited, self._awaited = self._awaited, 0
             self._named.update(troubled)
-            return [ClusterFailed("StartupError", complaints.too_few(troubled, usable, awaited))]
+            return [ClusterFailed("StartupError", messages.too_few(troubled, usable, awaited))]
         # If no host works, one error names them all.
         if not any(visit.connected for visit in self._visits):
             troubled = [host for host in troubled if host.lost]
@@ -271,7 +271,7 @@ def _status(job: _Job, reason: str, left: float | None) -> JobStatus:
     return JobStatus(job.name, "pending", reason)
 
 
-def _hang_up(visit: _Visit) -> None:
+def _hang_up(visit: _Attempt) -> None:
     visit.session.hang_up()
     if not visit.session.arrived and not visit.connected:  # nothing runs on the host yet
         visit.session.signal(signal.SIGTERM)

@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from daskrig._backends.fleet.shell import launch_lines, quote
+from daskrig._backends.shell import launch_lines, quote
 from daskrig._spec import Spec
-from daskrig._worker.keeper import ARRIVED, LOG_PIECE
+from daskrig._worker.remote_host import ARRIVED, LOG_PIECE
 
 _SHELL = ("bash", "-s")  # means the same to every login shell
 # The script takes its input over, which crashes a bash that is reading its commands from there.

@@ -5,12 +5,12 @@ import re
 import shutil
 from collections import Counter
 
-from daskrig._backends.fleet import commands
 from daskrig._backends.hosts.backend import HostsBackend
-from daskrig._backends.hosts.provider import Carrier
-from daskrig._backends.hosts.seating import Host
+from daskrig._backends.hosts.placement import Host
+from daskrig._backends.hosts.provider import RemoteShell
 from daskrig._errors import ConfigError, StartupError
 from daskrig._spec import Spec
+from daskrig._system import commands
 
 # An option's first value counts, so `submit_args` can overrule these.
 _OPTIONS = (
@@ -68,7 +68,7 @@ def require_command() -> None:
 
 def listen_address(spec: Spec) -> str:
     """This machine's address on the way to the hosts."""
-    from daskrig._backends.hub.addresses import address_towards, scheduler_host
+    from daskrig._backends.embedded.addresses import address_towards, scheduler_host
 
     if not spec.interface:
         ssh = Ssh(spec.submit_args)
@@ -83,7 +83,7 @@ def listen_address(spec: Spec) -> str:
 
 
 class SshBackend(HostsBackend):
-    def survey(self) -> tuple[Carrier, list[Host]]:
+    def survey(self) -> tuple[RemoteShell, list[Host]]:
         require_hosts(self.spec)
         require_command()
         hosts = [Host(name, times) for name, times in Counter(self.spec.hosts).items()]

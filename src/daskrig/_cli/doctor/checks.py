@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 
-from daskrig._backends.batch.scheduler import COMMAND_SECONDS, Scheduler
+from daskrig._backends.batch.scheduler import COMMAND_SECONDS, BatchScheduler
 from daskrig._backends.batch.script import job_of, render, settings_of
-from daskrig._backends.fleet import commands
-from daskrig._backends.fleet.jobs import TryLater
 from daskrig._backends.hosts import allocation, ssh
+from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.doctor.diagnosis import Check, diagnose, failure, is_probed, trial_checks
 from daskrig._cli.doctor.trial import listen_interface, run_trial
 from daskrig._errors import DaskrigError
 from daskrig._spec import Spec, notices
+from daskrig._system import commands
 from daskrig._worker import probe
 
 _SHORT = timedelta(minutes=15)
@@ -63,7 +63,7 @@ def _commands(spec: Spec) -> Check:
         if spec.backend == "allocation":
             allocation.require_commands()
             return Check("commands", "ok", "srun, scontrol")
-        scheduler, job = Scheduler(settings_of(spec), Path.cwd()), job_of(spec, 1)
+        scheduler, job = BatchScheduler(settings_of(spec), Path.cwd()), job_of(spec, 1)
         scheduler.require_commands(job)
         scheduler.find(["daskrig-doctor"])
     except DaskrigError as error:
@@ -89,7 +89,7 @@ def _smallest(spec: Spec) -> Spec:
 
 def _slurm_would_accept(spec: Spec) -> bool:
     here = Path.cwd()
-    dialect = Scheduler(settings_of(spec), here).dialect
+    dialect = BatchScheduler(settings_of(spec), here).dialect
     script = render(dialect, job_of(spec, spec.memory or 0), spec, here, here)
     command = ["sbatch", "--test-only", *spec.submit_args]
     reply = commands.run(command, COMMAND_SECONDS, dialect.environment(os.environ), given=script)

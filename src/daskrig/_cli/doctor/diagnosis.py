@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
-from daskrig._backends.fleet.complaints import other_versions
+from daskrig._backends.supervisor.messages import other_versions
 from daskrig._spec import Spec
 from daskrig._spec.spec import kind_of
 from daskrig._units import count_text, time_text
-from daskrig._worker.orders import UNREACHABLE
+from daskrig._worker.protocol import UNREACHABLE
 
 _WITH_PROBE = (
     *("accepted", "started", "prologue", "python", "versions"),

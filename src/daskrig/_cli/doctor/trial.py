@@ -15,10 +15,10 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from daskrig._backends.batch.script import EXIT_NOTE
-from daskrig._backends.fleet.shell import expanding, quote
+from daskrig._backends.embedded.addresses import scheduler_host
 from daskrig._backends.hosts import ssh
 from daskrig._backends.hosts.provider import HEADING
-from daskrig._backends.hub.addresses import scheduler_host
+from daskrig._backends.shell import expanding, quote
 from daskrig._cli.doctor.diagnosis import Evidence, fix_if_stuck, is_probed
 from daskrig._cluster import Cluster
 from daskrig._errors import DaskrigError, SetupError
@@ -32,7 +32,7 @@ from daskrig._events import (
 )
 from daskrig._spec import Spec
 from daskrig._units import time_text
-from daskrig._worker import link, probe
+from daskrig._worker import driver_connection, probe
 from daskrig._worker.child import interfaces
 
 _STARTED = "daskrig-probe started"
@@ -69,7 +69,7 @@ def listen_interface(spec: Spec) -> str:
 
 
 def run_trial(spec: Spec, say: Callable[[str], None]) -> Evidence:
-    seen = Evidence(link.versions(), os.getcwd())
+    seen = Evidence(driver_connection.versions(), os.getcwd())
     events: SimpleQueue[Event] = SimpleQueue()
     probed = is_probed(spec)
     with ExitStack() as stack:

@@ -15,7 +15,7 @@ from cars.orchestrator.cluster.abstract_cluster import AbstractCluster
 from dask.delayed import Delayed, delayed
 from distributed import Future
 
-from daskrig._backends.hub.hub import dask_configuration
+from daskrig._backends.embedded.scheduler import dask_configuration
 from daskrig._cluster import Cluster
 from daskrig._spec import Spec
 from daskrig._spec.masking import without_secrets

@@ -14,7 +14,7 @@ import psutil
 from dask.sizeof import sizeof
 from distributed import Worker, WorkerPlugin
 
-from daskrig import _private_dask
+from daskrig._dask import internals
 
 
 def run_task(
@@ -97,8 +97,8 @@ class MemoryLogger(WorkerPlugin):
         if not self._file.closed:
             self._append(
                 time.monotonic() - self._started,
-                _private_dask.held_bytes(self._worker),
-                _private_dask.known_tasks(self._worker),
+                internals.held_bytes(self._worker),
+                internals.known_tasks(self._worker),
                 self._process.memory_info().rss,
             )
 

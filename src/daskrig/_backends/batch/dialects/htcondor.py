@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from daskrig._backends.batch.dialect import Dialect, Job, Row, is_plain
-from daskrig._backends.fleet.jobs import ENDING
+from daskrig._backends.supervisor.provider import ENDING
 
 ATTRIBUTES = (
     "ClusterId,ProcId,DaskrigName,JobStatus,ExitCode,ExitSignal,HoldReason,"

@@ -13,7 +13,7 @@ from daskrig._backends.batch.dialect import (
     user_gave,
 )
 from daskrig._backends.batch.dialects.slurm import Slurm, output
-from daskrig._backends.fleet.jobs import ENDING
+from daskrig._backends.supervisor.provider import ENDING
 from daskrig._errors import StartupError
 
 STATES = {"Q": "pending", "W": "pending", "T": "pending", "M": "pending", "H": "held"}

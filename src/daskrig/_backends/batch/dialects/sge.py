@@ -15,7 +15,7 @@ from daskrig._backends.batch.dialect import (
     name_pattern,
     user_gave,
 )
-from daskrig._backends.fleet.jobs import ENDING
+from daskrig._backends.supervisor.provider import ENDING
 
 
 class GridEngine(Dialect):

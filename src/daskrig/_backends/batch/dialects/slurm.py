@@ -13,7 +13,7 @@ from daskrig._backends.batch.dialect import (
     is_plain,
     user_gave,
 )
-from daskrig._backends.fleet.jobs import ENDING
+from daskrig._backends.supervisor.provider import ENDING
 
 STATES = {
     "PENDING": "pending",

@@ -1,0 +1,239 @@
+"""The `attach` back end: use a cluster that is running already, and leave it as it was."""
+
+import os
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from distributed import LocalCluster, Security
+from distributed.versions import VersionMismatchWarning, get_versions
+
+from daskrig._attach import handshake, names
+from daskrig._attach.code_bundle import RemoteObject, own_code
+from daskrig._attach.event_proxy import SCALE, Inspected, Settled, Welcome
+from daskrig._attach.external_worker import versions_of
+from daskrig._attach.proxy_connection import ProxyConnection
+from daskrig._attach.state import AttachState, differences
+from daskrig._backend import Backend, is_private
+from daskrig._dask.clients import LoopThread, borrow_client, close_client, open_client
+from daskrig._dask.config import flatten
+from daskrig._errors import ConfigError, StartupError
+from daskrig._events import Bus, CallStarted, Demand, Event, Notice, RecycleWanted, Waiting
+from daskrig._spec import Spec
+from daskrig._spec.spec import resolution_of
+from daskrig._worker import child
+from daskrig._worker.exceptions import summary
+
+_PATIENCE_SECONDS = 5.0  # for a scheduler to appear, unless `start_timeout` is given
+_ANSWER_SECONDS = 60.0
+
+
+class AttachBackend(Backend):
+    owned = False
+    _welcome: Welcome
+
+    def __init__(self, spec: Spec, bus: Bus, run_dir: Path, target: object = None) -> None:
+        super().__init__(spec, bus, run_dir, target)
+        self._name: str | None = None  # if it is kept by `daskrig up` or `daskrig run`
+        self._live = _cluster_of(target)  # the Dask cluster that can be scaled, if we have it
+        self._adaptive: Any = None
+        self._lock, self._settled = threading.RLock(), threading.Event()
+        self._undo = ExitStack()
+        self._thread = LoopThread(run_dir / "workers" / "scheduler.log")
+        self._undo.callback(self._thread.close)
+
+    @property
+    def private(self) -> bool:
+        # A tunnel's end is on loopback, but beyond it the cluster may be open to its network.
+        return super().private and is_private(self._welcome.address)
+
+    def start(self) -> None:
+        spec = self.spec
+        if spec.address or spec.scheduler_file:
+            if isinstance(self._live, LocalCluster):
+                # Dask closes a nanny for good if, 15 s after its worker left, it is restarting
+                # another. Timeouts and crashes make that likely.
+                self._undo.enter_context(
+                    dask.config.set({"distributed.deploy.lost-worker-timeout": "1d"})
+                )
+            security = _security_of(self.target) or self._configured_security()
+            address = spec.address
+            if address is None:
+                assert spec.scheduler_file is not None
+                address = handshake.address_in(spec.scheduler_file, self._patience())
+            address = handshake.complete(address, security)
+            self._join(address, security, f"cluster at {address}")
+        elif spec.name:
+            entry = self._look_up(spec.name)
+            self._name, self.dashboard = spec.name, entry.dashboard
+            self._join(entry.address, child.security(entry.key_file), f"cluster {spec.name!r}")
+        else:
+            raise ConfigError(
+                "`attach` needs a cluster to attach to. Give it an `address`, a `scheduler_file`, "
+                "or the `name` that `daskrig up` was given."
+            )
+
+    def scale(self, workers: int | tuple[int, int]) -> None:
+        if self._live is not None:
+            self._scale_live(workers)
+            self._expect(workers)
+        elif self._welcome.supervised:
+            self._ask_to_scale(workers)
+        else:
+            raise ConfigError(
+                "daskrig did not start this cluster, and knows only its scheduler, so it can't "
+                "scale it. Give `Cluster` the live Dask cluster, or scale it where it was started."
+            )
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _join(self, address: str, security: Security, label: str, owner: bool = False) -> None:
+        """Connect, and return once the workers that are there now are ready for items."""
+        self._outlook = AttachState(label, ours := versions_of(get_versions()))
+        thread, undo = self._thread, self._undo
+        arguments, patience = handshake.connection_arguments(address, security), self._patience()
+        theirs = versions_of(
+            thread.run(handshake.greet(address, arguments, patience), patience + 60)
+        )
+        self._line = line = ProxyConnection(thread, self._hear_relay, self._tick, self._lost)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", VersionMismatchWarning)  # said below, in one line
+                client = borrow_client(self.target)
+                self.client = client = client or open_client(address, thread, security=security)
+            undo.callback(close_client, client)
+            undo.callback(self._tell, self._outlook.detach)
+            undo.callback(line.close)
+            expect = RemoteObject(own_code(), "daskrig._attach.external_proxy:expect")
+            client.run_on_scheduler(expect, client.id, own_code())
+            thread.run(line.open(client, address, owner))
+        except Exception as error:
+            different = differences(theirs, ours)
+            raise StartupError(
+                f"The scheduler of the {label} can't work for this driver: {summary(error)}.\n  "
+                f"{f'It has {different}. ' if different else ''}See its log, and use the same "
+                "versions of Python, Dask and daskrig on both."
+            ) from error
+        if not self._settled.wait(_ANSWER_SECONDS):
+            raise self._silent()
+        with self._lock:
+            if refusal := self._outlook.refusal:
+                raise StartupError(refusal.message)
+        self._tell(self._outlook.compare, "The scheduler", theirs)
+        self._adopt(address, self._welcome)
+        self.bus.subscribe(self._hear_driver)
+        undo.callback(self.bus.unsubscribe, self._hear_driver)
+
+    def _expect(self, workers: int | tuple[int, int]) -> None:
+        self._tell(self._outlook.expect, workers)
+
+    def _scale_live(self, workers: int | tuple[int, int]) -> None:
+        if isinstance(workers, tuple):
+            self._adaptive = self._live.adapt(minimum=workers[0], maximum=workers[1])
+            return
+        if self._adaptive:
+            self._adaptive.stop()
+        self._live.scale(workers)
+
+    def _ask_to_scale(self, workers: int | tuple[int, int]) -> None:
+        if self._outlook.end:
+            raise StartupError(self._outlook.end.message)
+        try:
+            ask = getattr(self.client.scheduler, SCALE)
+            problem = self.client.sync(ask, workers=workers, callback_timeout=_ANSWER_SECONDS)
+        except OSError:
+            raise self._silent() from None
+        if problem:
+            raise ConfigError(problem)
+
+    def _silent(self) -> StartupError:
+        return StartupError(
+            f"The scheduler of the {self._outlook.label} has stopped answering. Check that its "
+            "process is neither suspended nor overloaded, and try again."
+        )
+
+    def _patience(self) -> float:
+        given = resolution_of(self.spec).origins["start_timeout"] != "default"
+        return self.spec.start_timeout.total_seconds() if given else _PATIENCE_SECONDS
+
+    def _configured_security(self) -> Security:
+        with dask.config.set(flatten(self.spec.dask)):
+            return Security()
+
+    def _look_up(self, name: str) -> names.Entry:
+        deadline = time.monotonic() + self.spec.start_timeout.total_seconds()
+        told = time.monotonic() + 5
+        while not (entry := names.look_up(name)).address:
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"The cluster {name!r}, kept by {entry.keeper}, is still starting. To wait "
+                    "longer, raise `start_timeout`."
+                )
+            if time.monotonic() > told:
+                self.bus.emit(Notice(f"Waiting for the cluster {name!r} to start.", "info"))
+                told = deadline
+            time.sleep(0.1)
+        if entry.host != socket.gethostname() and "://127." in entry.address:
+            raise StartupError(
+                f"The cluster {name!r} can be reached only from {entry.host}. Log in there."
+            )
+        return entry
+
+    def _adopt(self, address: str, welcome: Welcome) -> None:
+        # Where the scheduler runs, its workers can be reached. Through a tunnel they can't.
+        self.direct = welcome.host == socket.gethostname() and welcome.address == address
+        if welcome.settings:
+            self.spec = Spec.load(self.spec, **welcome.settings)
+        if not (self.dashboard or welcome.supervised):
+            with dask.config.set(flatten(self.spec.dask)):
+                served = "dashboard" in self.client.scheduler_info(1).get("services", {})
+                self.dashboard = (self._live or self.client).dashboard_link if served else None
+
+    def _tell(self, decide: Callable[..., list[Event]], *news: object) -> None:
+        """Give the outlook some news, and emit what it makes of it."""
+        with self._lock:
+            for event in decide(*news):
+                self.bus.emit(event)
+
+    def _hear_driver(self, event: Event) -> None:
+        if isinstance(event, Demand | RecycleWanted | Waiting):
+            self._line.send(event)
+        if isinstance(event, Demand | Waiting | CallStarted):
+            self._tell(self._outlook.from_driver, event)
+
+    def _hear_relay(self, message: object) -> None:
+        match message:
+            case Welcome():
+                self._welcome, self._outlook.supervised = message, message.supervised
+            case Settled():
+                self._settled.set()
+            case Notice() if self._name and self._name == os.environ.get("DASKRIG_RUN"):
+                pass  # `daskrig run` shows it, on this same terminal
+            case Event() | Inspected():
+                self._tell(self._outlook.from_relay, message)
+
+    def _tick(self, silence: float) -> None:
+        self._tell(self._outlook.tick, silence)
+
+    def _lost(self) -> None:
+        again = f"`daskrig up --name {self._name}`" if self._name else "it"
+        self._tell(self._outlook.lost, f"Start {again} again, and make a new `Cluster`.")
+        self._settled.set()
+
+
+def _cluster_of(target: object) -> Any:
+    """The live Dask cluster that the target is, or that its client was made from."""
+    cluster = getattr(target, "cluster", target)
+    return cluster if hasattr(cluster, "scale") else None
+
+
+def _security_of(target: object) -> Security | None:
+    security = getattr(target, "security", None)
+    return security if isinstance(security, Security) else None

@@ -1,0 +1,150 @@
+"""In a scheduler that daskrig did not start: follow its workers, for as long as drivers stay."""
+
+import asyncio
+import pickle
+from collections import Counter
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from distributed import Scheduler
+
+from daskrig._attach import worker_guard
+from daskrig._attach.code_bundle import Code, RemoteObject
+from daskrig._attach.event_proxy import Driver, EventProxy, Settled
+from daskrig._attach.external_worker import ExternalWorker
+from daskrig._dask import internals
+from daskrig._events import Demand, RecycleWanted, Scaled, Waiting
+
+_EXPECT_SECONDS = 60  # for a driver to connect, once it has said that it will
+_SETTLE_SECONDS = 10
+
+hosted: set["ExternalProxy"] = set()  # while there is one, `arrival` keeps this copy of daskrig
+
+
+async def expect(client: str, code: Code, dask_scheduler: Scheduler) -> None:
+    """Have a relay ready for this client. A cluster of daskrig's own has one already."""
+    plugins = internals.plugins(dask_scheduler)
+    while isinstance(relay := plugins.get(EventProxy.name), ExternalProxy) and relay.leaving:
+        await asyncio.sleep(0.02)
+    if relay is None:
+        relay = ExternalProxy(dask_scheduler, code)
+    if isinstance(relay, ExternalProxy):
+        relay.expected.add(client)
+        relay.chore(relay.give_up_on(client))
+
+
+class ExternalProxy(EventProxy):
+    supervised = False
+
+    def __init__(self, scheduler: Scheduler, code: Code) -> None:
+        super().__init__(scheduler)
+        hosted.add(self)
+        self.code, self.leaving = code, False
+        self.expected: set[str] = set()
+        self.stints: set[ExternalWorker] = set()
+        self.by_address: dict[str, ExternalWorker] = {}
+        self._orphaned = False
+        self._threads = 0  # of a typical worker
+        self._chores: set[asyncio.Task[Any]] = set()
+        self._names: Counter[str] = Counter()
+        self._restore_target = internals.raise_adaptive_target(scheduler, self.needed)
+        plugin = pickle.dumps(RemoteObject(code, None))
+        internals.give_to_later_workers(scheduler, worker_guard.CODE_PLUGIN, plugin)
+        self.publish(Scaled(len(scheduler.workers)))
+        for address in scheduler.workers:
+            self._follow(address)
+
+    def chore(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task that ends when the last driver leaves."""
+        self._chores.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(self._chores.discard)
+        return task
+
+    def needed(self) -> int:
+        """Items wait in their drivers, where Dask's adaptive scaling can't see them."""
+        drivers, workers = self.drivers.values(), self.scheduler.workers
+        slots = sum(driver.demand.slots for driver in drivers if driver.demand)
+        if workers:
+            self._threads = max(1, self.scheduler.total_nthreads // len(workers))
+        elif not self._threads:
+            slots = min(slots, 1)  # The first worker shows how large they are.
+        return max([-(-slots // (self._threads or 1)), *(driver.awaited for driver in drivers)])
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        if not self.leaving:
+            self.publish(Scaled(len(scheduler.workers)))
+            self._follow(worker)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
+        if stint := self.by_address.pop(worker, None):
+            stint.removed.set()
+        self.publish(Scaled(len(scheduler.workers)))
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        stint = self.by_address.get(topic)
+        if stint and isinstance(msg, dict) and msg.get("action") == "remove-worker":
+            stint.on_purpose = bool(msg.get("expected"))
+
+    def worker_name(self, address: str, dask_name: str) -> str:
+        return self.by_address[address].name if address in self.by_address else dask_name
+
+    def request(self, event: Demand | RecycleWanted | Waiting) -> None:
+        if isinstance(event, RecycleWanted):
+            for stint in self.stints:
+                if stint.name == event.worker:
+                    stint.recycle(event.reason, event.now)
+
+    async def joined(self, driver: Driver) -> None:
+        self.expected.discard(driver.client)
+        stints = list(self.stints)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SETTLE_SECONDS):
+                for stint in stints:
+                    await stint.settled.wait()
+        driver.tell(Settled())
+
+    async def give_up_on(self, client: str) -> None:
+        await asyncio.sleep(_EXPECT_SECONDS)
+        self.expected.discard(client)
+        await self._leave_if_alone()
+
+    async def left(self, driver: Driver) -> None:
+        self._orphaned |= driver.owner
+        if driver.demand:
+            await asyncio.gather(*(stint.outlast_abandoned_items() for stint in list(self.stints)))
+        await self._leave_if_alone()
+
+    async def close(self) -> None:
+        hosted.discard(self)
+        self._cancel_chores()
+
+    def _follow(self, address: str) -> None:
+        state = self.scheduler.workers[address]
+        # A restarted worker has its old name, and may have its old address.
+        self._names[label := str(state.name).rpartition("://")[2]] += 1
+        name = label if self._names[label] == 1 else f"{label}.{self._names[label]}"
+        self.by_address[address] = stint = ExternalWorker(self, state, name)
+        self.stints.add(stint)
+
+    async def _leave_if_alone(self) -> None:
+        if self.drivers or self.expected or self.leaving:
+            return
+        self.leaving, scheduler = True, self.scheduler
+        self._restore_target()
+        internals.withhold_from_later_workers(scheduler, worker_guard.CODE_PLUGIN)
+        self._cancel_chores()
+        await self.finish([stint.withdraw() for stint in self.stints])
+        internals.remove_operations(scheduler, "daskrig-")
+        scheduler.remove_plugin(self.name)
+        hosted.discard(self)
+        if self._orphaned:
+            try:
+                await internals.stop_gateway_cluster(scheduler)
+            except Exception:
+                await scheduler.close()  # The gateway notices that too, within a minute.
+
+    def _cancel_chores(self) -> None:
+        for task in self._chores:
+            if task is not asyncio.current_task():
+                task.cancel()

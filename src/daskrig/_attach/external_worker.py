@@ -1,0 +1,217 @@
+"""In a foreign scheduler: enlist one worker, have its nanny watch it, and report its end."""
+
+import asyncio
+import dataclasses
+import errno
+import pickle
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from distributed.scheduler import WorkerState
+
+from daskrig._attach import nanny_monitor, worker_guard
+from daskrig._attach.code_bundle import RemoteObject
+from daskrig._attach.event_proxy import Inspected
+from daskrig._dask import internals
+from daskrig._events import (
+    Notice,
+    WorkerDraining,
+    WorkerEnded,
+    WorkerReady,
+    WorkerSampled,
+    WorkerStarted,
+)
+from daskrig._worker.batch import KEY_PREFIX
+from daskrig._worker.exceptions import summary
+
+if TYPE_CHECKING:
+    from daskrig._attach.external_proxy import ExternalProxy
+
+_VERDICT_SECONDS = 10  # for a nanny to say why its worker left
+_PAUSED_SECONDS = 3
+_SAMPLES_PER_SECOND = 100  # from all workers together
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.ENOENT, errno.EROFS, errno.EACCES)
+
+
+def versions_of(described: dict[str, Any]) -> dict[str, str]:
+    """Pick, from what Dask reports of a node, the versions that matter."""
+    packages = described.get("packages", {})
+    found = {name: packages.get(name.lower()) for name in ("Python", "dask", "distributed")}
+    found["Python"] = ".".join(str(found["Python"] or "").split(".")[:2])
+    return {name: str(version) for name, version in found.items() if version}
+
+
+class ExternalWorker:
+    """One worker process, from when it registers until its end has been explained."""
+
+    def __init__(self, relay: "ExternalProxy", state: WorkerState, name: str) -> None:
+        self._relay, self._scheduler, self._state, self.name = relay, relay.scheduler, state, name
+        self._key, self._nanny = uuid.uuid4().hex, state.nanny or ""
+        self.settled, self.removed = asyncio.Event(), asyncio.Event()
+        self.on_purpose = False
+        self._guarded = self._draining = False
+        self._host, self._limit = "", state.memory_limit
+        self._sample = WorkerSampled(name, 0, 0, 0.0)
+        self._paused_since: float | None = None
+        self._told_of_pause = False
+        self._enlisting = relay.spawn(self._enlist())
+        relay.chore(self._live())
+
+    def recycle(self, reason: str, now: bool) -> None:
+        if self._guarded and (now or not self._draining):
+            self._draining = True
+            self._relay.publish(WorkerDraining(self.name, reason))
+            self._relay.chore(self._replace(reason, now))
+
+    async def outlast_abandoned_items(self) -> None:
+        """Stay until the relay has had the chance to stop what a departed driver left running."""
+        with suppress(Exception):
+            while self._guarded and not self.removed.is_set():
+                event = pickle.loads(await self._ask_nanny(nanny_monitor.report, 0))
+                if not isinstance(event, WorkerSampled) or not self._relay.stop_abandoned_items(
+                    event
+                ):
+                    return
+                await asyncio.sleep(0.1)
+
+    async def withdraw(self) -> None:
+        # A call that is on its way would arrive after these, and leave its work behind.
+        await asyncio.wait([self._enlisting])
+        errands = [self._ask_nanny(nanny_monitor.recall)] if self._nanny else []
+        if not self.removed.is_set():
+            errands.append(self._call(self._state.address, worker_guard.leave))
+        await asyncio.gather(*errands, return_exceptions=True)
+
+    async def _live(self) -> None:
+        following = self._relay.chore(self._follow())
+        await self.removed.wait()
+        ended = None
+        if self._guarded:
+            with suppress(Exception):
+                ended = await asyncio.wait_for(following, _VERDICT_SECONDS)
+        following.cancel()
+        self.settled.set()
+        if ended is None and self.on_purpose:
+            ended = WorkerEnded(self.name, "retired", "Dask retired it")
+        self._relay.publish(ended or WorkerEnded(self.name, "lost", "the loss of its connection"))
+        self._relay.stints.discard(self)
+        await self._relay.finish([self.withdraw()])
+
+    async def _follow(self) -> WorkerEnded | None:
+        problem = await asyncio.shield(self._enlisting)
+        self._announce(problem)
+        self.settled.set()
+        if problem:
+            return None
+        seconds = 0.1
+        while True:
+            event = await self._look(seconds)
+            if not isinstance(event, WorkerSampled):
+                return event
+            if event.running and self._guarded:
+                internals.vouch_for(self._scheduler, self._state.address)
+            self._sample = dataclasses.replace(event, held=self._state.nbytes)
+            self._relay.publish(self._sample)
+            self._mind_pause()
+            seconds = max(1.0, len(self._relay.stints) / _SAMPLES_PER_SECOND)
+
+    async def _enlist(self) -> str:
+        """Return why the worker is of no use, if so."""
+        state = self._state
+        try:
+            self._host, *paths = await self._insist()
+        except Exception as error:
+            return summary(error)
+        if paths:
+            post = RemoteObject(self._relay.code, "daskrig._attach.nanny_monitor:post")
+            # Where the nanny can't watch, the worker is still as good as one that has none.
+            with suppress(Exception):
+                limit = await self._ask_nanny(post, self.name, state.pid, state.nthreads, paths)
+                self._guarded, self._limit = True, limit or self._limit
+        return ""
+
+    async def _insist(self) -> Any:
+        """A worker that is loading a model, or whose task holds the GIL, can't answer for now."""
+        enlist = RemoteObject(self._relay.code, "daskrig._attach.worker_guard:enlist")
+        while True:
+            try:
+                return await self._call(self._state.address, enlist, self._state.nthreads)
+            except OSError as error:
+                if error.errno in _DISK_ERRORS or self.removed.is_set() or self._relay.leaving:
+                    raise
+            await asyncio.sleep(0.5)
+
+    def _announce(self, problem: str) -> None:
+        state, publish, guarded = self._state, self._relay.publish, self._guarded
+        if problem and self.removed.is_set():  # it ended; it is not unfit
+            return
+        publish(Inspected(self.name, versions_of(state.versions), problem))
+        if not problem:
+            publish(WorkerStarted(self.name, "", self._host, state.pid))
+            details = (self.name, state.address, self._host, state.pid, state.nthreads, self._limit)
+            publish(WorkerReady(*details, guarded=guarded, replaceable=guarded))
+
+    async def _look(self, seconds: float) -> WorkerSampled | WorkerEnded | None:
+        while self._guarded:
+            try:
+                event: WorkerSampled | WorkerEnded = pickle.loads(
+                    await self._ask_nanny(nanny_monitor.report, seconds)
+                )
+                return event
+            except OSError:
+                if self.removed.is_set():
+                    return None
+                await asyncio.sleep(0.2)
+        await asyncio.sleep(seconds)
+        metrics = self._state.metrics
+        memory = int(metrics.get("memory", 0))
+        cpu_seconds = self._sample.cpu_seconds + seconds * metrics.get("cpu", 0) / 100
+        return WorkerSampled(self.name, memory, memory, cpu_seconds)
+
+    async def _ask_nanny(self, fn: object, *args: Any) -> Any:
+        return await self._call(self._nanny, fn, *args)
+
+    async def _call(self, address: str, fn: object, *args: Any) -> Any:
+        return await internals.call_on(self._scheduler, address, fn, self._key, *args)
+
+    def _mind_pause(self) -> None:
+        """Dask pauses a worker that is nearly full, for ever if the memory has leaked."""
+        state, now = self._state, asyncio.get_running_loop().time()
+        idle = not (self._sample.running or state.executing)
+        if state.status.name != "paused" or not idle or not self._relay.needed():
+            self._paused_since = None
+        elif now - (since := self._paused_since or now) < _PAUSED_SECONDS:
+            self._paused_since = since
+        elif self._guarded and state.nbytes < 0.1 * state.memory_limit:
+            self.recycle("memory that items left behind had filled it", now=False)
+        elif not self._told_of_pause:
+            self._told_of_pause = True
+            text = (
+                f"Dask has paused worker {self.name}, because its memory is nearly full. "
+                "Items that were sent to it wait until memory is freed, or it is restarted."
+            )
+            self._relay.publish(Notice(text))
+
+    async def _replace(self, reason: str, now: bool) -> None:
+        """The nanny starts another as soon as this one is dead."""
+        state = self._state
+        with suppress(Exception):
+            if not now:
+                await self._ask_nanny(nanny_monitor.drain)
+                await self._until(lambda: not self._has_batches())
+                if state.has_what or state.processing:  # those of other clients
+                    await self._scheduler.retire_workers(
+                        workers=[state.address], close_workers=False, remove=False
+                    )
+                    await self._until(lambda: not state.executing)
+            await self._ask_nanny(nanny_monitor.kill, reason)
+
+    def _has_batches(self) -> bool:
+        tasks = (*self._state.processing, *self._state.has_what)
+        return any(str(task.key).startswith(KEY_PREFIX) for task in tasks)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not (condition() or self.removed.is_set()):
+            await asyncio.sleep(0.05)

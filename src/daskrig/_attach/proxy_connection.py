@@ -1,0 +1,85 @@
+"""A driver's connection to the relay in a scheduler that runs elsewhere."""
+
+import asyncio
+import pickle
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from distributed import Client
+from distributed.comm import Comm, connect
+
+from daskrig._attach.event_proxy import ATTACH, PULSE_SECONDS, Goodbye
+from daskrig._dask.clients import LoopThread
+from daskrig._worker.protocol import own_import_path
+
+_GOODBYE_SECONDS = 12
+
+
+class ProxyConnection:
+    """`hear` gets each message, `tick` the seconds of silence, and `lost` is called at the end.
+
+    All three run on the event loop.
+    """
+
+    def __init__(
+        self,
+        thread: LoopThread,
+        hear: Callable[[object], None],
+        tick: Callable[[float], None],
+        lost: Callable[[], None],
+    ) -> None:
+        self._thread, self._hear, self._tick, self._lost = thread, hear, tick, lost
+        self._outgoing: asyncio.Queue[object] = asyncio.Queue()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._silence = 0.0
+        self._leaving = False
+        self._ended = threading.Event()
+
+    async def open(self, client: Client, address: str, owner: bool) -> None:
+        comm = await connect(address, **client.connection_args)
+        driver = {"client": client.id, "owner": owner, "path": own_import_path()}
+        await comm.write({"op": ATTACH, "reply": False, **driver})
+        self._tasks += map(
+            asyncio.create_task, (self._read(comm), self._write(comm), self._count())
+        )
+
+    def send(self, message: object) -> None:
+        self._thread.soon(self._outgoing.put_nowait, message)
+
+    def close(self) -> None:
+        """Wait for the relay to clear up, which it also does if this process just dies."""
+        self._leaving = True
+        if self._tasks:
+            self.send(Goodbye())
+            self._ended.wait(_GOODBYE_SECONDS if self._silence < 5 else 1)
+        for task in self._tasks:
+            self._thread.soon(task.cancel)
+
+    async def _read(self, comm: Comm) -> None:
+        try:
+            with suppress(OSError):
+                while True:
+                    messages = pickle.loads((await comm.read())["data"])
+                    self._silence = 0.0
+                    for message in messages:
+                        if isinstance(message, Goodbye):
+                            return
+                        self._hear(message)
+        finally:
+            comm.abort()
+            self._ended.set()
+            if not self._leaving:
+                self._lost()
+
+    async def _write(self, comm: Comm) -> None:
+        with suppress(OSError):
+            while True:
+                await comm.write({"data": pickle.dumps(await self._outgoing.get())})
+
+    async def _count(self) -> None:
+        # Counting ticks leaves out any time for which this process itself was suspended.
+        while True:
+            await asyncio.sleep(PULSE_SECONDS / 2)
+            self._silence += PULSE_SECONDS / 2
+            self._tick(self._silence)

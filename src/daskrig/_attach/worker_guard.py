@@ -1,0 +1,64 @@
+"""In a worker that daskrig did not start: note the running items, for its nanny to read."""
+
+import faulthandler
+import os
+import signal
+import socket
+import tempfile
+from contextlib import suppress
+
+from distributed import Worker, WorkerPlugin
+
+from daskrig._dask import internals
+from daskrig._worker import batch
+from daskrig._worker.marker import CLOSING, Marker
+from daskrig._worker.monitor import record_stacks
+
+CODE_PLUGIN, _GUARD_PLUGIN = "daskrig-code", "daskrig-guard"
+
+
+async def enlist(key: str, threads: int, dask_worker: Worker) -> list[str]:
+    """Return the host's name, then the paths of the marker and the stack file, given a nanny."""
+    if not dask_worker.nanny:
+        return [socket.gethostname()]
+    guard = _Guard(key, threads)
+    await internals.add_plugin(dask_worker, _GUARD_PLUGIN, guard)
+    return [socket.gethostname(), *guard.paths]
+
+
+async def leave(key: str, dask_worker: Worker) -> None:
+    if getattr(internals.plugins(dask_worker).get(_GUARD_PLUGIN), "key", key) != key:
+        return  # The next driver has enlisted it meanwhile.
+    for name in (_GUARD_PLUGIN, CODE_PLUGIN):
+        await internals.remove_plugin(dask_worker, name)
+
+
+class _Guard(WorkerPlugin):
+    def __init__(self, key: str, threads: int) -> None:
+        self.key = key
+        marker_fd, marker_path = tempfile.mkstemp(prefix="daskrig-marker-")
+        os.write(marker_fd, bytes(Marker.size(threads)))
+        self._marker = Marker(threads, marker_fd)
+        os.close(marker_fd)
+        self._stack_fd, stack_path = tempfile.mkstemp(prefix="daskrig-stack-")
+        self.paths = (marker_path, stack_path)
+
+    def setup(self, worker: Worker) -> None:
+        self._exit, self._had_faulthandler = os._exit, faulthandler.is_enabled()
+        batch.guard = batch.Guard(self._marker)
+        record_stacks(self._stack_fd)
+        faulthandler.register(signal.SIGTERM, self._stack_fd, chain=True)  # a nanny's memory kill
+
+    def teardown(self, worker: Worker) -> None:
+        if worker.status.name == "closing":
+            self._marker.header[CLOSING] = 1
+        batch.guard, os._exit = None, self._exit
+        faulthandler.unregister(signal.SIGTERM)
+        faulthandler.unregister(signal.SIGURG)
+        faulthandler.disable()
+        if self._had_faulthandler:
+            faulthandler.enable(2)
+        os.close(self._stack_fd)
+        for path in self.paths:
+            with suppress(OSError):
+                os.unlink(path)

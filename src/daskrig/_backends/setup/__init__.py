@@ -1,1 +1,0 @@
-"""The driver's side of worker setup."""

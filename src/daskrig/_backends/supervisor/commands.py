@@ -1,0 +1,54 @@
+"""What the supervisor is told at the start, and the commands that it gives."""
+
+from dataclasses import dataclass
+
+from daskrig._backends.supervisor.provider import Submission
+from daskrig._events import ClusterFailed, Event, Notice
+from daskrig._worker.protocol import Order
+
+LOG = "\0"  # in a message: the end of the job's log goes here
+
+
+@dataclass(frozen=True)
+class Rules:
+    label: str  # "Slurm"
+    memory: int  # per worker
+    cores: int = 1  # per worker
+    workers_per_job: int = 1
+    walltime: float | None = None
+    max_pending: int | None = None
+    start_timeout: float = 300.0
+    queue_timeout: float | None = None
+    poll_seconds: tuple[float, float] = (1.0, 30.0)
+
+
+@dataclass(frozen=True)
+class Submit:
+    submission: Submission
+
+
+@dataclass(frozen=True)
+class Poll:
+    ids: list[str]
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ids: list[str]
+
+
+@dataclass(frozen=True)
+class Tell:
+    job: str
+    order: Order
+
+
+@dataclass(frozen=True)
+class Explain:
+    """Emit the event, after putting the end of the job's log in place of `LOG` in its text."""
+
+    event: ClusterFailed | Notice
+    job: str
+
+
+Command = Submit | Poll | Cancel | Tell | Explain | Event

@@ -1,0 +1,310 @@
+"""Connect the supervisor to the world: the provider, the launchers, Dask's scheduler and the bus.
+
+All of it runs on Dask's event loop, except the provider's calls, which have a thread of their own.
+"""
+
+import asyncio
+import pickle
+import textwrap
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from queue import SimpleQueue
+from typing import Any
+
+from distributed.comm import Comm
+
+from daskrig._backends.embedded.scheduler import EmbeddedScheduler
+from daskrig._backends.supervisor.commands import LOG, Cancel, Explain, Poll, Submit, Tell
+from daskrig._backends.supervisor.messages import not_submitted, other_versions
+from daskrig._backends.supervisor.provider import Provider, Submission, TryLater
+from daskrig._backends.supervisor.state_machine import Supervisor
+from daskrig._dask import internals
+from daskrig._errors import DaskrigError
+from daskrig._events import (
+    Bus,
+    ClusterFailed,
+    DaskTasksWaiting,
+    Demand,
+    Event,
+    Notice,
+    RecycleWanted,
+    Waiting,
+)
+from daskrig._worker import driver_connection, protocol
+from daskrig._worker.batch import KEY_PREFIX
+
+Send = Callable[[protocol.Order], None]
+
+_TICK = 0.25
+_STOP_SECONDS = 15
+_our_versions = cache(driver_connection.versions)
+
+
+class JobController:
+    def __init__(
+        self,
+        hub: EmbeddedScheduler,
+        bus: Bus,
+        supervisor: Supervisor,
+        provider: Provider,
+        settings: Callable[[], protocol.Configure],
+    ) -> None:
+        self._hub, self._bus, self._supervisor, self._provider = hub, bus, supervisor, provider
+        self._settings = settings
+        self._links: dict[str, Send] = {}
+        self._admitted: set[str] = set()
+        self._closing = self._planned = self._warned_of_versions = False
+        self._answered = threading.Event()
+        self._quiet = threading.Event()
+        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._run_errands, name="daskrig-jobs", daemon=True)
+
+    def start(self) -> None:
+        """Returns when the first jobs have been taken or rejected."""
+        self._thread.start()
+        self._bus.subscribe(self._hear)
+        self._hub.thread.call(self._begin)
+        if not self._answered.wait(10):
+            self._bus.emit(
+                Notice(f"{self._provider.label} is slow to take the first jobs. Still waiting.")
+            )
+
+    def scale(self, low: int, high: int) -> None:
+        def scale() -> None:
+            sizing = self._supervisor.sizing
+            sizing.low, sizing.high, sizing.last_busy = low, high, time.time()
+            self._supervisor.resume()
+            self._plan()
+
+        self._hub.thread.call(scale)
+
+    def close(self) -> None:
+        self._bus.unsubscribe(self._hear)
+        self._hub.thread.call(self._stop_launchers)
+        self._quiet.wait(_STOP_SECONDS)
+        self._errands.put(None)
+        notice = Notice(f"Waiting for the last {self._provider.label} jobs to end.", "info")
+        reminder = threading.Timer(10, self._bus.emit, [notice])
+        reminder.daemon = True
+        try:
+            with suppress(RuntimeError):  # no thread can start while Python exits
+                reminder.start()
+            if self._thread.is_alive():
+                self._thread.join()  # a provider's commands have deadlines
+            self._provider.close(self._admitted)
+        finally:
+            reminder.cancel()
+            self._hub.thread.call(self._tell, self._supervisor.close)
+
+    def give_up(self, job: str, message: str) -> None:
+        """No worker can come of this job, nor of another like it. Any thread may call."""
+        self._hub.thread.soon(self._tell, self._supervisor.refused, job, message)
+
+    # Any thread may call these three, in this order, for each job.
+
+    def connected(self, job: str, host: str, send: Send) -> None:
+        self._hub.thread.soon(self._admit, job, host, 0.0, send)
+
+    def heard(self, event: Event) -> None:
+        self._hub.thread.soon(self._heard, event)
+
+    def disconnected(self, job: str) -> None:
+        self._hub.thread.soon(self._disconnected, job)
+
+    # On the event loop.
+
+    def _begin(self) -> None:
+        internals.add_operation(self._hub.scheduler, driver_connection.OPERATION, self._serve)
+        self._tick()
+        if not self._supervisor.jobs:
+            self._answered.set()
+
+    def _tick(self) -> None:
+        if self._closing:
+            return
+        # First, so that one error doesn't end all supervision.
+        self._hub.thread.asyncio.call_later(_TICK, self._tick)
+        scheduler, sizing = self._hub.scheduler, self._supervisor.sizing
+        tasks = internals.tasks_to_run(scheduler, KEY_PREFIX)
+        if tasks != sizing.dask_tasks:
+            self._bus.emit(DaskTasksWaiting(tasks))
+        if tasks and not sizing.dask_tasks:
+            self._supervisor.resume()
+        sizing.dask_tasks = tasks
+        if sizing.low != sizing.high or sizing.idle_timeout:
+            ours_only = not tasks and any(demand.slots for demand in sizing.demands.values())
+            sizing.dask_workers = 0 if ours_only else scheduler.adaptive_target(target_duration=1)
+        self._plan()
+
+    def _hear(self, event: Event) -> None:
+        if isinstance(event, Demand | RecycleWanted | Waiting):
+            self._hub.thread.soon(self._request, event)
+
+    def _request(self, event: Demand | RecycleWanted | Waiting) -> None:
+        supervisor, sizing = self._supervisor, self._supervisor.sizing
+        match event:
+            case Demand():
+                before = sizing.demands.pop(event.driver, None)
+                if event.slots or event.larger:
+                    sizing.demands[event.driver] = event
+                    if before is None:
+                        supervisor.resume()
+            case Waiting():
+                sizing.awaited = event.workers or 0
+                if event.workers:
+                    supervisor.resume()
+            case RecycleWanted():
+                supervisor.recycle(event, time.time())
+        self._plan_soon()
+
+    async def _serve(
+        self, comm: Comm, job: str, host: str, age: float, versions: dict[str, str]
+    ) -> Any:
+        """Talk to one batch job's launcher, for as long as it lives."""
+        outgoing: asyncio.Queue[protocol.Order] = asyncio.Queue()
+        refusal, status = "", 0
+        fatal, lesser = other_versions(versions, _our_versions(), host)
+        if fatal:
+            refusal, status = fatal, 1
+            self._tell(self._supervisor.refused, job, fatal)
+        else:
+            outgoing.put_nowait(self._settings())
+            if not self._admit(job, host, age, outgoing.put_nowait):
+                refusal = "this job is no longer needed."
+        if lesser and not self._warned_of_versions:
+            self._warned_of_versions = True
+            self._bus.emit(Notice(lesser))
+
+        async def write() -> None:
+            with suppress(OSError):
+                while True:
+                    await comm.write({"data": pickle.dumps(await outgoing.get())})
+
+        try:
+            with suppress(OSError):
+                await comm.write({"refusal": refusal, "status": status})
+                writer = asyncio.create_task(write())
+                try:
+                    while not refusal:
+                        self._heard(pickle.loads((await comm.read())["data"]))
+                finally:
+                    writer.cancel()
+        finally:
+            if not refusal:
+                self._disconnected(job)
+            await comm.close()
+
+    def _admit(self, job: str, host: str, age: float, send: Send) -> bool:
+        if self._closing or not self._supervisor.connected(job, host, age, time.time()):
+            return False
+        self._links[job] = send
+        self._admitted.add(job)
+        self._obey()
+        return True
+
+    def _heard(self, event: Event) -> None:
+        self._tell(self._supervisor.heard, event)
+        if isinstance(event, protocol.JobDone):
+            self._disconnected(event.job)
+
+    def _disconnected(self, job: str) -> None:
+        self._links.pop(job, None)
+        if not self._closing:
+            self._tell(self._supervisor.disconnected, job)
+            self._plan_soon()
+        elif not self._links:
+            self._quiet.set()
+
+    def _stop_launchers(self) -> None:
+        self._closing = True
+        for send in set(self._links.values()):
+            send(protocol.Stop())
+        # The connection of a job on a lost node may stay open for long, and brings no answer.
+        self._links = {job: s for job, s in self._links.items() if job in self._supervisor.jobs}
+        if not self._links:
+            self._quiet.set()
+
+    def _tell(self, method: Callable[..., None], *args: Any, **more: Any) -> None:
+        method(*args, time.time(), **more)
+        self._obey()
+
+    def _plan_soon(self) -> None:
+        # Planning looks at every job, so a burst of news gets one look.
+        if not self._planned:
+            self._planned = True
+            self._hub.thread.asyncio.call_later(len(self._supervisor.jobs) / 10_000, self._plan)
+
+    def _plan(self) -> None:
+        self._planned = False
+        if not self._closing:
+            self._tell(self._supervisor.plan)
+
+    def _obey(self) -> None:
+        for command in self._supervisor.commands():
+            match command:
+                case Submit(submission):
+                    self._errands.put(partial(self._submit, submission))
+                case Poll(ids):
+                    self._errands.put(partial(self._poll, ids))
+                case Cancel(ids):
+                    self._errands.put(partial(self._cancel, ids))
+                case Tell(job, order):
+                    if send := self._links.get(job):
+                        send(order)
+                case Explain(event, job):
+                    self._explain(event, job)
+                case _:
+                    self._bus.emit(command)
+
+    def _explain(self, event: ClusterFailed | Notice, job: str) -> None:
+        tail = self._provider.log_tail(job).strip() if job else ""
+        log = f" Its log ends:\n{textwrap.indent(tail, '    ')}" if tail else " It left no log."
+        if isinstance(event, Notice):
+            self._bus.emit(Notice(event.text.replace(LOG, log)))
+        elif not self._closing:
+            message = event.message.replace(LOG, log)
+            self._bus.emit(ClusterFailed(event.error, message))
+            internals.cancel_unfinished(self._hub.scheduler, message, KEY_PREFIX)
+
+    # On the provider's thread.
+
+    def _run_errands(self) -> None:
+        while errand := self._errands.get():
+            if not self._closing:
+                errand()
+
+    def _answer(self, method: Callable[..., None], *args: Any, **more: Any) -> None:
+        def answer() -> None:
+            self._tell(method, *args, **more)
+            self._answered.set()
+            self._plan_soon()
+
+        self._hub.thread.soon(answer)
+
+    def _submit(self, submission: Submission) -> None:
+        try:
+            self._answer(self._supervisor.submitted, submission, self._provider.submit(submission))
+        except TryLater as reason:
+            self._answer(self._supervisor.submitted, submission, {}, delay=str(reason))
+        except Exception as error:
+            message = str(error) if isinstance(error, DaskrigError) else not_submitted(error)
+            self._answer(self._supervisor.rejected, submission, message)
+
+    def _poll(self, ids: list[str]) -> None:
+        try:
+            self._answer(self._supervisor.polled, self._provider.poll(ids))
+        except Exception as error:
+            problem = str(error) if isinstance(error, TryLater) else repr(error)
+            self._answer(self._supervisor.polled, [], problem=problem)
+
+    def _cancel(self, ids: list[str]) -> None:
+        try:
+            self._provider.cancel(ids)
+        except Exception:
+            pause = self._provider.poll_seconds[1]
+            self._hub.thread.soon(
+                self._hub.thread.asyncio.call_later, pause, self._supervisor.not_cancelled, ids
+            )

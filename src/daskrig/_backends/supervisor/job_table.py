@@ -1,0 +1,141 @@
+"""The supervisor's books: the jobs that may be alive, their workers, and news of each change."""
+
+from dataclasses import dataclass, field, replace
+
+from daskrig._backends.supervisor.commands import Command, Rules, Tell
+from daskrig._events import (
+    Cause,
+    Event,
+    JobChanged,
+    JobState,
+    Running,
+    WorkerEnded,
+    WorkerReady,
+    WorkerSampled,
+    WorkerStarted,
+)
+from daskrig._worker import protocol
+
+CAUSES: dict[JobState, Cause] = {
+    "cancelled": "evicted",
+    "preempted": "evicted",
+    "node_failed": "evicted",
+    "expired": "walltime",
+    "out_of_memory": "memory",
+}
+_AT_THE_DEADLINE_SECONDS = 5.0
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    memory: int
+    submitted: float
+    id: str = ""  # until the scheduler has answered
+    state: JobState = "pending"
+    reason: str = ""
+    node: str = ""
+    running_since: float | None = None
+    connected: float | None = None
+    heard: float = 0.0  # from its launcher, last
+    silent_since: float | None = None  # its launcher has gone, and we don't know why yet
+    runs_in_silence: bool = False  # the scheduler's last word since then was "running"
+    deadline: float | None = None
+    worked: bool = False  # one of its workers has been ready
+    retired: bool = False  # we asked it to go
+    for_walltime: bool = False  # because it had too little time left
+    workers: dict[str, WorkerReady | None] = field(default_factory=dict)
+    running: dict[str, tuple[Running, ...]] = field(default_factory=dict)
+    in_setup: set[str] = field(default_factory=set)  # ready workers that are running a later step
+
+    @property
+    def leaving(self) -> bool:
+        return self.retired or self.silent_since is not None
+
+    def is_out_of_time(self, now: float) -> bool:
+        """Whether its walltime is the reason if its workers leave now."""
+        if self.retired or self.deadline is None or self.connected is None:
+            return self.for_walltime
+        # Its launcher drains them by itself.
+        return self.deadline - now < protocol.drain_margin(self.deadline - self.connected) + 1
+
+
+class JobTable:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self.jobs: dict[str, Job] = {}
+        self.by_id: dict[str, Job] = {}
+        self.by_worker: dict[str, Job] = {}
+        self.to_cancel: list[str] = []
+        self.out: list[Command] = []
+
+    def is_working(self) -> bool:
+        return any(job.worked and not job.leaving for job in self.jobs.values())
+
+    def follow_worker(self, event: Event, now: float) -> None:
+        """Pass on a launcher's event, unless it is of a job that we have given up on."""
+        match event:
+            case WorkerStarted() if job := self.jobs.get(event.job):
+                job.workers[event.worker] = None
+                self.by_worker[event.worker] = job
+            case WorkerReady() if job := self.by_worker.get(event.worker):
+                job.workers[event.worker] = event = replace(event, deadline=job.deadline)
+                job.worked = True
+            case WorkerSampled() if job := self.by_worker.get(event.worker):
+                job.running[event.worker], job.heard = event.running, now
+                if event.in_setup and job.workers[event.worker]:
+                    job.in_setup.add(event.worker)
+                else:
+                    job.in_setup.discard(event.worker)
+            case WorkerEnded() if job := self.by_worker.pop(event.worker, None):
+                del job.workers[event.worker]
+                job.running.pop(event.worker, None)
+                job.in_setup.discard(event.worker)
+                if event.cause == "retired" and not event.running and job.is_out_of_time(now):
+                    detail = "replaced just before its job's end" if job.retired else event.detail
+                    event = replace(event, cause="walltime", detail=detail, running=())
+            case WorkerStarted() | WorkerReady() | WorkerSampled() | WorkerEnded():
+                return
+        self.out.append(event)
+
+    def set_deadline(self, job: Job, deadline: float, now: float) -> None:
+        job.deadline = deadline
+        if job.connected:
+            self.out.append(Tell(job.name, protocol.SetDeadline(job.name, deadline - now)))
+        if not job.leaving:
+            self.out += [
+                replace(ready, deadline=deadline) for ready in job.workers.values() if ready
+            ]
+
+    def retire(self, job: Job, now: float, for_walltime: bool = False) -> None:
+        if not job.leaving:
+            job.retired, job.for_walltime = True, for_walltime
+            if job.connected:
+                self.out.append(Tell(job.name, protocol.RetireJob(job.name)))
+            elif job.id:
+                self.cancel(job, "no longer needed", now)
+
+    def cancel(self, job: Job, reason: str, now: float, state: JobState = "cancelled") -> None:
+        self.to_cancel += filter(None, [job.id])
+        self.end(job, state, reason, now)
+
+    def end(
+        self, job: Job, state: JobState, reason: str, now: float, exit_code: int | None = None
+    ) -> None:
+        detail = f"its job ended as {state.replace('_', ' ')}" + (f" ({reason})" if reason else "")
+        last_seen = job.silent_since or now
+        expired = job.deadline is not None and last_seen > job.deadline - _AT_THE_DEADLINE_SECONDS
+        cause = "walltime" if expired else CAUSES.get(state, "lost")
+        for worker in list(job.workers):
+            running = job.running.get(worker) if cause == "walltime" else None
+            self.follow_worker(WorkerEnded(worker, cause, detail, running), now)
+        job.state, job.reason = state, reason
+        del self.jobs[job.name]
+        self.by_id.pop(job.id, None)
+        self.announce(job, exit_code)
+
+    def announce(self, job: Job, exit_code: int | None = None) -> None:
+        if job.id or job.connected:
+            workers = self._rules.workers_per_job
+            booked = (workers, workers * self._rules.cores, workers * job.memory)
+            self.out.append(JobChanged(job.name, job.id, job.state, job.reason, *booked, exit_code))

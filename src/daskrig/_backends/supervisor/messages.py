@@ -1,0 +1,131 @@
+"""What the user is told when jobs don't become workers."""
+
+from collections.abc import Mapping
+
+from daskrig._backends.supervisor.commands import LOG, Rules
+from daskrig._backends.supervisor.job_table import Job
+from daskrig._backends.supervisor.provider import JobStatus
+from daskrig._units import count_text, size_text, time_text
+from daskrig._worker.protocol import UNREACHABLE
+
+FAILURES_IN_A_ROW = 3
+_MUST_MATCH = ("daskrig", "distributed", "dask")
+_NO_ROUTE_FIX = (
+    "Set `interface` to a network that the nodes can reach, or `ports` to a range that the "
+    "firewall allows"
+)
+
+
+def died_in_a_row(rules: Rules, job: Job, status: JobStatus) -> str:
+    if status.exit_code == UNREACHABLE:
+        fix = _NO_ROUTE_FIX
+    elif status.state == "expired":
+        fix = "Raise `walltime`, or shorten `prologue` and `setup`"
+    elif status.state == "out_of_memory":
+        fix = "Raise `memory`"
+    else:
+        fix = "Check `python`, `prologue` and `runs_dir`, which the nodes must be able to use"
+    jobs = count_text(FAILURES_IN_A_ROW, f"{rules.label} job")
+    return (
+        f"{jobs} in a row ended before a worker connected.\n"
+        f"  {_ending(rules, job, status)}\n  {fix}, then try `daskrig doctor`."
+    )
+
+
+def no_route(rules: Rules, job: Job, status: JobStatus) -> str:
+    return (
+        f"No job has reached the driver.\n  {_ending(rules, job, status)}\n"
+        f"  {_NO_ROUTE_FIX}, then try `daskrig doctor`."
+    )
+
+
+def no_route_from_one(rules: Rules, job: Job, status: JobStatus) -> str:
+    return f"{_ending(rules, job, status)}\n  Another job will take its place."
+
+
+def no_worker_started(job: Job, problem: str) -> str:
+    where = f" on {job.node}" if job.node else ""
+    return (
+        f"No worker could start, {FAILURES_IN_A_ROW} times in a row. The last{where}:\n"
+        f"  {problem.rstrip()}\n  Correct that, then try `daskrig doctor`."
+    )
+
+
+def not_submitted(error: Exception) -> str:
+    return f"Jobs can't be submitted: {error!r}\n  Correct that, then try `daskrig doctor`."
+
+
+def held(rules: Rules, job: Job, reason: str) -> str:
+    return (
+        f"{_call(rules, job)} is held, and will not start: "
+        f"{reason.rstrip('.') or 'no reason is given'}.\n"
+        "  Correct what the reason names, or what holds it, then try `daskrig doctor`."
+    )
+
+
+def never_connected(rules: Rules, job: Job) -> str:
+    return (
+        f"{_call(rules, job)} has run for {time_text(rules.start_timeout)} without connecting.{LOG}"
+        "\n  If it is only slow, raise `start_timeout`. Otherwise try `daskrig doctor`."
+    )
+
+
+def slow_to_set_up(rules: Rules, job: Job) -> str:
+    return (
+        f"{_call(rules, job)} connected {time_text(rules.start_timeout)} ago, and none of its "
+        "workers is ready yet.\n  Still waiting. If `setup` should be done by now, see "
+        "`daskrig logs`."
+    )
+
+
+def still_pending(rules: Rules, job: Job, reason: str) -> str:
+    waited = time_text(rules.queue_timeout or 0)
+    return (
+        f"{_call(rules, job)} is still pending after {waited}{_why(reason)}.\n"
+        "  Ask for less, choose another `queue`, or raise `queue_timeout`."
+    )
+
+
+def too_large(memory: int, rejection: str) -> str:
+    return (
+        f"An item needs a worker with {size_text(memory)}. Lower `max_memory` if the site has none."
+        f"\n  {rejection}"
+    )
+
+
+def other_versions(
+    theirs: Mapping[str, str], ours: Mapping[str, str], host: str
+) -> tuple[str, str]:
+    """Describe a node's fatal differences from the driver, and the others. Either may be empty."""
+    fatal: list[str] = []
+    lesser: list[str] = []
+    for name, version in ours.items():
+        if (other := theirs.get(name, version)) != version:
+            # Functions travel as bytecode, which changes with Python's minor version.
+            minor = name == "Python" and other.split(".")[:2] != version.split(".")[:2]
+            (fatal if minor or name in _MUST_MATCH else lesser).append(
+                f"{name} {other} (the driver has {version})"
+            )
+    error = _incompatible(host, ", ".join(fatal)) if fatal else ""
+    return error, f"Workers on {host} have {', '.join(lesser)}." if lesser else ""
+
+
+def _incompatible(host: str, versions: str) -> str:
+    return (
+        f"Workers on {host} can't work with this driver: they have {versions}.\n"
+        "  Set `python` to an interpreter with the driver's versions."
+    )
+
+
+def _ending(rules: Rules, job: Job, status: JobStatus) -> str:
+    how = "" if status.state == "gone" else f" as {status.state.replace('_', ' ')}"
+    code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
+    return f"{_call(rules, job)} ended{how}{code}{_why(status.reason)}.{LOG}"
+
+
+def _call(rules: Rules, job: Job) -> str:
+    return f"{rules.label} job {job.id or job.name}" + (f" on {job.node}" if job.node else "")
+
+
+def _why(reason: str) -> str:
+    return f" ({reason})" if reason else ""

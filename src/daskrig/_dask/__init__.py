@@ -1,0 +1,1 @@
+"""Dask's private names, and its event loop and client in the driver."""

@@ -1,0 +1,1 @@
+"""Show in the driver what tasks print, log and warn."""

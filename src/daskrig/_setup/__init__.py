@@ -1,0 +1,1 @@
+"""Run setup steps on every worker."""

@@ -1,0 +1,165 @@
+"""What one driver's steps have changed on a worker, and how to undo it."""
+
+import asyncio
+import importlib
+import os
+import pickle
+import pkgutil
+import shutil
+import sys
+import tempfile
+import textwrap
+import traceback
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from distributed import Worker
+
+from daskrig._errors import DaskrigError
+from daskrig._setup import environment
+from daskrig._steps.preloads import Preloads
+from daskrig._worker import node_folder
+
+_SHORTEST_SECRET = 6  # hiding every "1" and "true" would garble the message
+_OURS = str(Path(__file__).parents[1])
+_added: set[str] = set()  # the folders that steps have made importable
+
+
+class StepProblem(DaskrigError):
+    """A failure that needs no traceback."""
+
+
+class StepContext:
+    """Its methods block, so they are not for the worker's event loop."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        preloads: Preloads,
+        fetch: Callable[[str], Iterator[bytes]],
+        run: str,
+        in_driver: bool,
+        guest: bool,
+    ) -> None:
+        self.worker, self.preloads, self.fetch = worker, preloads, fetch
+        self.undo = ExitStack()
+        self.key = ""  # of the step that is running
+        self.hidden: set[str] = set()  # texts that no message may show
+        self.kept: list[object] = []
+        self._run, self._in_driver, self._guest = run, in_driver, guest
+        self._laid: set[str] = set()
+
+    def apply(self, key: str) -> str:
+        """Run a step. Return what went wrong, if anything."""
+        self.key = key
+        try:
+            pickle.loads(b"".join(self.fetch(key))).apply(self)
+        except BaseException as error:
+            return textwrap.indent(self._describe(error), "  ")
+        return ""
+
+    def close(self) -> None:
+        # Preloads first: closing one may need the modules and secrets.
+        for close in (self.preloads.close, self.undo.close):
+            try:
+                close()
+            except Exception as error:
+                print(f"daskrig: a step failed to close:\n{self._describe(error)}", file=sys.stderr)
+
+    @cached_property
+    def folder(self) -> Path:
+        """Private to this worker."""
+        folder = tempfile.mkdtemp(prefix="daskrig-", dir=self.worker.local_directory)
+        self.undo.callback(shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder).absolute()
+
+    @cached_property
+    def node(self) -> node_folder.NodeFolder:
+        parent = os.path.abspath(node_folder.parent or os.path.dirname(self.worker.local_directory))
+        shared = node_folder.NodeFolder(parent, self._run, self.folder)
+        if self._guest:  # else the worker's replacement will need it, and the launcher sweeps
+            self.undo.callback(node_folder.sweep, parent)
+        self.undo.callback(shared.release)
+        return shared
+
+    def on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        async def guarded() -> tuple[Any, BaseException | None]:
+            try:
+                return await coroutine, None
+            except BaseException as error:  # `SystemExit` would stop the loop
+                return None, error
+
+        loop = self.worker.loop.asyncio_loop  # type: ignore[attr-defined]
+        value, error = asyncio.run_coroutine_threadsafe(guarded(), loop).result()
+        if error:
+            raise error
+        return value
+
+    def set_variables(self, values: environment.Values) -> None:
+        values = environment.with_implied(values)
+        if self.key not in self._laid:
+            self._laid.add(self.key)
+            self.undo.callback(environment.lay, (self, self.key), {})
+        environment.lay((self, self.key), values)
+        environment.resize_thread_pools(values, self.undo)
+
+    def make_importable(self, folder: Path, first: bool = True) -> list[str]:
+        """Return the modules in it of which the worker has already imported another copy."""
+        entry = str(folder)
+        sys.path.insert(0 if first else len(sys.path), entry)
+        self.undo.callback(_withdraw, entry)
+        importlib.invalidate_caches()
+        if not first:
+            return []
+        _added.add(entry)
+        names = [found.name for found in pkgutil.iter_modules([entry])]
+        _forget(name for name in names if _is_from(name, _added - {entry}))
+        return [name for name in names if name in sys.modules and not _is_from(name, [entry])]
+
+    def import_afresh(self, names: Iterable[str]) -> None:
+        if not self._in_driver:  # the script holds on to its own copies
+            _forget(name for name in names if name not in sys.stdlib_module_names)
+
+    def _describe(self, error: BaseException) -> str:
+        if isinstance(error, StepProblem):
+            text = str(error)
+        else:
+            entry = error.__traceback__
+            while entry and entry.tb_frame.f_code.co_filename.startswith(_OURS):
+                entry = entry.tb_next
+            text = "".join(traceback.format_exception(type(error), error, entry))
+            if isinstance(error, ModuleNotFoundError):
+                text += "Install the module there, or put `Upload` or `Install` before this step."
+        forms = {form for value in self.hidden for form in (value, repr(value)[1:-1])}
+        for value in sorted(forms, key=len, reverse=True):
+            if len(value) >= _SHORTEST_SECRET:
+                text = text.replace(value, "***")
+        return text[-20_000:].rstrip()
+
+
+def _is_from(name: str, folders: Iterable[str]) -> bool:
+    # Not `getattr`: a lazy module would load.
+    known = getattr(sys.modules.get(name), "__dict__", {})
+    with suppress(Exception):
+        place = known.get("__file__") or next(iter(known.get("__path__", ())), "")
+        return any(place.startswith(folder + os.sep) for folder in folders)
+    return False
+
+
+def _forget(packages: Iterable[str]) -> None:
+    unwanted = set(packages) - {"daskrig", "dask", "distributed"}
+    for name in list(sys.modules):
+        if name.partition(".")[0] in unwanted:
+            sys.modules.pop(name, None)
+
+
+def _withdraw(entry: str) -> None:
+    with suppress(ValueError):
+        sys.path.remove(entry)
+    if entry not in sys.path:  # in-process workers each add it
+        _added.discard(entry)
+        sys.path_importer_cache.pop(entry, None)
+        _forget([name for name in list(sys.modules) if "." not in name and _is_from(name, [entry])])

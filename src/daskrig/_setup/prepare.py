@@ -1,0 +1,185 @@
+"""Turn the user's steps into actions for workers: read the variables and files, pickle the code."""
+
+import fnmatch
+import io
+import os
+import uuid
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+from distributed import NannyPlugin, SchedulerPlugin, WorkerPlugin
+
+from daskrig._errors import ConfigError, SetupError
+from daskrig._setup import actions, archives
+from daskrig._setup.aws import AwsVariables
+from daskrig._setup.install import PipInstall
+from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload
+from daskrig._steps.steps import Step, name_of
+from daskrig._units import size_text
+from daskrig._worker.exceptions import summary
+from daskrig._worker.packing import Packer
+from daskrig._worker.protocol import own_import_path
+
+MOST_SECRET_BYTES = 2**20
+_ZIPS = (".zip", ".whl", ".egg")
+_DISTRIBUTIONS = (".zip", ".whl", ".tar.gz", ".tgz")
+
+
+def new_key() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+@dataclass
+class PreparedStep:
+    label: str
+    action: actions.Action | None = None
+    scheduler_plugin: bytes = field(default=b"", repr=False)  # in place of an action
+    files: dict[str, bytes] = field(default_factory=dict, repr=False)  # by key
+    renew: Callable[[], actions.Action] | None = None
+    preload: Preload | None = None  # for the driver to build its own
+    is_secret: bool = False
+    notice: str = ""
+    key: str = field(default_factory=new_key)
+
+
+def prepare(step: Any, in_process: bool) -> PreparedStep:
+    label = repr(step) if isinstance(step, Step) else name_of(step)
+    try:
+        match step:
+            case Env():
+                return _env(label, step)
+            case Upload():
+                return _upload(label, Path(step.path))
+            case Install():
+                return _install(label, step)
+            case Secret():
+                return _renewable(label, lambda: _secret(step))
+            case Aws():
+                variables = AwsVariables(step)
+                return _renewable(label, lambda: actions.SetVariables(variables()))
+    except OSError as error:
+        raise ConfigError(
+            f"The setup step {label} can't read {error.filename or 'its file'}: {error.strerror}. "
+            "Paths are the driver's, and count from its current folder."
+        ) from None
+    return _code(label, step, in_process)
+
+
+def _renewable(label: str, read: Callable[[], actions.Action]) -> PreparedStep:
+    return PreparedStep(label, read(), renew=read, is_secret=True)
+
+
+def _env(label: str, step: Env) -> PreparedStep:
+    values: dict[str, str | None] = {}
+    unmatched = []
+    for name in step.names:
+        if found := [known for known in os.environ if fnmatch.fnmatchcase(known, name)]:
+            values |= {known: os.environ[known] for known in found}
+        elif set(name) & set("*?["):
+            unmatched.append(name)
+        elif name not in step.values:
+            raise ConfigError(
+                f"The setup step {label} can't copy {name}, which is not set in the driver. "
+                f"Export it, or write {name + '*'!r} if it is optional."
+            )
+    values |= step.values
+    notice = f"No variable of the driver's matches {', '.join(unmatched)}, in {label}."
+    return PreparedStep(
+        label, actions.SetVariables(values), is_secret=bool(values), notice=notice * bool(unmatched)
+    )
+
+
+def _secret(step: Secret) -> actions.KeepSecret:
+    if not os.path.isfile(step.path):
+        raise ConfigError(
+            f"The setup step {step!r} finds no file at {step.path}. "
+            "Give it the path of a file on the driver, such as the one that your login tool writes."
+        )
+    with open(step.path, "rb") as file:
+        content = file.read(MOST_SECRET_BYTES + 1)
+    if not content:
+        raise ConfigError(f"The secret {step.path} is empty. Log in again, to write it anew.")
+    if len(content) > MOST_SECRET_BYTES:
+        limit = size_text(MOST_SECRET_BYTES)
+        raise ConfigError(f"The secret {step.path} is larger than {limit}. For data, use `Upload`.")
+    return actions.KeepSecret(step.env, os.path.basename(step.path), content)
+
+
+def _upload(label: str, path: Path) -> PreparedStep:
+    key, suffix = new_key(), path.suffix.lower()
+    if path.is_file() and suffix in _ZIPS:
+        return PreparedStep(label, actions.Unpack(key, "archive"), files={key: _read_archive(path)})
+    files, size = [], 0
+    for file in _files_in(path, frozenset()):
+        files.append(file)
+        size += file.stat().st_size
+        archives.check_size(str(path), size, len(files))
+    if not files:
+        raise ConfigError(
+            f"The setup step {label} finds no file to send there. Hidden ones are left "
+            "out, so name such a file itself."
+        )
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
+        for file in files:
+            archive.write(file, file.relative_to(path.parent))
+    is_module = suffix in (".py", ".pyc", ".so")
+    action = actions.Unpack(key, "folder" if path.is_dir() else "module" if is_module else "data")
+    return PreparedStep(label, action, files={key: packed.getvalue()})
+
+
+def _files_in(path: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Links are followed. Hidden files stay at home, because `.env` and `.git` hold secrets."""
+    if not above:
+        path.stat()
+    if path.is_file():
+        yield path
+    elif path.is_dir() and (real := path.resolve()) not in above:
+        for entry in sorted(path.iterdir()):
+            if not entry.name.startswith(".") and entry.name != "__pycache__":
+                yield from _files_in(entry, above | {real})
+
+
+def _read_archive(path: Path) -> bytes:
+    archives.check_size(str(path), path.stat().st_size)
+    if path.suffix.lower() in _ZIPS:
+        archives.check_file(str(path), path)
+    return path.read_bytes()
+
+
+def _install(label: str, step: Install) -> PreparedStep:
+    lines, names, files = [], {}, {}
+    for line in step.requirements:
+        if "://" in line or line.startswith("-") or not line.lower().endswith(_DISTRIBUTIONS):
+            lines.append(line)
+        else:
+            key, path = new_key(), Path(line).expanduser()
+            names[key], files[key] = path.name, _read_archive(path)
+    has_login = any(repr(line) not in label for line in lines)
+    return PreparedStep(label, PipInstall(tuple(lines), names), files=files, is_secret=has_login)
+
+
+def _code(label: str, step: Any, in_process: bool) -> PreparedStep:
+    plugins = (WorkerPlugin, NannyPlugin, SchedulerPlugin)
+    if isinstance(step, type) and issubclass(step, (Step, *plugins)):
+        raise ConfigError(f"The setup step {label} is a class. Write {label}(...).")
+    if not isinstance(step, (Preload, *plugins)) and not callable(step):
+        raise ConfigError(
+            f"A value of type {type(step).__name__} is no setup step. Give a function, a Dask "
+            "plugin, or one of Env, Upload, Secret, Aws, Install and Preload."
+        )
+    try:
+        if isinstance(step, SchedulerPlugin):
+            return PreparedStep(label, scheduler_plugin=cloudpickle.dumps(step))
+        frames = Packer(in_process).function(step)
+    except Exception as error:
+        raise SetupError(
+            f"The setup step {label} can't be pickled ({summary(error)}).\n"
+            "  Let the step open files, locks and connections itself, on the worker."
+        ) from error
+    action = actions.RunCode(list(map(bytearray, frames)), own_import_path())
+    return PreparedStep(label, action, preload=step if isinstance(step, Preload) else None)

@@ -1,0 +1,101 @@
+"""Which workers have passed which steps, and what a failure means. There is no I/O here."""
+
+from collections.abc import Sequence
+
+from daskrig._events import WorkerEnded
+from daskrig._setup.protocol import Entry, Failed, Progress, name_in
+
+ADVICE = "No task runs now. Call `cluster.setup` again, with the corrected step or with none."
+
+
+def _blame(end: WorkerEnded, guest: bool) -> str:
+    """How the worker ended, if the step that it was running may be the cause.
+
+    An attached script's steps run after the worker has started, so no launcher would give up on
+    one that keeps getting its worker killed.
+    """
+    if end.running:  # it may have been that item, and the next worker will show
+        return ""
+    if verb := {"crash": "crashed", "memory": "ran out of memory"}.get(end.cause):
+        return f"{verb} ({end.detail})"
+    return "died or left the cluster" if guest and end.cause in ("killed", "lost") else ""
+
+
+class SetupState:
+    def __init__(self) -> None:
+        self.attempt = 0
+        self.steps: list[Entry] = []
+        self.refusal = ""
+        self.running: dict[str, str] = {}  # the step's key, by worker
+        self._calls: dict[str, int] = {}  # the attempt that brought each step
+        self._passed: set[str] = set()  # by some worker
+        self._failed: set[str] = set()
+        self._rejected: set[int] = set()  # attempts whose call raised
+        self._finished: dict[str, int] = {}  # the attempt, by worker
+        self._gone: set[str] = set()
+
+    def begin(self, new: Sequence[Entry]) -> None:
+        """Start an attempt, without the steps that are to blame for the last one's failure.
+
+        A step that other workers have passed stays, unless its own call raised: their
+        replacements need it. Steps that followed a dropped one in its call go with it.
+        """
+        broken: set[int] = set()
+        kept = []
+        for step in self.steps:
+            call = self._calls[step.key]
+            if step.key in self._failed and (
+                call in self._rejected or step.key not in self._passed
+            ):
+                broken.add(call)
+            if call not in broken:
+                kept.append(step)
+        self.attempt += 1
+        self.steps, self.refusal = [*kept, *new], ""
+        self._calls |= {step.key: self.attempt for step in new}
+        self._failed.clear()
+
+    def reject(self) -> None:
+        self._rejected.add(self.attempt)
+
+    def progressed(self, worker: str, news: Progress) -> None:
+        if step := self.running.pop(worker, None):
+            self._passed.add(step)
+        if worker in self._gone:
+            return
+        if news.step:
+            self.running[worker] = news.step
+        else:
+            self._finished[worker] = news.attempt
+
+    def failed(self, worker: str, news: Failed) -> bool:
+        """Return whether the cluster begins to refuse tasks."""
+        self.running.pop(worker, None)
+        if news.attempt != self.attempt:
+            return False
+        self._failed.add(news.step)
+        if self.refusal or not news.stays:
+            return False
+        self.refusal = f"{news.message}\n{ADVICE}"
+        return True
+
+    def ended(self, worker: str, end: WorkerEnded, guest: bool) -> bool:
+        """Returns as `failed` does."""
+        how = _blame(end, guest)
+        self._gone.add(worker)
+        self._finished.pop(worker, None)
+        key = self.running.pop(worker, None)
+        if not how or not key or key in self._passed or not (label := self.label(key)):
+            return False
+        message = (
+            f"Worker {name_in(worker)} {how} during the setup step {label}. See its log, and if "
+            "it lacked memory, raise `memory`."
+        )
+        message += f"\n{end.stack}" if end.stack else ""
+        return self.failed(worker, Failed(self.attempt, key, message, stays=True))
+
+    def is_behind(self, worker: str) -> bool:
+        return worker not in self._gone and self._finished.get(worker) != self.attempt
+
+    def label(self, key: str) -> str:
+        return next((step.label for step in self.steps if step.key == key), "")

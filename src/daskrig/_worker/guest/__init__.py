@@ -1,1 +1,0 @@
-"""What runs in workers and nannies that daskrig did not start."""

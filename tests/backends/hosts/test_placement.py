@@ -1,0 +1,80 @@
+"""Which host a job goes to, and what `ssh` is told."""
+
+import shutil
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import daskrig
+from daskrig._backends.hosts.placement import Host, Placement
+from daskrig._backends.hosts.ssh import Ssh
+
+
+def fill(seating, jobs, now=0):
+    seats = []
+    while len(seats) < jobs and (seat := seating.take(now)):
+        seating.arrived(seat)
+        seats.append(seat)
+    return seats
+
+
+@given(st.lists(st.integers(1, 5), min_size=1, max_size=6), st.integers(1, 60))
+def test_every_job_gets_its_own_place_and_no_host_more_than_its_part(weights, jobs):
+    hosts = [Host(str(number), weight) for number, weight in enumerate(weights)]
+    seats = fill(Placement(hosts, jobs, 8), jobs)
+    assert len({(seat.host, seat.place) for seat in seats}) == jobs
+    for host, taken in Counter(seat.host for seat in seats).items():
+        assert taken < jobs * host.weight / sum(weights) + 1
+        assert host.places == set(range(taken))
+
+
+def test_a_failed_host_is_tried_by_one_job_ever_less_often_and_keeps_its_part():
+    good, bad = Host("good"), Host("bad")
+    seating = Placement([good, bad], 8, 8)
+    seating.failed(bad, "can't be reached", 0)
+    assert [seat.host for seat in fill(seating, 8)] == [good] * 4
+    tries = []
+    for now in range(1000):
+        if seat := seating.take(now):
+            assert seating.take(now) is None
+            seating.leave(seat, arrived=False)
+            seating.failed(bad, "can't be reached", now)
+            tries.append(now)
+    assert tries == [5, 15, 35, 75, 155, 315, 615, 915]
+
+
+def test_a_host_whose_jobs_all_fail_together_is_tried_again_as_soon_as_after_one():
+    seating = Placement([host := Host("a")], 8, 8)
+    for seat in fill(seating, 8):
+        seating.leave(seat, arrived=True)
+        seating.failed(host, "can't start a worker", 0)
+    assert seating.take(4) is None
+    assert seating.take(5)
+
+
+def test_only_a_few_logins_are_under_way_at_once():
+    seating = Placement([Host(str(number)) for number in range(30)], 90, 8)
+    seats = list(iter(lambda: seating.take(0), None))
+    assert len({seat.host for seat in seats}) == len(seats) == 8
+
+
+@pytest.mark.skipif(not shutil.which("ssh"), reason="needs OpenSSH's client")
+def test_names_mean_what_the_users_configuration_says_and_never_an_option(tmp_path):
+    config = tmp_path / "config"
+    config.write_text("Host near\n HostName 127.0.0.9\nHost far\n ProxyJump near\n")
+    ssh = Ssh(("-F", str(config)))
+    assert ssh.destination("me@near") == "127.0.0.9"
+    assert ssh.destination("far") is None
+    assert ssh.command("-x")[-2:] == ["--", "-x"]
+    with pytest.raises(daskrig.ConfigError, match="is an option"):
+        daskrig.Cluster("ssh", hosts=["-x"])
+
+
+def test_no_hosts_and_no_ssh_are_clear_errors(monkeypatch):
+    with pytest.raises(daskrig.ConfigError, match="needs `hosts`"):
+        daskrig.Cluster("ssh")
+    monkeypatch.setenv("PATH", "/nowhere")
+    with pytest.raises(daskrig.StartupError, match="`ssh` was not found"):
+        daskrig.Cluster("ssh", hosts=["127.0.0.1"])

@@ -1,0 +1,1 @@
+from foreign_clusters import foreign  # noqa: F401
