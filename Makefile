@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLER ?= pip install
 
-.PHONY: help demo test quick lint format size docs chaos bench package versions
+.PHONY: help demo test quick lint format size docs chaos mutants bench package versions
 .DEFAULT_GOAL := help
 
 help: ## List these commands
@@ -41,6 +41,10 @@ docs: $(VENV)/.docs ## Build the manual into site/
 
 chaos: $(VENV)/.test ## Run 100,000 items while killing workers and the driver
 	"$(BIN)/python" tests/chaos.py
+
+mutants: $(VENV)/.mutants ## Break the deciding code, and count what tests notice; ARGS='*name*' picks
+	set -f; "$(BIN)/mutmut" run --max-children 2 $(ARGS)
+	@"$(BIN)/mutmut" results --all true | "$(BIN)/python" tests/mutation_score.py
 
 bench: $(VENV)/.bench ## Measure daskrig beside its peers; ARGS picks rows
 	"$(BIN)/python" benchmarks/run.py $(ARGS)
