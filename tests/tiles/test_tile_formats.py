@@ -314,6 +314,17 @@ def test_zarr_urls_are_sources_and_outputs(run, tmp_path, prefix):
     assert not list(tmp_path.glob("*.partial"))
 
 
+def test_an_output_at_a_url_deletes_nothing_but_its_own_array(run_here, tmp_path):
+    files, base = MemoryFileSystem(), f"memory://{tmp_path}"
+    files.pipe(f"{base}/s.zarr/notes.txt", b"mine")
+    with pytest.raises(ConfigError, match="never overwritten"):
+        run_here(ARRAY, f"{base}/s.zarr", overwrite=True)
+    assert files.cat(f"{base}/s.zarr/notes.txt") == b"mine"
+    for name in ("run1", "run[1]", "run[1]"):
+        run_here(ARRAY, f"{base}/{name}.zarr", overwrite=True)
+    assert_same(zarr.open_array(f"{base}/run1.zarr", mode="r")[...], BLURRED)
+
+
 def test_a_copy_to_a_url_that_breaks_off_leaves_nothing_that_opens(run_here, tmp_path, monkeypatch):
     url, copy, copied = f"memory://{tmp_path}/a.zarr", MemoryFileSystem.cp_file, []
 

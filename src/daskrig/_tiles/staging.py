@@ -113,7 +113,11 @@ class Stage:
         if self._location.is_url:
             files, path = file_system(path)
             with contextlib.suppress(OSError):
-                files.rm(path, recursive=True)
+                # One by one, because `rm` takes a name for a pattern.
+                for name in files.find(path):
+                    files.rm_file(name)
+                for name in reversed(files.find(path, withdirs=True)):
+                    files.rmdir(name)
             return
         # Renamed first, so that workers which are still writing lose their way to it, and so
         # that a stage which is half removed can't be resumed.

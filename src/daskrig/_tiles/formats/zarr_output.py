@@ -127,10 +127,7 @@ class ZarrOutput(FileOutput):
                 f"{self.name} is a Zarr group, which is never overwritten. "
                 f"Name an array in it, as in {self.name.rstrip('/') + '/result'!r}."
             )
-        in_the_way = (
-            os.listdir(self._path) if os.path.isdir(self._path) else os.path.exists(self._path)
-        )
-        if node is None and in_the_way:
+        if node is None and _holds_other_data(self._path):
             raise ConfigError(
                 f"{self.name} exists and is no Zarr array, so it is never overwritten. "
                 "Remove it, or choose another path."
@@ -208,6 +205,13 @@ class ZarrOutput(FileOutput):
                     self._zarr.consolidate_metadata(parent)
 
 
+def _holds_other_data(path: str) -> bool:
+    if not is_url(path):
+        return bool(os.listdir(path)) if os.path.isdir(path) else os.path.exists(path)
+    files, name = staging.file_system(path)
+    return bool(files.find(name))
+
+
 def _remove_scraps(folder: str) -> None:
     """Remove the temporary files of workers that were killed while they wrote."""
     for parent, _, names in os.walk(folder):
@@ -225,8 +229,8 @@ def _copy_into_place(staged: str, url: str) -> None:
     old = [name.removeprefix(target) for name in files.find(target)]
     last = {f"/{name}" for name in METADATA}
     for group in (last.intersection(old), set(old) - last):
-        if group:
-            files.rm([target + name for name in group])
+        for name in group:
+            files.rm_file(target + name)  # `rm` would take the name for a pattern
     for folder in {posixpath.dirname(target + name) for name in names}:
         files.makedirs(folder, exist_ok=True)
     for batch in (sorted(set(names) - last), sorted(last.intersection(names))):
