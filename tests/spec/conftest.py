@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from daskrig._spec import derive, sources
+from daskrig._spec import sources, spec
 from daskrig._spec.machine import Machine
 
 
@@ -15,7 +15,7 @@ def _alone(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_DIRS", str(tmp_path / "site"))
     for name in [name for name in os.environ if name.startswith(("DASKRIG_", "DASK_JOBQUEUE"))]:
         monkeypatch.delenv(name)
-    for module in (derive, sources):
+    for module in (sources, spec):
         monkeypatch.setattr(module, "this_machine", lambda: Machine(8, 16 * 2**30))
 
 

@@ -61,7 +61,7 @@ def test_a_jobs_cores_and_memory_are_shared_by_its_workers(site):
     assert (spec.interface, spec.worker_interface, spec.ports) == ("eth0", "ib0", (9000, 9100))
     assert (spec.prologue, spec.directives) == (("module load geo",), ("-C fat",))
     assert (spec.scratch, spec.lifetime) == ("/scratch/$USER/$SLURM_JOB_ID", timedelta(minutes=55))
-    assert ("walltime", "12 h", f"{path}, line 10 (jobqueue.slurm)", True) in explain(spec)
+    assert ("walltime", "12 h", f"{path}, line 10 (jobqueue.slurm)", True, 43200) in explain(spec)
     assert notices(spec) == []
 
 

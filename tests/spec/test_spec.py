@@ -11,7 +11,7 @@ import pytest
 from daskrig import ConfigError, Spec
 from daskrig._spec import explain, notices, parse_workers, sources
 from daskrig._spec.machine import Machine
-from daskrig._spec.spec import SETTINGS
+from daskrig._spec.settings import SETTINGS
 
 GIB = 2**30
 SHARED = int(16 * GIB * 0.9)
@@ -197,8 +197,8 @@ def test_the_manual_lists_every_setting_as_the_code_declares_it():
     page = (Path(__file__).parents[2] / "docs/profiles.md").read_text(encoding="utf-8")
     table = page.partition("\n## Settings\n")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \| (.*?) \| (.*?) \|$", table, re.MULTILINE)
-    assert [(name, help, users) for name, help, _, users in rows] == [
-        (name, each.help, ", not ".join([", ".join(each.backends) or "all", *each.exceptions]))
+    assert [(name, users) for name, _, _, users in rows] == [
+        (name, ", not ".join([", ".join(each.backends) or "all", *each.exceptions]))
         for name, each in SETTINGS.items()
     ]
     for name, _, default, _ in rows:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from daskrig import ConfigError, Spec
 from daskrig._spec import explain, parse_duration, parse_size
-from daskrig._spec.spec import SETTINGS
+from daskrig._spec.settings import SETTINGS
 
 GIB = 2**30
 

@@ -10,7 +10,7 @@ from daskrig import _runs
 from daskrig._errors import ConfigError
 from daskrig._spec import Spec
 from daskrig._spec.messages import quoted
-from daskrig._spec.sources import resolve_typed
+from daskrig._spec.sources import resolve_options
 from daskrig._spec.spec import spec_from
 from daskrig._spec.validation import canonical
 
@@ -31,7 +31,7 @@ def load_spec(target: str | None, assignments: Iterable[str]) -> Spec:
         if not equals:
             raise ConfigError(f"--set {quoted(name)} has no value. Write --set name=value.")
         settings[canonical(name)] = text
-    return spec_from(resolve_typed(target, settings, "--set"))
+    return spec_from(resolve_options(target, settings))
 
 
 def with_spec(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,8 +5,8 @@ import json
 import click
 
 from daskrig._cli.arguments import with_spec
-from daskrig._spec import Row, Spec, explain, notices
-from daskrig._spec.display import plain_value
+from daskrig._spec import Spec, explain, notices
+from daskrig._spec.display import Row
 
 _WIDEST_VALUE = 32
 
@@ -22,8 +22,8 @@ def command(spec: Spec, as_json: bool) -> None:
     rows = explain(spec)
     if as_json:
         settings = {
-            name: {"value": plain_value(spec, name), "text": text, "origin": origin, "used": used}
-            for name, text, origin, used in rows
+            name: {"value": value, "text": text, "origin": origin, "used": used}
+            for name, text, origin, used, value in rows
         }
         click.echo(json.dumps(settings, indent=2))
     else:
@@ -38,7 +38,7 @@ def _table(rows: list[Row], backend: str) -> str:
     values = max(len(row.text) for row in shown if len(row.text) <= _WIDEST_VALUE)
     lines = [
         f"{name:{names}}  {text:{values}}  {origin}" + ("" if used else f", unused by {backend}")
-        for name, text, origin, used in shown
+        for name, text, origin, used, _ in shown
     ]
     rest = ", ".join(row.name for row in rows if row not in shown)
     return "\n".join([*lines, "", click.wrap_text(f"Not set, and not for {backend}: {rest}")])

@@ -21,7 +21,6 @@ from daskrig._observe.record.recorder import Recorder
 from daskrig._observe.record.status import StatusTracker
 from daskrig._runs import Run
 from daskrig._spec import Spec, explain
-from daskrig._spec.display import plain_value
 from daskrig._spec.masking import MASK, masked, without_secrets
 
 _REFRESH_SECONDS = 0.2
@@ -167,9 +166,8 @@ def _private(path: str, flags: int) -> int:
 def run_line(spec: Spec, started: float) -> schema.RunLine:
     rows = explain(spec)
     profile = {}
-    for name, text, origin, used in rows:
+    for name, text, origin, used, value in rows:
         if name == "backend" or (used and origin != "default"):
-            value = plain_value(spec, name)
             is_whole = isinstance(value, list | dict | bool) and name not in ("workers", "ports")
             profile[name] = MASK if name == "setup" else value if is_whole else text
     return schema.RunLine(
@@ -180,7 +178,7 @@ def run_line(spec: Spec, started: float) -> schema.RunLine:
         backend=spec.backend,
         rate=spec.rate,
         walltime=spec.walltime.total_seconds(),
-        settings=[(name, text[:4000], origin, used) for name, text, origin, used in rows],
+        settings=[(name, text[:4000], origin, used) for name, text, origin, used, _ in rows],
         profile=profile,
     )
 

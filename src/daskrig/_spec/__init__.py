@@ -1,8 +1,21 @@
-"""Settings: where they come from, what they may be, and what follows from them."""
+"""Settings: where they come from, what they may be, and what follows from them.
 
-from daskrig._spec.derive import parse_workers
-from daskrig._spec.display import Row, explain
+Start with `settings.py`, which declares each setting once, and `sources.py`, which takes them
+from keywords, variables and profiles to a finished `Spec`:
+
+    sources       which source wins
+      profiles    finding `daskrig.yaml`, and following `extends`; read by `yaml_reader`
+      jobqueue    dask-jobqueue's keys as our settings; found by `dask_config`
+      validation  one source's names and values, with the parsers in `values` and `quantities`
+      derive      defaults that follow from other settings, and from the `machine`
+    spec          the public `Spec`
+    display       settings as text, through `masking`
+
+Nothing stops at the first mistake. Each step adds to a list of `mistakes`, and one `ConfigError`
+names them all. Workers of attached clusters import this package, so it needs no compiled library.
+"""
+
 from daskrig._spec.quantities import parse_duration, parse_size
-from daskrig._spec.spec import Spec, notices
+from daskrig._spec.spec import Spec, explain, notices, parse_workers
 
-__all__ = ["Row", "Spec", "explain", "notices", "parse_duration", "parse_size", "parse_workers"]
+__all__ = ["Spec", "explain", "notices", "parse_duration", "parse_size", "parse_workers"]

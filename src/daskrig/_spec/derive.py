@@ -1,16 +1,17 @@
 """What follows from the given settings and the machine."""
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import platformdirs
 
 from daskrig._errors import ConfigError
-from daskrig._spec.machine import Machine, this_machine
+from daskrig._spec.machine import Machine
 from daskrig._spec.messages import prefix
-from daskrig._spec.quantities import Share, Span, parse_wanted
-from daskrig._spec.spec import SETTINGS, Given, Resolved, Spec, kind_of
+from daskrig._spec.quantities import Share, Span, Wanted
+from daskrig._spec.settings import SETTINGS, Layer, Resolved, kind_of
 from daskrig._units import count_text, size_text
 
 _BATCH_MEMORY_PER_CORE = 2 * 2**30
@@ -21,13 +22,14 @@ _LEAST_MEMORY = 128 * 2**20
 Workers = int | tuple[int, int]
 
 
-def derive(given: Mapping[str, Given], machine: Machine, mistakes: list[str]) -> Resolved:
+def derive(given: Layer, machine: Machine, mistakes: list[str]) -> Resolved:
     """Fill in every setting. What can't be is added to `mistakes`."""
     values = {name: copy.copy(setting.default) for name, setting in SETTINGS.items()}
     origins = dict.fromkeys(SETTINGS, "default")
     for name, (value, origin) in given.items():
         if value is not None:
-            values[name], origins[name] = copy.copy(value), origin
+            values[name] = copy.copy(value)
+            origins[name] = origin
     kind = kind_of(values["backend"])
     notices: list[str] = []
 
@@ -39,10 +41,9 @@ def derive(given: Mapping[str, Given], machine: Machine, mistakes: list[str]) ->
 
     wanted = values["workers"]
     if wanted is None:
-        fills = kind == "local" or (kind == "allocation" and machine.allocation)
-        wanted = Share(100) if fills else max(1, len(values["hosts"])) if kind == "ssh" else 1
+        wanted = _default_workers(kind, values["hosts"], machine)
     try:
-        values["workers"] = _workers(wanted, values, machine)
+        values["workers"] = count_workers(wanted, values, machine)
     except ConfigError as error:
         wrong("workers", error)
         values["workers"] = 1
@@ -54,7 +55,8 @@ def derive(given: Mapping[str, Given], machine: Machine, mistakes: list[str]) ->
             values[name] = None
     if isinstance(values["max_memory"], Share):
         values["max_memory"] = max(1, values["max_memory"].of(machine.memory))
-    memory, ceiling = values["memory"], values["max_memory"]
+    memory = values["memory"]
+    ceiling = values["max_memory"]
     if isinstance(memory, int) and ceiling and ceiling < memory:
         wrong(
             "max_memory",
@@ -64,7 +66,7 @@ def derive(given: Mapping[str, Given], machine: Machine, mistakes: list[str]) ->
 
     if kind == "local":
         asked = values["workers"]
-        values["workers"], values["memory"], notices = _fit(asked, memory, machine)
+        values["workers"], values["memory"], notices = _fit_in_memory(asked, memory, machine)
         if values["workers"] != asked:
             origins["workers"] += ", cut to fit in memory"
     elif kind == "batch" and memory is None:
@@ -74,18 +76,18 @@ def derive(given: Mapping[str, Given], machine: Machine, mistakes: list[str]) ->
     return Resolved(values, dict(given), origins, tuple(notices))
 
 
-def parse_workers(spec: Spec, value: object) -> Workers:
-    """Read a number, share or range of workers for a running cluster, in whole jobs."""
-    try:
-        return _workers(parse_wanted(value), vars(spec), this_machine())
-    except ConfigError as error:
-        raise ConfigError(f"workers: {error}") from None
+def _default_workers(kind: str, hosts: tuple[str, ...], machine: Machine) -> int | Share:
+    if kind == "local" or (kind == "allocation" and machine.allocation):
+        return Share(100)
+    return len(hosts) if kind == "ssh" and hosts else 1
 
 
-def _workers(wanted: int | Share | Span, values: Mapping[str, Any], machine: Machine) -> Workers:
+def count_workers(wanted: Wanted, values: Mapping[str, Any], machine: Machine) -> Workers:
+    """Turn shares into numbers, and round up to whole jobs."""
     if not isinstance(wanted, Span):
         return _count(wanted, values, machine)
-    low, high = (_count(end, values, machine) for end in wanted)
+    low = _count(wanted.low, values, machine)
+    high = _count(wanted.high, values, machine)
     # Only a share can put the ends out of order, and then the number is the firmer wish.
     return (min(low, high), high) if isinstance(wanted.low, Share) else (low, max(low, high))
 
@@ -93,7 +95,8 @@ def _workers(wanted: int | Share | Span, values: Mapping[str, Any], machine: Mac
 def _count(wanted: int | Share, values: Mapping[str, Any], machine: Machine) -> int:
     kind = kind_of(values["backend"])
     if isinstance(wanted, int):
-        return wanted + -wanted % (values["workers_per_job"] if kind == "batch" else 1)
+        per_job: int = values["workers_per_job"] if kind == "batch" else 1
+        return math.ceil(wanted / per_job) * per_job
     if kind in ("debug", "attach"):
         return 1
     if kind == "local":
@@ -112,27 +115,30 @@ def _count(wanted: int | Share, values: Mapping[str, Any], machine: Machine) -> 
     return max(1, wanted.of(room))
 
 
-def _fit(
+def _fit_in_memory(
     workers: Workers, memory: int | Share | None, machine: Machine
 ) -> tuple[Workers, int, list[str]]:
     """Cut local workers to what fits in memory, and give each its part."""
     most = workers if isinstance(workers, int) else workers[1]
     if isinstance(memory, int):
-        pool, need = machine.memory, memory
+        available = machine.memory
+        need = memory
     else:
-        pool, need = (memory or _LOCAL_MEMORY).of(machine.memory), _LEAST_MEMORY
-    fits = min(most, max(1, pool // need))
+        available = (memory or _LOCAL_MEMORY).of(machine.memory)
+        need = _LEAST_MEMORY
+    fits = min(most, max(1, available // need))
     notices = []
     if fits < most:
         notices.append(
             f"Using {count_text(fits, 'worker')}, not {most:,}: each needs {size_text(need)} of "
-            f"memory, and there is {size_text(pool)} for them on this machine."
+            f"memory, and there is {size_text(available)} for them on this machine."
         )
-    elif pool < need:
+    elif available < need:
         notices.append(
             f"A worker needs {size_text(need)} of memory, "
-            f"but there is only {size_text(pool)} for it on this machine."
+            f"but there is only {size_text(available)} for it on this machine."
         )
     # A cluster that starts empty will be scaled later, most likely to one worker for each core.
-    each = memory if isinstance(memory, int) else max(1, pool // (fits or machine.cores))
-    return (fits if isinstance(workers, int) else (min(workers[0], fits), fits)), each, notices
+    each = memory if isinstance(memory, int) else max(1, available // (fits or machine.cores))
+    workers = fits if isinstance(workers, int) else (min(workers[0], fits), fits)
+    return workers, each, notices

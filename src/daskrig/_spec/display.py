@@ -5,9 +5,9 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from daskrig._spec.masking import masked, without_secrets
-from daskrig._spec.messages import printable
+from daskrig._spec.messages import printable, quoted
 from daskrig._spec.quantities import parse_size
-from daskrig._spec.spec import SETTINGS, Spec, resolution_of
+from daskrig._spec.settings import SETTINGS, Resolved
 from daskrig._units import size_text
 
 _UNSET = {"progress": "automatic", "log_level": "the driver's", "tls": "on"}
@@ -18,36 +18,36 @@ class Row(NamedTuple):
     name: str
     text: str
     origin: str
-    used: bool
+    used: bool  # by this back end
+    value: Any  # as JSON can hold it: sizes in bytes, durations in seconds
 
 
-def explain(spec: Spec) -> list[Row]:
-    """Give each setting's value and origin, and whether the back end has a use for it."""
-    origins = resolution_of(spec).origins
-    return [
-        Row(name, printable(_text(spec, name)), origins[name], setting.is_used_by(spec.backend))
-        for name, setting in SETTINGS.items()
-    ]
+def rows(resolved: Resolved) -> list[Row]:
+    backend = resolved.values["backend"]
+    found = []
+    for name, value in resolved.values.items():
+        plain = _without_credentials(name, value)
+        text = printable(_text(name, value, plain, backend))
+        used = SETTINGS[name].is_used_by(backend)
+        found.append(Row(name, text, resolved.origins[name], used, plain))
+    return found
 
 
-def summary(spec: Spec) -> str:
+def summary(resolved: Resolved) -> str:
     """Write the settings that were given, briefly."""
-    rows = (row for row in explain(spec) if row.origin != "default" or row.name == "backend")
-    return ", ".join(f"{row.name}={row.text[:60] + '…' * (len(row.text) > 60)!r}" for row in rows)
+    given = (row for row in rows(resolved) if row.origin != "default" or row.name == "backend")
+    return ", ".join(f"{row.name}={quoted(row.text, 60)}" for row in given)
 
 
-def plain_value(spec: Spec, name: str) -> Any:
-    """Give a setting as JSON can hold it: sizes in bytes, durations in seconds."""
-    value = getattr(spec, name)
+def _without_credentials(name: str, value: Any) -> Any:
     if name == "dask":
         return without_secrets(value)
     return masked([repr(step) for step in value] if name == "setup" else value)
 
 
-def _text(spec: Spec, name: str) -> str:
-    value, plain = getattr(spec, name), plain_value(spec, name)
+def _text(name: str, value: Any, plain: Any, backend: str) -> str:
     if value is None or plain in ([], {}):
-        if name == "tls" and spec.backend in ("attach", "gateway"):
+        if name == "tls" and backend in ("attach", "gateway"):
             return "as the server"
         return _UNSET.get(name, "none")
     if isinstance(value, bool):
@@ -78,6 +78,6 @@ def _size(size: int) -> str:
 def _duration(value: timedelta) -> str:
     """Write it exactly, and so that it can be typed back."""
     minutes, seconds = divmod(value.seconds, 60)
-    parts = (value.days, minutes // 60, minutes % 60, seconds + value.microseconds / 1e6)
-    units = ("d", "h", "min", "s")
-    return " ".join(f"{part:g} {unit}" for part, unit in zip(parts, units, strict=True) if part)
+    hours, minutes = divmod(minutes, 60)
+    parts = {"d": value.days, "h": hours, "min": minutes, "s": seconds + value.microseconds / 1e6}
+    return " ".join(f"{part:g} {unit}" for unit, part in parts.items() if part)

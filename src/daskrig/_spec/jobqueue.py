@@ -9,11 +9,12 @@ from datetime import timedelta
 from typing import Any
 
 from daskrig._errors import ConfigError
+from daskrig._spec import dask_config
 from daskrig._spec import quantities as q
 from daskrig._spec import values as v
 from daskrig._spec.messages import KEYWORD, did_you_mean, prefix, printable, quoted, refuse
-from daskrig._spec.spec import SETTINGS, Given
-from daskrig._spec.validation import Entry, canonical, check
+from daskrig._spec.settings import SETTINGS, Given, Layer
+from daskrig._spec.validation import canonical, check
 
 _SCHEDULER_IN_NAME = {"condor": "htcondor", "torque": "pbs"} | {name: name for name in v.BATCH}
 _DEFAULT_WALLTIME = timedelta(minutes=30)
@@ -47,21 +48,21 @@ _WORKER_FLAGS = {
 
 def translate(backend: str, mapping: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Give keywords for `Spec.load` that ask for what dask-jobqueue's would, and the keys left."""
-    job = _Job(backend.lower(), {canonical(k): Given(x, KEYWORD) for k, x in mapping.items()})
+    job = _Translation(
+        backend.lower(), {canonical(k): Given(x, KEYWORD) for k, x in mapping.items()}
+    )
     refuse([message for _, message in job.mistakes])
-    return {name: entry.value for name, entry in job.entries.items()}, job.unhonoured
+    return {name: given.value for name, given in job.settings.items()}, job.unhonoured
 
 
 def import_section(
-    given: Mapping[str, Given], backend: str | None, mistakes: list[str], notices: list[str]
-) -> dict[str, Given]:
+    given: Layer, backend: str | None, mistakes: list[str], notices: list[str]
+) -> Layer:
     """Give the settings of the section that `given` names, which lie beneath all others."""
-    from daskrig._spec import dask_files
-
     name, origin = given["jobqueue"]
     key = canonical(name).removeprefix("jobqueue.")
     try:
-        sections = dask_files.read_sections()
+        sections = dask_config.read_sections()
     except ConfigError as error:
         mistakes.append(str(error))
         return {}
@@ -71,7 +72,7 @@ def import_section(
             f"{quoted('jobqueue.' + key)}.{did_you_mean(key, sections)}"
         )
         if backend:
-            looked = printable(", ".join(dask_files.search_paths()))
+            looked = printable(", ".join(dask_config.search_paths()))
             mistakes.append(f"{missing} Put its file in one of: {looked}")
         else:
             notices.append(f"{missing} No back end is chosen either, so this runs locally.")
@@ -87,10 +88,10 @@ def import_section(
     section = sections[key]
     if key in v.BATCH and key != "htcondor":
         section.setdefault("walltime", Given(_DEFAULT_WALLTIME, "dask-jobqueue's default"))
-    job = _Job(backend, section)
+    job = _Translation(backend, section)
     walltime, source = section.get("walltime", Given(None, ""))
     is_long_number = isinstance(walltime, int) and walltime >= 3600
-    if is_long_number and source == dask_files.IN_MEMORY and backend in ("slurm", "lsf"):
+    if is_long_number and source == dask_config.IN_MEMORY and backend in ("slurm", "lsf"):
         message = (
             f"{source}: walltime: {quoted(walltime)} is either minutes, or what YAML makes of an "
             "unquoted time such as 12:00:00. Set it as text, in quotes."
@@ -100,23 +101,27 @@ def import_section(
     if job.unhonoured:
         keys = printable(", ".join(job.unhonoured))
         notices.append(f"These parts of jobqueue.{printable(key)} have no effect: {keys}.")
-    entries = [entry for entry in job.entries.values() if entry.name not in given]
-    return {"backend": Given(backend, "follows from jobqueue"), **check(entries, mistakes)}
+    settings = {name: found for name, found in job.settings.items() if name not in given}
+    return {"backend": Given(backend, "follows from jobqueue"), **check(settings, mistakes)}
 
 
-class _Job:
+class _Translation:
     """One translation. Each step takes the keys that it knows; what is left is unhonoured."""
 
-    def __init__(self, backend: str, section: Mapping[str, Given]) -> None:
-        self.entries: dict[str, Entry] = {}
+    def __init__(self, backend: str, section: Layer) -> None:
+        self.settings: Layer = {}
         self.unhonoured: list[str] = []
+        # Each comes with a setting. If the user gives that one, the mistake doesn't matter.
         self.mistakes: list[tuple[str, str]] = []
-        """Each with the setting that would make it moot."""
         self._backend = backend
         self._left = {key: given for key, given in section.items() if not _is_unset(given.value)}
-        self._key = self._origin = ""
+        # Of the key that was taken last. Whatever is set or refused next is put down to it.
+        self._key = ""
+        self._origin = ""
+        self._directive_lines: list[str] = []
 
-        self._shape()
+        workers = self._cores()
+        self._memory(workers)
         self._plain_keys()
         self._directives()
         self._worker_arguments()
@@ -131,35 +136,36 @@ class _Job:
         """Read the first of these keys that is set: the later ones are its older names."""
         found = [(key, self._left.pop(key)) for key in keys if key in self._left]
         if found:
-            self._key, (value, self._origin) = found[0]
-            with self._noting(setting):
+            key, (value, self._origin) = found[0]
+            self._key = key.replace("_", "-")
+            with self._catching_mistakes(setting):
                 return parse(value)
         return None
 
     @contextlib.contextmanager
-    def _noting(self, setting: str) -> Iterator[None]:
+    def _catching_mistakes(self, setting: str) -> Iterator[None]:
         try:
             yield
         except ConfigError as error:
-            where = prefix(self._key.replace("_", "-"), self._origin)
-            self.mistakes.append((setting, f"{where}{error}"))
+            self.mistakes.append((setting, f"{prefix(self._key, self._origin)}{error}"))
 
     def _set(self, setting: str, value: object) -> None:
         if value is not None:
-            with self._noting(setting):
+            with self._catching_mistakes(setting):
                 SETTINGS[setting].parse(value)
-                self.entries[setting] = Entry(setting, value, self._origin)
+                self.settings[setting] = Given(value, self._origin)
 
     def _copy(self, setting: str, parse: Callable[[Any], Any], *keys: str) -> None:
         self._set(setting, self._take(setting, parse, *keys))
 
     def _add_directives(self, *lines: str) -> None:
         if lines:
-            earlier: Any = self.entries["directives"].value if "directives" in self.entries else []
-            self._set("directives", [*earlier, *lines])
+            self._directive_lines += lines
+            self._set("directives", list(self._directive_lines))
 
-    def _shape(self) -> None:
-        processes = self._take("workers_per_job", q.parse_count, "processes")
+    def _cores(self) -> int:
+        """Share a job's cores and GPUs among its workers, and return how many those are."""
+        processes: int | None = self._take("workers_per_job", q.parse_count, "processes")
         self._set("workers_per_job", processes)
         cores = self._take("cores", q.parse_count, "cores")
         if not processes:
@@ -175,7 +181,10 @@ class _Job:
             if gpus % processes:
                 self.unhonoured.append(f"gpus ({gpus} can't be shared by {processes} workers)")
             self._set("gpus", gpus // processes)
+        return processes
 
+    def _memory(self, processes: int) -> None:
+        """The keys that speak to the scheduler win over `memory`, as in dask-jobqueue."""
         units = self._take("memory", v.one_of("kb", "mb", "gb", "tb"), "lsf_units")
         unit = units[0] if units else _BARE_MEMORY_UNIT.get(self._backend, "B")
         memory = self._take("memory", lambda value: _dask_size(value, unit), "memory")
@@ -202,16 +211,15 @@ class _Job:
             self._set("start_timeout", patience)
 
     def _directives(self) -> None:
-        if self._backend in ("pbs", "sge") and (
-            request := self._take("directives", v.parse_text, "resource_spec")
-        ):
-            self._add_directives(f"-l {request}")
-            if self._backend == "sge" and "mem" in request:
-                self._set("memory_request", "none")
-        if self._backend == "htcondor" and (
-            disk := self._take("directives", lambda value: _dask_size(value, "K"), "disk")
-        ):
-            self._add_directives(f"request_disk = {math.ceil(disk / 1024)}")
+        if self._backend in ("pbs", "sge"):
+            if request := self._take("directives", v.parse_text, "resource_spec"):
+                self._add_directives(f"-l {request}")
+                if self._backend == "sge" and "mem" in request:
+                    self._set("memory_request", "none")
+        elif self._backend == "htcondor":
+            disk = self._take("directives", lambda value: _dask_size(value, "K"), "disk")
+            if disk:
+                self._add_directives(f"request_disk = {math.ceil(disk / 1024)}")
         keys = ("job_extra_directives", "job_extra")
         self._add_directives(*self._take("directives", self._lines, *keys) or ())
         keys = ("job_directives_skip", "header_skip")
@@ -219,7 +227,7 @@ class _Job:
             if re.match(r"(#\S+ )?((--)?mem\b|-M\b|(?i:request_?memory))", skip):
                 self._set("memory_request", "none")
             else:
-                self.unhonoured.append(f"{self._key.replace('_', '-')} {quoted(skip)}")
+                self.unhonoured.append(f"{self._key} {quoted(skip)}")
 
     def _lines(self, value: object) -> list[str]:
         if isinstance(value, Mapping):
@@ -228,6 +236,7 @@ class _Job:
         for entry in value if isinstance(value, list | tuple) else [value]:
             # YAML reads an unquoted `- --comment: x` as a mapping.
             for line in self._lines(entry) if isinstance(entry, Mapping) else v.parse_lines(entry):
+                # `["--qos", "high"]` is one directive.
                 if lines and re.fullmatch(r"-[\w-]+", lines[-1]) and not line.startswith("-"):
                     lines[-1] += f" {line}"
                 else:
@@ -239,8 +248,9 @@ class _Job:
         if value is None:
             return name
         text = v.parse_text(str(value) if isinstance(value, bool | float) else value)
-        joint = " = " if self._backend == "htcondor" else "=" if name.startswith("--") else " "
-        return f"{name}{joint}{text}"
+        if self._backend == "htcondor":
+            return f"{name} = {text}"
+        return f"{name}={text}" if name.startswith("--") else f"{name} {text}"
 
     def _worker_arguments(self) -> None:
         def split(value: object) -> tuple[str, ...]:
@@ -256,7 +266,7 @@ class _Job:
             if flag in _WORKER_FLAGS and words:
                 self._set(_WORKER_FLAGS[flag], " ".join(words))
             elif flag not in _HARMLESS_FLAGS:
-                self.unhonoured.append(f"{self._key.replace('_', '-')} {flag}")
+                self.unhonoured.append(f"{self._key} {flag}")
 
     def _network(self) -> None:
         interface = self._take("interface", v.parse_text, "interface")
@@ -302,6 +312,7 @@ def _slurm_size(value: object) -> int:
 
 
 def _walltime(value: object, backend: str) -> timedelta:
+    """Read `90` or `3:59` as this scheduler would have."""
     if isinstance(value, timedelta):
         return q.parse_walltime(value)
     text = v.parse_text(value)
@@ -321,5 +332,8 @@ def _python(value: object) -> tuple[str, ...]:
 
 
 def _words(value: object) -> list[str]:
-    words = v.parse_arguments(value)
-    return [part for w in words for part in (w.split(None, 1) if re.match(r"-[\w-]+ ", w) else [w])]
+    """dask-jobqueue joins these with spaces, so one entry may hold an option and its value."""
+    words = []
+    for word in v.parse_arguments(value):
+        words += word.split(None, 1) if re.match(r"-[\w-]+ ", word) else [word]
+    return words

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+_SLURM_NODES = r"([0-9]{1,5})(?:\(x([0-9]{1,5})\))?"
+
 
 class Machine(NamedTuple):
     cores: int
     memory: int
     gpus: int = 0
-    allocation: tuple[int, ...] = ()
-    """The cores on each node of the enclosing Slurm job."""
+    allocation: tuple[int, ...] = ()  # the cores on each node of the enclosing Slurm job
 
 
 def this_machine() -> Machine:
@@ -27,7 +28,8 @@ def this_machine() -> Machine:
 
 def within_cgroups(machine: Machine, root: Path) -> Machine:
     """Apply the tightest limits of this process's control groups, v1 or v2, and their parents."""
-    cores, memory = machine.cores, machine.memory
+    cores = machine.cores
+    memory = machine.memory
     for folder in _groups(root, "cpu"):
         quota = _read(folder / "cpu.max").split() or [
             _read(folder / "cpu.cfs_quota_us"),
@@ -53,9 +55,8 @@ def within_job(machine: Machine, environ: Mapping[str, str]) -> Machine:
     if "CUDA_VISIBLE_DEVICES" in environ:
         devices = environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
         machine = machine._replace(gpus=sum(not device.startswith("-") for device in devices))
-    nodes = re.findall(
-        r"([0-9]{1,5})(?:\(x([0-9]{1,5})\))?", environ.get("SLURM_JOB_CPUS_PER_NODE", "")
-    )
+    # `4(x2),2` is two nodes with four cores, and one with two.
+    nodes = re.findall(_SLURM_NODES, environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
     allocation = tuple(int(cores) for cores, times in nodes for _ in range(int(times or 1)))
     # Only a process on one of the job's nodes has this; the shell of `salloc` may not.
     cores = number("SLURM_CPUS_ON_NODE")

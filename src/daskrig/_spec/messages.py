@@ -1,4 +1,4 @@
-"""Wording for mistakes: quoting what was given, guessing what was meant, listing them all."""
+"""Messages about mistakes: quoting what was given, guessing what was meant, listing them all."""
 
 import reprlib
 from collections.abc import Iterable, Sequence
@@ -14,17 +14,17 @@ def prefix(name: str, origin: str) -> str:
     return f"{name}: " if origin == KEYWORD else f"{origin}: {name}: "
 
 
-def quoted(value: object) -> str:
+def quoted(value: object, width: int = 80) -> str:
     """Show a value briefly, with control characters escaped."""
     if isinstance(value, str):
-        return repr(value[:80] + "…" * (len(value) > 80))
+        return repr(value if len(value) <= width else f"{value[:width]}…")
     if isinstance(value, int) and value.bit_length() > 128:
         return "a number that large"
     if isinstance(value, dict):
-        return "a mapping"
+        return "a mapping"  # its values may be secrets
     try:
         return reprlib.repr(value)
-    except ValueError:
+    except ValueError:  # it holds an integer with more digits than Python will print
         return f"that {type(value).__name__}"
 
 

@@ -1,7 +1,7 @@
 """Find the files of profiles, and follow `extends`."""
 
+import itertools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,8 +9,8 @@ import platformdirs
 
 from daskrig._errors import ConfigError
 from daskrig._spec.messages import did_you_mean, printable, quoted
-from daskrig._spec.spec import SETTINGS, Given
-from daskrig._spec.validation import Entry, canonical, check
+from daskrig._spec.settings import SETTINGS, Given, Layer
+from daskrig._spec.validation import canonical, check
 from daskrig._spec.values import BACKENDS
 
 if TYPE_CHECKING:
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 _FILE_NAMES = ("daskrig.yaml", "daskrig.yml")
 _BUILTIN = Path(__file__).with_name("builtin_profiles.yaml")
 # These may name files and variables that exist only where their own profile is used.
-_SITUATED = ("setup", "runs_dir", "scheduler_file")
+_SITE_BOUND = ("setup", "runs_dir", "scheduler_file")
 
 
 class Profile(NamedTuple):
     name: str
     file: Path
-    entries: list[Entry]
-    parent: Entry | None
+    settings: Layer  # as written
+    parent: Given | None  # the name that `extends` gives
     mistakes: list[str]
 
 
@@ -35,10 +35,8 @@ class Profiles:
 
     def __init__(self, searched: list[str]) -> None:
         self.searched = searched
-        self.default: tuple[str, str] | None = None
-        """The default target, and where it is named."""
-        self.mistakes: list[str] = []
-        """Those in the files' layout, outside any profile."""
+        self.default: Given | None = None  # the default target's name
+        self.mistakes: list[str] = []  # in the files' layout, outside any profile
         self._by_name: dict[str, list[Profile]] = {}
         self._has_builtin = False
 
@@ -52,31 +50,33 @@ class Profiles:
             self._add_builtin()
         return next(iter(self._by_name.get(name.lower(), ())), None)
 
-    def settings(
-        self, profile: Profile | None, mistakes: list[str], notices: list[str]
-    ) -> dict[str, Given]:
+    def settings(self, profile: Profile | None, mistakes: list[str], notices: list[str]) -> Layer:
         """Merge a profile with those it extends. Mistakes in its neighbours don't stop a run."""
         found = list(self.mistakes)
         chain = self._chain(profile, found)
-        given: dict[str, Given] = {}
+        given: Layer = {}
         for link in reversed(chain):
             found += link.mistakes
-            given |= check(link.entries, found)
+            given |= check(link.settings, found)
         elsewhere = self._neighbours_mistakes(chain)
         if found:
             mistakes += found + elsewhere
         elif elsewhere:
-            more = f" (and {len(elsewhere) - 1} more)" if elsewhere[1:] else ""
+            more = f" (and {len(elsewhere) - 1} more)" if len(elsewhere) > 1 else ""
             notices.append(f"A profile that is not in use has a mistake{more}: {elsewhere[0]}")
         return given
 
     def _neighbours_mistakes(self, chain: list[Profile]) -> list[str]:
+        """Check the other profiles in the file of the one in use."""
         mistakes: list[str] = []
         used = {(link.file, link.name) for link in chain}
-        for other in (profile for same in self._by_name.values() for profile in same):
+        for other in itertools.chain(*self._by_name.values()):
             if chain and other.file == chain[0].file and (other.file, other.name) not in used:
                 mistakes += other.mistakes
-                check((e for e in other.entries if canonical(e.name) not in _SITUATED), mistakes)
+                settings = other.settings.items()
+                check(
+                    {k: given for k, given in settings if canonical(k) not in _SITE_BOUND}, mistakes
+                )
         return mistakes
 
     def _chain(self, profile: Profile | None, mistakes: list[str]) -> list[Profile]:
@@ -87,7 +87,8 @@ class Profiles:
             seen.add(id(profile))
             if not profile.parent:
                 break
-            name, origin = str(profile.parent.value).strip(), profile.parent.origin
+            name = str(profile.parent.value).strip()
+            origin = profile.parent.origin
             profile = self._parent(profile, name)
             if profile is None and name.lower() in BACKENDS:
                 mistakes.append(f"{origin}: extends: for a back end, write `backend: {name}`.")
@@ -110,6 +111,7 @@ class Profiles:
         return next(iter(same[same.index(child) + 1 :]), child)
 
     def _add_builtin(self) -> None:
+        """Put off until needed, so that a run without profiles doesn't wait for YAML."""
         if not self._has_builtin:
             self._has_builtin = True
             self.add(_BUILTIN)
@@ -126,7 +128,8 @@ class Profiles:
         for key, value in data.items():
             place = _place(file, data.lines[key])
             if canonical(key) == "default" and isinstance(value, str | None):
-                self.default = self.default or ((value.strip(), place) if value else None)
+                if value and not self.default:
+                    self.default = Given(value.strip(), place)
             elif canonical(key) == "profiles" and isinstance(value, Table):
                 self._add_profiles(value, file)
             elif canonical(key) != "profiles" or value is not None:
@@ -149,19 +152,22 @@ class Profiles:
 
 
 def _profile(name: str, body: "Table", file: Path) -> Profile:
-    entries, parent, mistakes = [], None, _repeats(body, file)
+    settings = {}
+    parent = None
+    mistakes = _repeats(body, file)
     for key, value in body.items():
         origin = f"{_place(file, body.lines[key])} (profile {printable(name[:80])})"
-        origin = f"daskrig's own profile {name}" if file == _BUILTIN else origin
+        if file == _BUILTIN:
+            origin = f"daskrig's own profile {name}"
         if canonical(key) in ("extend", "inherits", "inherit", "base", "parent"):
             mistakes.append(f"{origin}: unknown setting {quoted(key)}. Did you mean 'extends'?")
         elif canonical(key) != "extends":
-            entries.append(Entry(key, value, origin))
+            settings[key] = Given(value, origin)
         elif isinstance(value, str):
-            parent = Entry(key, value, origin)
+            parent = Given(value, origin)
         elif value is not None:
             mistakes.append(f"{origin}: extends: expected the name of one profile.")
-    return Profile(name, file, entries, parent, mistakes)
+    return Profile(name, file, settings, parent, mistakes)
 
 
 def _misplaced(key: str, value: Any) -> str:
@@ -179,7 +185,9 @@ def _misplaced(key: str, value: Any) -> str:
 
 
 def _repeats(table: "Table", file: Path) -> list[str]:
-    repeats, seen = list(table.repeats), dict[str, int]()
+    """Name the keys that came twice, also in another letter case."""
+    repeats = list(table.repeats)
+    seen: dict[str, int] = {}
     for key, line in table.lines.items():
         if key.lower() in seen:
             repeats.append((key, seen[key.lower()]))
@@ -194,16 +202,10 @@ def _place(file: Path, line: int) -> str:
     return f"{printable(str(file))}, line {line}"
 
 
-def _folders() -> Iterator[str]:
-    yield os.curdir
-    yield platformdirs.user_config_dir("daskrig")
-    yield from platformdirs.site_config_dir("daskrig", multipath=True).split(os.pathsep)
-
-
 def _file_in(folder: str) -> Path | None:
     paths = (os.path.join(folder, name) for name in _FILE_NAMES)
     files = [Path(path).absolute() for path in paths if os.path.isfile(path)]
-    if files[1:] and not files[0].samefile(files[1]):
+    if len(files) > 1 and not files[0].samefile(files[1]):
         raise ConfigError(f"Both {files[0]} and {files[1].name} exist. Keep one.")
     return files[0] if files else None
 
@@ -220,10 +222,12 @@ def _named_file(path: str) -> Path:
 
 def read_profiles() -> Profiles:
     named = os.path.expanduser(os.environ.get("DASKRIG_CONFIG", "").strip())
-    folders = list(_folders())
+    site = platformdirs.site_config_dir("daskrig", multipath=True).split(os.pathsep)
+    folders = [os.curdir, platformdirs.user_config_dir("daskrig"), *site]
     files = [_named_file(named) if named else None, *map(_file_in, folders)]
     searched = [os.path.join(folder, _FILE_NAMES[0]) for folder in folders]
     profiles = Profiles([named or "$DASKRIG_CONFIG (not set)", *searched])
+    # The current folder may be one of the others, and a file must count once.
     for file in {file.resolve(): file for file in files if file}.values():
         profiles.add(file)
     return profiles

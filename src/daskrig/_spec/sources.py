@@ -2,53 +2,53 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from daskrig._errors import ConfigError
 from daskrig._spec.derive import derive
 from daskrig._spec.machine import this_machine
-from daskrig._spec.messages import did_you_mean, nearest, printable, quoted, refuse
+from daskrig._spec.messages import KEYWORD, did_you_mean, nearest, printable, quoted, refuse
 from daskrig._spec.profiles import Profiles, read_profiles
-from daskrig._spec.spec import SETTINGS, Given, Resolved, Spec, kind_of, resolution_of
-from daskrig._spec.validation import Entry, canonical, check, entries_of, nearest_setting
+from daskrig._spec.settings import SETTINGS, Given, Layer, Resolved, kind_of
+from daskrig._spec.validation import canonical, check, nearest_setting
 from daskrig._spec.values import BACKENDS, added_backends, find_backend
 
 _PREFIX = "DASKRIG_"
 _OTHER_VARIABLES = ("PROFILE", "CONFIG", "RUN")
 _TARGET = "target"
-_PLACES = ("address", "scheduler_file")
-
-Layer = dict[str, Given]
+_ADDRESSES = ("address", "scheduler_file")
 
 
-def resolve_keywords(settings: Mapping[str, object]) -> Resolved:
+def resolve(target: object, keywords: Mapping[str, object]) -> Resolved:
+    """Resolve a target and keywords, with the profiles and variables beneath them."""
     mistakes: list[str] = []
-    return _finish(check(entries_of(settings), mistakes), mistakes, [])
+    return _resolve(target, check(_layer(keywords), mistakes), mistakes)
 
 
-def resolve(target: object, settings: Mapping[str, object]) -> Resolved:
-    if isinstance(target, Spec) and not settings:
-        return resolution_of(target)
+def resolve_over(given: Layer, keywords: Mapping[str, object]) -> Resolved:
+    """Resolve keywords over settings that are parsed already, and read no other source."""
     mistakes: list[str] = []
-    return _resolve(target, check(entries_of(settings), mistakes), mistakes)
+    return _finish(_merge(given, check(_layer(keywords), mistakes)), mistakes, [])
 
 
-def resolve_typed(target: str | None, settings: Mapping[str, str], origin: str) -> Resolved:
-    """Resolve settings that were typed on a command line."""
+def resolve_options(target: str | None, options: Mapping[str, str]) -> Resolved:
+    """Resolve a target and the texts of `--set`."""
     mistakes: list[str] = []
-    entries = _unpack([Entry(name, text, origin) for name, text in settings.items()], mistakes)
-    return _resolve(target, check(entries, mistakes), mistakes)
+    return _resolve(target, _check_typed(_layer(options, "--set"), mistakes), mistakes)
+
+
+def _layer(settings: Mapping[str, object], origin: str = KEYWORD) -> Layer:
+    return {name: Given(value, origin) for name, value in settings.items()}
 
 
 def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
-    if isinstance(target, Spec):
-        return _finish(_merge(resolution_of(target).given, keywords), mistakes, [])
     notices: list[str] = []
     variables = _variables(os.environ, mistakes)
     profile: Layer = {}
-    chosen: Layer = {}
+    chosen: Layer = {}  # what the target itself fixes, which wins over variables
     run = os.environ.get("DASKRIG_RUN")
-    if target is None and run and not any(_value(keywords, n) for n in ("backend", *_PLACES)):
+    names_a_cluster = any(_value(keywords, name) for name in ("backend", *_ADDRESSES))
+    if target is None and run and not names_a_cluster:
         keywords = keywords | _attach("name", run, "$DASKRIG_RUN")
     elif target is None or isinstance(target, str):
         try:
@@ -64,8 +64,8 @@ def _merge(*layers: Layer) -> Layer:
     merged: Layer = {}
     for layer in layers:
         # An address and a scheduler file say the same thing, so either replaces both.
-        if any(_value(layer, name) for name in _PLACES):
-            merged = {name: given for name, given in merged.items() if name not in _PLACES}
+        if any(_value(layer, name) for name in _ADDRESSES):
+            merged = {name: given for name, given in merged.items() if name not in _ADDRESSES}
         merged |= layer
     return merged
 
@@ -75,15 +75,17 @@ def _value(layer: Layer, name: str) -> str:
 
 
 def _attach(name: str, value: str, origin: str) -> Layer:
-    layer = {other: Given(None, origin) for other in (*_PLACES, "name")}
+    layer = {other: Given(None, origin) for other in (*_ADDRESSES, "name")}
     return layer | {"backend": Given("attach", origin), name: Given(value, origin)}
 
 
 def _named(target: str | None, mistakes: list[str], notices: list[str]) -> tuple[Layer, Layer]:
     """Give the profile's settings, and those that the target itself fixes."""
-    name, origin = (target or "").strip(), _TARGET
+    name = (target or "").strip()
+    origin = _TARGET
     if not name:
-        name, origin = os.environ.get("DASKRIG_PROFILE", "").strip(), "$DASKRIG_PROFILE"
+        name = os.environ.get("DASKRIG_PROFILE", "").strip()
+        origin = "$DASKRIG_PROFILE"
     if re.match("[A-Za-z]+://", name):
         layer = _attach("address", _checked_address(name), origin)
         return ({}, layer) if origin == _TARGET else (layer, {})
@@ -157,47 +159,48 @@ def _address_of(target: object) -> str:
 
 
 def _variables(environ: Mapping[str, str], mistakes: list[str]) -> Layer:
-    entries = []
+    layer = {}
     for variable in sorted(name for name in environ if name.startswith(_PREFIX)):
-        suffix, text = variable.removeprefix(_PREFIX), environ[variable]
+        suffix = variable.removeprefix(_PREFIX)
+        text = environ[variable]
         name = canonical(suffix)
         if not text.strip() or suffix in _OTHER_VARIABLES:
             continue
         if name in SETTINGS:
-            entries.append(Entry(name, text, f"${variable}"))
-        elif not suffix.startswith("JOB"):
+            layer[suffix] = Given(text, f"${variable}")
+        elif not suffix.startswith("JOB"):  # daskrig sets those itself, inside its jobs
             match = nearest_setting(name, 0.8) or nearest(name, _OTHER_VARIABLES[:2], 0.8)
             if match:
                 mistakes.append(
                     f"${printable(variable)} is not a setting. "
                     f"Did you mean {_PREFIX}{match.upper()}?"
                 )
-    return check(_unpack(entries, mistakes), mistakes)
+    return _check_typed(layer, mistakes)
 
 
-def _unpack(entries: Sequence[Entry], mistakes: list[str]) -> list[Entry]:
-    """Read typed text that is a list or a mapping, as `[2, 20]` or `{GPU: 1}`."""
-    unpacked = []
-    for entry in entries:
-        text = str(entry.value).strip()
+def _check_typed(layer: Layer, mistakes: list[str]) -> Layer:
+    """Check texts from a shell, which may spell a list or a mapping: `[2, 20]`, `{GPU: 1}`."""
+    values = {}
+    for name, (value, origin) in layer.items():
+        text = value.strip()
         if text[:1] + text[-1:] in ("[]", "{}"):
             from daskrig._spec.yaml_reader import parse
 
             try:
-                where = f"{entry.origin}: {printable(entry.name)}"
-                entry = entry._replace(value=parse(os.fsencode(text), where).data)
+                value = parse(os.fsencode(text), f"{origin}: {printable(canonical(name))}")
             except ConfigError as error:
                 mistakes.append(str(error))
                 continue
-        unpacked.append(entry)
-    return unpacked
+        values[name] = Given(value, origin)
+    return check(values, mistakes)
 
 
 def _finish(given: Layer, mistakes: list[str], notices: list[str]) -> Resolved:
+    """Add what the given settings imply, derive the rest, and raise if anything was wrong."""
     implied: Layer = {}
     backend = _value(given, "backend")
-    ways = [name for name in _PLACES if _value(given, name)]
-    if ways[1:] and backend in ("", "attach"):
+    ways = [name for name in _ADDRESSES if _value(given, name)]
+    if len(ways) > 1 and backend in ("", "attach"):
         mistakes.append("address and scheduler_file each name a scheduler. Keep one.")
     elif ways and not backend:
         implied = {"backend": Given("attach", f"follows from {ways[0]}")}

@@ -1,12 +1,9 @@
 """Check the settings that one source gives: keywords, variables, or a profile."""
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
-
 from daskrig._errors import ConfigError
 from daskrig._spec import values as v
 from daskrig._spec.messages import KEYWORD, MOST_SHOWN, nearest, prefix, printable, quoted
-from daskrig._spec.spec import SETTINGS, Given
+from daskrig._spec.settings import SETTINGS, Given, Layer
 
 # What Dask, dask-jobqueue, joblib and the schedulers call the same things.
 _KNOWN_AS = {
@@ -41,14 +38,6 @@ _NOTHING = ("none", "null", "auto", "default")
 _TEXT_PARSERS = (v.parse_text, v.parse_path, v.parse_shell, v.parse_directives, v.parse_hosts)
 
 
-class Entry(NamedTuple):
-    """A setting as it was written."""
-
-    name: str
-    value: object
-    origin: str
-
-
 def canonical(name: str) -> str:
     return "_".join(name.lower().replace("-", " ").split()) or name
 
@@ -57,14 +46,10 @@ def nearest_setting(name: str, cutoff: float = 0.6) -> str | None:
     return _KNOWN_AS.get(name) or nearest(name, SETTINGS, cutoff)
 
 
-def entries_of(settings: Mapping[str, object], origin: str = KEYWORD) -> list[Entry]:
-    return [Entry(name, value, origin) for name, value in settings.items()]
-
-
-def check(entries: Iterable[Entry], mistakes: list[str]) -> dict[str, Given]:
-    """Parse the entries that are right, and add the others to `mistakes`."""
-    given: dict[str, Given] = {}
-    for written, value, origin in entries:
+def check(layer: Layer, mistakes: list[str]) -> Layer:
+    """Parse the settings that are right, and add the others to `mistakes`."""
+    given: Layer = {}
+    for written, (value, origin) in layer.items():
         name = canonical(written)
         if len(mistakes) > MOST_SHOWN:
             break
@@ -85,6 +70,7 @@ def _parse(name: str, value: object) -> object:
     word = value.strip().lower() if isinstance(value, str) else None
     if value is None or word == "":
         return None
+    # A file that was written by a Python script may say `queue: None`.
     is_pythons_none = isinstance(value, v.Unquoted) and value == "None"
     is_nothing = word in _NOTHING and (parse not in _TEXT_PARSERS or is_pythons_none)
     if is_nothing and name != "memory_request":

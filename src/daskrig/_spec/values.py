@@ -58,11 +58,13 @@ def _as_text(value: object) -> str:
         value = str(value) if abs(int(value)) < 10**30 else value
     if not isinstance(value, str):
         kind = "mapping" if isinstance(value, Mapping) else type(value).__name__
-        hint = " In YAML, quote text that holds ': ' or starts with '{'." * (kind == "mapping")
+        hint = (
+            " In YAML, quote text that holds ': ' or starts with '{'." if kind == "mapping" else ""
+        )
         raise ConfigError(f"expected text, not a value of type {kind}.{hint}")
     if re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):
         raise ConfigError("the text holds a NUL or a broken character. Remove it.")
-    return str.__str__(value)
+    return str.__str__(value)  # a plain `str`, also for an enum or `Unquoted`
 
 
 def _one_line(value: object) -> str:
@@ -215,7 +217,9 @@ def parse_resources(value: object) -> dict[str, float]:
 
 
 def parse_setup(value: object) -> tuple[Any, ...]:
-    steps, mistakes = [], []
+    """Keep steps and functions as they are, and make steps of what a profile describes."""
+    steps = []
+    mistakes = []
     for number, entry in enumerate(_entries(value), 1):
         if not isinstance(entry, str | Mapping | list | tuple | numbers.Number | bytes):
             steps.append(entry)

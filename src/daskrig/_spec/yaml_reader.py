@@ -1,4 +1,8 @@
-"""YAML, read with scalars as text, with line numbers, and within limits."""
+"""YAML, read with scalars as text, with line numbers, and within limits.
+
+PyYAML parses, and the data is built here. Its own builder would make numbers of `0123` and
+`12:00:00`, forget the lines, and let the second of two equal keys win in silence.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,8 +27,7 @@ class Table(dict[str, Any]):
     def __init__(self) -> None:
         super().__init__()
         self.lines: dict[str, int] = {}
-        self.repeats: list[tuple[str, int]] = []
-        """Keys that came again, each with its earlier line. The last one holds."""
+        self.repeats: list[tuple[str, int]] = []  # keys that came again, with their earlier line
 
 
 class Node(NamedTuple):
@@ -45,10 +48,10 @@ def read(path: Path) -> Any:
             f"{printable(str(path))} can't be read: {error.strerror}. "
             "Make it readable, or move it away."
         ) from None
-    return parse(content, printable(str(path))).data
+    return parse(content, printable(str(path)))
 
 
-def parse(content: bytes, where: str) -> Node:
+def parse(content: bytes, where: str) -> Any:
     if len(content) > MAX_BYTES:
         raise ConfigError(
             f"{where} is larger than the limit of {MAX_BYTES // 1024} KiB. Shorten it."
@@ -97,16 +100,19 @@ class _Builder:
         self._events = events
         self._where = where
         self._anchors: dict[str, Node] = {}
-        self._values = self._characters = 0
+        self._values = 0
+        self._characters = 0
 
-    def document(self) -> Node:
-        found = Node(None)
+    def document(self) -> Any:
+        """Build the one document that isn't empty: a file may start and end with `---`."""
+        found = None
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
-                node = self._node(event, 0)
-                if node.data is not None and found.data is not None:
+                data = self._node(event, 0).data
+                if found is None:
+                    found = data
+                elif data is not None:
                     self._refuse(event, "a second YAML document starts. Remove the `---`.")
-                found = found if node.data is None else node
         return found
 
     def _refuse(self, event: Any, message: str) -> NoReturn:
@@ -158,7 +164,8 @@ class _Builder:
         )
 
     def _table(self, children: list[tuple[Any, Node]]) -> Table:
-        table, merged = Table(), []
+        table = Table()
+        merged = []
         for (event, key), (_, value) in zip(children[::2], children[1::2], strict=True):
             if isinstance(key.data, list | dict):
                 self._refuse(event, "a key is a list or a mapping. Quote text that holds {{ }}.")
@@ -171,8 +178,10 @@ class _Builder:
                 continue
             if name in table:
                 table.repeats.append((name, table.lines[name]))
-            table[name], table.lines[name] = value.data, event.start_mark.line + 1
+            table[name] = value.data
+            table.lines[name] = event.start_mark.line + 1
         for other in merged:
             for name in [name for name in other if name not in table]:
-                table[name], table.lines[name] = other[name], other.lines[name]
+                table[name] = other[name]
+                table.lines[name] = other.lines[name]
         return table

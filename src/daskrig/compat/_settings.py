@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from daskrig._spec import Spec
-from daskrig._spec.dask_files import read_sections
+from daskrig._spec.dask_config import read_sections
 from daskrig._spec.jobqueue import translate
 from daskrig._spec.messages import printable
 from daskrig._spec.spec import resolution_of

@@ -8,7 +8,7 @@ from typing import Literal, TypedDict
 
 from daskrig._backends.supervisor.messages import other_versions
 from daskrig._spec import Spec
-from daskrig._spec.spec import kind_of
+from daskrig._spec.settings import kind_of
 from daskrig._units import count_text, time_text
 from daskrig._worker.protocol import UNREACHABLE
 

@@ -10,7 +10,7 @@ from typing import Any
 from daskrig._errors import ConfigError
 from daskrig._spec import Spec
 from daskrig._spec.messages import did_you_mean, quoted, refuse
-from daskrig._spec.spec import SETTINGS
+from daskrig._spec.settings import SETTINGS
 from daskrig._steps import Env
 from daskrig.compat._settings import job_settings, with_defaults
 

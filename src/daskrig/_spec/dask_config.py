@@ -7,19 +7,17 @@ from typing import Any
 
 from daskrig._errors import ConfigError
 from daskrig._spec.messages import printable
-from daskrig._spec.spec import Given
+from daskrig._spec.settings import Given, Layer
 from daskrig._spec.validation import canonical
-from daskrig._spec.yaml_reader import Table, read
+from daskrig._spec.yaml_reader import read
 
 IN_MEMORY = "dask.config"
 _PREFIX = "DASK_JOBQUEUE__"
 
-Section = dict[str, Given]
 
-
-def read_sections() -> dict[str, Section]:
+def read_sections() -> dict[str, Layer]:
     """Merge files, variables and `dask.config.set`, in Dask's order. Names are canonical."""
-    sections: dict[str, Section] = {}
+    sections: dict[str, Layer] = {}
     try:
         found = [*_from_files(), *_from_variables(), *_from_memory()]
     except ConfigError:
@@ -63,11 +61,9 @@ def _from_files() -> Iterator[tuple[str, str, Given]]:
     for file in _files():
         # Files about other things may use any YAML that Dask takes.
         data = read(file) if b"jobqueue" in file.read_bytes().replace(b"\0", b"") else None
-        sections = data.get("jobqueue") if isinstance(data, Table) else None
-        for name, section in sections.items() if isinstance(sections, Table) else ():
-            for key, value in section.items() if isinstance(section, Table) else ():
-                origin = printable(f"{file}, line {section.lines[key]} (jobqueue.{name})")
-                yield name, key, Given(value, origin)
+        for name, key, section in _keys(data):
+            origin = printable(f"{file}, line {section.lines[key]} (jobqueue.{name})")
+            yield name, key, Given(section[key], origin)
 
 
 def _from_variables() -> Iterator[tuple[str, str, Given]]:
@@ -87,6 +83,7 @@ def _from_memory() -> Iterator[tuple[str, str, Given]]:
     """Give the values that Dask holds, and did not get from its defaults, files or variables."""
     import dask.config
 
+    # Dask collected the variables when it was imported, and they may have been set since.
     environments: list[Mapping[str, str]] = [{}, os.environ]
     loaded = [
         _flat(dask.config.merge(*dask.config.defaults, dask.config.collect(env=env)))
@@ -98,10 +95,16 @@ def _from_memory() -> Iterator[tuple[str, str, Given]]:
 
 
 def _flat(config: Mapping[str, Any]) -> dict[tuple[str, str], Any]:
-    sections = config.get("jobqueue")
     return {
-        (canonical(str(name)), canonical(str(key))): value
-        for name, section in (sections.items() if isinstance(sections, Mapping) else ())
-        if isinstance(section, Mapping)
-        for key, value in section.items()
+        (canonical(str(name)), canonical(str(key))): section[key]
+        for name, key, section in _keys(config)
     }
+
+
+def _keys(config: object) -> Iterator[tuple[str, str, Any]]:
+    """Walk `jobqueue.<name>.<key>`, giving each key's section too. Any level may be no mapping."""
+    sections = config.get("jobqueue") if isinstance(config, Mapping) else None
+    if isinstance(sections, Mapping):
+        for name, section in sections.items():
+            if isinstance(section, Mapping):
+                yield from ((name, key, section) for key in section)
