@@ -76,7 +76,7 @@ class Simulation:
     def read_ahead(self, now):
         slots, read = self.planner.slots, self.counts["read"]
         room = (
-            min(3 * slots * self.call.pace.full_batch(slots), max(500_000, 3 * slots))
+            min(3 * slots * self.call.sizer.full_batch(slots), max(500_000, 3 * slots))
             - self.call.unfinished
         )
         indices = list(range(read, min(self.items, read + room)))
@@ -116,7 +116,7 @@ class Simulation:
                 case Scaled(workers):
                     self.planner.wanted_slots = workers
                 case WorkerReady():
-                    self.dispatch(self.planner.crew.join, command)
+                    self.dispatch(self.planner.table.join, command)
                 case WorkerDraining(worker):
                     self.dispatch(lambda now, worker=worker: self.planner.worker_draining(worker))
                 case WorkerEnded():

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 from daskrig import _runs
 from daskrig._backends import backend_class
 from daskrig._dispatch.options import Options, StreamOptions, read_options
-from daskrig._dispatch.roster import Roster
+from daskrig._dispatch.worker_registry import WorkerRegistry
 from daskrig._errors import ConfigError, SetupError, TaskError
 from daskrig._events import Bus, Notice, Waiting
 from daskrig._observe.observer import Observer
@@ -56,8 +56,8 @@ class Cluster:
 
     def __init__(self, target: Any = None, /, **settings: Any) -> None:
         self._spec = Spec.load(target, **settings)
-        self._bus, self._roster = Bus(), Roster()
-        self._bus.subscribe(self._roster.hear)
+        self._bus, self._registry = Bus(), WorkerRegistry()
+        self._bus.subscribe(self._registry.hear)
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._closers = ExitStack()
         self._closed = False
@@ -248,7 +248,7 @@ class Cluster:
         try:
             self._setup.add(self._prepare(steps))
         finally:
-            self._roster.setup_failure_was_reported()
+            self._registry.setup_failure_was_reported()
 
     def scale(self, workers: int | str | tuple[int, int]) -> None:
         """Change the number of workers, or the range to adapt in. It does not wait for them."""
@@ -270,10 +270,10 @@ class Cluster:
             seconds = 0.0 if timeout == 0 else parse_duration(timeout).total_seconds()
         low, high = self._workers if isinstance(self._workers, tuple) else (self._workers,) * 2
         if self._spec.backend == "debug":
-            self._roster.raise_unreported_failure()
+            self._registry.raise_unreported_failure()
             return
         if self._spec.backend == "attach":
-            low, high = max(1, self._roster.wanted), sys.maxsize
+            low, high = max(1, self._registry.wanted), sys.maxsize
         workers = max(low, min(1, high)) if workers is None else workers
         if not isinstance(workers, int) or workers < 0:
             raise ConfigError(f"`wait` takes a number of workers, not {workers!r}.")
@@ -301,7 +301,9 @@ class Cluster:
 
     def __repr__(self) -> str:
         state = (
-            "closed" if self._closed else f"{count_text(len(self._roster.ready()), 'worker')} ready"
+            "closed"
+            if self._closed
+            else f"{count_text(len(self._registry.ready()), 'worker')} ready"
         )
         return f"<daskrig.Cluster {self._spec.backend}, {state}>"
 
@@ -328,7 +330,7 @@ class Cluster:
         prepared = self._prepare(spec.setup)  # first, so that a mistake costs no job
         self._backend = backend = backend_class(spec.backend)(spec, bus, self._run.path, target)
         on_close(backend.close)
-        on_close(self._roster.close)
+        on_close(self._registry.close)
         with _without_garbage_collection():
             backend.start()
         exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
@@ -340,7 +342,7 @@ class Cluster:
 
         self._setup = setup = Setup(backend)
         on_close(setup.close)
-        self._roster.refusal = lambda: setup.refusal
+        self._registry.refusal = lambda: setup.refusal
         setup.start(prepared)
 
         from daskrig._dispatch.dispatcher import Dispatcher
@@ -349,7 +351,7 @@ class Cluster:
         self._dispatcher: Dispatcher = Dispatcher(
             spec,
             bus,
-            self._roster,
+            self._registry,
             backend.client,
             backend.direct,
             backend.shared_folder,
@@ -360,15 +362,15 @@ class Cluster:
         on_close(self._dispatcher.close)
         if backend.owned:
             self._closers.enter_context(when_replaced(self, self._make_way))
-        self._roster.raise_unreported_failure()
-        if backend.prompt and self._roster.wanted:
-            self._wait(self._roster.wanted, None)
+        self._registry.raise_unreported_failure()
+        if backend.prompt and self._registry.wanted:
+            self._wait(self._registry.wanted, None)
 
     def _make_way(self) -> None:
         """Its client or its futures may still be in use, so it stays open, and adapts to them."""
         text = "The earlier cluster was not closed. Its workers are released while it has no work."
         self._bus.emit(Notice(text))
-        self.scale((0, max(1, self._roster.wanted)))
+        self.scale((0, max(1, self._registry.wanted)))
 
     def _prepare(self, steps: Sequence[Any]) -> list["PreparedStep"]:
         if not steps:
@@ -378,10 +380,10 @@ class Cluster:
         return [prepare(step, in_process=self._spec.backend == "debug") for step in steps]
 
     def _wait(self, workers: int, seconds: float | None) -> None:
-        self._roster.raise_unreported_failure()
+        self._registry.raise_unreported_failure()
         self._bus.emit(Waiting(workers))
         try:
-            self._roster.wait(workers, seconds)
+            self._registry.wait(workers, seconds)
         finally:
             self._bus.emit(Waiting(None))
         if self._backend.owned:

@@ -20,7 +20,7 @@ from waiting import until
 
 from daskrig import ConfigError, DaskrigError
 from daskrig._checkpoint import Checkpoint, stored_identity
-from daskrig._checkpoint.manifest import COPIES, RESULTS
+from daskrig._checkpoint.store.manifest import COPIES, RESULTS
 
 HEAD = 36
 
@@ -347,7 +347,7 @@ def test_results_are_synced_off_the_callers_thread_and_a_failure_is_raised(folde
         threads.append(threading.current_thread())
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
-    monkeypatch.setattr("daskrig._checkpoint.folder.SYNC_SECONDS", 0.01)
+    monkeypatch.setattr("daskrig._checkpoint.store.folder.SYNC_SECONDS", 0.01)
     kept = opened(folder)
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", over_quota)

@@ -55,7 +55,7 @@ def run_with(cluster, fault, tmp_path, **options):
 
 
 def worker_pids(cluster):
-    return [worker.pid for worker in cluster._roster.ready()]
+    return [worker.pid for worker in cluster._registry.ready()]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_killed_workers_are_replaced_and_collected_results_are_kept(cluster, tmp
 def test_a_worker_that_dies_as_the_driver_connects_costs_no_item(cluster, monkeypatch):
     def start_tls(stream, *args, **kwargs):
         port = stream.socket.getpeername()[1]
-        for worker in cluster._roster.ready():
+        for worker in cluster._registry.ready():
             if worker.address.endswith(f":{port}") and not killed:
                 killed.append(worker.pid)
                 os.kill(worker.pid, signal.SIGKILL)
@@ -297,7 +297,7 @@ def test_an_item_that_needs_more_memory_gets_a_larger_worker():
     settings = {"workers": 2, "memory": "200MiB", "max_memory": "700MiB", "progress": False}
     with daskrig.Cluster(**settings) as cluster:
         *limits, error = cluster.map(work, [1, 250, 1, 450, 1, 800], errors="return")
-        until(lambda: [worker.memory for worker in cluster._roster.ready()] == [200 * MIB] * 2)
+        until(lambda: [worker.memory for worker in cluster._registry.ready()] == [200 * MIB] * 2)
     assert limits == [200, 400, 200, 700, 200]
     assert (error.kind, error.attempts) == ("memory", 1)
     assert "700 MiB" in str(error)

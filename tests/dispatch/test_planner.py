@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from daskrig._dispatch import state
 from daskrig._dispatch.backlog import Backlog, Homes
-from daskrig._dispatch.pace import Pace
+from daskrig._dispatch.batch_size import BatchSizer
 from daskrig._dispatch.planner import Planner
 from daskrig._events import RecycleWanted, Running, WorkerEnded, WorkerReady
 from daskrig._worker.batch import Report
@@ -58,7 +58,7 @@ class World:
         self.born += 1
         self.workers[name := f"w{self.born}"] = {}
         ready = WorkerReady(name, name, "host", 1, self.threads)
-        self.news.append(lambda: self.planner.crew.join(ready, self.now))
+        self.news.append(lambda: self.planner.table.join(ready, self.now))
 
     def active(self, name):
         active = list(self.workers[name].items())[: self.threads]
@@ -222,7 +222,7 @@ def planner_with_job(seconds, items=10):
     planner = Planner()
     call = planner.open(1, 0.0)
     planner.add(call, list(range(items)))
-    planner.crew.join(WorkerReady("a", "a", "host", 1, 1, deadline=seconds, job="j1"), 0.0)
+    planner.table.join(WorkerReady("a", "a", "host", 1, 1, deadline=seconds, job="j1"), 0.0)
     planner.plan(0.0)
     return planner, planner.commands()[0]
 
@@ -249,7 +249,7 @@ def test_an_item_that_began_late_in_a_job_gets_a_new_one_for_free():
     planner.plan(20.0)
     late = planner.commands()[-1]
     planner.worker_ended(WorkerEnded("a", "walltime", "", (Running(late.batch, 0, 38.0),)), 58.0)
-    planner.crew.join(WorkerReady("b", "b", "host", 1, 1, deadline=120.0, job="j2"), 60.0)
+    planner.table.join(WorkerReady("b", "b", "host", 1, 1, deadline=120.0, job="j2"), 60.0)
     planner.plan(60.0)
     _, again = planner.commands()
     assert (again.worker.worker, again.indices) == ("b", [1])
@@ -259,7 +259,7 @@ def test_an_item_that_began_late_in_a_job_gets_a_new_one_for_free():
 def test_a_timeout_is_in_doubt_if_another_item_may_have_held_the_gil(beside, charged):
     planner = Planner()
     planner.add(planner.open(1, 0.0), [0, 1])
-    planner.crew.join(WorkerReady("a", "a", "host", 1, 2), 0.0)
+    planner.table.join(WorkerReady("a", "a", "host", 1, 2), 0.0)
     planner.plan(0.0)
     first, second = planner.commands()
     running = (Running(first.batch, 0, 2.05, True), Running(second.batch, 0, beside, beside > 2))
@@ -278,11 +278,11 @@ def test_workers_that_come_and_go_move_only_their_own_labels():
 
 
 def test_batches_lengthen_with_the_workers_and_shrink_towards_the_end():
-    pace = Pace()
-    assert pace.next_batch(2, 10**6) == 1
-    pace.observe([0.001], 0)
-    assert pace.next_batch(2, 10**6) == 500
-    assert pace.next_batch(250, 10**9) == 5000
-    assert pace.next_batch(2, 400) == 100
-    pace.observe([0.001], 4 * 2**20)
-    assert pace.next_batch(2, 10**6) == 2
+    sizer = BatchSizer()
+    assert sizer.next_batch(2, 10**6) == 1
+    sizer.observe([0.001], 0)
+    assert sizer.next_batch(2, 10**6) == 500
+    assert sizer.next_batch(250, 10**9) == 5000
+    assert sizer.next_batch(2, 400) == 100
+    sizer.observe([0.001], 4 * 2**20)
+    assert sizer.next_batch(2, 10**6) == 2

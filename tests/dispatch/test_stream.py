@@ -117,7 +117,7 @@ def test_a_label_does_not_wait_for_a_busy_worker(cluster, tmp_path):
 
 
 def test_an_item_that_ends_as_its_call_is_cancelled_is_kept(cluster, tmp_path, monkeypatch):
-    monkeypatch.setattr("daskrig._dispatch.pump._LAST_RESULTS_SECONDS", 60)
+    monkeypatch.setattr("daskrig._dispatch.loop._LAST_RESULTS_SECONDS", 60)
     monkeypatch.setattr("daskrig._dispatch.planner._CANCEL_SECONDS", 60)
 
     def work(x):
@@ -130,7 +130,7 @@ def test_an_item_that_ends_as_its_call_is_cancelled_is_kept(cluster, tmp_path, m
     until((tmp_path / "began").exists)
     closing = threading.Thread(target=outcomes.close)
     closing.start()
-    until(lambda: cluster._dispatcher.pump._closing)
+    until(lambda: cluster._dispatcher.loop._closing)
     (tmp_path / "go").touch()
     closing.join()
     (again,) = cluster.stream(work, [7], checkpoint=tmp_path / "kept")

@@ -164,7 +164,7 @@ def test_installs_and_uploads_come_once_per_node_and_leave_the_environment_alone
         assert cluster.map(value_in(), ["fetched", "zipped", "older"]) == [1, 1, 2]
         for pid in (pids := set(cluster.client.run(os.getpid).values())):
             os.kill(pid, signal.SIGKILL)
-        until(lambda: not pids & {worker.pid for worker in cluster._roster.ready()})
+        until(lambda: not pids & {worker.pid for worker in cluster._registry.ready()})
         (place,) = cluster.map(lambda _: __import__("fetched").__file__, [0])
         assert sorted(requests) == ["/fetched-1-py3-none-any.whl", "/main.zip"]
 

@@ -193,7 +193,7 @@ def test_late_and_restarted_workers_run_every_step_and_take_no_task_if_one_fails
         adding.result(60)
 
         os.kill(first, signal.SIGKILL)
-        until(lambda: first not in {w.pid for w in cluster._roster.ready()})
+        until(lambda: first not in {w.pid for w in cluster._registry.ready()})
         cluster.wait(2)
         seen = list(cluster.client.run(look, 0).values())
         assert seen == [(pid, "yes", "1", pid) for pid, *_ in seen]
@@ -242,7 +242,7 @@ def test_an_attached_scripts_step_is_blamed_for_a_crash_and_for_a_kill(local):
 @pytest.mark.parametrize("attached", [False, True], ids=["owner", "attached"])
 def test_a_worker_that_is_recycled_during_a_step_is_no_setup_error(local, tmp_path, attached, now):
     local.wait()
-    (worker,) = local._roster.ready()
+    (worker,) = local._registry.ready()
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as pool:
         cluster = local
         if attached:
@@ -264,9 +264,9 @@ def test_a_worker_that_dask_retires_during_a_step_is_no_setup_error(foreign, tmp
             cluster.wait(2, timeout=120)
             adding = pool.submit(cluster.setup, *held_step(tmp_path))
             until(lambda: len(list(tmp_path.glob("began-*"))) == 2)
-            (address,) = (w.address for w in cluster._roster.ready() if w.worker == "spare")
+            (address,) = (w.address for w in cluster._registry.ready() if w.worker == "spare")
             cluster.client.retire_workers([address], close_workers=False)
-            until(lambda: len(cluster._roster.ready()) == 1)
+            until(lambda: len(cluster._registry.ready()) == 1)
         finally:
             spare.kill()
             (tmp_path / "go").touch()

@@ -45,7 +45,7 @@ class SharedCluster(Cluster):
 
     @property
     def is_queued(self) -> bool:
-        return not self._roster.ready() and bool(self._roster.holdups())
+        return not self._registry.ready() and bool(self._registry.holdups())
 
     def new_failure(self) -> ClusterFailed | None:
         """A failure that no attached driver has been told of."""
@@ -55,9 +55,9 @@ class SharedCluster(Cluster):
 
     def new_state(self) -> str:
         """A line about the workers, each time that they have changed and then stayed so."""
-        roster = self._roster
-        ready = f"{len(roster.ready())} of {count_text(roster.wanted, 'worker')} ready"
-        state = "; ".join([ready, *roster.holdups()])
+        registry = self._registry
+        ready = f"{len(registry.ready())} of {count_text(registry.wanted, 'worker')} ready"
+        state = "; ".join([ready, *registry.holdups()])
         if state != self._state:
             self._state, self._since = state, time.monotonic()
         if state == self._shown or time.monotonic() - self._since < _STEADY_SECONDS:

@@ -20,7 +20,7 @@ def command(spec: Spec, name: str) -> None:
     With --set idle_timeout=30m, its jobs are freed while nobody does.
     """
     from daskrig._cli.shared_cluster import say, shared_cluster
-    from daskrig._dispatch.roster import error_for
+    from daskrig._dispatch.worker_registry import error_for
 
     _stop_on_signals()
     with suppress(KeyboardInterrupt), shared_cluster(spec, name) as cluster:

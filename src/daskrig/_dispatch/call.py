@@ -9,10 +9,10 @@ from queue import Empty
 from types import TracebackType
 from typing import Any, Generic, Literal, Self, TypeVar
 
+from daskrig._dispatch.batch_size import MOST_ITEMS
 from daskrig._dispatch.failures import to_raise
+from daskrig._dispatch.loop import UNCONSUMED_BYTES, DispatchLoop
 from daskrig._dispatch.outcome import Outcome
-from daskrig._dispatch.pace import MOST_ITEMS
-from daskrig._dispatch.pump import UNCONSUMED_BYTES, Pump
 from daskrig._dispatch.reading import Item, Portion, Reader, ReaderThread
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
 from daskrig._errors import TaskError
@@ -55,7 +55,7 @@ class Call:
 
     def __init__(
         self,
-        pump: Pump,
+        loop: DispatchLoop,
         bus: Bus,
         work: Work,
         items: Iterator[Item],
@@ -65,7 +65,7 @@ class Call:
         ahead: int | None,
         as_worker: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.work, self._pump, self._bus = work, pump, bus
+        self.work, self._loop, self._bus = work, loop, bus
         self._total, self._ahead, self._as_worker = total, ahead, as_worker
         self._reader = (ReaderThread if may_block else Reader)(work, items)
         self._ready: deque[ItemError | Restored] = deque()
@@ -89,7 +89,7 @@ class Call:
             self._item_bytes = portion.size / len(portion.indices)
         if len(portion) or portion.last:
             unread = 0 if portion.last else max(0, (self._total or 0) - self._read)
-            self._pump.add(self.work, portion.indices, portion.labels or None, portion.size, unread)
+            self._loop.add(self.work, portion.indices, portion.labels or None, portion.size, unread)
         if portion.unloadable and not self._told_unloadable:
             self._told_unloadable = True
             what = f"A result in the checkpoint {self.work.options.checkpoint} can't be loaded"
@@ -194,7 +194,7 @@ class Call:
         if isinstance(self._reader, ReaderThread):
             self._reader.stop()
         ended = None if self.work.quiet else CallEnded(self.work.id, ending)
-        self._pump.cancel(self.work, None if wait else ended)
+        self._loop.cancel(self.work, None if wait else ended)
         self.work.inbox.put(Aborted(self.work, StopIteration()))  # for a thread that is waiting
         if wait and self.work.options.checkpoint:
             self.work.closed.wait(30)
@@ -217,7 +217,7 @@ class Call:
         )
 
     def _window(self) -> int:
-        slots = self._pump.slots
+        slots = self._loop.slots
         wanted = 3 * slots * self.work.batch_items
         if self._restored_last:  # and so will the next few be, most likely
             wanted = max(wanted, 2 * self._restored_last)
@@ -236,7 +236,7 @@ class Call:
         work = self.work
         work.consumed_bytes += size
         if size and work.delivered_bytes - work.consumed_bytes + size > UNCONSUMED_BYTES / 2:
-            self._pump.consumed(work)
+            self._loop.consumed(work)
 
     def _run_here(self, batch: worker_side.Batch) -> None:
         report = worker_side.Report(end=0, final=True)
@@ -244,7 +244,7 @@ class Call:
             with self._as_worker():
                 report = worker_side.run(batch, escapes=(KeyboardInterrupt,))
         finally:
-            self._pump.reported(batch.id, report)
+            self._loop.reported(batch.id, report)
 
 
 class Stream(Generic[T]):

@@ -14,14 +14,14 @@ from distributed import Client
 
 from daskrig._dispatch.call import Call, Stream
 from daskrig._dispatch.generators import carried_generator
+from daskrig._dispatch.loop import NO_GUARD, DispatchLoop
 from daskrig._dispatch.options import Options
-from daskrig._dispatch.pump import NO_GUARD, Pump
-from daskrig._dispatch.roster import Roster
 from daskrig._dispatch.work import Message, Work
+from daskrig._dispatch.worker_registry import WorkerRegistry
 from daskrig._errors import ConfigError, DaskrigError, TaskError
 from daskrig._events import Bus, CallStarted, ItemsRestored, Notice, WorkerReady
 from daskrig._spec import Spec
-from daskrig._worker import parcels
+from daskrig._worker import payloads
 from daskrig._worker.batch import Columns, Function
 from daskrig._worker.exceptions import summary
 from daskrig._worker.packing import ATOMS, Packer
@@ -43,28 +43,28 @@ class Dispatcher:
         self,
         spec: Spec,
         bus: Bus,
-        roster: Roster,
+        registry: WorkerRegistry,
         client: Client,
         direct: bool,
         shared_folder: Path | None,
         as_worker: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.spec, self.bus, self.roster, self.client = spec, bus, roster, client
+        self.spec, self.bus, self.registry, self.client = spec, bus, registry, client
         self.shared_folder, self._as_worker = shared_folder, as_worker
         self.id = uuid.uuid4().hex[:12]
         self.in_process = spec.backend == "debug"
-        self.pump = Pump(spec, bus, roster, self.id, client, direct, shared_folder)
+        self.loop = DispatchLoop(spec, bus, registry, self.id, client, direct, shared_folder)
         self._calls = count(1)
         self._open = True
         self._pid = os.getpid()
-        roster.forward_to(self.pump.hear)
+        registry.forward_to(self.loop.hear)
 
     def workers(self) -> list[WorkerReady]:
-        return self.roster.ready()
+        return self.registry.ready()
 
     def slots(self) -> int:
         present = sum(worker.threads for worker in self.workers())
-        return max(1, present, self.roster.wanted * self.spec.threads)
+        return max(1, present, self.registry.wanted * self.spec.threads)
 
     def map(
         self, fn: Callable[..., Any], iterables: Sequence[Iterable[Any]], options: Options
@@ -107,15 +107,15 @@ class Dispatcher:
     ) -> Work:
         number = next(self._calls)
         id = f"{self.id}-function-{number}"
-        code: bytes | parcels.Parcel
+        code: bytes | payloads.LargePayload
         pieces: list[bytes] = []
         if len(frames) == 1 and len(frames[0]) <= _INLINE_BYTES:
             code = bytes(frames[0])
         else:
-            code = parcels.make(id, frames, self.shared_folder)
+            code = payloads.make(id, frames, self.shared_folder)
             if self.in_process:
                 for frame, offset in zip(frames, code.offsets, strict=False):
-                    parcels.receive(id, code.offsets[-1], offset, frame)
+                    payloads.receive(id, code.offsets[-1], offset, frame)
             elif not code.path:
                 pieces = [bytes(frame) for frame in frames]
         try:
@@ -132,7 +132,7 @@ class Dispatcher:
             raise TypeError(
                 f"The first argument must be the function to run, not a {type(fn).__name__}."
             )
-        self.roster.raise_unreported_failure()
+        self.registry.raise_unreported_failure()
         if options.timeout and self.in_process:
             self._say("`timeout` is ignored under `debug`, where items run in the driver.")
         elif (
@@ -161,7 +161,7 @@ class Dispatcher:
     def close(self) -> None:
         if self._open:
             self._open = False
-            self.pump.close()
+            self.loop.close()
 
     def _say(self, text: str) -> None:
         self.bus.emit(Notice(text))
@@ -195,7 +195,7 @@ class Dispatcher:
         if options.checkpoint:
             from daskrig._checkpoint import Checkpoint, fingerprint
 
-            self.pump.settle()
+            self.loop.settle()
             checkpoint = Checkpoint(
                 options.checkpoint, fingerprint(fn), options.if_changed, self._say
             )
@@ -208,7 +208,7 @@ class Dispatcher:
             work.columns = _as_columns(iterables, lazily=kind != "map")
         may_block = kind == "stream" and total is None and not self.in_process
         call = Call(
-            self.pump,
+            self.loop,
             self.bus,
             work,
             items,
@@ -223,7 +223,7 @@ class Dispatcher:
             )
             if restored:
                 self.bus.emit(ItemsRestored(work.id, restored))
-        self.pump.open(work, resumed=bool(restored or (checkpoint and checkpoint.kept)))
+        self.loop.open(work, resumed=bool(restored or (checkpoint and checkpoint.kept)))
         return call
 
 

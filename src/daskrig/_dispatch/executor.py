@@ -91,7 +91,7 @@ class Submissions:
         future.add_done_callback(
             lambda done: self._claim(work, [index] if done.cancelled() else [])
         )
-        dispatcher.pump.add(work, [index], None, len(packed), 0)
+        dispatcher.loop.add(work, [index], None, len(packed), 0)
         return future
 
     def close(self) -> None:
@@ -126,7 +126,7 @@ class Submissions:
         self._lines[identity] = self._by_work[work] = line = _Line(identity, work)
         work.claim = self._claim
         self._bus.emit(CallStarted(work.id, "submit", work.name, None))
-        self._dispatcher.pump.open(work)
+        self._dispatcher.loop.open(work)
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="daskrig-futures", daemon=True)
             self._thread.start()
@@ -160,7 +160,7 @@ class Submissions:
             case Results(work):
                 work.consumed_bytes += message.size
                 if message.size:
-                    self._dispatcher.pump.consumed(work)
+                    self._dispatcher.loop.consumed(work)
                 for position, index in enumerate(message.indices):
                     self._finish(work, index, unpack(self._bus, message, position))
             case ItemError(work):
@@ -192,7 +192,7 @@ class Submissions:
     def _end(self, line: _Line) -> None:
         del self._lines[line.identity], self._by_work[line.work]
         self._idle.pop(line, None)
-        self._dispatcher.pump.cancel(line.work)
+        self._dispatcher.loop.cancel(line.work)
         self._bus.emit(CallEnded(line.work.id, "failed" if line.futures else "finished"))
 
 

@@ -10,9 +10,9 @@ from collections.abc import Hashable, Sequence
 from itertools import count
 
 from daskrig._dispatch.backlog import Backlog, LabelledBacklog
+from daskrig._dispatch.batch_size import batch_seconds
 from daskrig._dispatch.blame import Need
-from daskrig._dispatch.crew import Crew, has_time, is_young
-from daskrig._dispatch.pace import batch_seconds
+from daskrig._dispatch.item_tracker import ItemTracker
 from daskrig._dispatch.state import (
     BatchState,
     CallState,
@@ -23,7 +23,7 @@ from daskrig._dispatch.state import (
     Send,
     WorkerState,
 )
-from daskrig._dispatch.tally import Tally
+from daskrig._dispatch.worker_table import WorkerTable, has_time, is_young
 from daskrig._events import RecycleWanted, Running, WorkerEnded
 from daskrig._worker.batch import Report
 
@@ -41,25 +41,25 @@ class Planner:
     ) -> None:
         self.calls: dict[int, CallState] = {}
         self.batches: dict[int, BatchState] = {}
-        self.crew = Crew(memory, max_memory, in_process)
+        self.table = WorkerTable(memory, max_memory, in_process)
         self.wanted_slots = 1
         self._in_process = in_process
         self._ids = count(first_id)
         self._out: list[Command] = []
-        self._tally = Tally(self._out, max_memory)
+        self._items = ItemTracker(self._out, max_memory)
         self._timers: list[tuple[float, int]] = []
         self._fresh_due = 0.0
 
     @property
     def slots(self) -> int:
-        return 1 if self._in_process else max(self.crew.slots, self.wanted_slots, 1)
+        return 1 if self._in_process else max(self.table.slots, self.wanted_slots, 1)
 
     def commands(self) -> list[Command]:
         out, self._out[:] = self._out[:], []
         return out
 
     def open(self, id: int, now: float, *, labelled: bool = False) -> CallState:
-        backlog = LabelledBacklog(self.crew.homes) if labelled else Backlog()
+        backlog = LabelledBacklog(self.table.homes) if labelled else Backlog()
         self.calls[id] = call = CallState(id, backlog, now)
         return call
 
@@ -68,11 +68,11 @@ class Planner:
     ) -> None:
         call.backlog.add(indices, labels)
         call.unfinished += len(indices)
-        self._tally.waiting[call] = None
+        self._items.waiting[call] = None
 
     def pause(self, call: CallState, paused: bool) -> None:
         call.paused = paused
-        self._tally.waiting[call] = None
+        self._items.waiting[call] = None
 
     def cancel(self, call: CallState, now: float) -> None:
         call.cancelled, call.unfinished, call.unread = True, 0, 0
@@ -81,7 +81,7 @@ class Planner:
             batch.kill_at = now + _CANCEL_SECONDS
             heapq.heappush(self._timers, (batch.kill_at, batch.id))
             self._recall(batch)
-        self._tally.drop(call)
+        self._items.drop(call)
         self._close_if_done(call)
 
     def demand(self) -> tuple[int, dict[int, int]]:
@@ -92,13 +92,13 @@ class Planner:
             sizes = [entry.need.memory for entry in call.history.values() if entry.need.memory]
             larger.update(sizes)
             items = max(0, call.unfinished + call.unread - len(sizes))
-            seconds = math.ceil(items * (call.pace.seconds or 1))  # one thread for each
+            seconds = math.ceil(items * (call.sizer.seconds or 1))  # one thread for each
             slots += min(items, max(seconds, len(call.batches) // 2))
         return slots, dict(larger)
 
     def worker_draining(self, name: str) -> None:
-        if worker := self.crew.workers.get(name):
-            self.crew.retire(worker)
+        if worker := self.table.workers.get(name):
+            self.table.retire(worker)
             for batch in worker.batches.values():
                 self._recall(batch)
 
@@ -108,11 +108,11 @@ class Planner:
                 batch.seen_running = True
 
     def worker_ended(self, death: WorkerEnded, now: float) -> None:
-        if worker := self.crew.workers.pop(death.worker, None):
-            self.crew.retire(worker)
+        if worker := self.table.workers.pop(death.worker, None):
+            self.table.retire(worker)
             self._fresh_due = now + _FRESH_SECONDS
             for batch in worker.batches.values():
-                self._tally.recover(batch, death)
+                self._items.recover(batch, death)
             for batch in list(worker.batches.values()):
                 self._remove(batch, now)
 
@@ -127,7 +127,7 @@ class Planner:
             return
         if report.final and batch.recalled and not report.values and not batch.queued:
             batch.call.patience = min(2 * batch.call.patience + 0.1, 60.0)
-        self._tally.collect(batch, report)
+        self._items.collect(batch, report)
         batch.seen_running = True
         if batch.done == len(batch.indices):
             if batch.alone:  # the next suspect needs this worker replaced
@@ -136,17 +136,17 @@ class Planner:
 
     def plan(self, now: float) -> None:
         """Fill the workers, and chase what is late."""
-        waiting, crew = self._tally.waiting, self.crew
+        waiting, table = self._items.waiting, self.table
         self._place_needy(now)
-        for worker in list(crew.free) if waiting else ():
-            while worker in crew.free and self._fill(worker, now):
+        for worker in list(table.free) if waiting else ():
+            while worker in table.free and self._fill(worker, now):
                 pass
             if not waiting:
                 break
         while self._timers and self._timers[0][0] <= now:
             if batch := self.batches.get(heapq.heappop(self._timers)[1]):
                 self._chase(batch, now)
-        for worker in list(crew.roomy) if self._prefetches() else ():
+        for worker in list(table.roomy) if self._prefetches() else ():
             if not any(batch.recalled for batch in worker.batches.values()):
                 self._fill(worker, now)
             if not self._prefetches():
@@ -154,19 +154,19 @@ class Planner:
 
     def _prefetches(self) -> bool:
         """A second batch on a worker hides the round trip, but may wait behind a slow item."""
-        if (call := next(iter(self._tally.waiting), None)) is None:
+        if (call := next(iter(self._items.waiting), None)) is None:
             return False
-        left, pace = len(call.backlog) + call.unread, call.pace
-        plenty = left > self.slots and left * (pace.seconds or 0) > batch_seconds(self.slots) / 4
-        return plenty and pace.longest < _PREFETCH_SECONDS
+        left, sizer = len(call.backlog) + call.unread, call.sizer
+        plenty = left > self.slots and left * (sizer.seconds or 0) > batch_seconds(self.slots) / 4
+        return plenty and sizer.longest < _PREFETCH_SECONDS
 
     def _fill(self, worker: WorkerState, now: float) -> bool:
         """Send a batch of the first call that can use this worker. Calls take turns."""
-        waiting, ready = self._tally.waiting, worker.ready
-        must_empty = not ready.replaceable and any(need.alone for need in self._tally.needy)
-        if must_empty or self.crew.is_reserved(worker):
+        waiting, ready = self._items.waiting, worker.ready
+        must_empty = not ready.replaceable and any(need.alone for need in self._items.needy)
+        if must_empty or self.table.is_reserved(worker):
             return False
-        queued, too_late = worker not in self.crew.free, False
+        queued, too_late = worker not in self.table.free, False
         for _ in range(len(waiting)):
             call = next(iter(waiting))
             if call.cancelled or call.paused or not (call.backlog or call.pieces):
@@ -177,11 +177,11 @@ class Planner:
             waiting.move_to_end(call)
             if (call.needs_guard and not ready.guarded) or (self._in_process and call.batches):
                 continue
-            if not has_time(worker, call.pace.longest * (2.4 if queued else 1.2), now):
+            if not has_time(worker, call.sizer.longest * (2.4 if queued else 1.2), now):
                 too_late = True
                 continue
-            idle = self.slots if queued else len(self.crew.free) * ready.threads
-            size = call.pace.next_batch(self.slots, len(call.backlog) + call.unread, idle)
+            idle = self.slots if queued else len(self.table.free) * ready.threads
+            size = call.sizer.next_batch(self.slots, len(call.backlog) + call.unread, idle)
             indices = (
                 call.pieces.popleft() if call.pieces else call.backlog.take(ready.worker, size)
             )
@@ -198,19 +198,19 @@ class Planner:
 
     def _place_needy(self, now: float) -> None:
         due = now >= self._fresh_due
-        for need, items in list(self._tally.needy.items()):
-            for worker in list(self.crew.free):
-                if items and self.crew.suits(worker, need, now):
+        for need, items in list(self._items.needy.items()):
+            for worker in list(self.table.free):
+                if items and self.table.suits(worker, need, now):
                     call, index = items.popleft()
                     self._send(call, worker, [index], now, need.alone)
             if not items:
-                del self._tally.needy[need]
+                del self._items.needy[need]
             elif due:
                 self._make_room_for(need, len(items), now)
 
     def _make_room_for(self, need: Need, items: int, now: float) -> None:
         self._fresh_due = now + _FRESH_SECONDS
-        able = [w for w in self.crew.workers.values() if self.crew.has_memory(w, need)]
+        able = [w for w in self.table.workers.values() if self.table.has_memory(w, need)]
         wanted = items - sum(worker.leaving and not worker.batches for worker in able)
         able = [worker for worker in able if worker.ready.replaceable and not worker.leaving]
         for worker in heapq.nsmallest(wanted, able, key=lambda worker: len(worker.batches)):
@@ -229,7 +229,7 @@ class Planner:
         alone: bool = False,
     ) -> BatchState:
         queued = len(worker.batches) >= worker.ready.threads
-        seconds = len(indices) * (call.pace.seconds or _GUESS_SECONDS)
+        seconds = len(indices) * (call.sizer.seconds or _GUESS_SECONDS)
         ahead = [other.sent + other.expected - now for other in worker.batches.values() if queued]
         batch = BatchState(
             next(self._ids),
@@ -246,7 +246,7 @@ class Planner:
         self.batches[batch.id] = worker.batches[batch.id] = batch
         call.batches.add(batch)
         worker.used = True
-        self.crew.sort(worker)
+        self.table.sort(worker)
         budget = min(2 * seconds + 0.05, 1.5 * batch_seconds(self.slots))
         self._out.append(Send(batch.id, call.id, worker.ready, indices, budget))
         return batch
@@ -265,7 +265,7 @@ class Planner:
                 return
         elif batch.recalled or (batch.seen_running and len(batch.indices) == 1):
             return
-        elif self.crew.free or (len(batch.indices) > 1 and age > _COLLECT_SECONDS):
+        elif self.table.free or (len(batch.indices) > 1 and age > _COLLECT_SECONDS):
             self._recall(batch)
             return
         heapq.heappush(self._timers, (now + min(max(0.05, age / 4), 1.0), batch.id))
@@ -278,7 +278,7 @@ class Planner:
     def _recycle(
         self, worker: WorkerState, reason: str, now: bool = False, job: bool = False
     ) -> None:
-        self.crew.retire(worker)
+        self.table.retire(worker)
         self._out.append(RecycleWanted(worker.ready.worker, reason, now, job))
 
     def _remove(self, batch: BatchState, now: float) -> None:
@@ -287,7 +287,7 @@ class Planner:
         batch.call.batches.remove(batch)
         if not batch.stolen:  # a worker that has begun to steal goes on without waiting again
             worker.idle_since = now
-        self.crew.sort(worker)
+        self.table.sort(worker)
         self._out.append(Drop(batch.id))
         self._close_if_done(batch.call)
 

@@ -10,7 +10,7 @@ from itertools import islice
 from queue import SimpleQueue
 from typing import Any
 
-from daskrig._dispatch.pace import MOST_BYTES
+from daskrig._dispatch.batch_size import MOST_BYTES
 from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
 from daskrig._worker.exceptions import Failure, summary

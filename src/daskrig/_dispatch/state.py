@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from daskrig._dispatch.backlog import Backlog
+from daskrig._dispatch.batch_size import BatchSizer
 from daskrig._dispatch.blame import History
-from daskrig._dispatch.pace import Pace
 from daskrig._events import RecycleWanted, WorkerReady
 from daskrig._worker.exceptions import Failure
 
@@ -26,7 +26,7 @@ class CallState:
     succeeded: bool = False  # some item has, perhaps in an earlier run
     deaths_in_a_row: int = 0
     patience: float = 0.05  # seconds allowed for a batch to reach its worker
-    pace: Pace = field(default_factory=Pace)
+    sizer: BatchSizer = field(default_factory=BatchSizer)
     history: dict[int, History] = field(default_factory=dict)
     # Pieces of batches that died with no known culprit. They are sent as they are.
     pieces: deque[list[int]] = field(default_factory=deque)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from daskrig._worker import edits, parcels
+from daskrig._worker import edits, payloads
 from daskrig._worker.exceptions import Failure, capture, summary
 from daskrig._worker.marker import (
     BATCH,
@@ -27,7 +27,7 @@ from daskrig._worker.marker import (
     Marker,
 )
 from daskrig._worker.packing import ATOMS, load_definition, pack
-from daskrig._worker.parcels import Parcel
+from daskrig._worker.payloads import LargePayload
 
 KEY_PREFIX = "daskrig-batch"
 MOST_RESULT_BYTES = 16 * 2**20
@@ -43,7 +43,7 @@ class Function:
     """What the batches of one call have in common."""
 
     id: str
-    code: bytes | Parcel
+    code: bytes | LargePayload
     driver: str
     folder: str
     import_path: tuple[str, ...]
@@ -92,7 +92,7 @@ class Report:
     seconds: "array[float]" = field(default_factory=lambda: array("d"))
     failures: dict[int, Failure] = field(default_factory=dict)  # by position
     size: int = 0  # of the pickles
-    spooled: tuple[list[int], Parcel] | None = None  # large values, and their positions
+    spooled: tuple[list[int], LargePayload] | None = None  # large values, and their positions
 
 
 @dataclass
@@ -122,11 +122,11 @@ _closed: OrderedDict[int, None] = OrderedDict()  # batches that have finished or
 _dismissed: set[str] = set()  # drivers that have gone, whose batches may still be on the way
 
 
-def run_batch(payload: bytes | Parcel) -> Report:
+def run_batch(payload: bytes | LargePayload) -> Report:
     """The Dask task. Its argument is opaque, so the scheduler never imports the user's code."""
-    if isinstance(payload, Parcel):
+    if isinstance(payload, LargePayload):
         batch = pickle.loads(payload.open()[0])
-        parcels.discard(payload.name)
+        payloads.discard(payload.name)
     else:
         batch = pickle.loads(payload)
     report = run(batch)
@@ -134,11 +134,11 @@ def run_batch(payload: bytes | Parcel) -> Report:
         # Shared memory is several times faster than TLS on loopback.
         values = report.values
         large = [at for at, v in enumerate(values) if type(v) is bytes and len(v) > 4096]
-        parcel = parcels.make(spool_name(batch.id), [values[at] for at in large], folder)
-        if parcel.path and large:
+        large = payloads.make(spool_name(batch.id), [values[at] for at in large], folder)
+        if large.path and large:
             kept = set(range(len(values))).difference(large)
             small = [value if at in kept else None for at, value in enumerate(values)]
-            return replace(report, values=small, spooled=(large, parcel))
+            return replace(report, values=small, spooled=(large, large))
     return report
 
 
@@ -149,8 +149,8 @@ def spool_name(batch: int) -> str:
 def unspool(report: Report) -> Report:
     """In the driver: put views of the large values in their places."""
     if report.spooled:
-        positions, parcel = report.spooled
-        for position, view in zip(positions, parcel.open(), strict=True):
+        positions, large = report.spooled
+        for position, view in zip(positions, large.open(), strict=True):
             report.values[position] = view
     return report
 
@@ -210,7 +210,7 @@ def forget(function: str) -> None:
     """Free the function of a call that has ended."""
     with _lock:
         _functions.pop(function, None)
-    parcels.discard(function)
+    payloads.discard(function)
 
 
 def first_id(driver: str) -> int:
@@ -225,7 +225,7 @@ def dismiss(driver: str) -> None:
     for batch in list(_running):
         if batch >> 32 == first_id(driver) >> 32:
             recall(batch)
-    for name in [*list(_functions), *parcels.names()]:
+    for name in [*list(_functions), *payloads.names()]:
         if name.startswith(driver):
             forget(name)
 
@@ -290,7 +290,7 @@ def _load(batch: Batch) -> _Loaded:
     with loaded.lock:
         if loaded.fn is None:
             code = function.code
-            frames = code.open() if isinstance(code, Parcel) else [code]
+            frames = code.open() if isinstance(code, LargePayload) else [code]
             loaded.fn, loaded.classes = load_definition(frames)
         for token, definition in batch.definitions.items():
             if token not in loaded.classes:

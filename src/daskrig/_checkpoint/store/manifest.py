@@ -9,7 +9,7 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from daskrig._checkpoint import claim, records
+from daskrig._checkpoint.store import lock, records
 from daskrig._errors import ConfigError
 
 FORMAT = 1
@@ -36,7 +36,7 @@ def check_folder(folder: Path) -> None:
     foreign = sorted(
         name
         for name in names - {_DRAFT, "lost+found"}
-        if not name.startswith(".") and not claim.NAME.fullmatch(name)
+        if not name.startswith(".") and not lock.NAME.fullmatch(name)
     )
     if foreign and names.isdisjoint({RESULTS, *COPIES}):
         raise ConfigError(

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from daskrig._checkpoint import manifest, records
-from daskrig._checkpoint.claim import Claim
 from daskrig._checkpoint.identity import changes
-from daskrig._checkpoint.manifest import Manifest
+from daskrig._checkpoint.store import manifest, records
+from daskrig._checkpoint.store.lock import Lock
+from daskrig._checkpoint.store.manifest import Manifest
 from daskrig._errors import ConfigError, DaskrigError
 from daskrig._units import count_text, size_text
 
@@ -62,8 +62,8 @@ class Checkpoint:
                 with contextlib.suppress(FileExistsError):
                     self.folder.mkdir(0o700, parents=True)
                 manifest.check_folder(self.folder)
-                self._claim = Claim(self.folder, notify)
-                undo.callback(self._claim.release)
+                self._lock = Lock(self.folder, notify)
+                undo.callback(self._lock.release)
                 copies = manifest.read(self.folder)
                 flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
                 self._fd = manifest.open_private(self.folder / manifest.RESULTS, flags)
@@ -215,7 +215,7 @@ class Checkpoint:
             if self._closed.is_set():
                 raise ValueError(f"The checkpoint {self.folder} is closed.")
             try:
-                self._claim.confirm()
+                self._lock.confirm()
                 if self._sync_error:
                     error, self._sync_error = self._sync_error, None
                     raise error

@@ -13,7 +13,8 @@ import pytest
 from waiting import is_running, until
 
 from daskrig import ConfigError, DaskrigError
-from daskrig._checkpoint import Checkpoint, claim
+from daskrig._checkpoint import Checkpoint
+from daskrig._checkpoint.store import lock
 
 HOLD_AND_FORK = """
 import os, sys
@@ -32,12 +33,12 @@ def opened(folder, notify=pytest.fail):
 
 @pytest.fixture
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)
 
 
 def elsewhere(folder, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(claim, "_machine", lambda: "another")
+        patch.setattr(lock, "_machine", lambda: "another")
         return opened(folder)
 
 
@@ -66,7 +67,7 @@ def test_a_second_call_in_one_process_is_refused_until_the_first_ends(tmp_path):
 
 def test_a_process_that_took_a_dead_drivers_id_does_not_block(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(claim, "_birth", lambda pid: 1)
+        patch.setattr(lock, "_birth", lambda pid: 1)
         dead = opened(tmp_path)
     with dead:
         opened(tmp_path).close()
@@ -96,11 +97,11 @@ def test_a_live_driver_on_another_machine_blocks(tmp_path, monkeypatch, quick_be
 def test_a_silent_driver_on_another_machine_is_replaced_and_stops_writing(
     tmp_path, monkeypatch, quick_beats
 ):
-    monkeypatch.setattr(claim.Claim, "_beat", lambda self: None)
+    monkeypatch.setattr(lock.Lock, "_beat", lambda self: None)
     with elsewhere(tmp_path, monkeypatch) as suspended:
-        monkeypatch.setattr(claim, "SILENCE_SECONDS", 0.3)
+        monkeypatch.setattr(lock, "SILENCE_SECONDS", 0.3)
         with opened(tmp_path, print):
-            until(lambda: time.time() - suspended._claim._confirmed > 0.1)
+            until(lambda: time.time() - suspended._lock._confirmed > 0.1)
             with pytest.raises(DaskrigError, match="no longer holds"):
                 suspended.add([bytes(16)], [b"late"])
 

@@ -16,7 +16,7 @@ def batch_seconds(slots: int) -> float:
 
 
 @dataclass
-class Pace:
+class BatchSizer:
     seconds: float | None = None  # per item, lately; None until one has finished
     longest: float = 0.0  # a recent slow one
     argument_bytes: float = 0.0  # per item

@@ -29,7 +29,7 @@ SILENCE_SECONDS = 15.0
 _TRIES = 5
 
 
-class Claim:
+class Lock:
     """Holds `folder` until `release`, or until this process ends."""
 
     def __init__(self, folder: Path, notify: Callable[[str], None]) -> None:
@@ -89,10 +89,10 @@ class Claim:
         )
 
     def _stands(self, other: re.Match[str]) -> bool:
-        """Whether another's claim is live. A dead one is removed."""
+        """Whether another's lock is live. A dead one is removed."""
         path = self._folder / other[0]
         if other["machine"] == self._machine:
-            # A claim with another inode came along when the folder was copied.
+            # A lock with another inode came along when the folder was copied.
             live = other["inode"] == self._inode and _birth(int(other["pid"])) == int(other["born"])
         else:
             live = self._beats(path, other["host"])

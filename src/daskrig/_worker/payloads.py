@@ -12,7 +12,7 @@ _arrived: dict[str, bytearray] = {}
 
 
 @dataclass(frozen=True)
-class Parcel:
+class LargePayload:
     """Frames laid end to end: in the file `path`, or else sent ahead in pieces."""
 
     name: str
@@ -37,20 +37,20 @@ class Parcel:
         ]
 
 
-def make(name: str, frames: Sequence[bytes | memoryview], folder: Path | None) -> Parcel:
+def make(name: str, frames: Sequence[bytes | memoryview], folder: Path | None) -> LargePayload:
     """Write the frames to the folder that driver and workers share, if it exists and has room."""
-    parcel = Parcel(name, tuple(len(frame) for frame in frames))
+    large = LargePayload(name, tuple(len(frame) for frame in frames))
     if folder is not None:
         path = folder / name
         try:
             with open(path, "wb") as file:
-                for frame, offset in zip(frames, parcel.offsets, strict=False):
+                for frame, offset in zip(frames, large.offsets, strict=False):
                     file.seek(offset)
                     file.write(frame)
-            return Parcel(name, parcel.sizes, str(path))
+            return LargePayload(name, large.sizes, str(path))
         except OSError:
             path.unlink(missing_ok=True)
-    return parcel
+    return large
 
 
 def receive(name: str, total: int, offset: int, piece: bytes | memoryview) -> None:

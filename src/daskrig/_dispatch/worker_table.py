@@ -7,7 +7,7 @@ from daskrig._events import WorkerReady
 from daskrig._worker.protocol import drain_margin
 
 
-class Crew:
+class WorkerTable:
     def __init__(self, memory: int, max_memory: int, in_process: bool) -> None:
         self.workers: dict[str, WorkerState] = {}
         self.free: dict[WorkerState, None] = {}  # with a thread to spare

@@ -13,11 +13,11 @@ from queue import Empty, SimpleQueue
 from distributed import Client
 
 from daskrig._dispatch import state
-from daskrig._dispatch.bulletin import Bulletin
-from daskrig._dispatch.courier import Courier
+from daskrig._dispatch.demand import DemandReporter
 from daskrig._dispatch.planner import Planner
-from daskrig._dispatch.roster import Roster, error_for
+from daskrig._dispatch.transport import Transport
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
+from daskrig._dispatch.worker_registry import WorkerRegistry, error_for
 from daskrig._errors import ConfigError, DaskrigError, SetupError, TaskError
 from daskrig._events import (
     Bus,
@@ -37,7 +37,7 @@ from daskrig._worker import batch as worker_side
 from daskrig._worker.batch import Batch, Report
 from daskrig._worker.exceptions import summary
 from daskrig._worker.packing import ATOMS
-from daskrig._worker.parcels import Parcel
+from daskrig._worker.payloads import LargePayload
 
 UNCONSUMED_BYTES = 64 * 2**20  # of one call's results; beyond this it is sent no more batches
 NO_GUARD = (
@@ -48,20 +48,20 @@ _TICK = 0.025
 _LAST_RESULTS_SECONDS = 0.5  # for a cancelled call's finished items to reach its checkpoint
 
 
-class Pump:
+class DispatchLoop:
     """Public methods post to the thread and return at once, so even a finalizer may call them."""
 
     def __init__(
         self,
         spec: Spec,
         bus: Bus,
-        roster: Roster,
+        registry: WorkerRegistry,
         driver: str,
         client: Client,
         direct: bool,
         folder: Path | None,
     ) -> None:
-        self._bus, self._roster, self._threads = bus, roster, spec.threads
+        self._bus, self._registry, self._threads = bus, registry, spec.threads
         self._in_process = spec.backend == "debug"
         self._planner = Planner(
             memory=spec.memory or 0,
@@ -69,11 +69,11 @@ class Pump:
             first_id=worker_side.first_id(driver),
             in_process=self._in_process,
         )
-        self._courier = Courier(client, direct, folder, self)
+        self._transport = Transport(client, direct, folder, self)
         self._works: dict[int, Work] = {}
         self._closing: dict[Work, float] = {}
         self._last_failure: dict[int, ItemError] = {}
-        self._bulletin = Bulletin(bus, driver, self._planner, self._works)
+        self._demand = DemandReporter(bus, driver, self._planner, self._works)
         self._stopped: DaskrigError | None = None
         self._posts: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="daskrig-dispatcher", daemon=True)
@@ -120,7 +120,7 @@ class Pump:
         if threading.current_thread() is not self._thread:
             self._thread.join(30)
 
-    # From the courier.
+    # From the transport.
 
     def submitted(self, batch: int) -> None:
         self._posts.put(lambda: self._planner.submitted(batch, time.time()))
@@ -132,7 +132,7 @@ class Pump:
         self._posts.put(partial(self._broken, batch, error))
 
     def unreachable(self, worker: WorkerReady, error: BaseException) -> None:
-        if not self._bulletin.running.get(worker.worker):
+        if not self._demand.running.get(worker.worker):
             text = (
                 f"Worker {worker.worker} on {worker.host} does not answer at {worker.address} "
                 f"({summary(error)}). Still trying. "
@@ -161,10 +161,10 @@ class Pump:
         for work in list(self._works.values()):
             work.inbox.put(Aborted(work, error))
             self._release(work)
-        self._courier.close()
+        self._transport.close()
 
     def _step(self) -> bool:
-        busy = self._planner.batches or self._closing or not self._bulletin.at_rest
+        busy = self._planner.batches or self._closing or not self._demand.at_rest
         with suppress(Empty):
             post = self._posts.get(timeout=_TICK if busy else None)
             for left in reversed(range(100)):
@@ -178,16 +178,16 @@ class Pump:
         self._obey()
         for work in [work for work, deadline in self._closing.items() if now > deadline]:
             self._release(work)
-        self._bulletin.publish(now)
+        self._demand.publish(now)
         return True
 
     def _hear(self, event: Event) -> None:
         planner = self._planner
         match event:
             case WorkerReady():
-                planner.crew.join(event, time.time())
+                planner.table.join(event, time.time())
                 if not self._in_process and not any(
-                    w.ready.guarded for w in planner.crew.workers.values()
+                    w.ready.guarded for w in planner.table.workers.values()
                 ):
                     for work in [work for work in self._works.values() if work.options.timeout]:
                         self._abort(work, ConfigError(NO_GUARD))
@@ -195,17 +195,17 @@ class Pump:
                 planner.worker_draining(event.worker)
             case WorkerSampled():
                 planner.worker_sampled(event.running)
-                self._bulletin.running[event.worker] = event.running
+                self._demand.running[event.worker] = event.running
             case WorkerEnded():
-                self._bulletin.running.pop(event.worker, None)
-                self._courier.worker_ended(event.worker)
+                self._demand.running.pop(event.worker, None)
+                self._transport.worker_ended(event.worker)
                 planner.worker_ended(event, time.time())
             case Scaled():
                 planner.wanted_slots = event.workers * self._threads
             case ClusterFailed():
                 for call in list(planner.calls.values()):
                     if call.unfinished:
-                        self._roster.failure_was_reported()
+                        self._registry.failure_was_reported()
                         self._abort(self._works[call.id], error_for(event))
 
     def _open(self, work: Work, resumed: bool) -> None:
@@ -226,7 +226,7 @@ class Pump:
         if (call := self._planner.calls.get(work.id)) and not call.cancelled:
             call.unread = unread
             if indices:
-                call.pace.argument_bytes = size / len(indices)
+                call.sizer.argument_bytes = size / len(indices)
                 self._planner.add(call, indices, labels)
 
     def _throttle(self, work: Work) -> None:
@@ -270,9 +270,9 @@ class Pump:
                         if answer := worker_side.recall(batch):
                             self.reported(batch, answer)
                     case state.Recall(batch):
-                        self._courier.recall(batch)
+                        self._transport.recall(batch)
                     case state.Drop(batch):
-                        self._courier.drop(batch)
+                        self._transport.drop(batch)
                     case state.Succeeded():
                         assert report is not None
                         self._deliver(command, self._works[command.call], report)
@@ -283,7 +283,7 @@ class Pump:
                     case state.Closed(call):
                         self._last_failure.pop(call, None)
                         self._release(work := self._works.pop(call))
-                        self._courier.forget(work)
+                        self._transport.forget(work)
                     case RecycleWanted():
                         self._bus.emit(command)
 
@@ -303,7 +303,7 @@ class Pump:
         if self._in_process:
             work.inbox.put(RunHere(batch))
         else:
-            self._courier.send(batch, send.worker, work)
+            self._transport.send(batch, send.worker, work)
 
     def _deliver(self, done: state.Succeeded, work: Work, report: Report) -> None:
         span = slice(done.start, done.start + len(done.indices))
@@ -326,7 +326,7 @@ class Pump:
             )
         size = report.size * len(values) // len(report.values)
         work.delivered_bytes += size
-        work.batch_items = self._planner.calls[work.id].pace.full_batch(self.slots)
+        work.batch_items = self._planner.calls[work.id].sizer.full_batch(self.slots)
         work.inbox.put(
             Results(work, done.indices, values, seconds, done.worker, done.attempts, size)
         )
@@ -343,7 +343,7 @@ class Pump:
             work.keys.pop(failed.index, None)
             self._last_failure[work.id] = error
             if call := self._planner.calls.get(work.id):
-                work.batch_items = call.pace.full_batch(self.slots)
+                work.batch_items = call.sizer.full_batch(self.slots)
             work.inbox.put(error)
 
     def _give_up(self, work: Work, deaths: int) -> None:
@@ -367,7 +367,7 @@ class Pump:
             self._bus.emit(Notice(str(error)))
         if (
             work.id not in self._works
-            and isinstance(code := work.function.code, Parcel)
+            and isinstance(code := work.function.code, LargePayload)
             and code.path
         ):
             with suppress(OSError):

@@ -14,7 +14,7 @@ _ENDLESS_DEATHS = 1000  # in a row, otherwise
 _PIECES = 8
 
 
-class Tally:
+class ItemTracker:
     def __init__(self, out: list[Command], max_memory: int) -> None:
         self.waiting: OrderedDict[CallState, None] = OrderedDict()  # calls with items to send
         self.needy: dict[Need, deque[tuple[CallState, int]]] = {}
@@ -24,7 +24,7 @@ class Tally:
         """Take the results that are new, and the items that were handed back."""
         start, stop = batch.done, len(report.values)
         if stop > start:
-            batch.call.pace.observe(report.seconds[start:], report.size * (stop - start) // stop)
+            batch.call.sizer.observe(report.seconds[start:], report.size * (stop - start) // stop)
             for at in sorted(at for at in report.failures if at >= start):
                 self._succeed(batch, start, at)
                 self._charge(batch, batch.indices[at], report.failures[at], report.seconds[at])

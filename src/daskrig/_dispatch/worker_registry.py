@@ -33,7 +33,7 @@ def error_for(failure: ClusterFailed) -> DaskrigError:
     return (SetupError if failure.error == "SetupError" else StartupError)(failure.message)
 
 
-class Roster:
+class WorkerRegistry:
     def __init__(self) -> None:
         self.wanted = 0
         self.refusal: Callable[[], str] = str  # a failure of setup lasts until it is mended

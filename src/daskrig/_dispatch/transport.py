@@ -14,9 +14,9 @@ from daskrig._dask import internals
 from daskrig._dispatch.work import Work
 from daskrig._events import WorkerReady
 from daskrig._worker import batch as worker_side
-from daskrig._worker import parcels
+from daskrig._worker import payloads
 from daskrig._worker.batch import KEY_PREFIX, Batch, Report
-from daskrig._worker.parcels import Parcel
+from daskrig._worker.payloads import LargePayload
 
 _INLINE_BYTES = 2**20  # larger batches bypass the scheduler
 _PIECE_BYTES = 16 * 2**20
@@ -34,7 +34,7 @@ class Listener(Protocol):
     def unreachable(self, worker: WorkerReady, error: BaseException) -> None: ...
 
 
-class Courier:
+class Transport:
     """Its public methods may be called from any thread, and return at once."""
 
     def __init__(
@@ -50,9 +50,11 @@ class Courier:
 
     def send(self, batch: Batch, worker: WorkerReady, work: Work) -> None:
         data = pickle.dumps(batch, 5)
-        payload: bytes | Parcel = data
+        payload: bytes | LargePayload = data
         if len(data) > _INLINE_BYTES:
-            payload = parcels.make(f"{work.function.driver}-batch-{batch.id}", [data], self._folder)
+            payload = payloads.make(
+                f"{work.function.driver}-batch-{batch.id}", [data], self._folder
+            )
             data = b"" if payload.path else data
 
         def start() -> None:
@@ -123,19 +125,24 @@ class Courier:
             )
 
     async def _travel(
-        self, batch: int, payload: bytes | Parcel, data: bytes, worker: WorkerReady, work: Work
+        self,
+        batch: int,
+        payload: bytes | LargePayload,
+        data: bytes,
+        worker: WorkerReady,
+        work: Work,
     ) -> None:
         future = None
         try:
             code = work.function.code
-            if isinstance(code, Parcel) and not code.path:
+            if isinstance(code, LargePayload) and not code.path:
                 shipments = self._shipments.setdefault(code.name, {})
                 if worker.worker not in shipments:
                     shipments[worker.worker] = self._spawn(
                         worker, self._ship(code, work.frames, worker)
                     )
                 await asyncio.shield(shipments[worker.worker])
-            if isinstance(payload, Parcel) and not payload.path:
+            if isinstance(payload, LargePayload) and not payload.path:
                 await self._ship(payload, [data], worker)
             # Pinned to its worker, the task is not run again behind our back when that one dies.
             key = f"{KEY_PREFIX}-{uuid.uuid4().hex}"
@@ -163,17 +170,19 @@ class Courier:
                     worker_side.spool_name(batch),
                 ):
                     (self._folder / name).unlink(missing_ok=True)
-            if isinstance(payload, Parcel) and not payload.path:
-                self._errand(worker, parcels.discard, payload.name)
+            if isinstance(payload, LargePayload) and not payload.path:
+                self._errand(worker, payloads.discard, payload.name)
 
-    async def _ship(self, parcel: Parcel, frames: Sequence[bytes], worker: WorkerReady) -> None:
-        *offsets, total = parcel.offsets
+    async def _ship(
+        self, large: LargePayload, frames: Sequence[bytes], worker: WorkerReady
+    ) -> None:
+        *offsets, total = large.offsets
         for frame, offset in zip(frames, offsets, strict=True):
             for start in range(0, len(frame), _PIECE_BYTES):
                 async with self._pieces:
                     piece = frame[start : start + _PIECE_BYTES]
                     await self._insist(
-                        worker, parcels.receive, parcel.name, total, offset + start, piece
+                        worker, payloads.receive, large.name, total, offset + start, piece
                     )
 
     async def _fetch(self, key: str, worker: WorkerReady) -> Any:

@@ -11,7 +11,7 @@ _SLOW_SECONDS = 1.0
 _SLOW_ITEMS = 5
 
 
-class Bulletin:
+class DemandReporter:
     def __init__(self, bus: Bus, driver: str, planner: Planner, works: Mapping[int, Work]) -> None:
         self.running: dict[str, tuple[Running, ...]] = {}  # by worker, as last sampled
         self._bus, self._planner, self._works = bus, planner, works
