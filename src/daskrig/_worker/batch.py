@@ -134,11 +134,11 @@ def run_batch(payload: bytes | LargePayload) -> Report:
         # Shared memory is several times faster than TLS on loopback.
         values = report.values
         large = [at for at, v in enumerate(values) if type(v) is bytes and len(v) > 4096]
-        large = payloads.make(spool_name(batch.id), [values[at] for at in large], folder)
-        if large.path and large:
+        spool = payloads.make(spool_name(batch.id), [values[at] for at in large], folder)
+        if spool.path and large:
             kept = set(range(len(values))).difference(large)
             small = [value if at in kept else None for at, value in enumerate(values)]
-            return replace(report, values=small, spooled=(large, large))
+            return replace(report, values=small, spooled=(large, spool))
     return report
 
 
@@ -149,8 +149,8 @@ def spool_name(batch: int) -> str:
 def unspool(report: Report) -> Report:
     """In the driver: put views of the large values in their places."""
     if report.spooled:
-        positions, large = report.spooled
-        for position, view in zip(positions, large.open(), strict=True):
+        positions, spool = report.spooled
+        for position, view in zip(positions, spool.open(), strict=True):
             report.values[position] = view
     return report
 
