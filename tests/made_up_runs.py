@@ -4,11 +4,13 @@ import json
 from array import array
 
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from daskrig import Spec, _runs
 from daskrig import _events as ev
 from daskrig._cli import main
 from daskrig._observe.observer import run_line
+from daskrig._observe.record import schema
 from daskrig._observe.record.recorder import Recorder
 from daskrig._observe.record.status import StatusTracker
 from daskrig._observe.report.report import Report
@@ -32,7 +34,7 @@ class Story:
         self.run = _runs.create(runs_dir)
         self.record = self.run.path / _runs.RECORD
         self.recorder, self.live = Recorder(START), StatusTracker(backend, START)
-        self.recorder.write("run", 0, run_line(self.spec, START) | {"host": "login1", "pid": 4242})
+        self.recorder.add(replace(run_line(self.spec, START), host="login1", pid=4242), START)
         self.now = 0.0
 
     def at(self, time, *events):
@@ -72,7 +74,7 @@ class Story:
     def end(self, state="closed"):
         self.flush(state == "closed")
         snapshot = self.live.snapshot(START + self.now, state == "closed")
-        (self.run.path / _runs.SNAPSHOT).write_text(json.dumps(snapshot))
+        (self.run.path / _runs.SNAPSHOT).write_text(json.dumps(schema.as_data(snapshot)))
         if state != "running":
             self.run.finish()
         return self.run
@@ -106,7 +108,7 @@ def bad_night(runs_dir, text="scene"):
     """Every kind of event, and every kind of trouble."""
     story = Story(runs_dir, workers=3, memory="2GiB", walltime="10min", account="0123", rate=0.05)
     story.at(0, ev.Scaled(3, "submit limit reached"), ev.Notice(f"Mind the {text}"))
-    story.recorder.write("dask", 0, {"address": "", "versions": {text: "1"}, "config": {"a": text}})
+    story.at(0, schema.DaskLine("", {text: "1"}, {"a": text}))
     story.at(0, ev.CallStarted(1, "tiles", text, 24, (4, 6)), ev.ItemsRestored(1, 2))
     for name in "123":
         story.job(0, name, "pending", f"QOS {text}")

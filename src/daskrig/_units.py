@@ -1,15 +1,22 @@
 """Sizes and times, written for people."""
 
 from decimal import Decimal
+from itertools import pairwise
+
+_BYTES_IN: dict[str, float] = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10, "B": 1}
+SECONDS_IN: dict[str, float] = {"d": 86400, "h": 3600, "min": 60, "s": 1}
+
+
+def in_largest_unit(amount: float, units: dict[str, float]) -> tuple[float, str]:
+    """Convert to the first of the units that is no larger than the amount, or else the last."""
+    unit = next((unit for unit, size in units.items() if amount >= size), list(units)[-1])
+    return amount / units[unit], unit
 
 
 def size_text(size: float) -> str:
     """Write bytes in binary units: `1.5 GiB`."""
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{round(size, 1):g} {unit}"
-        size /= 1024
-    return f"{round(size, 1):g} TiB"
+    amount, unit = in_largest_unit(size, _BYTES_IN)
+    return f"{round(amount, 1):g} {unit}"
 
 
 def time_text(seconds: float) -> str:
@@ -17,14 +24,10 @@ def time_text(seconds: float) -> str:
     if seconds < 9.95:
         return f"{seconds:.2g} s" if seconds >= 0.01 else f"{seconds * 1000:.2g} ms"
     whole = round(seconds)
-    for size, unit, part, part_unit in (
-        (86400, "d", 3600, "h"),
-        (3600, "h", 60, "min"),
-        (60, "min", 1, "s"),
-    ):
+    for (unit, size), (smaller_unit, smaller) in pairwise(SECONDS_IN.items()):
         if whole >= size:
-            rest = whole % size // part
-            return f"{whole // size} {unit}" + (f" {rest} {part_unit}" if rest else "")
+            rest = whole % size // smaller
+            return f"{whole // size} {unit}" + (f" {rest} {smaller_unit}" if rest else "")
     return f"{whole} s"
 
 

@@ -15,6 +15,7 @@ from made_up_runs import HOSTILE, START, Story, bad_night, command, steady
 from daskrig import _events as ev
 from daskrig._cli import main
 from daskrig._observe import logs
+from daskrig._observe.record.schema import DaskLine
 
 
 def test_the_summary_explains_a_crash_a_memory_death_and_an_expired_job(tmp_path):
@@ -38,7 +39,7 @@ def test_futures_left_over_at_the_end_are_not_called_finished(tmp_path):
     story.at(0, ev.CallStarted(1, "submit", "f", None))
     story.items("1", range(3), 0, 1)
     story.at(9, ev.CallEnded(1, "failed"))
-    assert story.report().verdict.headline == "Stopped early: 3 items finished"
+    assert story.report().summary.headline == "Stopped early: 3 items finished"
 
 
 @pytest.mark.service("gateway")
@@ -184,7 +185,7 @@ def test_a_log_is_found_by_worker_job_name_or_the_schedulers_id(tmp_path):
 def test_an_attached_run_shows_the_logs_of_the_run_that_owns_its_workers(tmp_path):
     for address, log in (("tls://a:1", "ours\n"), ("tls://a:2", "not ours\n"), ("tls://a:1", "")):
         story = Story(tmp_path)
-        story.recorder.write("dask", 0, {"address": address})
+        story.at(0, DaskLine(address))
         if log:
             (story.run.path / "workers" / "1.log").write_text(log)
         story.end()

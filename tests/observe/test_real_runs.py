@@ -102,7 +102,7 @@ def test_the_advised_profile_does_the_same_work_with_less(where, tmp_path, monke
     monkeypatch.chdir(tmp_path)
     again, advised, second = run("advised")
     assert again == results
-    assert (second.verdict.tone, second.advice.profile) == ("good", "")
+    assert (second.summary.tone, second.advice.profile) == ("good", "")
     assert (advised.workers, advised.cores) == (1, 1)
     assert second.usage.peak < advised.memory <= asked.memory / 2
     assert advised.walltime < asked.walltime or asked.backend == "local"

@@ -127,7 +127,7 @@ def test_with_nowhere_to_write_the_error_names_the_setting(tmp_path, monkeypatch
 
 def test_a_new_run_prunes_and_leaves_no_thread_behind(tmp_path, monkeypatch):
     monkeypatch.setattr(_runs, "KEEP_RUNS", 1)
-    monkeypatch.setattr(observer, "_PATIENCE_AT_CLOSE", 60)
+    monkeypatch.setattr(observer, "_CLOSE_TIMEOUT", 60)
     age(old := finished(tmp_path), 8)
     before = set(threading.enumerate())
     watching = observer.Observer(Spec(), _runs.create(tmp_path), Bus())

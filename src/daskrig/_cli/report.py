@@ -46,12 +46,12 @@ def command(
         parts = {
             "run": report.history.name,
             "state": report.history.state,
-            "verdict": asdict(report.verdict),
+            "verdict": asdict(report.summary),
             "usage": asdict(report.usage),
             "advice": asdict(report.advice),
         }
         click.echo(json.dumps(parts, indent=2))
     else:
-        click.echo(report.summary())
+        click.echo(report.text())
     if note:
         click.echo(plain(note), err=True)

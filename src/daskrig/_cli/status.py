@@ -10,7 +10,7 @@ from daskrig import _runs
 from daskrig._cli.arguments import find_run, load_spec, run_argument, set_option
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import one_line, plain, state_rows
-from daskrig._observe.record.schema import Snapshot, read_snapshot
+from daskrig._observe.record.schema import Snapshot, as_data, read_snapshot
 from daskrig._runs import Run
 from daskrig._spec import Spec
 from daskrig._units import time_text
@@ -52,7 +52,7 @@ def _gateway(wanted: str | None, assignments: tuple[str, ...]) -> Spec | None:
 def _look(run: Run) -> tuple[str, Snapshot | None]:
     alive = run.is_alive()  # first, so that a run which closes meanwhile doesn't look killed
     snapshot = read_snapshot(run)
-    if snapshot and snapshot["closed"]:
+    if snapshot and snapshot.closed:
         return "closed", snapshot
     return "running" if alive else "killed" if snapshot else "ended", snapshot
 
@@ -62,10 +62,10 @@ def _brief(run: Run) -> dict[str, str]:
     return {
         "run": run.name,
         "state": state,
-        "backend": snapshot["backend"] if snapshot else "",
-        "time": time_text(snapshot["seconds"]) if snapshot else "",
-        "done": str(snapshot["done"] or snapshot["dask_done"]) if snapshot else "",
-        "failed": str(snapshot["failed"]) if snapshot else "",
+        "backend": snapshot.backend if snapshot else "",
+        "time": time_text(snapshot.seconds) if snapshot else "",
+        "done": str(snapshot.done or snapshot.dask_done) if snapshot else "",
+        "failed": str(snapshot.failed) if snapshot else "",
     }
 
 
@@ -85,11 +85,11 @@ def _print_run(run: Run, as_json: bool) -> None:
     alive = state == "running"
     if as_json:
         about = {"run": run.name, "folder": str(run.path), "state": state, "alive": alive}
-        click.echo(json.dumps({**about, **(snapshot or {})}, indent=2))
+        click.echo(json.dumps(about | (as_data(snapshot) if snapshot else {}), indent=2))
         return
     rows = [("Run", run.name), ("Driver", _driver(state, snapshot))]
     if snapshot:
-        rows[0] = ("Run", f"{run.name} ({snapshot['backend']})")
+        rows[0] = ("Run", f"{run.name} ({snapshot.backend})")
         rows += state_rows(snapshot, alive)
     for label, text in [*rows, ("Folder", str(run.path))]:
         click.echo(plain(f"{label:11}{text}"))
@@ -98,9 +98,9 @@ def _print_run(run: Run, as_json: bool) -> None:
 def _driver(state: str, snapshot: Snapshot | None) -> str:
     if not snapshot:
         return "alive, but it has left no status" if state == "running" else "gone, with no status"
-    who = f"process {snapshot['pid']} on {one_line(snapshot['host'])}"
-    seconds = time_text(snapshot["seconds"])
-    silence = max(time.time() - snapshot["started"] - snapshot["seconds"], 0)
+    who = f"process {snapshot.pid} on {one_line(snapshot.host)}"
+    seconds = time_text(snapshot.seconds)
+    silence = max(time.time() - snapshot.started - snapshot.seconds, 0)
     if state == "closed":
         return f"finished: it closed the cluster after {seconds}, {time_text(silence)} ago"
     if state == "killed":

@@ -3,11 +3,14 @@
 import re
 from collections import Counter
 
+from msgspec.structs import replace
+
 from daskrig._observe.record.schema import CallState, FailureState, ItemState, Snapshot
-from daskrig._units import count_text, time_text
+from daskrig._units import count_text, in_largest_unit, time_text
 
 # Control characters, halves of surrogate pairs, and marks that reorder the text around them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_ENDINGS = {"finished": "took", "failed": "stopped after"}
 
 CAUSES = {
     "crash": "crashed",
@@ -34,38 +37,37 @@ def one_line(text: str, width: int = 200) -> str:
 
 
 def rate_text(rate: float) -> str:
-    per, unit = next((u for u in ((1, "s"), (60, "min")) if rate * u[0] >= 1), (3600, "h"))
-    rate *= per
-    return f"{rate:,.0f}/{unit}" if rate >= 10 else f"{rate:.2g}/{unit}"
+    amount, unit = in_largest_unit(rate, {"s": 1, "min": 1 / 60, "h": 1 / 3600})
+    return f"{amount:,.0f}/{unit}" if amount >= 10 else f"{amount:.2g}/{unit}"
 
 
 def call_text(call: CallState) -> str:
     """Write `120/480 (25%), 2 failed, 3.1/s, 1 min 56 s left`."""
-    done, total = call["done"], call["total"]
-    if total is None:
-        parts = [f"{done:,} done"]
+    if call.total is None:
+        parts = [f"{call.done:,} done"]
     else:
-        parts = [f"{done:,}/{total:,} ({100 * done // total if total else 100}%)"]
-    if call["failed"]:
-        parts.append(f"{call['failed']:,} failed")
-    if call["rate"]:
-        parts.append(rate_text(call["rate"]))
-    elapsed = time_text(call["seconds"] if call["seconds"] < 1 else round(call["seconds"]))
-    if call["outcome"] != "running":
-        verb = {"finished": "took", "failed": "stopped after"}.get(call["outcome"])
-        parts.append(f"{verb or call['outcome'] + ' after'} {time_text(call['seconds'])}")
-        if call["restored"]:
-            parts.append(f"{call['restored']:,} from the checkpoint")
-    elif call["left"] is not None:
-        parts.append(f"{time_text(max(round(call['left']), 1))} left")
+        percent = 100 * call.done // call.total if call.total else 100
+        parts = [f"{call.done:,}/{call.total:,} ({percent}%)"]
+    if call.failed:
+        parts.append(f"{call.failed:,} failed")
+    if call.rate:
+        parts.append(rate_text(call.rate))
+    if call.outcome != "running":
+        verb = _ENDINGS.get(call.outcome, f"{call.outcome} after")
+        parts.append(f"{verb} {time_text(call.seconds)}")
+        if call.restored:
+            parts.append(f"{call.restored:,} from the checkpoint")
+    elif call.left is not None:
+        parts.append(f"{time_text(max(round(call.left), 1))} left")
     else:
-        parts.append(f"{elapsed} so far")
+        elapsed = call.seconds if call.seconds < 1 else round(call.seconds)
+        parts.append(f"{time_text(elapsed)} so far")
     return ", ".join(parts)
 
 
 def workers_text(state: Snapshot) -> str:
-    text = count_text(state["workers"], "worker")
-    return text + (f" (+{state['starting']:,} starting)" if state["starting"] else "")
+    text = count_text(state.workers, "worker")
+    return text + (f" (+{state.starting:,} starting)" if state.starting else "")
 
 
 def jobs_text(state: Snapshot) -> str:
@@ -73,19 +75,19 @@ def jobs_text(state: Snapshot) -> str:
     parts = []
     for name in ("running", "pending", "held"):
         reasons: Counter[str] = Counter()
-        for jobs in state["jobs"]:
-            if jobs["state"] == name:
-                reasons[one_line(jobs["reason"], 120)] += jobs["count"]
+        for jobs in state.jobs:
+            if jobs.state == name:
+                reasons[one_line(jobs.reason, 120)] += jobs.count
         why = "; ".join([reason for reason, _ in reasons.most_common() if reason][:3])
         if reasons or name == "running":
             parts.append(f"{reasons.total():,} {name}" + (f" ({why})" if why else ""))
-    if state["shortage"]:
-        parts.append(one_line(state["shortage"]))
+    if state.shortage:
+        parts.append(one_line(state.shortage))
     return ", ".join(parts)
 
 
 def is_queued(state: Snapshot) -> bool:
-    return bool(state["shortage"]) or any(jobs["state"] != "running" for jobs in state["jobs"])
+    return bool(state.shortage) or any(jobs.state != "running" for jobs in state.jobs)
 
 
 def item_text(index: int, item: str, name: str = "") -> str:
@@ -94,39 +96,37 @@ def item_text(index: int, item: str, name: str = "") -> str:
     return f"item {index:,}" + (f" of {one_line(name, 40)}" if name else "")
 
 
-def running_text(item: ItemState) -> str:
-    which = item_text(item["index"], item["item"], item["name"])
-    seconds = time_text(max(round(item["seconds"]), 1))
-    return f"{which} has run for {seconds} on {one_line(item['worker'], 60)}"
+def running_text(item: ItemState, has: str = "has") -> str:
+    which = item_text(item.index, item.item, item.name)
+    seconds = time_text(max(round(item.seconds), 1))
+    return f"{which} {has} run for {seconds} on {one_line(item.worker, 60)}"
 
 
 def failure_text(failure: FailureState) -> str:
-    which = item_text(failure["index"], failure["item"], failure["name"])
-    return f"{which} {one_line(failure['message'])}" + ("" if failure["final"] else " (retried)")
+    which = item_text(failure.index, failure.item, failure.name)
+    return f"{which} {one_line(failure.message)}" + ("" if failure.final else " (retried)")
 
 
 def state_rows(state: Snapshot, alive: bool = True) -> list[tuple[str, str]]:
     """Lay out a snapshot as labelled lines. Only a live run has workers or time left."""
-    calls = state["calls"]
+    calls = state.calls
     if not alive:
-        calls = [{**c, "outcome": "cut off"} if c["outcome"] == "running" else c for c in calls]
-    items = f"{state['done']:,} done" + (f", {state['failed']:,} failed" if state["failed"] else "")
-    tasks = f"{state['dask_done']:,} done" + (
-        f", {state['dask_waiting']:,} to go" if state["dask_waiting"] else ""
-    )
-    wanted = f", {state['wanted']:,} wanted" if state["wanted"] > state["workers"] else ""
+        calls = [replace(c, outcome="cut off") if c.outcome == "running" else c for c in calls]
+    items = f"{state.done:,} done" + (f", {state.failed:,} failed" if state.failed else "")
+    to_go = f", {state.dask_waiting:,} to go" if state.dask_waiting else ""
+    wanted = f", {state.wanted:,} wanted" if state.wanted > state.workers else ""
     was = "" if alive else " when last heard of"
-    present = alive or not state["closed"]
+    present = alive or not state.closed  # a killed driver may have left its workers behind
     groups = {
-        "Error": plain(state["error"]).splitlines(),
+        "Error": plain(state.error).splitlines(),
         "Workers": [workers_text(state) + wanted + was] if present else [],
-        "Lost": [f"{n:,} {CAUSES.get(why, one_line(why))}" for why, n in state["lost"].items()],
-        "Jobs": [jobs_text(state) + was] if present and (state["jobs"] or is_queued(state)) else [],
+        "Lost": [f"{n:,} {CAUSES.get(why, one_line(why))}" for why, n in state.lost.items()],
+        "Jobs": [jobs_text(state) + was] if present and (state.jobs or is_queued(state)) else [],
         "Items": [items],
-        "Dask tasks": [tasks] if state["dask_done"] or state["dask_waiting"] else [],
-        "Calls": [f"{one_line(call['name'], 40)}: {call_text(call)}" for call in calls],
-        "Longest": [running_text(item) + was for item in state["running"]] if present else [],
-        "Failures": [failure_text(failure) for failure in reversed(state["failures"])],
+        "Dask tasks": [f"{state.dask_done:,} done{to_go}"] if state.dask_done or to_go else [],
+        "Calls": [f"{one_line(call.name, 40)}: {call_text(call)}" for call in calls],
+        "Longest": [running_text(item) + was for item in state.running] if present else [],
+        "Failures": [failure_text(failure) for failure in reversed(state.failures)],
     }
     return [
         ("" if number else label, line)

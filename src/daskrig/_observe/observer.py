@@ -26,20 +26,27 @@ from daskrig._spec.masking import MASK, masked, without_secrets
 _REFRESH_SECONDS = 0.2
 _FLUSH_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 30
-_PATIENCE_AT_CLOSE = 5
+_CLOSE_TIMEOUT = 5
 
 
 class Observer:
-    """Events only update counters and join a queue. A thread encodes and writes them, so that a
-    slow file system holds up nothing."""
+    """Events only update counters and join a queue, so a slow file system holds up nothing.
+
+    thread            runs
+    any that emits    `_hear`
+    daskrig-record    `_keep_record`: encodes the queue, and writes the record and the heartbeat
+    daskrig-progress  `_show_progress`
+    daskrig-prune     `_prune`, once
+    """
 
     def __init__(self, spec: Spec, run: Run, bus: Bus) -> None:
-        self._spec, self._run, self._bus = spec, run, bus
+        self._spec = spec
+        self._run = run
+        self._bus = bus
         self._started = time.time()
         self._lock = threading.RLock()  # a signal handler may close the cluster
-        self._live = StatusTracker(spec.backend, self._started)
-        self._queue: deque[tuple[Event, float]] = deque()
-        self._dask: deque[tuple[dict[str, Any], str]] = deque()
+        self._status = StatusTracker(spec.backend, self._started)
+        self._queue: deque[tuple[Event | schema.Line, float]] = deque()
         self._recording = True
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -47,25 +54,26 @@ class Observer:
         if spec.progress is not False:
             self._progress = ProgressDisplay(self._snapshot, insist=bool(spec.progress))
             self._start("progress", self._show_progress)
-        self._start("record", self._keep)
+        self._start("record", self._keep_record)
         self._start("prune", self._prune)
         bus.subscribe(self._hear)
 
     def describe(self, dask_config: Mapping[str, Any], address: str) -> None:
         """Record Dask's configuration and the versions in use."""
-        self._dask.append((without_secrets(dask_config), masked(address)))
+        line = schema.DaskLine(masked(address), {}, without_secrets(dask_config))
+        self._queue.append((line, time.time()))
 
     def script_failed(self, error: BaseException) -> None:
         """Record an error that nothing else explains. Its message might hold a secret."""
         state = self._snapshot()
-        if not (state["error"] or state["failed"] or state["closed"]):
+        if not (state.error or state.failed or state.closed):
             text = f"{type(error).__name__} ended the cluster's `with` block."
             self._hear(ClusterFailed("script error", text))
 
     def html(self) -> str:
         state = self._snapshot()
-        title = f"{state['backend']}, {'closed' if state['closed'] else 'open'}"
-        rows = messages.state_rows(state, alive=not state["closed"])
+        title = f"{state.backend}, {'closed' if state.closed else 'open'}"
+        rows = messages.state_rows(state, alive=not state.closed)
         return notebook.table([("Cluster", title), *rows, ("Run", str(self._run.path))])
 
     def close(self) -> None:
@@ -75,7 +83,7 @@ class Observer:
         self._closed.set()
         if self._progress:
             self._progress.close()
-        deadline = time.monotonic() + _PATIENCE_AT_CLOSE
+        deadline = time.monotonic() + _CLOSE_TIMEOUT
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(deadline - time.monotonic())
@@ -91,7 +99,7 @@ class Observer:
         if self._recording:
             self._queue.append((event, now))
         with self._lock:
-            self._live.apply(event, now)
+            self._status.apply(event, now)
         if isinstance(event, Notice):
             say(messages.plain(event.text))
         elif self._progress:
@@ -99,13 +107,13 @@ class Observer:
 
     def _snapshot(self) -> schema.Snapshot:
         with self._lock:
-            return self._live.snapshot(time.time(), self._closed.is_set())
+            return self._status.snapshot(time.time(), self._closed.is_set())
 
     def _show_progress(self) -> None:
         while self._progress and not self._closed.wait(_REFRESH_SECONDS):
             self._progress.refresh()
 
-    def _keep(self) -> None:
+    def _keep_record(self) -> None:
         try:
             self._record()
         except Exception as error:
@@ -122,13 +130,20 @@ class Observer:
 
     def _record(self) -> None:
         recorder = Recorder(self._started)
-        recorder.write("run", 0, run_line(self._spec, self._started))
+        recorder.add(run_line(self._spec, self._started), self._started)
         with open(self._run.path / _runs.RECORD, "ab", opener=_private) as file:
             began = time.monotonic()
-            snapshot_due = beat_due = 0.0
+            snapshot_due = 0.0
+            beat_due = 0.0
             last = False
             while True:
-                file.write(self._lines(recorder, last).encode())
+                # Not "until it is empty": a busy run would keep that from ever ending.
+                for _ in range(len(self._queue)):
+                    entry, heard_at = self._queue.popleft()
+                    if isinstance(entry, schema.DaskLine):
+                        entry.versions = _versions()  # here, so that the start doesn't wait for it
+                    recorder.add(entry, heard_at)
+                file.write(recorder.flush(time.time(), last).encode())
                 file.flush()
                 age = time.monotonic() - began
                 if last or age >= snapshot_due:
@@ -141,18 +156,11 @@ class Observer:
                     self._run.beat()
                 last = self._closed.wait(_FLUSH_SECONDS)
 
-    def _lines(self, recorder: Recorder, last: bool) -> str:
-        if self._dask:
-            age = max(time.time() - self._started, 0)
-            recorder.write("dask", age, _dask_line(*self._dask.popleft()))
-        for _ in range(len(self._queue)):
-            recorder.add(*self._queue.popleft())
-        return recorder.flush(time.time(), last)
-
     def _write_snapshot(self) -> None:
+        """Replace it in one step, so that `daskrig status` never reads half of it."""
         new = self._run.path / f"{_runs.SNAPSHOT}.new"
         with open(new, "w", opener=_private) as file:
-            file.write(json.dumps(self._snapshot(), default=int))
+            file.write(json.dumps(schema.as_data(self._snapshot())))
         new.replace(self._run.path / _runs.SNAPSHOT)
 
     def _prune(self) -> None:
@@ -166,10 +174,13 @@ def _private(path: str, flags: int) -> int:
 def run_line(spec: Spec, started: float) -> schema.RunLine:
     rows = explain(spec)
     profile = {}
-    for name, text, origin, used, value in rows:
-        if name == "backend" or (used and origin != "default"):
-            is_whole = isinstance(value, list | dict | bool) and name not in ("workers", "ports")
-            profile[name] = MASK if name == "setup" else value if is_whole else text
+    for row in rows:
+        if row.name == "backend" or (row.used and row.origin != "default"):
+            is_range = row.name in ("workers", "ports")
+            needs_its_type = isinstance(row.value, list | dict | bool) and not is_range
+            profile[row.name] = row.value if needs_its_type else row.text
+    if "setup" in profile:
+        profile["setup"] = MASK
     return schema.RunLine(
         format=schema.FORMAT,
         started=started,
@@ -178,12 +189,14 @@ def run_line(spec: Spec, started: float) -> schema.RunLine:
         backend=spec.backend,
         rate=spec.rate,
         walltime=spec.walltime.total_seconds(),
-        settings=[(name, text[:4000], origin, used) for name, text, origin, used, _ in rows],
+        settings=[
+            schema.SettingRow(row.name, row.text[:4000], row.origin, row.used) for row in rows
+        ],
         profile=profile,
     )
 
 
-def _dask_line(config: dict[str, Any], address: str) -> schema.DaskLine:
+def _versions() -> dict[str, str]:
     from importlib import metadata
 
     versions = {"python": sys.version.split()[0]}
@@ -193,4 +206,4 @@ def _dask_line(config: dict[str, Any], address: str) -> schema.DaskLine:
         version = loaded.get("__version__") or loaded.get("version")
         with suppress(metadata.PackageNotFoundError):
             versions[name] = version if isinstance(version, str) else metadata.version(name)
-    return schema.DaskLine(address=address, versions=versions, config=config)
+    return versions

@@ -31,7 +31,7 @@ def finished(start, indices, seconds):
 def test_time_left_ignores_the_queue_and_restored_items():
     events = [(0, ev.CallStarted(1, "map", "fit", 1100)), (0, ev.ItemsRestored(1, 1000))]
     now = state(3620, *events, *(finished(3600 + n, [n], 1) for n in range(20)))
-    assert str(display.call_panel(now["calls"][0], now)) == (
+    assert str(display.call_panel(now.calls[0], now)) == (
         "fit: 1,020/1,100 (92%), 1/s, 1 min 20 s left, 0 workers"
     )
 
@@ -40,7 +40,7 @@ def test_time_left_ignores_the_queue_and_restored_items():
 def test_an_item_is_named_once_it_runs_much_longer_than_the_others(usual, named):
     slow = ev.ItemsRunning((ev.SlowItem(1, 7, "fit('a.h5')", "w", 60),))
     now = state(230, (0, ev.CallStarted(1, "map", "fit", 9)), finished(0, [0], usual), (200, slow))
-    notes = display.call_panel(now["calls"][0], now).notes
+    notes = display.call_panel(now.calls[0], now).notes
     assert notes == (("fit('a.h5') (item 7) has run for 1 min 30 s on w",) if named else ())
 
 
@@ -51,7 +51,7 @@ def test_futures_get_no_bar_and_an_idle_cluster_says_nothing():
 
 def test_a_worker_that_left_before_its_walltime_is_not_lost():
     in_time, late = ev.WorkerEnded("a", "walltime", running=()), ev.WorkerEnded("b", "walltime")
-    assert state(9, (0, in_time), (0, late))["lost"] == {"walltime": 1}
+    assert state(9, (0, in_time), (0, late)).lost == {"walltime": 1}
 
 
 def test_a_log_gets_news_quickly_and_otherwise_few_lines(capsys):

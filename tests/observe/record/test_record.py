@@ -3,7 +3,6 @@ import math
 import random
 import re
 import zlib
-from base64 import b64encode
 from itertools import pairwise
 from pathlib import Path
 
@@ -112,7 +111,7 @@ def test_every_failure_of_a_flood_is_kept(tmp_path, monkeypatch):
     assert [f.message for f in report.history.failures[:-1]] == [
         f"raised KeyError: {index}" for index in range(6_000)
     ]
-    assert [(found.title, found.trace.split()[1]) for found in report.verdict.findings] == [
+    assert [(found.title, found.trace.split()[1]) for found in report.summary.findings] == [
         ("6,000 items of f raised KeyError", '"a.py"'),
         ("1 item of f raised OSError", '"b.py"'),
     ]
@@ -129,7 +128,7 @@ def test_endless_small_calls_share_one_entry(tmp_path, monkeypatch, kind):
         story.at(0, ev.CallEnded(call, "finished"))
     report = story.report()
     assert len(report.history.calls) == {"submit": 1, "map": 11}[kind]
-    assert report.verdict.headline.startswith("All 500 items finished")
+    assert report.summary.headline.startswith("All 500 items finished")
 
 
 def test_secrets_are_left_out_of_the_run_folder(tmp_path):
@@ -159,8 +158,8 @@ def test_secrets_are_left_out_of_the_run_folder(tmp_path):
     observer.close()
     assert not any(b"hunter2" in p.read_bytes() for p in run.path.rglob("*") if p.is_file())
     dask = read(run).dask
-    assert dask["config"]["distributed"]["comm"]["timeouts"] == {"tcp": "31s"}
-    assert {"python", "daskrig", "distributed"} <= set(dask["versions"])
+    assert dask.config["distributed"]["comm"]["timeouts"] == {"tcp": "31s"}
+    assert {"python", "daskrig", "distributed"} <= set(dask.versions)
     for name in (_runs.RECORD, _runs.SNAPSHOT):
         assert (run.path / name).stat().st_mode & 0o777 == 0o600
 
@@ -188,10 +187,14 @@ def test_a_closed_run_whose_record_broke_off_is_not_called_killed(tmp_path):
 
 def test_a_record_from_a_later_release_is_read_if_its_format_is_ours(tmp_path):
     run = bad_night(tmp_path).end()
-    before, path = Report(run).summary(), run.path / _runs.RECORD
+    before, path = Report(run).text(), run.path / _runs.RECORD
     lines = [json.loads(line) | {"new": [1]} for line in path.read_text().splitlines()]
+    for line in lines:
+        for name in ("rows", "settings", "names"):
+            for row in line.get(name, ()):
+                row.append("a new column")
     path.write_text("".join(json.dumps(line) + "\n" for line in [*lines, {"type": "novel"}]))
-    assert Report(run).summary() == before
+    assert Report(run).text() == before
     path.write_text('{"type": "run", "format": 2}\n')
     result = command("report", run.path)
     assert (result.exit_code, "Upgrade daskrig" in result.stderr) == (2, True)
@@ -213,24 +216,24 @@ def test_a_record_from_the_first_release_still_opens(tmp_path):
     assert (call.done, call.restored, call.failed, len(call.items)) == (300, 7, 2, 150)
     assert call.items[3].tolist() == (3, 0, 1.75, 0.25, 2)
     assert history.failures[1].message == "raised OSError: 2"
-    assert history.errors[0]["error"] == "SetupError"
+    assert history.errors[0].error == "SetupError"
 
 
 def test_a_stream_too_long_to_count_is_recorded_as_endless(tmp_path):
     story = Story(tmp_path)
     story.at(0, ev.CallStarted(1, "stream", "f", 2**63 - 1))
     story.items("1", [0], 0, 1)
-    assert story.report().verdict.headline == "1 item finished in 1 s"
+    assert story.report().summary.headline == "1 item finished in 1 s"
     assert "f: 1 done" in command("status", story.run.path).stdout
 
 
 def test_a_compression_bomb_is_only_a_damaged_line(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "LONGEST_LINE", 2**16)
-    story, line = bad_night(tmp_path), schema.encode("notice", 1, {"text": "a" * 2**17})
-    story.recorder.write("packed", 1, {"data": b64encode(zlib.compress(line.encode())).decode()})
+    story, line = bad_night(tmp_path), schema.encode(schema.NoticeLine(text="a" * 2**17), 1)
+    story.at(1, schema.PackedLine(zlib.compress(line.encode())))
     report = story.report()
     assert report.history.damaged == 1
-    assert "1 line of the record could not be read" in report.summary()
+    assert "1 line of the record could not be read" in report.text()
 
 
 DAMAGED_RECORDS = 12

@@ -16,7 +16,7 @@ def changes(story, state="closed"):
 def test_a_run_that_asked_for_what_it_needed_gets_no_advice(tmp_path):
     report = steady(tmp_path).report()
     assert (report.advice.tips, report.advice.profile) == ([], "")
-    assert report.verdict.headline == "All 80 items finished in 20 min 1 s"
+    assert report.summary.headline == "All 80 items finished in 20 min 1 s"
     assert report.usage.booked == 4 * 1201
     assert report.usage.working == report.usage.cpu == 4 * 1200
 
@@ -99,7 +99,7 @@ def test_a_job_replaced_just_before_its_walltime_counts_as_expired(tmp_path):
     story.items("2", range(9, 18), 544, 60)
     story.at(1085, ev.WorkerEnded("2", "retired"))
     report = story.report()
-    [finding] = report.verdict.findings
+    [finding] = report.summary.findings
     assert finding.title == "1 job expired at the walltime of 10 min"
     assert "no work was lost" in finding.text
     assert (report.usage.workers, changes(story)["walltime"]) == (1, "25min")

@@ -67,7 +67,7 @@ def test_the_page_leads_with_the_verdict_and_fits_the_screen(show, tmp_path, wid
         ".lane .queue",
         ".lane .w3",
         "#memory path",
-        ".spread rect",
+        ".histogram rect",
         ".tiles path.failed",
     ):
         assert page.locator(drawn).first.bounding_box()["width"] > 3

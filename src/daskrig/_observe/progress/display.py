@@ -18,39 +18,42 @@ _TOO_QUICK_TO_SHOW = 0.2  # seconds
 
 
 def call_panel(call: CallState, state: Snapshot) -> Panel:
-    title = messages.one_line(call["name"], 30)
-    settled = call["done"] + call["failed"]
-    fraction = None if call["total"] is None else settled / call["total"] if call["total"] else 1
-    if call["outcome"] != "running":
+    title = messages.one_line(call.name, 30)
+    fraction = None
+    if call.total is not None:
+        fraction = (call.done + call.failed) / call.total if call.total else 1
+    if call.outcome != "running":
         return Panel(title, fraction, messages.call_text(call))
     figures = f"{messages.call_text(call)}, {messages.workers_text(state)}"
-    return Panel(title, fraction, figures, *_notes(state, {call["call"]}))
+    return Panel(title, fraction, figures, *_notes(state, {call.call}))
 
 
 def wait_panel(wanted: int, state: Snapshot, age: float) -> Panel:
-    figures = f"{state['workers']:,}/{wanted:,} ready, {time_text(max(round(age), 1))} so far"
-    fraction = min(state["workers"] / max(wanted, 1), 1)
+    figures = f"{state.workers:,}/{wanted:,} ready, {time_text(max(round(age), 1))} so far"
+    fraction = min(state.workers / max(wanted, 1), 1)
     return Panel("Waiting for workers", fraction, figures, *_notes(state, set()))
 
 
 def background_panel(state: Snapshot) -> Panel | None:
     """Explain why futures or Dask's own tasks, which have no bar, are held up, if they are."""
-    submits = {call["call"] for call in state["calls"] if call["kind"] == "submit"}
+    submits = {call.call for call in state.calls if call.kind == "submit"}
     notes, news = _notes(state, submits)
-    no_worker = not state["workers"] and bool(state["jobs"])
-    if not (submits or state["dask_waiting"]) or not (notes or no_worker):
+    no_worker = not state.workers and bool(state.jobs)
+    if not (submits or state.dask_waiting) or not (notes or no_worker):
         return None
-    title = "Futures" if submits else count_text(state["dask_waiting"], "Dask task")
+    title = "Futures" if submits else count_text(state.dask_waiting, "Dask task")
     return Panel(f"{title} in progress", None, messages.workers_text(state), notes, news)
 
 
 def _notes(state: Snapshot, calls: set[int]) -> tuple[tuple[str, ...], frozenset[str]]:
-    notes, news = [], set()
-    if messages.is_queued(state) or (state["jobs"] and not state["workers"]):
+    """Say why the work waits, and name the news among it, for a log."""
+    notes = []
+    news = set()
+    if messages.is_queued(state) or (state.jobs and not state.workers):
         notes.append(f"jobs: {messages.jobs_text(state)}")
-        news = {jobs["reason"] for jobs in state["jobs"]} | {state["shortage"]}
-    for item in state["running"]:
-        if item["unusual"] and item["call"] in calls:
+        news = {jobs.reason for jobs in state.jobs} | {state.shortage}
+    for item in state.running:
+        if item.unusual and item.call in calls:
             notes.append(messages.running_text(item))
             news.add("a long item")
             break
@@ -77,7 +80,11 @@ class _Shown(NamedTuple):
 
 
 class ProgressDisplay:
-    """Keeps a view for each call and wait of one cluster, and shows them on each `refresh`."""
+    """Keeps a view for each call and wait of one cluster, and shows them on each `refresh`.
+
+    `hear` runs on the thread that emits the event, which for a call's start is the caller's, so a
+    notebook's view finds its cell. `refresh` runs on the progress thread.
+    """
 
     def __init__(self, snapshot: Callable[[], Snapshot], insist: bool) -> None:
         self._snapshot = snapshot
@@ -85,7 +92,7 @@ class ProgressDisplay:
         self._calls: dict[int, _Shown] = {}
         self._waits: list[_Shown] = []
         self._background: _Shown | None = None
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # a signal handler may close the cluster
         self._closed = False
 
     def hear(self, event: events.Event) -> None:
@@ -109,7 +116,9 @@ class ProgressDisplay:
             for shown in [*self._calls.values(), *self._waits, self._background]:
                 if shown:
                     shown.view.close(None)
-            self._calls, self._waits, self._background = {}, [], None
+            self._calls.clear()
+            self._waits.clear()
+            self._background = None
 
     def _open(self, workers: int = 0) -> _Shown:
         view: Callable[[bool], View] = LogView
@@ -120,20 +129,20 @@ class ProgressDisplay:
         return _Shown(view(self._insist), time.monotonic(), workers)
 
     def _end(self, number: int, state: Snapshot) -> None:
-        if shown := self._calls.pop(number, None):
-            call = next((call for call in state["calls"] if call["call"] == number), None)
-            shown.view.close(call and call_panel(call, state))
+        if shown := self._calls.pop(number, None):  # `close` may have come first
+            call = next((call for call in state.calls if call.call == number), None)
+            shown.view.close(call_panel(call, state) if call else None)
 
     def refresh(self) -> None:
         with self._lock:
-            if not self._closed:
+            if not self._closed:  # or a late refresh would draw a bar that nobody removes
                 self._refresh(self._snapshot(), time.monotonic())
 
     def _refresh(self, state: Snapshot, now: float) -> None:
         panels = [
-            (self._calls[call["call"]], call_panel(call, state))
-            for call in state["calls"]
-            if call["call"] in self._calls
+            (self._calls[call.call], call_panel(call, state))
+            for call in state.calls
+            if call.call in self._calls
         ]
         panels += [(w, wait_panel(w.workers, state, now - w.since)) for w in self._waits]
         if not panels and (panel := background_panel(state)):

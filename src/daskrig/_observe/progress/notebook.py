@@ -25,7 +25,8 @@ def when_replaced(value: object, tell: Callable[[], None]) -> Iterator[None]:
 
     A finalizer won't do: a notebook keeps old values in its outputs and its last traceback.
     """
-    kernel, names = shell(), list[str]()
+    kernel = shell()
+    names: list[str] = []  # those that the value had after the last cell
 
     def look(_: object) -> None:
         variables = dict(kernel.user_ns)

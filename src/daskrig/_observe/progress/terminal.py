@@ -38,7 +38,11 @@ def bar_line(panel: Panel, width: int, glyphs: str = "━─") -> str:
 
 
 class _Screen:
-    """The one block of bars that all calls and clusters of this process share."""
+    """The one block of bars that all calls and clusters of this process share.
+
+    Each cluster's progress thread draws, and any thread that prints clears first. The lock makes
+    clearing and printing one step, so that no bar is drawn in between.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()  # a signal handler may print while we draw
@@ -69,9 +73,11 @@ class _Screen:
 
     def _hook(self) -> None:
         # Replacing `sys.stdout` would miss logging handlers, which hold on to the stream.
-        self._stream, self._write = sys.stderr, sys.stderr.write
+        self._stream = sys.stderr
+        self._write = sys.stderr.write
         for stream in (sys.stdout, sys.stderr):
-            if "write" not in getattr(stream, "__dict__", {"write"}):
+            # Leave alone a stream that takes no attributes, or that somebody else has hooked.
+            if hasattr(stream, "__dict__") and "write" not in vars(stream):
                 vars(stream)["write"] = self._clearing_first(stream.write)
                 self._hooked.append(stream)
 
@@ -99,7 +105,7 @@ class _Screen:
         return bar_line(panel, _size(stream)[0], "━─" if unicode else "#-")
 
     def _draw(self) -> None:
-        if not _is_ours(self._stream.fileno()):
+        if not _is_in_foreground(self._stream.fileno()):
             return
         width, height = _size(self._stream)
         panels = self._panels.values()
@@ -109,6 +115,7 @@ class _Screen:
         block = "".join(f"\r\n{line}" for line in lines)
         if block != self._drawn:
             self._drawn = block
+            # At the bottom of the screen, going down scrolls, which would spoil a saved position.
             room = _DOWN_KEEPING_COLUMN * len(lines) + f"\x1b[{len(lines)}A"
             self._write(_CLEAR_BELOW + room + _SAVE_AND_STOP_WRAPPING + block + _WRAP_AND_RESTORE)
             self._stream.flush()
@@ -128,7 +135,7 @@ def _size(stream: TextIO) -> tuple[int, int]:
     return size.columns or 80, size.lines or 24
 
 
-def _is_ours(terminal: int) -> bool:
+def _is_in_foreground(terminal: int) -> bool:
     """Tell that we aren't in the background, and no line editor or pager has the terminal."""
     with suppress(OSError):  # it isn't our controlling terminal
         if os.tcgetpgrp(terminal) not in (0, os.getpgrp()):

@@ -3,48 +3,22 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from daskrig._observe.record import schema
-
-ITEM = np.dtype(
-    [("index", "i8"), ("worker", "i4"), ("start", "f8"), ("seconds", "f8"), ("attempts", "i8")]
-)
-SPAN = np.dtype([("worker", "i4"), ("start", "f8"), ("end", "f8"), ("busy", "f8")])
-# "running" is the age of the worker's oldest item.
-SAMPLE = np.dtype([(name, "f8") for name in ("time", "peak", "cpu", "held", "running")])
-Table = NDArray[Any]
-
-
-def histogram_of(seconds: Table) -> Counter[int]:
-    decades = np.log10(np.maximum(seconds / schema.SHORTEST, 1))
-    counts = np.bincount((schema.BINS_PER_DECADE * decades).astype(int))
-    return Counter({at: n for at, n in enumerate(counts.tolist()) if n})
-
-
-def slowest_of(seconds: Table, count: int) -> Table:
-    """Find the places of the longest times, in no order."""
-    return (
-        seconds.argpartition(-count)[-count:] if len(seconds) > count else np.arange(len(seconds))
-    )
+from daskrig._observe.record.tables import ITEM, SAMPLE, SPAN, Table, spans_of
 
 
 @dataclass
 class Job:
     name: str
+    latest: schema.JobLine
     submitted: float
-    id: str = ""
-    state: str = "pending"
-    reason: str = ""
-    queue_reason: str = ""
-    workers: int = 1
-    cores: int = 1
-    exit_code: int | None = None
     started: float | None = None
     ended: float | None = None
+    queue_reason: str = ""  # the last one given while it waited
 
 
 @dataclass
@@ -59,19 +33,15 @@ class Worker:
     limit: int = 0
     ready: float | None = None
     ended: float | None = None
-    cause: str = ""
-    detail: str = ""
-    stack: str = ""
+    end: schema.WorkerEndLine = field(default_factory=schema.WorkerEndLine)  # empty until then
     peak: int = 0
     cpu: float = 0.0
-    interrupted: list[float] = field(default_factory=list)  # the ages of its items as it ended
     samples: Table = field(default_factory=lambda: np.zeros(0, SAMPLE))
 
 
 @dataclass
 class Call:
     number: int
-    started: float
     kind: str = "map"
     name: str = "?"
     total: int | None = None
@@ -86,33 +56,23 @@ class Call:
     names: dict[int, str] = field(default_factory=dict)
     items: Table = field(default_factory=lambda: np.zeros(0, ITEM))  # those kept one by one
 
-
-class Failure(NamedTuple):
-    call: int
-    position: int  # the item's index
-    item: str
-    kind: str
-    message: str
-    traceback: int
-    worker: str
-    end: float
-    seconds: float
-    attempt: int
-    final: bool
+    @property
+    def settled(self) -> int:
+        return self.done + self.restored + self.failed
 
 
 @dataclass
 class History:
     name: str
-    run: schema.RunLine
-    state: Literal["running", "closed", "killed"] = "killed"
-    seconds: float = 0.0
+    state: Literal["running", "closed", "killed"]
+    snapshot: schema.Snapshot | None
+    run: schema.RunLine = field(default_factory=schema.RunLine)
     dask: schema.DaskLine | None = None
-    snapshot: schema.Snapshot | None = None
+    seconds: float = 0.0
     jobs: dict[str, Job] = field(default_factory=dict)
     workers: dict[str, Worker] = field(default_factory=dict)
     calls: dict[int, Call] = field(default_factory=dict)
-    failures: list[Failure] = field(default_factory=list)
+    failures: list[schema.FailureRow] = field(default_factory=list)
     tracebacks: dict[int, str] = field(default_factory=dict)
     spans: Table = field(default_factory=lambda: np.zeros(0, SPAN))  # when workers had items
     notices: list[str] = field(default_factory=list)
@@ -122,16 +82,42 @@ class History:
     def end_of(self, part: Job | Worker | Call) -> float:
         return self.seconds if part.ended is None else part.ended
 
-    def ready_spans(self) -> list[tuple[float, float]]:
-        """List when each worker could take items."""
-        return [(w.ready, self.end_of(w)) for w in self.workers.values() if w.ready is not None]
+    def left_queue(self, job: Job) -> float:
+        """When a job started, or else stopped waiting."""
+        return self.end_of(job) if job.started is None else job.started
+
+    def run_time(self, job: Job) -> float:
+        return max(self.end_of(job) - self.left_queue(job), 0)
+
+    def queue_time(self, job: Job) -> float:
+        return max(self.left_queue(job) - job.submitted, 0)
+
+    def ready_spans(self) -> Table:
+        """When each worker could take items."""
+        workers = self.workers.values()
+        return spans_of([(w.ready, self.end_of(w)) for w in workers if w.ready is not None])
+
+    def ended_by(self, cause: str) -> list[Worker]:
+        return [worker for worker in self.workers.values() if worker.end.cause == cause]
 
     def blamed_workers(self) -> set[str]:
         """Name the workers whose end is told as an item's failure."""
         return {f.worker for f in self.failures if f.kind not in ("exception", "pickle")}
 
+    def expired_jobs(self) -> list[Job]:
+        """Workers leave just before the limit, so the scheduler calls most such jobs completed."""
+        names = {worker.job for worker in self.ended_by("walltime")}
+        return [j for j in self.jobs.values() if j.latest.state == "expired" or j.name in names]
+
+    def is_complete(self) -> bool:
+        """Tell whether every item had its turn. An endless stream has no last item."""
+        return self.state == "closed" and all(
+            call.outcome != "failed" if call.total is None else call.settled >= call.total
+            for call in self.calls.values()
+        )
+
     def uses(self, setting: str) -> bool:
-        return any(name == setting and used for name, _, _, used in self.run["settings"])
+        return any(row.name == setting and row.used for row in self.run.settings)
 
     @cached_property
     def has_queue(self) -> bool:

@@ -1,7 +1,7 @@
 """Turns events into lines of the record. It touches neither the clock nor the disk."""
 
 import heapq
-from collections.abc import Mapping
+from collections import Counter
 
 from daskrig import _events as events
 from daskrig._observe.record import schema
@@ -9,168 +9,172 @@ from daskrig._observe.record.item_lines import SLOWEST, FailureLines, ItemLines,
 from daskrig._observe.record.schema import encode
 
 SEPARATE_CALLS = 1000
-_DETAIL_BYTES = 1_000_000
+_DETAIL_BYTES = 1_000_000  # for each kind of detail
 
 
 class Recorder:
+    """`add` each event, and append what `flush` returns. Both belong to the record's thread.
+
+    Calls get numbers of the record's own, because many may share one entry: all `submit`s of a
+    function do, and so do all calls after the first thousand.
+    """
+
     def __init__(self, started: float) -> None:
         self._started = started
+        self._now = 0.0  # of the event in hand, in seconds since the run began
         self._lines: list[str] = []
         self._items = ItemLines()
         self._failures = FailureLines()
         self._calls = 0
         self._open: dict[int, tuple[int, bool]] = {}  # call: its number here, and if it's shared
-        self._shared: dict[tuple[str, str], int] = {}
+        self._shared: dict[tuple[str, str], int] = {}  # kind and function: their number
         self._dask_tasks = 0
         self._job_states: dict[str, str] = {}
         self._ready: set[str] = set()
-        self._samples: dict[str, tuple[str, float, int, float, int, float]] = {}
-        self._sample_pace = WriteInterval(0.9)
-        self._running: set[tuple[int, int]] = set()  # those whose name is written
-        self._named: list[float] = []  # a heap of the times of the slowest items named
-        self._detail_bytes: dict[str, int] = {}
+        self._samples: dict[str, schema.SampleRow] = {}
+        self._sample_interval = WriteInterval(0.9)
+        self._named: set[tuple[int, int]] = set()  # running items whose name is written
+        self._named_seconds: list[float] = []  # a heap of the times of the slowest items named
+        self._detail_bytes: Counter[str] = Counter()
 
-    def add(self, event: events.Event, time: float) -> None:
-        now = max(time - self._started, 0)
+    def add(self, event: events.Event | schema.Line, time: float) -> None:
+        self._now = max(time - self._started, 0)
         match event:
             case events.ItemsFinished():
                 start = max(event.start - self._started, 0)
-                self._items.add(self._number(event.call, now), event, start)
+                self._items.add(self._number(event.call), event, start)
             case events.WorkerSampled():
-                self._sample(event, now)
+                self._sample(event)
             case events.DaskTaskFinished():
-                self._dask_task(event, now)
+                self._dask_task(event)
             case events.ItemFailed():
-                self._failures.add(self._number(event.call, now), event, now)
+                self._failures.add(self._number(event.call), event, self._now)
             case events.ItemsRunning():
                 self._name_slow_items(event)
             case events.ItemsRestored():
-                line = schema.RestoredLine(call=self._number(event.call, now), count=event.count)
-                self.write("restored", now, line)
+                self._write(schema.RestoredLine(self._number(event.call), event.count))
             case events.CallStarted():
-                self._start_call(event, now)
+                self._start_call(event)
             case events.CallEnded() if event.call in self._open:
                 call, shared = self._open.pop(event.call)
-                ended = schema.CallEndLine(call=call, outcome=event.outcome)
-                if not shared:
-                    self.write("call_end", now, ended)
-                elif event.outcome == "failed":
-                    self._detail("call_end", now, ended)
+                if not shared or event.outcome == "failed":
+                    self._write(schema.CallEndLine(call, event.outcome), optional=shared)
             case events.JobChanged():
-                self._job(event, now)
-            case events.WorkerStarted() | events.WorkerReady() | events.WorkerEnded():
-                self._worker(event, now)
+                self._job(event)
+            case events.WorkerStarted():
+                self._write(schema.WorkerStartLine(event.worker, event.job, event.host, event.pid))
+            case events.WorkerReady(worker) if worker not in self._ready:  # it may be sent again
+                self._ready.add(worker)
+                self._write(
+                    schema.WorkerReadyLine(
+                        worker, event.host, event.pid, event.threads, event.memory
+                    )
+                )
+            case events.WorkerEnded():
+                self._end_worker(event)
             case events.Scaled():
-                scaled = schema.ScaledLine(workers=event.workers, reason=event.reason)
-                self._detail("scaled", now, scaled)
+                self._write(schema.ScaledLine(event.workers, event.reason), optional=True)
             case events.Notice():
-                notice = schema.NoticeLine(level=event.level, text=clip(event.text, 4000))
-                self._detail("notice", now, notice)
-            case events.ClusterFailed():
-                error = schema.ErrorLine(error=event.error, message=clip(event.message, 16_000))
-                self._detail("error", now, error)
-
-    def write(self, kind: str, now: float, line: Mapping[str, object]) -> None:
-        self._lines.append(encode(kind, now, line))
+                self._write(schema.NoticeLine(event.level, clip(event.text, 4000)), optional=True)
+            case events.ClusterFailed(error, message):
+                self._write(schema.ErrorLine(error, clip(message, 16_000)), optional=True)
+            case schema.Line():
+                self._write(event)
 
     def flush(self, time: float, last: bool = False) -> str:
         """Return the text to append."""
         now = max(time - self._started, 0)
-        lines, self._lines = self._lines, []
-        lines += self._items.flush(now, last)
-        lines += self._failures.flush(now, last)
-        if self._samples and (last or self._sample_pace.is_due(now)):
-            samples = schema.SamplesLine(rows=list(self._samples.values()))
-            lines.append(self._sample_pace.spend(encode("samples", now, samples), now))
-            self._samples = {}
+        lines = [*self._lines, *self._items.flush(now, last), *self._failures.flush(now, last)]
+        self._lines.clear()
+        if self._samples and (last or self._sample_interval.is_due(now)):
+            samples = encode(schema.SamplesLine(list(self._samples.values())), now)
+            lines.append(self._sample_interval.spend(samples, now))
+            self._samples.clear()
         if last:
-            lines.append(encode("end", now, schema.EndLine()))
+            lines.append(encode(schema.EndLine(), now))
         return "".join(lines)
 
-    def _afford(self, kind: str, size: int) -> bool:
-        self._detail_bytes[kind] = self._detail_bytes.get(kind, 0) + size
-        return self._detail_bytes[kind] <= _DETAIL_BYTES
-
-    def _detail(self, kind: str, now: float, line: Mapping[str, object]) -> None:
-        """Write something that could repeat without end, until its kind has had its share."""
-        text = encode(kind, now, line)
-        if self._afford(kind, len(text)):
+    def _write(self, line: schema.Line, optional: bool = False) -> None:
+        """An optional line could repeat without end, so each kind of them has a budget."""
+        text = encode(line, self._now)
+        if not optional or self._afford(type(line).__name__, len(text)):
             self._lines.append(text)
 
-    def _start_call(self, event: events.CallStarted, now: float) -> None:
+    def _afford(self, kind: str, size: int) -> bool:
+        self._detail_bytes[kind] += size
+        return self._detail_bytes[kind] <= _DETAIL_BYTES
+
+    def _start_call(self, event: events.CallStarted) -> None:
+        name = event.name[:200]
         if event.kind == "submit" or self._calls >= SEPARATE_CALLS:
-            self._open[event.call] = (self._share(event.kind, event.name, now), True)
+            self._open[event.call] = (self._share(event.kind, name), True)
             return
         self._calls += 1
         self._open[event.call] = (self._calls, False)
-        line = schema.CallLine(
-            call=self._calls,
-            kind=event.kind,
-            name=event.name[:200],
-            total=schema.countable(event.total),
-            grid=list(event.grid),
-        )
-        self.write("call", now, line)
+        total = schema.countable(event.total)
+        self._write(schema.CallLine(self._calls, event.kind, name, total, list(event.grid)))
 
-    def _share(self, kind: str, name: str, now: float) -> int:
+    def _share(self, kind: str, name: str) -> int:
         """Find the one entry that stands for all such calls of a function."""
-        key = (kind, name[:200])
-        if key not in self._shared and len(self._shared) >= SEPARATE_CALLS:
-            key = (kind, "other functions")
-        if key not in self._shared:
+        if (kind, name) not in self._shared and len(self._shared) >= SEPARATE_CALLS:
+            name = "other functions"
+        if (kind, name) not in self._shared:
             self._calls += 1
-            self._shared[key] = self._calls
-            line = schema.CallLine(call=self._calls, kind=kind, name=key[1], total=None, grid=[])
-            self.write("call", now, line)
-            self.write("call_end", now, schema.CallEndLine(call=self._calls, outcome="shared"))
-        return self._shared[key]
+            self._shared[kind, name] = self._calls
+            self._write(schema.CallLine(self._calls, kind, name))
+            self._write(schema.CallEndLine(self._calls, "shared"))
+        return self._shared[kind, name]
 
-    def _number(self, call: int, now: float) -> int:
+    def _number(self, call: int) -> int:
         if call in self._open:
             return self._open[call][0]
-        return self._share("map", "calls that had ended", now)
+        return self._share("map", "calls that had ended")
 
-    def _dask_task(self, event: events.DaskTaskFinished, now: float) -> None:
-        call, index = self._share("dask", "Dask tasks", now), self._dask_tasks
+    def _dask_task(self, event: events.DaskTaskFinished) -> None:
+        """Record it as an item, named by its key, of one call that stands for all Dask tasks."""
+        call = self._share("dask", "Dask tasks")
+        index = self._dask_tasks
         self._dask_tasks += 1
-        start, seconds = max(event.start - self._started, 0), max(event.seconds, 0)
+        seconds = max(event.seconds, 0)
         if event.failed:
             message = "raised an exception: its future holds it"
-            failure = (event.key, "exception", message, "", event.worker, seconds, 1, True)
-            self._failures.add(call, events.ItemFailed(call, index, *failure), now)
+            failure = events.ItemFailed(
+                call, index, event.key, "exception", message, "", event.worker, seconds, 1, True
+            )
+            self._failures.add(call, failure, self._now)
             return
         if self._items.is_exact or self._is_among_slowest(seconds):
             self._items.name(call, index, event.key)
-        self._items.add(
-            call, events.ItemsFinished(call, event.worker, [index], 0, [seconds]), start
-        )
+        finished = events.ItemsFinished(call, event.worker, [index], event.start, [seconds])
+        self._items.add(call, finished, max(event.start - self._started, 0))
 
     def _is_among_slowest(self, seconds: float) -> bool:
-        if len(self._named) < SLOWEST:
-            heapq.heappush(self._named, seconds)
+        if len(self._named_seconds) < SLOWEST:
+            heapq.heappush(self._named_seconds, seconds)
             return True
-        return heapq.heappushpop(self._named, seconds) < seconds
+        return heapq.heappushpop(self._named_seconds, seconds) < seconds
 
     def _name_slow_items(self, event: events.ItemsRunning) -> None:
         """Keep the arguments of long items. Only this event has them, while the items run."""
         for item in event.items:
             key = (item.call, item.index)
-            if key in self._running or item.call not in self._open:
+            if key in self._named or item.call not in self._open:
                 continue
             if self._afford("names", len(item.item) + 90) or self._is_among_slowest(item.seconds):
-                self._items.name(self._open[item.call][0], item.index, item.item)
-                self._running.add(key)
-        self._running &= {(item.call, item.index) for item in event.items}
+                self._items.name(self._number(item.call), item.index, item.item)
+                self._named.add(key)
+        self._named &= {(item.call, item.index) for item in event.items}
 
-    def _sample(self, event: events.WorkerSampled, now: float) -> None:
-        peak, held = max(event.peak, event.memory) >> 10, event.held >> 10
-        if before := self._samples.get(event.worker):
-            peak, held = max(peak, before[2]), max(held, before[4])
-        age = round(max([0, *(running.seconds for running in event.running)]), 1)
-        cpu = round(event.cpu_seconds, 2)
-        self._samples[event.worker] = (event.worker, round(now, 2), peak, cpu, held, age)
+    def _sample(self, event: events.WorkerSampled) -> None:
+        """Keep the latest sample of each worker, with the peaks of those that it replaces."""
+        row = self._samples.setdefault(event.worker, schema.SampleRow(event.worker, 0, 0, 0, 0, 0))
+        row.time = round(self._now, 2)
+        row.peak = max(row.peak, event.peak // 1024, event.memory // 1024)
+        row.cpu = round(event.cpu_seconds, 2)
+        row.held = max(row.held, event.held // 1024)
+        row.running = round(max([0, *(running.seconds for running in event.running)]), 1)
 
-    def _job(self, event: events.JobChanged, now: float) -> None:
+    def _job(self, event: events.JobChanged) -> None:
         line = schema.JobLine(
             job=event.job,
             id=event.id,
@@ -181,39 +185,21 @@ class Recorder:
             memory=event.memory,
             exit_code=event.exit_code,
         )
-        repeated = self._job_states.pop(event.job, None) == event.state
-        (self._detail if repeated else self.write)("job", now, line)
+        only_a_new_reason = self._job_states.pop(event.job, None) == event.state
+        self._write(line, optional=only_a_new_reason)
         if event.state in events.LIVE_JOB_STATES:
             self._job_states[event.job] = event.state
 
-    def _worker(
-        self, event: events.WorkerStarted | events.WorkerReady | events.WorkerEnded, now: float
-    ) -> None:
-        if isinstance(event, events.WorkerStarted):
-            started = schema.WorkerStartLine(
-                worker=event.worker, job=event.job, host=event.host, pid=event.pid
-            )
-            self.write("worker_start", now, started)
-        elif isinstance(event, events.WorkerEnded):
-            self._ready.discard(event.worker)
-            stack = clip(event.stack, 8000)
-            ended = schema.WorkerEndLine(
-                worker=event.worker,
-                cause=event.cause,
-                detail=event.detail[:500],
-                stack=stack if self._afford("stacks", len(stack)) else "",
-                peak=event.peak,
-                cpu=round(event.cpu_seconds, 2),
-                running=[round(max(running.seconds, 0), 3) for running in event.running or ()],
-            )
-            self.write("worker_end", now, {name: value for name, value in ended.items() if value})
-        elif event.worker not in self._ready:
-            self._ready.add(event.worker)
-            ready = schema.WorkerReadyLine(
-                worker=event.worker,
-                host=event.host,
-                pid=event.pid,
-                threads=event.threads,
-                memory=event.memory,
-            )
-            self.write("worker_ready", now, ready)
+    def _end_worker(self, event: events.WorkerEnded) -> None:
+        self._ready.discard(event.worker)
+        stack = clip(event.stack, 8000)
+        line = schema.WorkerEndLine(
+            worker=event.worker,
+            cause=event.cause,
+            detail=event.detail[:500],
+            stack=stack if self._afford("stacks", len(stack)) else "",
+            peak=event.peak,
+            cpu=round(event.cpu_seconds, 2),
+            running=[round(max(running.seconds, 0), 3) for running in event.running or ()],
+        )
+        self._write(line)

@@ -1,328 +1,337 @@
-"""The stored format, as docs/record.md describes it.
+"""The stored format, as docs/stored-formats.md describes it.
 
-These names are on users' disks, so they never change. Add fields or line types freely: readers
-ignore what they don't know, and fill in what is missing. Anything else needs a new `FORMAT`.
+These names, and the order of each row's columns, are on users' disks, so they never change. Add
+fields, last columns or line types freely: readers ignore what they don't know, and take the default
+for a missing field. Anything else needs a new `FORMAT`.
+
+msgspec checks the types, but the text is written and read by `json`. A file name that isn't UTF-8
+puts half a surrogate pair into an item's text, and msgspec's own JSON refuses those.
 """
 
 import json
-import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
-from itertools import chain, islice
-from types import NoneType, UnionType
-from typing import Any, TypedDict, TypeVar, get_args, get_origin, is_typeddict
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
 
 from daskrig._runs import SNAPSHOT, Run
 
 FORMAT = 1
 BINS_PER_DECADE = 8
 SHORTEST = 1e-7  # seconds; the lower edge of a histogram's bin 0
+_LARGEST_COUNT = 2**53  # JSON's readers can't hold more
 _LARGEST_SNAPSHOT = 2**24
+
+# A number outside these ranges marks a damaged line, and would overflow in the report.
+Count = Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)]
+Amount = Annotated[float, Meta(ge=0, le=1e11)]  # mostly seconds
 
 T = TypeVar("T")
 
 
-class RunLine(TypedDict):
-    format: int
-    started: float
-    host: str
-    pid: int
-    backend: str
-    rate: float | None
-    walltime: float
-    settings: list[tuple[str, str, str, bool]]  # name, value, origin, used
-    profile: dict[str, Any]  # what a profile would say to repeat this run
+# Rows. Each is stored as a list of its columns.
 
 
-class DaskLine(TypedDict):
-    address: str
-    versions: dict[str, str]
-    config: dict[str, Any]
+class Pair(Struct, Generic[T], array_like=True):
+    key: Count
+    value: T
 
 
-class NoticeLine(TypedDict):
-    level: str
+class SettingRow(Struct, array_like=True):
+    name: str
     text: str
+    origin: str
+    used: bool
 
 
-class ErrorLine(TypedDict):
-    error: str
-    message: str
-
-
-class ScaledLine(TypedDict):
-    workers: int
-    reason: str
-
-
-class JobLine(TypedDict):
-    job: str
-    id: str
-    state: str
-    reason: str
-    workers: int
-    cores: int
-    memory: int
-    exit_code: int | None
-
-
-class WorkerStartLine(TypedDict):
+class SampleRow(Struct, array_like=True):
     worker: str
-    job: str
-    host: str
-    pid: int
+    time: Amount
+    peak: Count  # KiB, since the worker's last row
+    cpu: Amount  # so far
+    held: Count  # KiB of Dask results
+    running: Amount  # the age of its oldest item
 
 
-class WorkerReadyLine(TypedDict):
+class ItemRow(Struct, array_like=True, frozen=True):
+    index: Count
     worker: str
-    host: str
-    pid: int
-    threads: int
-    memory: int
+    start: Amount
+    seconds: Amount
+    attempts: Count
 
 
-class WorkerEndLine(TypedDict):
+class WorkRow(Struct, array_like=True):
     worker: str
-    cause: str
-    detail: str
-    stack: str
-    peak: int
-    cpu: float
-    running: list[float]
+    start: Amount
+    end: Amount
+    busy: Amount  # the time in between that was spent on items
 
 
-class SamplesLine(TypedDict):
-    # worker, time, peak KiB, CPU seconds so far, KiB held, age of the running item
-    rows: list[tuple[str, float, int, float, int, float]]
-
-
-class CallLine(TypedDict):
-    call: int
-    kind: str
-    name: str
-    total: int | None
-    grid: list[int]
-
-
-class CallEndLine(TypedDict):
-    call: int
-    outcome: str
-
-
-class RestoredLine(TypedDict):
-    call: int
-    count: int
-
-
-class ItemsLine(TypedDict):
-    call: int
-    workers: list[str]  # for each batch
-    starts: list[float]
-    sizes: list[int]
-    indices: list[int]  # for all batches: the first and the length of each run of indices
-    seconds: str  # base64 of little-endian 32-bit floats
-    attempts: list[tuple[int, int]]  # index, attempts
-    names: list[tuple[int, str]]  # index, name
-
-
-class TotalsLine(TypedDict):
-    call: int
-    count: int
-    seconds: float
-    histogram: list[tuple[int, int]]  # bin, items
-    slowest: list[tuple[int, str, float, float, int]]  # index, worker, start, seconds, attempts
-
-
-class WorkLine(TypedDict):
-    rows: list[tuple[str, float, float, float]]  # worker, from, to, seconds spent on items
-
-
-class TracebackLine(TypedDict):
-    id: int
-    text: str
-
-
-class FailuresLine(TypedDict):
-    # call, index, item, kind, message, traceback id, worker, end, seconds, attempt, final
-    rows: list[tuple[int, int, str, str, str, int, str, float, float, int, bool]]
-
-
-class PackedLine(TypedDict):
-    data: str
-
-
-class EndLine(TypedDict):
-    pass
-
-
-LINES: Mapping[str, type] = {
-    "run": RunLine,
-    "dask": DaskLine,
-    "notice": NoticeLine,
-    "error": ErrorLine,
-    "scaled": ScaledLine,
-    "job": JobLine,
-    "worker_start": WorkerStartLine,
-    "worker_ready": WorkerReadyLine,
-    "worker_end": WorkerEndLine,
-    "samples": SamplesLine,
-    "call": CallLine,
-    "call_end": CallEndLine,
-    "restored": RestoredLine,
-    "items": ItemsLine,
-    "totals": TotalsLine,
-    "work": WorkLine,
-    "traceback": TracebackLine,
-    "failures": FailuresLine,
-    "packed": PackedLine,
-    "end": EndLine,
-}
-
-
-class CallState(TypedDict):
-    call: int
-    kind: str
-    name: str
-    total: int | None
-    done: int  # with those restored
-    restored: int
-    failed: int
-    seconds: float
-    rate: float | None
-    left: float | None
-    outcome: str  # "running" until it ends
-
-
-class JobsState(TypedDict):
-    state: str
-    reason: str
-    count: int
-
-
-class ItemState(TypedDict):
-    call: int
-    name: str
-    index: int
-    item: str
-    worker: str
-    seconds: float
-    unusual: bool
-
-
-class FailureState(TypedDict):
-    name: str
-    index: int
+class FailureRow(Struct, array_like=True, gc=False):
+    call: Count
+    index: Count
     item: str
     kind: str
     message: str
+    traceback: Count  # the id of a `TracebackLine`; 0 for none
     worker: str
+    end: Amount
+    seconds: Amount
+    attempt: Count
     final: bool
 
 
-class Snapshot(TypedDict):
+# The lines of events.jsonl.
+
+
+class Line(Struct, kw_only=True):
+    t: Amount = 0.0  # since the run began
+
+
+class RunLine(Line, tag="run"):
+    format: Count = 0
+    started: Amount = 0.0
+    host: str = ""
+    pid: Count = 0
+    backend: str = ""
+    rate: Amount | None = None
+    walltime: Amount = 0.0
+    settings: list[SettingRow] = []
+    profile: dict[str, Any] = {}  # the settings that repeat this run
+
+
+class DaskLine(Line, tag="dask"):
+    address: str = ""
+    versions: dict[str, str] = {}
+    config: dict[str, Any] = {}
+
+
+class NoticeLine(Line, tag="notice"):
+    level: str = ""
+    text: str = ""
+
+
+class ErrorLine(Line, tag="error"):
+    error: str = ""
+    message: str = ""
+
+
+class ScaledLine(Line, tag="scaled"):
+    workers: Count = 0
+    reason: str = ""
+
+
+class JobLine(Line, tag="job"):
+    job: str = ""
+    id: str = ""
+    state: str = ""
+    reason: str = ""
+    workers: Count = 0
+    cores: Count = 0
+    memory: Count = 0
+    exit_code: int | None = None
+
+
+class WorkerStartLine(Line, tag="worker_start"):
+    worker: str = ""
+    job: str = ""
+    host: str = ""
+    pid: Count = 0
+
+
+class WorkerReadyLine(Line, tag="worker_ready"):
+    worker: str = ""
+    host: str = ""
+    pid: Count = 0
+    threads: Count = 0
+    memory: Count = 0
+
+
+class WorkerEndLine(Line, tag="worker_end", omit_defaults=True):
+    worker: str = ""
+    cause: str = ""
+    detail: str = ""
+    stack: str = ""
+    peak: Count = 0
+    cpu: Amount = 0.0
+    running: list[Amount] = []
+
+
+class SamplesLine(Line, tag="samples"):
+    rows: list[SampleRow] = []
+
+
+class CallLine(Line, tag="call"):
+    call: Count = 0
+    kind: str = ""
+    name: str = ""
+    total: Count | None = None
+    grid: list[Count] = []
+
+
+class CallEndLine(Line, tag="call_end"):
+    call: Count = 0
+    outcome: str = ""
+
+
+class RestoredLine(Line, tag="restored"):
+    call: Count = 0
+    count: Count = 0
+
+
+class ItemsLine(Line, tag="items", omit_defaults=True):
+    call: Count = 0
+    workers: list[str] = []  # for each batch, as are the next two
+    starts: list[Amount] = []
+    sizes: list[Count] = []
+    indices: list[Count] = []  # each run's first index, and its length
+    seconds: bytearray = bytearray()  # little-endian 32-bit floats
+    attempts: list[Pair[Count]] = []  # by index
+    names: list[Pair[str]] = []  # by index
+
+    def __post_init__(self) -> None:
+        if not (
+            len(self.workers) == len(self.starts) == len(self.sizes)
+            and len(self.seconds) == 4 * sum(self.sizes) == 4 * sum(self.indices[1::2])
+            and len(self.indices) % 2 == 0
+        ):
+            raise ValueError("the columns don't match")
+
+
+class TotalsLine(Line, tag="totals"):
+    call: Count = 0
+    count: Count = 0
+    seconds: Amount = 0.0
+    histogram: list[Pair[Count]] = []  # items by bin
+    slowest: list[ItemRow] = []
+
+
+class WorkLine(Line, tag="work"):
+    rows: list[WorkRow] = []
+
+
+class TracebackLine(Line, tag="traceback"):
+    id: Count = 0
+    text: str = ""
+
+
+class FailuresLine(Line, tag="failures"):
+    rows: list[FailureRow] = []
+
+
+class PackedLine(Line, tag="packed"):
+    data: bytes = b""
+
+
+class EndLine(Line, tag="end"):
+    pass
+
+
+LINES = {kind.__struct_config__.tag: kind for kind in Line.__subclasses__()}
+
+
+# status.json.
+
+
+class CallState(Struct):
+    call: Count = 0
+    kind: str = ""
+    name: str = ""
+    total: Count | None = None
+    done: Count = 0  # with those restored
+    restored: Count = 0
+    failed: Count = 0
+    seconds: Amount = 0.0
+    rate: Amount | None = None
+    left: Amount | None = None
+    outcome: str = "running"
+
+
+class JobsState(Struct):
+    state: str = ""
+    reason: str = ""
+    count: Count = 0
+
+
+class ItemState(Struct):
+    call: Count = 0
+    name: str = ""
+    index: Count = 0
+    item: str = ""
+    worker: str = ""
+    seconds: Amount = 0.0
+    unusual: bool = False
+
+
+class FailureState(Struct):
+    name: str = ""
+    index: Count = 0
+    item: str = ""
+    kind: str = ""
+    message: str = ""
+    worker: str = ""
+    final: bool = False
+
+
+class Snapshot(Struct):
     """How a run stands: what progress, the notebook table and `daskrig status` show."""
 
-    format: int
-    started: float
-    seconds: float
-    host: str
-    pid: int
-    backend: str
-    closed: bool
-    error: str
-    calls: list[CallState]
-    done: int
-    failed: int
-    dask_done: int
-    dask_waiting: int
-    workers: int
-    starting: int
-    wanted: int
-    shortage: str
-    lost: dict[str, int]
-    jobs: list[JobsState]
-    running: list[ItemState]
-    failures: list[FailureState]
+    format: Count = 0
+    started: Amount = 0.0
+    seconds: Amount = 0.0
+    host: str = ""
+    pid: Count = 0
+    backend: str = ""
+    closed: bool = False
+    error: str = ""
+    calls: list[CallState] = []
+    done: Count = 0
+    failed: Count = 0
+    dask_done: Count = 0
+    dask_waiting: Count = 0
+    workers: Count = 0
+    starting: Count = 0
+    wanted: Count = 0
+    shortage: str = ""
+    lost: dict[str, Count] = {}
+    jobs: list[JobsState] = []
+    running: list[ItemState] = []
+    failures: list[FailureState] = []
+
+
+def encode(line: Line, time: float) -> str:
+    # `daskrig logs` picks lines by how they start, so the type comes first.
+    fields = {"type": line.__struct_config__.tag, **as_data(line), "t": round(time, 3)}
+    return json.dumps(fields, separators=(",", ":")) + "\n"
+
+
+def decode(text: bytes) -> Line | None:
+    """Read one line, or give None for a type that a later release added. Raises `DAMAGE`."""
+    fields = msgspec.convert(json.loads(text), dict[str, Any])
+    kind = LINES.get(msgspec.convert(fields.get("type"), str))
+    given = {name: value for name, value in fields.items() if value is not None}
+    return msgspec.convert(given, kind) if kind else None
+
+
+DAMAGE = (ValueError, RecursionError, msgspec.ValidationError)
 
 
 def read_snapshot(run: Run) -> Snapshot | None:
     """Read how a run stood when its driver last said."""
     try:
         with open(run.path / SNAPSHOT, "rb") as file:
-            snapshot = conform(Snapshot, json.loads(file.read(_LARGEST_SNAPSHOT)))
-    except (OSError, ValueError, RecursionError):
+            snapshot = msgspec.convert(json.loads(file.read(_LARGEST_SNAPSHOT)), Snapshot)
+    except (OSError, *DAMAGE):
         return None
-    return snapshot if snapshot["format"] == FORMAT else None
+    return snapshot if snapshot.format == FORMAT else None
+
+
+def as_data(value: Struct) -> Any:
+    """Copy into what `json` can write. An event may have brought one of NumPy's scalars."""
+    return msgspec.to_builtins(value, enc_hook=lambda x: x.item() if hasattr(x, "item") else str(x))
 
 
 def countable(total: int | None) -> int | None:
-    """Take a stream over `range(sys.maxsize)` as endless: JSON's readers can't hold its length."""
-    return None if total is None or total > 2**53 else total
-
-
-def encode(kind: str, time: float, line: Mapping[str, object]) -> str:
-    fields = {"type": kind, "t": round(time, 3), **line}
-    return json.dumps(fields, separators=(",", ":"), default=_number) + "\n"
-
-
-def _number(value: Any) -> object:
-    return value.item() if hasattr(value, "item") else str(value)  # NumPy's scalars
-
-
-def conform(shape: type[T], value: object) -> T:
-    """Check parsed JSON against one of the types above. Raises `ValueError`."""
-    checked: T = _checker(shape)([value])[0]  # type: ignore[arg-type]
-    return checked
-
-
-_Check = Callable[[Sequence[Any]], Sequence[Any]]
-_RANGES = {int: (-256, 2**53), float: (0, 1e11)}  # a signal's exit code is negative
-
-
-def _filled(values: Sequence[Any], kind: type) -> Sequence[Any]:
-    """Check the values' type, and turn missing ones into empty ones."""
-    found = set(map(type, values))
-    if not found <= {kind, NoneType, int if kind is float else kind}:
-        raise ValueError(f"not {kind}")
-    if NoneType in found:
-        values = [kind() if value is None else value for value in values]
-    if kind in _RANGES and values:
-        low, high = _RANGES[kind]
-        if not low <= min(values) <= max(values) <= high or math.isnan(sum(values)):
-            raise ValueError("out of range")
-    return values
-
-
-@cache
-def _checker(shape: Any) -> _Check:
-    """Make a function that checks many values of one type. Whole columns are much quicker."""
-    origin = get_origin(shape)
-    parts = [_checker(part) for part in get_args(shape)]
-
-    def rows(values: Sequence[Any]) -> Sequence[Any]:
-        if min(map(len, _filled(values, list)), default=len(parts)) < len(parts):
-            raise ValueError("a short row")
-        columns = zip(parts, zip(*values, strict=False), strict=False)
-        return list(zip(*[check(column) for check, column in columns], strict=True))
-
-    def lists(values: Sequence[Any]) -> Sequence[Any]:
-        values = _filled(values, list)
-        entries = iter(parts[0](list(chain.from_iterable(values))))
-        return [list(islice(entries, len(value))) for value in values]
-
-    if is_typeddict(shape):
-        fields = {name: _checker(part) for name, part in shape.__annotations__.items()}
-        return lambda values: [
-            {name: check([value.get(name)])[0] for name, check in fields.items()}
-            for value in _filled(values, dict)
-        ]
-    if origin is UnionType:
-        return lambda values: [None if value is None else parts[0]([value])[0] for value in values]
-    if origin is dict:
-        return lambda values: [
-            dict(zip(value, parts[1](list(value.values())), strict=True))
-            for value in _filled(values, dict)
-        ]
-    if origin in (list, tuple):
-        return lists if origin is list else rows
-    return (lambda values: values) if shape is Any else partial(_filled, kind=shape)
+    """Take a stream over `range(sys.maxsize)` as endless."""
+    return None if total is None or total > _LARGEST_COUNT else total

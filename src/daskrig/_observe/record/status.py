@@ -3,178 +3,155 @@
 import os
 from collections import Counter, deque
 
+from msgspec.structs import replace
+
 from daskrig import _events as events
-from daskrig._observe.record.schema import (
-    FORMAT,
-    CallState,
-    FailureState,
-    ItemState,
-    Snapshot,
-    countable,
-)
+from daskrig._observe.record import schema
 
 PLANNED_ENDS = frozenset({"retired", "recycled"})
 _LONG_SECONDS = 5
+_MOST_LISTED = 5  # of ended calls, submits, running items and failures
 
 
 class _Call:
+    """Counts one call's items, and estimates its rate and the time left."""
+
     def __init__(self, event: events.CallStarted, started: float) -> None:
-        self.event, self.started = event, started
-        self.done = self.restored = self.failed = 0
-        self.work = 0.0
-        # (time, items settled by then), spaced so that they reach back over half of the call
-        self.marks: deque[tuple[float, int]] = deque(maxlen=64)
+        total = schema.countable(event.total)
+        self.counts = schema.CallState(event.call, event.kind, event.name, total)
+        self.work = 0.0  # seconds that its finished items took
+        self._started = started
+        # (time, items that had run by then), spaced so that they reach back over half of the call
+        self._marks: deque[tuple[float, int]] = deque(maxlen=64)
+
+    @property
+    def finished(self) -> int:
+        """The items that succeeded in this run, and did not come from a checkpoint."""
+        return self.counts.done - self.counts.restored
 
     def mark(self, first_start: float, now: float) -> None:
-        if not self.marks:  # time in the queue says nothing about the rate
-            self.marks.append((min(max(first_start, self.started), now), 0))
-        elif now - self.marks[-1][0] >= max(0.5, (now - self.started) / 128):
-            self.marks.append((now, self.done + self.failed))
+        if not self._marks:  # time in the queue says nothing about the rate
+            self._marks.append((min(max(first_start, self._started), now), 0))
+        elif now - self._marks[-1][0] >= max(0.5, (now - self._started) / 128):
+            self._marks.append((now, self.finished + self.counts.failed))
 
-    def state(self, now: float, outcome: str = "running") -> CallState:
-        settled, total = self.done + self.failed, countable(self.event.total)
-        rate = left = None
-        if self.marks and now > self.marks[0][0] and settled > self.marks[0][1]:
-            rate = (settled - self.marks[0][1]) / max(now - self.marks[0][0], 1e-3)
-            if total is not None and outcome == "running":
-                left = min(max(total - settled - self.restored, 0) / rate, 1e10)
-        return CallState(
-            call=self.event.call,
-            kind=self.event.kind,
-            name=self.event.name,
-            total=total,
-            done=self.done + self.restored,
-            restored=self.restored,
-            failed=self.failed,
-            seconds=max(now - self.started, 0),
-            rate=rate,
-            left=left,
-            outcome=outcome,
-        )
+    def state(self, now: float, outcome: str = "running") -> schema.CallState:
+        state = replace(self.counts, seconds=max(now - self._started, 0), outcome=outcome)
+        since, before = self._marks[0] if self._marks else (now, 0)
+        recent = self.finished + state.failed - before
+        if now > since and recent > 0:
+            state.rate = recent / max(now - since, 1e-3)
+            if state.total is not None and outcome == "running":
+                remaining = max(state.total - state.done - state.failed, 0)
+                state.left = min(remaining / state.rate, 1e10)
+        return state
 
 
 class StatusTracker:
     """Folds events into a `Snapshot`. Its caller does the locking."""
 
     def __init__(self, backend: str, started: float) -> None:
-        self._backend = backend
-        self._started = started
+        # The plain counters are kept in place here. `snapshot` works out the other fields.
+        self._counts = schema.Snapshot(
+            schema.FORMAT, started, host=os.uname().nodename, pid=os.getpid(), backend=backend
+        )
         self._calls: dict[int, _Call] = {}
-        self._ended: deque[CallState] = deque(maxlen=5)
+        self._ended: deque[schema.CallState] = deque(maxlen=_MOST_LISTED)
+        self._failures: deque[schema.FailureState] = deque(maxlen=_MOST_LISTED)
         self._jobs: dict[str, tuple[str, str]] = {}  # the state and reason of each live one
         self._ready: set[str] = set()
         self._starting: set[str] = set()
         self._lost: Counter[str] = Counter()
-        self._scaled = events.Scaled(0)
         self._running: tuple[events.SlowItem, ...] = ()
         self._running_at = started
-        self._failures: deque[FailureState] = deque(maxlen=5)
-        self._done = self._failed = self._dask_done = self._dask_waiting = 0
-        self._error = ""
 
     def apply(self, event: events.Event, now: float) -> None:
         match event:
             case events.ItemsFinished():
-                self._done += len(event.indices)
+                self._counts.done += len(event.indices)
                 if call := self._calls.get(event.call):
-                    call.done += len(event.indices)
+                    call.counts.done += len(event.indices)
                     call.work += now - event.start
                     call.mark(event.start, now)
             case events.ItemFailed():
                 self._fail(event, now)
-            case events.ItemsRestored() if event.call in self._calls:
-                self._calls[event.call].restored += event.count
+            case events.ItemsRestored() if call := self._calls.get(event.call):
+                call.counts.done += event.count
+                call.counts.restored += event.count
             case events.ItemsRunning():
-                self._running, self._running_at = event.items[:5], now
+                self._running = event.items[:_MOST_LISTED]
+                self._running_at = now
             case events.CallStarted():
                 self._calls[event.call] = _Call(event, now)
-            case events.CallEnded() if event.call in self._calls:
-                ended = self._calls.pop(event.call)
-                if ended.event.kind != "submit":
-                    self._ended.append(ended.state(now, event.outcome))
+            case events.CallEnded():
+                call = self._calls.pop(event.call, None)
+                if call and call.counts.kind != "submit":
+                    self._ended.append(call.state(now, event.outcome))
             case events.DaskTaskFinished():
-                self._dask_done += 1
+                self._counts.dask_done += 1
             case events.DaskTasksWaiting():
-                self._dask_waiting = event.count
+                self._counts.dask_waiting = event.count
             case events.JobChanged() if event.state in events.LIVE_JOB_STATES:
                 reason = "" if event.state == "running" else event.reason
                 self._jobs[event.job] = (event.state, reason)
             case events.JobChanged():
                 self._jobs.pop(event.job, None)
             case events.Scaled():
-                self._scaled = event
+                self._counts.wanted = event.workers
+                self._counts.shortage = event.reason
             case events.WorkerStarted() if event.worker not in self._ready:
                 self._starting.add(event.worker)
             case events.WorkerReady():
                 self._starting.discard(event.worker)
                 self._ready.add(event.worker)
-                self._error = ""
+                self._counts.error = ""
             case events.WorkerEnded():
                 self._starting.discard(event.worker)
                 self._ready.discard(event.worker)
-                made_way = event.cause == "walltime" and event.running == ()
-                if event.cause not in PLANNED_ENDS and not made_way:
+                left_in_time = event.cause == "walltime" and event.running == ()
+                if event.cause not in PLANNED_ENDS and not left_in_time:
                     self._lost[event.cause] += 1
             case events.ClusterFailed():
-                self._error = f"{event.error}: {event.message}"
+                self._counts.error = f"{event.error}: {event.message}"
 
     def _fail(self, event: events.ItemFailed, now: float) -> None:
         call = self._calls.get(event.call)
+        name = call.counts.name if call else ""
+        item = event.item[:200]
+        message = event.message[:500]
         self._failures.append(
-            FailureState(
-                name=call.event.name if call else "",
-                index=event.index,
-                item=event.item[:200],
-                kind=event.kind,
-                message=event.message[:500],
-                worker=event.worker,
-                final=event.final,
+            schema.FailureState(
+                name, event.index, item, event.kind, message, event.worker, event.final
             )
         )
-        self._failed += event.final
+        self._counts.failed += event.final
         if call and event.final:
-            call.failed += 1
+            call.counts.failed += 1
             call.mark(now - event.seconds, now)
 
-    def snapshot(self, now: float, closed: bool = False) -> Snapshot:
-        calls = [call for call in self._calls.values() if call.event.kind != "submit"]
-        submits = [call for call in self._calls.values() if call.event.kind == "submit"]
-        is_local = self._backend in ("local", "debug")
+    def snapshot(self, now: float, closed: bool = False) -> schema.Snapshot:
+        calls = [call for call in self._calls.values() if call.counts.kind != "submit"]
+        submits = [call for call in self._calls.values() if call.counts.kind == "submit"]
+        is_local = self._counts.backend in ("local", "debug")
         jobs = [] if is_local else Counter(self._jobs.values()).most_common(20)
-        return Snapshot(
-            format=FORMAT,
-            started=self._started,
-            seconds=max(now - self._started, 0),
-            host=os.uname().nodename,
-            pid=os.getpid(),
-            backend=self._backend,
+        return replace(
+            self._counts,
+            seconds=max(now - self._counts.started, 0),
             closed=closed,
-            error=self._error,
-            calls=[*self._ended, *(call.state(now) for call in calls + submits[:5])],
-            done=self._done,
-            failed=self._failed,
-            dask_done=self._dask_done,
-            dask_waiting=self._dask_waiting,
+            calls=[*self._ended, *(call.state(now) for call in calls + submits[:_MOST_LISTED])],
             workers=len(self._ready),
             starting=len(self._starting),
-            wanted=self._scaled.workers,
-            shortage=self._scaled.reason,
             lost=dict(self._lost),
-            jobs=[{"state": state, "reason": why, "count": n} for (state, why), n in jobs],
+            jobs=[schema.JobsState(state, reason, count) for (state, reason), count in jobs],
             running=[self._item(item, now) for item in self._running if item.call in self._calls],
             failures=list(self._failures),
         )
 
-    def _item(self, item: events.SlowItem, now: float) -> ItemState:
+    def _item(self, item: events.SlowItem, now: float) -> schema.ItemState:
         call = self._calls[item.call]
         seconds = max(item.seconds + now - self._running_at, 0)
-        usual = call.work / call.done if call.done else 0
-        return ItemState(
-            call=item.call,
-            name=call.event.name,
-            index=item.index,
-            item=item.item[:200],
-            worker=item.worker,
-            seconds=seconds,
-            unusual=seconds >= max(_LONG_SECONDS, 3 * usual),
+        average = call.work / call.finished if call.finished else 0
+        unusual = seconds >= max(_LONG_SECONDS, 3 * average)
+        return schema.ItemState(
+            item.call, call.counts.name, item.index, item.item[:200], item.worker, seconds, unusual
         )

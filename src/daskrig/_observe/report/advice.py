@@ -12,8 +12,8 @@ import yaml
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import item_text, one_line, plain
 from daskrig._observe.record.history import History
-from daskrig._observe.report.findings import expired_jobs, is_complete
-from daskrig._observe.report.usage import Usage, busy_seconds, cores_of, covered, typical_seconds
+from daskrig._observe.record.tables import covered, spans_of
+from daskrig._observe.report.usage import Usage, busy_seconds, cores_of, typical_seconds
 from daskrig._spec import parse_size
 from daskrig._spec.masking import MASK
 from daskrig._units import count_text, size_text, time_text
@@ -22,7 +22,6 @@ _LEAST_WORK = 5  # seconds
 _LEAST_ITEMS = 4
 _MEMORY_MARGIN = 1.3
 _MIB = 2**20
-_INTERVAL = np.dtype([("start", "f8"), ("end", "f8")])
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,12 @@ def advise(history: History, usage: Usage) -> Advice:
     done = sum(call.done for call in history.calls.values())
     work = sum(call.seconds for call in history.calls.values())
     enough = work >= _LEAST_WORK and (done >= _LEAST_ITEMS or work >= 60)
-    enough = enough and is_complete(history) and not history.damaged
+    enough = enough and history.is_complete() and not history.damaged
     if enough:
         if not tips:
             tips += _memory(history, usage)
-        tips += (fewer_cores := list(_cores(history)))
+        fewer_cores = list(_cores(history))
+        tips += fewer_cores
         # Idle threads can be cut from each worker, or by having fewer workers, but not both.
         if not fewer_cores or all(worker.threads == 1 for worker in history.workers.values()):
             tips += _workers(history, usage)
@@ -62,6 +62,7 @@ def advise(history: History, usage: Usage) -> Advice:
 
 
 def _round_memory(size: float) -> str:
+    """Round up to one of four steps between powers of two: 1GiB, 1.25GiB, 1.5GiB, 1.75GiB."""
     mebibytes = max(size / _MIB, 256)
     step = max(2 ** (int(math.log2(mebibytes)) - 2), 64)
     rounded = math.ceil(mebibytes / step) * step
@@ -75,7 +76,7 @@ def _round_time(seconds: float) -> str:
 
 
 def _more_memory(history: History) -> Iterator[Tip]:
-    killed = [w for w in history.workers.values() if w.cause == "memory" and w.limit]
+    killed = [worker for worker in history.ended_by("memory") if worker.limit]
     if not killed:
         return
     limit = max(worker.limit for worker in killed)
@@ -105,7 +106,7 @@ def _more_memory(history: History) -> Iterator[Tip]:
 
 def _memory(history: History, usage: Usage) -> Iterator[Tip]:
     # An unset limit on one's own machine books nothing.
-    booked = history.has_queue or "memory" in history.run["profile"]
+    booked = history.has_queue or "memory" in history.run.profile
     if not (booked and usage.peak and usage.limit):
         return
     memory = _round_memory(usage.peak * _MEMORY_MARGIN)
@@ -123,6 +124,7 @@ def _cores(history: History) -> Iterator[Tip]:
         return
     spans = history.spans[np.argsort(history.spans["worker"], kind="stable")]
     edges = np.searchsorted(spans["worker"], np.arange(len(history.workers) + 1))
+    # The seconds in which each worker had at least one item.
     active = sum(covered(spans[edges[w.number] : edges[w.number + 1]]) for w in workers)
     if active < 1:
         return
@@ -148,22 +150,24 @@ def _cores(history: History) -> Iterator[Tip]:
 
 
 def _workers(history: History, usage: Usage) -> Iterator[Tip]:
-    active, work = covered(history.spans), float(history.spans["busy"].sum())
-    given = str(history.run["profile"].get("workers", ""))
+    active = covered(history.spans)  # the time in which some item ran
+    work = float(history.spans["busy"].sum())
+    given = str(history.run.profile.get("workers", ""))
     if active < 1 or "-" in given or not history.uses("workers"):  # a range adapts by itself
         return
     had = usage.workers
     threads = max(worker.threads for worker in history.workers.values())
     at_once = work / active / threads
     needed = max(math.ceil(at_once * 1.2 - 0.25), 1)
-    per_job = max((job.workers for job in history.jobs.values()), default=1)
-    needed += -needed % per_job
+    per_job = max((job.latest.workers for job in history.jobs.values()), default=1)
+    needed = math.ceil(needed / per_job) * per_job
     longest = max(float(call.items["seconds"].max(initial=0)) for call in history.calls.values())
     # No order of the items can take longer than an even share plus the longest one.
-    at_most = max(work / (needed * threads) + longest * (1 - 1 / (needed * threads)), active)
+    slots = needed * threads
+    at_most = max(work / slots + longest * (1 - 1 / slots), active)
     # Workers that came late or died lower the average too, and they were no waste.
-    ready = np.array(history.ready_spans(), _INTERVAL)
-    present = float((ready["end"] - ready["start"]).sum()) - had * (covered(ready) - active)
+    ready = history.ready_spans()
+    present = float(ready["busy"].sum()) - had * (covered(ready) - active)
     if needed <= 0.75 * had and work / threads < 0.7 * present:
         text = (
             f"Of {had:,} workers, {at_once:,.1f} were busy on average while items ran. With "
@@ -177,20 +181,20 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
 
 
 def _idleness(history: History) -> Iterator[Tip]:
-    up = covered(np.array(history.ready_spans(), _INTERVAL))
+    up = covered(history.ready_spans())
     idle = up - covered(history.spans)
-    unset = history.uses("idle_timeout") and "idle_timeout" not in history.run["profile"]
+    unset = history.uses("idle_timeout") and "idle_timeout" not in history.run.profile
     if unset and history.has_queue and idle > max(900, up / 2):
         text = f"For {time_text(idle)} of {time_text(up)}, no worker had anything to do."
         yield Tip("Idle time", f"{text} Release them meanwhile.", {"idle_timeout": "5min"})
 
 
 def _walltime(history: History, slowdown: float, enough: bool) -> Iterator[Tip]:
-    walltime = history.run["walltime"]
+    walltime = history.run.walltime
     if not history.has_queue or not walltime:
         return
-    ran = [history.end_of(j) - j.started for j in history.jobs.values() if j.started is not None]
-    expired = expired_jobs(history)
+    ran = [history.run_time(job) for job in history.jobs.values() if job.started is not None]
+    expired = history.expired_jobs()
     if any(failure.kind == "walltime" for failure in history.failures):
         longer = _round_time(4 * walltime)
         text = f"An item needs more than the {time_text(walltime)} that a job has. Try {longer}."
@@ -205,7 +209,7 @@ def _walltime(history: History, slowdown: float, enough: bool) -> Iterator[Tip]:
         yield Tip("Walltime", text, {"walltime": longer})
     elif ran and enough:
         wanted = max(ran) * slowdown * 1.5 + 180
-        text = f"The longest job ran for {time_text(max(max(ran), 0))} of {time_text(walltime)}."
+        text = f"The longest job ran for {time_text(max(ran))} of {time_text(walltime)}."
         if wanted + 300 <= 0.7 * walltime:
             text += f" {_round_time(wanted)} is enough, and short jobs leave the queue sooner."
             yield Tip("Walltime", text, {"walltime": _round_time(wanted)})
@@ -217,7 +221,7 @@ def _queue(history: History) -> Iterator[Tip]:
     jobs = history.jobs.values()
     running = [(job.started, history.end_of(job)) for job in jobs if job.started is not None]
     waiting = [(j.submitted, history.end_of(j)) for j in jobs]
-    lost = covered(np.array(waiting, _INTERVAL)) - covered(np.array(running, _INTERVAL))
+    lost = covered(spans_of(waiting)) - covered(spans_of(running))
     never = [job for job in jobs if job.started is None and job.queue_reason]
     reasons = Counter(job.queue_reason for job in never or jobs if job.queue_reason)
     why = f" ({one_line(reasons.most_common(1)[0][0])})" if reasons else ""
@@ -227,7 +231,11 @@ def _queue(history: History) -> Iterator[Tip]:
             f"For {time_text(lost)} of {time_text(history.seconds)}, every job was waiting in the "
             f"queue{why}. Less memory, a shorter walltime or another queue may start sooner.",
         )
-    if len(never) >= max(len(jobs) / 10, 1) and history.seconds >= 60 and not expired_jobs(history):
+    if (
+        len(never) >= max(len(jobs) / 10, 1)
+        and history.seconds >= 60
+        and not history.expired_jobs()
+    ):
         text = f"{len(never):,} of {count_text(len(jobs), 'job')} never left the queue{why}."
         yield Tip("Queue", f"{text} The work was done without them.")
 
@@ -237,10 +245,12 @@ def _stragglers(history: History) -> Iterator[Tip]:
         if call.done < _LEAST_ITEMS or not len(call.items):
             continue
         slowest = call.items[call.items["seconds"].argmax()]
-        seconds, usual, index = float(slowest["seconds"]), typical_seconds([call]), slowest["index"]
+        seconds = float(slowest["seconds"])
+        index = int(slowest["index"])
+        usual = typical_seconds([call])
         lasted = history.end_of(call) - float(call.items["start"].min())
         if seconds >= max(2, 5 * usual, lasted / 5):
-            which = item_text(int(index), call.names.get(index, ""), call.name)
+            which = item_text(index, call.names.get(index, ""), call.name)
             yield Tip(
                 "Stragglers",
                 f"The slowest, {which}, took {time_text(seconds)}, and a typical one "
@@ -249,7 +259,7 @@ def _stragglers(history: History) -> Iterator[Tip]:
 
 
 def _profile(history: History, changes: dict[str, object]) -> str:
-    given = dict(history.run["profile"])
+    given = dict(history.run.profile)
     if "memory" in changes and "max_memory" in given and _outgrown(history, changes):
         del given["max_memory"]
     withheld = [name for name, value in given.items() if MASK in str(value)]
@@ -264,7 +274,7 @@ def _profile(history: History, changes: dict[str, object]) -> str:
 def _outgrown(history: History, changes: dict[str, object]) -> bool:
     """Tell whether the old `max_memory` is below the new `memory`, which would be refused."""
     try:
-        return parse_size(history.run["profile"]["max_memory"]) < parse_size(changes["memory"])
+        return parse_size(history.run.profile["max_memory"]) < parse_size(changes["memory"])
     except ConfigError:
         return False
 

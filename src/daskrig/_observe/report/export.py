@@ -39,25 +39,27 @@ def _cell(text: str) -> str:
 
 
 def _rows(history: History, template: str, quote: Callable[[str], str]) -> Iterator[str]:
-    workers, began = [quote(name) for name in history.workers], history.run["started"]
-    functions = {number: quote(call.name) for number, call in history.calls.items()}
-    finished, none = quote("finished"), quote("")
-    for number, call in history.calls.items():
-        function, names = functions[number], {at: quote(name) for at, name in call.names.items()}
+    began = history.run.started
+    workers = [quote(name) for name in history.workers]
+    finished = quote("finished")
+    empty = quote("")
+    for call in history.calls.values():
+        function = (call.number, quote(call.name))
+        names = {index: quote(name) for index, name in call.names.items()}
         items = call.items[call.items["index"].argsort(kind="stable")]
         items["start"] += began
         for at in range(0, len(items), _CHUNK):
-            for index, worker, start, seconds, tries in items[at : at + _CHUNK].tolist():
-                what = (number, function, index, names.get(index, none), finished, workers[worker])
-                yield template % (*what, start, start + seconds, seconds, tries, none, none)
+            for index, worker, start, seconds, attempt in items[at : at + _CHUNK].tolist():
+                what = (index, names.get(index, empty), finished, workers[worker])
+                when = (start, start + seconds, seconds, attempt)
+                yield template % (*function, *what, *when, empty, empty)
     for failure in history.failures:
+        function = (failure.call, quote(history.calls[failure.call].name))
+        outcome = quote("failed" if failure.final else "retried")
+        what = (failure.index, quote(failure.item), outcome, quote(failure.worker))
         end = began + failure.end
-        yield template % (
-            *(failure.call, functions[failure.call], failure.position, quote(failure.item)),
-            *(quote("failed" if failure.final else "retried"), quote(failure.worker)),
-            *(end - failure.seconds, end, failure.seconds, failure.attempt),
-            *(quote(failure.kind), quote(failure.message)),
-        )
+        when = (end - failure.seconds, end, failure.seconds, failure.attempt)
+        yield template % (*function, *what, *when, quote(failure.kind), quote(failure.message))
 
 
 def write_csv(history: History, file: TextIO) -> None:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from daskrig._observe.messages import CAUSES, item_text, one_line, running_text
-from daskrig._observe.record.history import Failure, History, Job, Worker
+from daskrig._observe.record.history import History, Job, Worker
 from daskrig._observe.record.item_lines import frames
+from daskrig._observe.record.schema import FailureRow
 from daskrig._observe.record.status import PLANNED_ENDS
 from daskrig._units import count_text, time_text
 
@@ -49,7 +50,7 @@ class Summary:
     findings: list[Finding]
 
 
-def verdict(history: History) -> Summary:
+def summarize(history: History) -> Summary:
     # As in `daskrig status`, Dask's own tasks are counted apart from items.
     items = [call for call in history.calls.values() if call.kind != "dask"]
     calls = items or list(history.calls.values())
@@ -58,9 +59,9 @@ def verdict(history: History) -> Summary:
     done = sum(call.done for call in calls)
     failed = sum(call.failed for call in calls)
     if history.snapshot:  # late in a long run, it is fresher than the totals
-        done = max(done, history.snapshot["done"])
+        done = max(done, history.snapshot.done)
     done += restored
-    total = sum(max(call.total or 0, call.done + call.restored + call.failed) for call in calls)
+    total = sum(max(call.total or 0, call.settled) for call in calls)
     noun = "Dask task" if calls and not items else "item"
     total = max(total, done + failed)
     count = f"{done:,} of {count_text(total, noun)}" if total > done else count_text(done, noun)
@@ -68,61 +69,51 @@ def verdict(history: History) -> Summary:
     findings = [*_driver(history), *_failures(history), *_jobs(history), *_workers(history)]
     findings.sort(key=lambda finding: finding.tone != "bad")
     took = time_text(history.seconds)
-    tone: Tone
+    tone: Tone = "bad"
     if history.state == "running":
-        tone, headline = "live", f"Running for {took}: {outcome}"
+        tone = "live"
+        headline = f"Running for {took}: {outcome}"
     elif history.state == "killed":
-        tone, headline = "bad", f"Killed after {took}: {outcome}"
+        headline = f"Killed after {took}: {outcome}"
     elif history.errors and (not done or done < total):
-        tone, headline = "bad", f"Stopped by a {one_line(history.errors[-1]['error'])}: {outcome}"
-    elif not total:
-        tone, headline = "warning", f"Nothing ran in {took}"
-    elif not is_complete(history) and not failed:
-        tone, headline = "warning", f"Stopped early: {outcome}"
+        headline = f"Stopped by a {one_line(history.errors[-1].error)}: {outcome}"
     elif failed:
         left = total - done - failed
-        tone, headline = "bad", outcome + (f", {left:,} not run" if left else "")
+        headline = outcome + (f", {left:,} not run" if left else "")
+    elif not total or not history.is_complete():
+        tone = "warning"
+        headline = f"Stopped early: {outcome}" if total else f"Nothing ran in {took}"
     else:
         tone = "warning" if findings else "good"
         headline = f"{'All ' if done > 1 else ''}{count} finished in {took}"
         headline += f", {restored:,} from a checkpoint" if restored else ""
-    if ran := sum(call.done + call.failed for call in tasks):
+    if ran := sum(call.settled for call in tasks):
         headline += f", besides {count_text(ran, 'Dask task')}"
     if raised := sum(call.failed for call in tasks):
-        tone, headline = "live" if tone == "live" else "bad", f"{headline} ({raised:,} failed)"
+        tone = "live" if tone == "live" else "bad"
+        headline += f" ({raised:,} failed)"
     return Summary(tone, headline, done, failed, findings)
 
 
-def is_complete(history: History) -> bool:
-    """Tell whether every item had its turn. An endless stream has no last item."""
-    return history.state == "closed" and all(
-        call.outcome != "failed"
-        if call.total is None
-        else call.done + call.restored + call.failed >= call.total
-        for call in history.calls.values()
-    )
-
-
 def _driver(history: History) -> Iterator[Finding]:
-    for error in {e["message"].partition("\n")[0]: e for e in history.errors[-3:]}.values():
-        first, _, rest = error["message"].partition("\n")
-        yield Finding(
-            "bad", one_line(error["error"]), one_line(first, 500), trace=rest, trace_has_cause=True
-        )
-    running = tuple(map(running_text, history.snapshot["running"])) if history.snapshot else ()
+    distinct = {error.message.partition("\n")[0]: error for error in history.errors[-3:]}
+    for first_line, error in distinct.items():
+        title = one_line(error.error)
+        rest = error.message.partition("\n")[2]
+        yield Finding("bad", title, one_line(first_line, 500), trace=rest, trace_has_cause=True)
+    running = history.snapshot.running if history.snapshot else []
     if history.state == "killed":
         yield Finding(
             "bad",
             "The driver ended without closing the cluster",
-            f"Process {history.run['pid']} on {one_line(history.run['host'])} was killed, or its "
+            f"Process {history.run.pid} on {one_line(history.run.host)} was killed, or its "
             "machine went down. `daskrig clean` cancels any jobs that it left.",
-            tuple(text.replace(" has run for ", " had run for ") for text in running),
+            tuple(running_text(item, "had") for item in running),
         )
-    elif history.state == "running" and history.snapshot:
-        slow = [running_text(item) for item in history.snapshot["running"] if item["unusual"]]
-        if slow:
-            title = "Some items are taking unusually long"
-            yield Finding("warning", title, "A `timeout` would stop them.", tuple(slow))
+    slow = tuple(running_text(item) for item in running if item.unusual)
+    if history.state == "running" and slow:
+        title = "Some items are taking unusually long"
+        yield Finding("warning", title, "A `timeout` would stop them.", slow)
     if history.damaged:
         title = f"{count_text(history.damaged, 'line')} of the record could not be read"
         yield Finding("warning", title, "The figures leave out whatever was there.")
@@ -131,26 +122,28 @@ def _driver(history: History) -> Iterator[Finding]:
 def _where(history: History, name: str) -> str:
     worker = history.workers.get(name)
     job = history.jobs.get(worker.job) if worker and history.has_queue else None
-    places = [job and job.id and f"job {job.id}", worker and worker.host]
+    places = [job and job.latest.id and f"job {job.latest.id}", worker and worker.host]
     known = ", ".join(place for place in places if place)
     return one_line(f"{name} ({known})" if known else name)
 
 
 def _failures(history: History) -> Iterator[Finding]:
+    """Group failures by function, kind, exception and place in the code."""
     places = {number: frames(text) for number, text in history.tracebacks.items()}
-    groups: dict[tuple[str, str, str, str], list[Failure]] = defaultdict(list)
+    groups: dict[tuple[str, str, str, str], list[FailureRow]] = defaultdict(list)
     for failure in history.failures:
         raised = failure.message.partition(":")[0] if failure.kind == "exception" else ""
         where = places.get(failure.traceback, "") if raised else ""
         groups[history.calls[failure.call].name, failure.kind, raised, where].append(failure)
-    final = {(failure.call, failure.position) for failure in history.failures if failure.final}
-    for (name, kind, raised, _), failures in sorted(groups.items(), key=lambda g: -len(g[1]))[:50]:
-        items = {(failure.call, failure.position): failure for failure in failures}
+    final = {(failure.call, failure.index) for failure in history.failures if failure.final}
+    largest_first = sorted(groups.items(), key=lambda group: -len(group[1]))
+    for (name, kind, raised, _), failures in largest_first[:50]:
+        items = {(failure.call, failure.index): failure for failure in failures}  # last attempts
         lost = [failure for key, failure in items.items() if key in final]
         examples = (lost or list(items.values()))[:_EXAMPLES]
         first = examples[0]
         what = one_line(raised, 60) or _KINDS.get(kind, f"failed ({one_line(kind)})")
-        which = item_text(first.position, first.item)
+        which = item_text(first.index, first.item)
         text = f"{which} {one_line(first.message, 300).rstrip('.')}."
         if retried := len(items) - len(lost):
             text += f" {retried:,} of them" if len(items) > 1 else " It"
@@ -163,26 +156,20 @@ def _failures(history: History) -> Iterator[Finding]:
             tuple(_attempt(history, failure) for failure in examples),
             len(items) - len(examples),
             history.tracebacks.get(first.traceback)
-            or (worker.stack if worker and kind != "exception" else ""),
+            or (worker.end.stack if worker and kind != "exception" else ""),
         )
 
 
-def _attempt(history: History, failure: Failure) -> str:
+def _attempt(history: History, failure: FailureRow) -> str:
     where = f" on worker {_where(history, failure.worker)}" if failure.worker else ""
     return (
-        f"{item_text(failure.position, failure.item)} {one_line(failure.message).rstrip('.')}. "
+        f"{item_text(failure.index, failure.item)} {one_line(failure.message).rstrip('.')}. "
         f"Attempt {failure.attempt}, after {time_text(failure.seconds)}{where}."
     )
 
 
-def expired_jobs(history: History) -> list[Job]:
-    """Workers leave just before the limit, so the scheduler calls most such jobs completed."""
-    names = {worker.job for worker in history.workers.values() if worker.cause == "walltime"}
-    return [job for job in history.jobs.values() if job.state == "expired" or job.name in names]
-
-
-def _cost(workers: list[Worker]) -> str:
-    ages = [seconds for worker in workers for seconds in worker.interrupted]
+def _lost_work(workers: list[Worker]) -> str:
+    ages = [seconds for worker in workers for seconds in worker.end.running]
     if not ages:
         return "No running item is known to have been lost."
     items = count_text(len(ages), "item")
@@ -192,25 +179,23 @@ def _cost(workers: list[Worker]) -> str:
 def _jobs(history: History) -> Iterator[Finding]:
     if not history.has_queue:
         return
-    if expired := expired_jobs(history):
-        workers = [worker for worker in history.workers.values() if worker.cause == "walltime"]
-        limit = time_text(history.run["walltime"])
+    if expired := history.expired_jobs():
+        workers = history.ended_by("walltime")
+        limit = time_text(history.run.walltime)
         title = f"{count_text(len(expired), 'job')} expired at the walltime of {limit}"
         first_end = min(history.end_of(job) for job in expired)
         taken_over = bool((history.spans["start"] > first_end).any())
-        in_time = not any(w.interrupted for w in workers) and all(
-            j.state != "expired" for j in expired
-        )
-        text = "The workers left in time, so no work was lost." if in_time else _cost(workers)
+        killed = any(job.latest.state == "expired" for job in expired)
+        in_time = not killed and not any(worker.end.running for worker in workers)
+        text = "The workers left in time, so no work was lost." if in_time else _lost_work(workers)
         text += " Other jobs took over." if taken_over else ""
         yield _about_jobs(history, title, text, expired)
     for state, what in _JOB_ENDS.items():
-        if jobs := [job for job in history.jobs.values() if job.state == state]:
+        if jobs := [job for job in history.jobs.values() if job.latest.state == state]:
             text = f"`daskrig logs {history.name} --job {one_line(jobs[0].name)}` shows the log."
             yield _about_jobs(history, f"{count_text(len(jobs), 'job')} {what}", text, jobs)
-    waiting = [
-        job for job in history.jobs.values() if job.started is None and job.state not in _JOB_ENDS
-    ]
+    waiting = [job for job in history.jobs.values() if job.started is None]
+    waiting = [job for job in waiting if job.latest.state not in _JOB_ENDS]
     reasons = Counter(job.queue_reason for job in waiting if job.queue_reason)
     if reasons and (history.state == "running" or len(waiting) == len(history.jobs)):
         what = "still in the queue" if history.state == "running" else "never left the queue"
@@ -222,11 +207,13 @@ def _jobs(history: History) -> Iterator[Finding]:
 def _about_jobs(history: History, title: str, text: str, jobs: list[Job]) -> Finding:
     lines = []
     for job in jobs[:_EXAMPLES]:
-        since = job.submitted if job.started is None else job.started
-        line = f"job {job.id} ({job.name}) {'waited' if job.started is None else 'ran for'} "
-        line += time_text(max(history.end_of(job) - since, 0))
-        line += f", exit code {job.exit_code}" if job.exit_code else ""
-        lines.append(one_line(f"{line}: {job.reason}" if job.reason else line))
+        line = f"job {job.latest.id} ({job.name}) "
+        if job.started is None:
+            line += f"waited {time_text(history.queue_time(job))}"
+        else:
+            line += f"ran for {time_text(history.run_time(job))}"
+        line += f", exit code {job.latest.exit_code}" if job.latest.exit_code else ""
+        lines.append(one_line(f"{line}: {job.latest.reason}" if job.latest.reason else line))
     return Finding("warning", title, text, tuple(lines), len(jobs) - len(lines))
 
 
@@ -235,19 +222,19 @@ def _workers(history: History) -> Iterator[Finding]:
     blamed = history.blamed_workers()
     kinds = {failure.kind for failure in history.failures}
     for cause, what in CAUSES.items():
-        workers = [w for w in history.workers.values() if w.cause == cause and w.name not in blamed]
+        workers = [worker for worker in history.ended_by(cause) if worker.name not in blamed]
         if workers and cause not in (*PLANNED_ENDS, "walltime"):  # `_jobs` tells of those
-            detail = one_line(workers[0].detail, 300).rstrip(".")
+            detail = one_line(workers[0].end.detail, 300).rstrip(".")
             noun = "more worker" if cause in kinds else "worker"
             yield Finding(
                 "warning",
                 f"{count_text(len(workers), noun)} {what}",
-                f"{_where(history, workers[0].name)}: {detail or what}. {_cost(workers)}",
+                f"{_where(history, workers[0].name)}: {detail or what}. {_lost_work(workers)}",
                 tuple(
                     f"{_where(history, worker.name)}, {time_text(history.end_of(worker))} into the "
-                    f"run: {one_line(worker.detail) or what}"
+                    f"run: {one_line(worker.end.detail) or what}"
                     for worker in workers[:_EXAMPLES]
                 ),
                 max(len(workers) - _EXAMPLES, 0),
-                workers[0].stack,
+                workers[0].end.stack,
             )

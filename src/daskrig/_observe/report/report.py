@@ -4,19 +4,21 @@ import json
 import os
 import textwrap
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from statistics import median
+
+import jinja2
+from markupsafe import Markup
 
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import one_line, plain
 from daskrig._observe.record.reader import read
 from daskrig._observe.report import charts, export
 from daskrig._observe.report.advice import advise
-from daskrig._observe.report.findings import verdict
-from daskrig._observe.report.usage import core_time_text, usage
+from daskrig._observe.report.findings import summarize
+from daskrig._observe.report.usage import core_time_text, measure_usage
 from daskrig._runs import Run
 from daskrig._units import cost_text, count_text, size_text, time_text
 
@@ -27,15 +29,15 @@ _CAUSE_LINES = 15
 class Report:
     def __init__(self, run: Run) -> None:
         self.history = read(run)
-        self.verdict = verdict(self.history)
-        self.usage = usage(self.history)
+        self.summary = summarize(self.history)
+        self.usage = measure_usage(self.history)
         self.advice = advise(self.history, self.usage)
 
-    def summary(self) -> str:
+    def text(self) -> str:
         """Write the short report, as text."""
-        lines = [f"{self.verdict.headline}.", self._heading(), ""]
+        lines = [f"{self.summary.headline}.", self._heading(), ""]
         lines += [f"  {label:8} {value} ({note})" for label, value, note in self._figures()]
-        if findings := self.verdict.findings:
+        if findings := self.summary.findings:
             lines += ["", "What went wrong"]
             for found in findings[:_FINDINGS]:
                 lines.append(_paragraph(f"{found.title}. {found.text}"))
@@ -55,21 +57,22 @@ class Report:
     def page(self) -> str:
         """Write one HTML page, with no scripts and nothing to fetch."""
         history = self.history
-        lanes, hidden_lanes = charts.timeline(history)
-        return _renderer()(
+        over_time = charts.TimeCharts(history)
+        lanes, hidden_lanes = over_time.lanes()
+        return _template().render(
             **vars(self),
             heading=self._heading(),
             figures=self._figures(),
-            ticks=charts.time_ticks(max(history.seconds, 0.1)),
-            activity=charts.activity(history) if len(lanes) > 12 else None,
+            ticks=over_time.ticks(),
+            activity=over_time.activity() if len(lanes) > 12 else None,
             lanes=lanes,
             hidden_lanes=hidden_lanes,
-            memory=charts.memory(history),
-            spreads=charts.spreads(history),
+            memory=over_time.memory(),
+            histograms=charts.histograms(history),
             tile_maps=charts.tile_maps(history),
             summed=export.left_out(history),
             notices=list(dict.fromkeys(history.notices))[:50],
-            config=json.dumps(history.dask["config"], indent=1) if history.dask else "",
+            config=json.dumps(history.dask.config, indent=1) if history.dask else "",
         )
 
     def write(self, path: Path) -> str:
@@ -97,14 +100,14 @@ class Report:
 
     def _heading(self) -> str:
         run = self.history.run
-        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"]))
-        about = f": {run['backend']}, started {started} from {run['host']}"
-        return one_line(f"Run {self.history.name}{about if run['started'] else ''}")
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.started))
+        about = f": {run.backend}, started {started} from {run.host}"
+        return one_line(f"Run {self.history.name}{about if run.started else ''}")
 
     def _figures(self) -> list[tuple[str, str, str]]:
         """List the key figures, each with a label and a remark."""
-        history, usage = self.history, self.usage
-        started = len(history.workers)
+        usage = self.usage
+        started = len(self.history.workers)
         rows = [("Workers", f"{usage.workers:,}", f"at once; {started:,} in all")]
         if usage.peak:
             limit = f"at the peak; the limit was {size_text(usage.limit)}" if usage.limit else ""
@@ -117,9 +120,8 @@ class Report:
             longest = f"longest {time_text(max(waits))}, of {count_text(len(waits), 'job')}"
             rows.append(("Queue", time_text(median(waits)), f"typical wait; {longest}"))
         if usage.cost is not None:
-            rows.append(
-                ("Cost", cost_text(usage.cost), f"at {history.run['rate']:g} per core-hour")
-            )
+            rate = f"at {self.history.run.rate:g} per core-hour"
+            rows.append(("Cost", cost_text(usage.cost), rate))
         return rows
 
 
@@ -129,10 +131,7 @@ def _paragraph(text: str) -> str:
     )
 
 
-def _renderer() -> Callable[..., str]:
-    import jinja2
-    from markupsafe import Markup
-
+def _template() -> jinja2.Template:
     def shown(value: object) -> object:
         if isinstance(value, float):
             return round(value, 2)
@@ -151,4 +150,4 @@ def _renderer() -> Callable[..., str]:
     folder = files(__package__)
     style = Markup((folder / "report.css").read_text("utf-8"))
     text = (folder / "report.html").read_text("utf-8")
-    return environment.from_string(text, {"style": style}).render
+    return environment.from_string(text, {"style": style})
