@@ -8,7 +8,7 @@ import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, dataclass_transform
 
 JobState = Literal[
     "pending",
@@ -39,12 +39,18 @@ Cause = Literal[
 ]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Event:
-    """The base of all events."""
+    """Each subclass is a dataclass. Several threads see one event, so nobody may change it.
+
+    mypy holds us to that. Freezing at run time too would double the time to import this module,
+    which every driver and every job pays.
+    """
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls)
 
 
-@dataclass(frozen=True, slots=True)
 class Notice(Event):
     """Something that the user should read. It is shown even with `progress=False`."""
 
@@ -55,7 +61,6 @@ class Notice(Event):
 # Jobs and workers: from the back end.
 
 
-@dataclass(frozen=True, slots=True)
 class Scaled(Event):
     """The number of workers that the back end is trying to keep has changed."""
 
@@ -63,7 +68,6 @@ class Scaled(Event):
     reason: str = ""  # why it is short of them, if no job says: "submit limit reached"
 
 
-@dataclass(frozen=True, slots=True)
 class JobChanged(Event):
     """A job was submitted, or its state or reason changed. A local worker is a job too."""
 
@@ -77,7 +81,6 @@ class JobChanged(Event):
     exit_code: int | None = None
 
 
-@dataclass(frozen=True, slots=True)
 class WorkerStarted(Event):
     """A worker's process exists, and is being set up."""
 
@@ -87,7 +90,6 @@ class WorkerStarted(Event):
     pid: int
 
 
-@dataclass(frozen=True, slots=True)
 class WorkerReady(Event):
     """A worker is set up and registered, and takes items."""
 
@@ -103,7 +105,6 @@ class WorkerReady(Event):
     job: str = ""
 
 
-@dataclass(frozen=True, slots=True)
 class WorkerDraining(Event):
     """A worker takes no more items, and will end when its current ones do."""
 
@@ -121,7 +122,6 @@ class Running:
     overdue: bool = False  # it passed its timeout
 
 
-@dataclass(frozen=True, slots=True)
 class WorkerSampled(Event):
     """A periodic look at a worker."""
 
@@ -134,7 +134,6 @@ class WorkerSampled(Event):
     in_setup: bool = False  # it is running a step
 
 
-@dataclass(frozen=True, slots=True)
 class WorkerEnded(Event):
     """A worker is gone. Each worker that started or was ready ends once."""
 
@@ -147,7 +146,6 @@ class WorkerEnded(Event):
     cpu_seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
 class ClusterFailed(Event):
     """No work can be done. Waiting calls raise this; a later call tries again."""
 
@@ -158,7 +156,6 @@ class ClusterFailed(Event):
 # Requests: from the dispatcher to the back end.
 
 
-@dataclass(frozen=True, slots=True)
 class Demand(Event):
     """How much one driver has to do. Each replaces the one before."""
 
@@ -167,7 +164,6 @@ class Demand(Event):
     larger: Mapping[int, int] = field(default_factory=dict)  # memory per worker: items that need it
 
 
-@dataclass(frozen=True, slots=True)
 class RecycleWanted(Event):
     """Replace a worker with a fresh one."""
 
@@ -180,7 +176,6 @@ class RecycleWanted(Event):
 # Calls and items: from the dispatcher.
 
 
-@dataclass(frozen=True, slots=True)
 class CallStarted(Event):
     call: int
     kind: Literal["map", "stream", "tiles", "submit"]
@@ -189,7 +184,6 @@ class CallStarted(Event):
     grid: tuple[int, ...] = ()  # tiles along each tiled axis; indices run through it in C order
 
 
-@dataclass(frozen=True, slots=True)
 class ItemsRestored(Event):
     """Items came from a checkpoint. They count towards the call's total."""
 
@@ -197,7 +191,6 @@ class ItemsRestored(Event):
     count: int
 
 
-@dataclass(frozen=True, slots=True)
 class ItemsFinished(Event):
     """Items succeeded, one after another from `start`, on one thread of a worker."""
 
@@ -209,7 +202,6 @@ class ItemsFinished(Event):
     attempts: Mapping[int, int] = field(default_factory=dict)  # by index, where not 1
 
 
-@dataclass(frozen=True, slots=True)
 class ItemFailed(Event):
     """An attempt failed."""
 
@@ -234,27 +226,23 @@ class SlowItem:
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
 class ItemsRunning(Event):
     """The items that have been running longest, longest first. Each replaces the one before."""
 
     items: tuple[SlowItem, ...]
 
 
-@dataclass(frozen=True, slots=True)
 class CallEnded(Event):
     call: int
     outcome: Literal["finished", "failed", "cancelled"]
 
 
-@dataclass(frozen=True, slots=True)
 class Waiting(Event):
     """`Cluster.wait` began to wait for this many workers, or ended (None)."""
 
     workers: int | None
 
 
-@dataclass(frozen=True, slots=True)
 class DaskTaskFinished(Event):
     """A task sent through `cluster.client` ran."""
 
@@ -265,7 +253,6 @@ class DaskTaskFinished(Event):
     failed: bool = False
 
 
-@dataclass(frozen=True, slots=True)
 class DaskTasksWaiting(Event):
     """How many tasks sent through `cluster.client` are ready to run or running."""
 

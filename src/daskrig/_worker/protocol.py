@@ -68,7 +68,6 @@ class Stop:
 Order = Configure | StartJob | SetDeadline | RetireJob | Recycle | Stop
 
 
-@dataclass(frozen=True, slots=True)
 class JobDone(Event):
     """A job has no workers left, and will start none."""
 
