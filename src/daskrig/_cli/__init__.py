@@ -1,4 +1,9 @@
-"""The `daskrig` command."""
+"""The `daskrig` command. Each subcommand is the `command` of the module with its name.
+
+Start with `config.py`, a short one. `arguments.py` has the options that they share, and
+`shared_cluster.py` the cluster behind `up` and `run`. `--help` loads every command, so each
+imports Dask and NumPy only once it runs.
+"""
 
 import io
 import sys

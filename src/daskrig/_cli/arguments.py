@@ -1,8 +1,6 @@
-"""`[TARGET]`, `[RUN]` and `--set name=value`, which the commands share."""
+"""`[TARGET]`, `[RUN]`, `--set name=value` and `--json`, which the commands share."""
 
-import functools
-from collections.abc import Callable, Iterable
-from typing import Any
+import json
 
 import click
 
@@ -14,6 +12,9 @@ from daskrig._spec.sources import resolve_options
 from daskrig._spec.spec import spec_from
 from daskrig._spec.validation import canonical
 
+Assignments = tuple[str, ...]  # the texts of `--set`
+
+target_argument = click.argument("target", required=False)
 run_argument = click.argument("wanted", metavar="[RUN]", required=False)
 set_option = click.option(
     "--set",
@@ -24,7 +25,7 @@ set_option = click.option(
 )
 
 
-def load_spec(target: str | None, assignments: Iterable[str]) -> Spec:
+def load_spec(target: str | None, assignments: Assignments) -> Spec:
     settings = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
@@ -34,17 +35,11 @@ def load_spec(target: str | None, assignments: Iterable[str]) -> Spec:
     return spec_from(resolve_options(target, settings))
 
 
-def with_spec(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Add `[TARGET]` and `--set` to a command, and pass it the resolved `spec`."""
-
-    @functools.wraps(function)
-    def resolved(*args: Any, target: str | None, assignments: Iterable[str], **rest: Any) -> Any:
-        return function(*args, spec=load_spec(target, assignments), **rest)
-
-    return click.argument("target", required=False)(set_option(resolved))
+def print_json(data: object) -> None:
+    click.echo(json.dumps(data, indent=2))
 
 
-def find_run(wanted: str | None, assignments: Iterable[str]) -> _runs.Run:
+def find_run(wanted: str | None, assignments: Assignments) -> _runs.Run:
     """Find a run by folder, name or prefix. Given a profile, find the latest in its `runs_dir`."""
     if wanted and (run := _runs.at(wanted)):
         return run

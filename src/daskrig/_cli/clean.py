@@ -1,29 +1,30 @@
 """`daskrig clean`."""
 
-import json
-
 import click
 
 from daskrig import _runs
 from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.watchdog import sweep
 from daskrig._backends.supervisor.provider import TryLater
-from daskrig._cli.arguments import with_spec
+from daskrig._cli.arguments import Assignments, load_spec, print_json, set_option, target_argument
 from daskrig._errors import DaskrigError
-from daskrig._spec import Spec
 from daskrig._units import count_text
 
 
 @click.command("clean")
-@with_spec
+@target_argument
+@set_option
 @click.option("--json", "as_json", is_flag=True, help="Print what was done as JSON.")
-def command(spec: Spec, as_json: bool) -> None:
+def command(target: str | None, assignments: Assignments, as_json: bool) -> None:
     """Cancel jobs left by dead drivers, and prune old runs.
 
     The jobs of a run that is still going are never touched. TARGET matters only for its
     `runs_dir`. The exit status is 1 if a scheduler could not be asked.
     """
-    cancelled, problems, live = {}, {}, []
+    spec = load_spec(target, assignments)
+    cancelled = {}
+    problems = {}
+    live = []
     for run in _runs.all_runs(spec.runs_dir):
         if run.is_alive():
             live.append(run.name)
@@ -37,7 +38,7 @@ def command(spec: Spec, as_json: bool) -> None:
 
     if as_json:
         done = {"cancelled": cancelled, "pruned": pruned, "live": live, "problems": problems}
-        click.echo(json.dumps(done, indent=2))
+        print_json(done)
     else:
         for name, ids in cancelled.items():
             listed = ", ".join(ids[:8]) + (", …" if ids[8:] else "")

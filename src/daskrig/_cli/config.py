@@ -1,31 +1,31 @@
 """`daskrig config`."""
 
-import json
-
 import click
 
-from daskrig._cli.arguments import with_spec
-from daskrig._spec import Spec, explain, notices
+from daskrig._cli.arguments import Assignments, load_spec, print_json, set_option, target_argument
+from daskrig._spec import explain, notices
 from daskrig._spec.display import Row
 
 _WIDEST_VALUE = 32
 
 
 @click.command("config")
-@with_spec
+@target_argument
+@set_option
 @click.option("--json", "as_json", is_flag=True, help="Print JSON: bytes, seconds and origins.")
-def command(spec: Spec, as_json: bool) -> None:
+def command(target: str | None, assignments: Assignments, as_json: bool) -> None:
     """Show the settings, and where each came from.
 
     TARGET is a back end, a profile or a scheduler's address. Nothing is started.
     """
+    spec = load_spec(target, assignments)
     rows = explain(spec)
     if as_json:
         settings = {
             name: {"value": value, "text": text, "origin": origin, "used": used}
             for name, text, origin, used, value in rows
         }
-        click.echo(json.dumps(settings, indent=2))
+        print_json(settings)
     else:
         click.echo(_table(rows, spec.backend))
     for notice in notices(spec):

@@ -1,10 +1,8 @@
 """`daskrig logs`."""
 
-import json
-
 import click
 
-from daskrig._cli.arguments import find_run, run_argument, set_option
+from daskrig._cli.arguments import Assignments, find_run, print_json, run_argument, set_option
 from daskrig._errors import ConfigError
 from daskrig._observe.logs import Log, all_logs, matching, owner_of_workers, read_logs
 from daskrig._observe.messages import one_line, plain
@@ -25,7 +23,7 @@ _LINES_OF_EACH = 20
 @click.option("--json", "as_json", is_flag=True, help="List the logs as JSON.")
 def command(
     wanted: str | None,
-    assignments: tuple[str, ...],
+    assignments: Assignments,
     worker: str | None,
     job: str | None,
     follow: bool,
@@ -42,7 +40,7 @@ def command(
     asked = [(kind, name) for kind, name in (("worker", worker), ("job", job)) if name]
     try:
         run = owner_of_workers(find_run(wanted, assignments))
-    except ConfigError:
+    except ConfigError:  # so it may be the name of a worker or job
         run = owner_of_workers(find_run(None, assignments))
         named = [log for log in all_logs(run, with_ids=True) if wanted in (log.name, log.id)]
         if not named:
@@ -53,20 +51,20 @@ def command(
     if as_list or as_json:
         _list(chosen or logs, as_json)
         return
-    shown, ended = None, True
+    if lines is None and not asked:
+        lines = _LINES_OF_EACH
+    texts = read_logs(lambda: chosen or all_logs(run), lines, lambda: follow and run.is_alive())
+    shown = None
+    gap = ""  # what it takes to leave one empty line above the next heading
     try:
-        for log, text in read_logs(
-            lambda: chosen or all_logs(run),
-            _LINES_OF_EACH if lines is None and not asked else lines,
-            lambda: follow and run.is_alive(),
-        ):
+        for log, text in texts:
             if log != shown and len(chosen) != 1:
-                gap = "" if shown is None else "\n" if ended else "\n\n"
                 click.echo(f"{gap}==> {log.kind} {one_line(log.name)} <==")
             # Progress bars redraw with a carriage return.
             click.echo(plain(text.replace("\r\n", "\n").replace("\r", "\n")), nl=False)
-            shown, ended = log, text.endswith("\n")
-    except BrokenPipeError:
+            shown = log
+            gap = "\n" if text.endswith("\n") else "\n\n"
+    except BrokenPipeError:  # as under `| head`, which click handles
         raise
     except OSError as error:
         raise ConfigError(
@@ -82,18 +80,18 @@ def _named(run: Run, logs: list[Log], kind: str, name: str) -> list[Log]:
     if found := matching(logs, kind, name):
         return found
     names = [log.label for log in logs if log.kind == kind]
-    there = f"There are {', '.join(names[:8])}" + " and more" * (len(names) > 8)
-    raise ConfigError(
-        plain(f"Run {run.name} has no log of a {kind} {name!r}. ")
-        + (plain(there) if names else f"No {kind} has written one; a queued job has none yet")
-        + ". `daskrig logs --list` shows them all."
-    )
+    if names:
+        there = f"There are {', '.join(names[:8])}" + (" and more" if len(names) > 8 else "")
+    else:
+        there = f"No {kind} has written one; a queued job has none yet"
+    problem = f"Run {run.name} has no log of a {kind} {name!r}. {there}"
+    raise ConfigError(f"{plain(problem)}. `daskrig logs --list` shows them all.")
 
 
 def _list(logs: list[Log], as_json: bool) -> None:
     if as_json:
         rows = [{**vars(log), "path": str(log.path), "bytes": log.size} for log in logs]
-        click.echo(json.dumps(rows, indent=2))
+        print_json(rows)
         return
     for log in logs:
         click.echo(plain(f"{log.kind:7}{log.label:24} {size_text(log.size):>10}  {log.path}"))

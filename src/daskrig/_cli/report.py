@@ -1,14 +1,19 @@
 """`daskrig report`."""
 
 import gc
-import json
 import os
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
-from daskrig._cli.arguments import find_run, run_argument, set_option
+from daskrig._cli.arguments import (
+    Assignments,
+    find_run,
+    print_json,
+    run_argument,
+    set_option,
+)
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import plain
 
@@ -26,7 +31,7 @@ _SUFFIXES = (".html", ".htm", ".csv", ".json")
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def command(
-    wanted: str | None, assignments: tuple[str, ...], output: str | None, as_json: bool
+    wanted: str | None, assignments: Assignments, output: str | None, as_json: bool
 ) -> None:
     """Say what happened in a run, and what to ask for next time.
 
@@ -50,7 +55,7 @@ def command(
             "usage": asdict(report.usage),
             "advice": asdict(report.advice),
         }
-        click.echo(json.dumps(parts, indent=2))
+        print_json(parts)
     else:
         click.echo(report.text())
     if note:

@@ -13,8 +13,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from daskrig._cli.arguments import load_spec, set_option
+from daskrig._cli.arguments import (
+    Assignments,
+    load_spec,
+    set_option,
+    target_argument,
+)
 from daskrig._errors import ConfigError
+from daskrig._observe.messages import say
 
 if TYPE_CHECKING:
     from daskrig._cli.shared_cluster import SharedCluster
@@ -37,10 +43,10 @@ class _WithCommand(click.Command):
 
 
 @click.command("run", cls=_WithCommand)
-@click.argument("target", required=False)
+@target_argument
 @set_option
 @click.pass_context
-def command(ctx: click.Context, target: str | None, assignments: tuple[str, ...]) -> None:
+def command(ctx: click.Context, target: str | None, assignments: Assignments) -> None:
     """Start a cluster, run a command on it, and clean up.
 
     In the command, daskrig.Cluster() and Dask's Client() connect to that cluster.
@@ -55,11 +61,8 @@ def command(ctx: click.Context, target: str | None, assignments: tuple[str, ...]
         advice = f" For a script, write: -- python {words[0]}" if is_script else " Give its path."
         raise ConfigError(f"The command {words[0]!r} is not found, or is not executable.{advice}")
     # Dask's scheduler and workers must find the modules that lie beside a script.
-    sys.path += [
-        os.path.dirname(os.path.realpath(w))
-        for w in words
-        if w.endswith(".py") and os.path.isfile(w)
-    ]
+    scripts = [word for word in words if word.endswith(".py") and os.path.isfile(word)]
+    sys.path += [os.path.dirname(os.path.realpath(script)) for script in scripts]
     name = f"run-{uuid.uuid4().hex[:12]}"
     try:
         with shared_cluster(spec, name) as cluster:
@@ -71,7 +74,8 @@ def command(ctx: click.Context, target: str | None, assignments: tuple[str, ...]
 
 def _environment(cluster: "SharedCluster", name: str) -> dict[str, str]:
     hub = cluster.hub
-    (folder := hub.private / "startup").mkdir()
+    folder = hub.private / "startup"
+    folder.mkdir()
     startup = resources.files("daskrig._cli").joinpath("sitecustomize.py").read_bytes()
     (folder / "sitecustomize.py").write_bytes(startup)
     variables = {
@@ -86,8 +90,6 @@ def _environment(cluster: "SharedCluster", name: str) -> dict[str, str]:
 
 
 def _run(words: list[str], environment: dict[str, str], cluster: "SharedCluster") -> int:
-    from daskrig._cli.shared_cluster import say
-
     # The handlers stay until the end, so that no signal cuts the cleaning up short.
     events: SimpleQueue[int] = SimpleQueue()
     for number in (*_PASSED_ON, signal.SIGCHLD):
@@ -119,6 +121,8 @@ class _GroupSignalDetector:
     """Tells whether a signal went to the whole process group, as Ctrl-C does.
 
     The command has then had it already, and a second one would interrupt its cleaning up.
+    Python can't see who sent a signal, so an idle `cat` stands in our group: if it dies of the
+    same signal, the group was hit.
     """
 
     def __init__(self) -> None:

@@ -6,10 +6,8 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-
-import click
 
 from daskrig._attach import names
 from daskrig._cluster import Cluster
@@ -24,24 +22,23 @@ if TYPE_CHECKING:
 _STEADY_SECONDS = 2.0  # a state that passes sooner is not worth a line
 
 
-def say(text: str) -> None:
-    with suppress(OSError):  # The cluster outlives its terminal under `nohup` or `disown`.
-        click.echo(f"daskrig: {text}", err=True)
-
-
 class SharedCluster(Cluster):
+    """The command's main thread polls `new_state` and `new_failure`. Any thread runs `_hear`."""
+
     hub: "EmbeddedScheduler"
     has_worked = False  # a worker has been ready
 
     def _start(self, target: Any) -> None:
-        self._heard = threading.Lock()
-        self._state = self._shown = ""
+        self._failure_lock = threading.Lock()
+        self._state = ""
+        self._shown = ""
         self._since = 0.0
         self._failed: ClusterFailed | None = None
-        self._bus.subscribe(self._note)
+        self._bus.subscribe(self._hear)
         super()._start(target)
         self.hub = self._backend.hub  # type: ignore[attr-defined]
-        self.hub.relay.scaler, self.hub.relay.importer = self.scale, _ScriptModules().follow
+        self.hub.relay.scaler = self.scale
+        self.hub.relay.importer = _ScriptModules().follow
 
     @property
     def is_queued(self) -> bool:
@@ -49,8 +46,9 @@ class SharedCluster(Cluster):
 
     def new_failure(self) -> ClusterFailed | None:
         """A failure that no attached driver has been told of."""
-        with self._heard:
-            failure, self._failed = self._failed, None
+        with self._failure_lock:
+            failure = self._failed
+            self._failed = None
         return failure
 
     def new_state(self) -> str:
@@ -59,19 +57,21 @@ class SharedCluster(Cluster):
         ready = f"{len(registry.ready())} of {count_text(registry.wanted, 'worker')} ready"
         state = "; ".join([ready, *registry.holdups()])
         if state != self._state:
-            self._state, self._since = state, time.monotonic()
+            self._state = state
+            self._since = time.monotonic()
         if state == self._shown or time.monotonic() - self._since < _STEADY_SECONDS:
             return ""
         self._shown = state
         return state
 
-    def _note(self, event: Event) -> None:
+    def _hear(self, event: Event) -> None:
         if isinstance(event, WorkerReady):
             self.has_worked = True
-        elif isinstance(event, ClusterFailed) and not (
-            hasattr(self, "hub") and self.hub.relay.drivers
-        ):
-            with self._heard:
+        elif isinstance(event, ClusterFailed):
+            # Jobs may fail while `_start` is still running, when no driver can have attached.
+            if hasattr(self, "hub") and self.hub.relay.drivers:
+                return
+            with self._failure_lock:
                 self._failed = event
 
 

@@ -1,13 +1,19 @@
 """`daskrig status`."""
 
-import json
 import time
 from contextlib import suppress
 
 import click
 
 from daskrig import _runs
-from daskrig._cli.arguments import find_run, load_spec, run_argument, set_option
+from daskrig._cli.arguments import (
+    Assignments,
+    find_run,
+    load_spec,
+    print_json,
+    run_argument,
+    set_option,
+)
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import one_line, plain, state_rows
 from daskrig._observe.record.schema import Snapshot, as_data, read_snapshot
@@ -23,7 +29,7 @@ _STALE_SECONDS = 60
 @set_option
 @click.option("--all", "every", is_flag=True, help="List all runs, newest first.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(wanted: str | None, assignments: tuple[str, ...], every: bool, as_json: bool) -> None:
+def command(wanted: str | None, assignments: Assignments, every: bool, as_json: bool) -> None:
     """Show how a run is going, and whether its driver is alive.
 
     RUN is a run's folder, its name or the start of its name; by default, the latest run.
@@ -40,7 +46,7 @@ def command(wanted: str | None, assignments: tuple[str, ...], every: bool, as_js
         _print_run(find_run(wanted, assignments), as_json)
 
 
-def _gateway(wanted: str | None, assignments: tuple[str, ...]) -> Spec | None:
+def _gateway(wanted: str | None, assignments: Assignments) -> Spec | None:
     if wanted == "gateway":
         return load_spec(wanted, assignments)
     with suppress(ConfigError):
@@ -49,16 +55,18 @@ def _gateway(wanted: str | None, assignments: tuple[str, ...]) -> Spec | None:
     return None
 
 
-def _look(run: Run) -> tuple[str, Snapshot | None]:
+def _state_of(run: Run) -> tuple[str, Snapshot | None]:
     alive = run.is_alive()  # first, so that a run which closes meanwhile doesn't look killed
     snapshot = read_snapshot(run)
     if snapshot and snapshot.closed:
         return "closed", snapshot
-    return "running" if alive else "killed" if snapshot else "ended", snapshot
+    if alive:
+        return "running", snapshot
+    return ("killed" if snapshot else "ended"), snapshot
 
 
 def _brief(run: Run) -> dict[str, str]:
-    state, snapshot = _look(run)
+    state, snapshot = _state_of(run)
     return {
         "run": run.name,
         "state": state,
@@ -70,26 +78,29 @@ def _brief(run: Run) -> dict[str, str]:
 
 
 def _print_table(rows: list[dict[str, str]], if_empty: str, as_json: bool) -> None:
-    if as_json or not rows:
-        click.echo(json.dumps(rows, indent=2) if as_json else if_empty)
-        return
+    if as_json:
+        print_json(rows)
+    else:
+        click.echo(_table(rows) if rows else if_empty)
+
+
+def _table(rows: list[dict[str, str]]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
     cells = [names, *([one_line(row.get(name, "")) for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
 def _print_run(run: Run, as_json: bool) -> None:
-    state, snapshot = _look(run)
+    state, snapshot = _state_of(run)
     alive = state == "running"
     if as_json:
         about = {"run": run.name, "folder": str(run.path), "state": state, "alive": alive}
-        click.echo(json.dumps(about | (as_data(snapshot) if snapshot else {}), indent=2))
+        print_json(about | (as_data(snapshot) if snapshot else {}))
         return
-    rows = [("Run", run.name), ("Driver", _driver(state, snapshot))]
+    title = f"{run.name} ({snapshot.backend})" if snapshot else run.name
+    rows = [("Run", title), ("Driver", _driver(state, snapshot))]
     if snapshot:
-        rows[0] = ("Run", f"{run.name} ({snapshot.backend})")
         rows += state_rows(snapshot, alive)
     for label, text in [*rows, ("Folder", str(run.path))]:
         click.echo(plain(f"{label:11}{text}"))

@@ -6,22 +6,24 @@ from contextlib import suppress
 
 import click
 
-from daskrig._cli.arguments import with_spec
-from daskrig._spec import Spec
+from daskrig._cli.arguments import Assignments, load_spec, set_option, target_argument
+from daskrig._observe.messages import say
 
 
 @click.command("up")
-@with_spec
+@target_argument
+@set_option
 @click.option("--name", required=True, help="What scripts call the cluster.")
-def command(spec: Spec, name: str) -> None:
+def command(target: str | None, assignments: Assignments, name: str) -> None:
     """Keep a cluster until Ctrl-C, so that scripts skip the queue.
 
     Scripts and notebooks use it with Cluster("attach", name="NAME").
     With --set idle_timeout=30m, its jobs are freed while nobody does.
     """
-    from daskrig._cli.shared_cluster import say, shared_cluster
+    from daskrig._cli.shared_cluster import shared_cluster
     from daskrig._dispatch.worker_registry import error_for
 
+    spec = load_spec(target, assignments)
     _stop_on_signals()
     with suppress(KeyboardInterrupt), shared_cluster(spec, name) as cluster:
         say(f'The cluster is up, for daskrig.Cluster("attach", name="{name}"). Ctrl-C stops it.')

@@ -1,7 +1,9 @@
 """A run's state in words, for progress, `daskrig status` and the notebook table."""
 
 import re
+import sys
 from collections import Counter
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -24,6 +26,13 @@ CAUSES = {
     "retired": "no longer needed",
     "setup": "failed in setup",
 }
+
+
+def say(text: str) -> None:
+    # Standard error may be closed, missing, a pipe that nobody reads, or a terminal that is gone.
+    with suppress(OSError, ValueError, AttributeError):
+        sys.stderr.write(f"daskrig: {text}\n")
+        sys.stderr.flush()
 
 
 def plain(text: str) -> str:

@@ -15,7 +15,6 @@ from daskrig._events import Bus, ClusterFailed, Demand, Event, Notice
 from daskrig._observe import messages
 from daskrig._observe.progress import notebook
 from daskrig._observe.progress.display import ProgressDisplay
-from daskrig._observe.progress.views import say
 from daskrig._observe.record import schema
 from daskrig._observe.record.recorder import Recorder
 from daskrig._observe.record.status import StatusTracker
@@ -101,7 +100,7 @@ class Observer:
         with self._lock:
             self._status.apply(event, now)
         if isinstance(event, Notice):
-            say(messages.plain(event.text))
+            messages.say(messages.plain(event.text))
         elif self._progress:
             self._progress.hear(event)
 
@@ -119,7 +118,7 @@ class Observer:
         except Exception as error:
             self._recording = False
             self._queue.clear()
-            say(
+            messages.say(
                 messages.plain(f"Could not write the record in {self._run.path}: {error}. ")
                 + "The run goes on, with a partial report. Free some space, or set `runs_dir`."
             )

@@ -1,9 +1,9 @@
 """Turn other projects' ways of asking for a cluster into a `Spec`."""
 
-import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from daskrig._observe.messages import say
 from daskrig._spec import Spec
 from daskrig._spec.dask_config import read_sections
 from daskrig._spec.jobqueue import translate
@@ -12,7 +12,7 @@ from daskrig._spec.spec import resolution_of
 from daskrig._spec.validation import canonical
 
 # dask-jobqueue describes a job, so a change to one of these changes each worker's share of all.
-_SHAPE = frozenset(("workers_per_job", "threads", "cores", "gpus", "memory"))
+_JOB_SIZE = frozenset(("workers_per_job", "threads", "cores", "gpus", "memory"))
 
 
 def has_section(name: str) -> bool:
@@ -31,7 +31,7 @@ def job_settings(
     if (found := read_sections().get(canonical(section))) is None:
         return settings, unhonoured
     merged, _ = translate(backend, {key: given.value for key, given in found.items()} | keywords)
-    names = set(settings) | (_SHAPE if _SHAPE & set(settings) else set())
+    names = set(settings) | (_JOB_SIZE if _JOB_SIZE & set(settings) else set())
     return {name: merged[name] for name in names & set(merged)} | {"jobqueue": section}, unhonoured
 
 
@@ -43,4 +43,4 @@ def with_defaults(spec: Spec, **defaults: Any) -> Spec:
 
 def say_unused(keywords: Iterable[str]) -> None:
     if listed := ", ".join(keywords):
-        print(f"daskrig: these keywords have no effect here: {printable(listed)}.", file=sys.stderr)
+        say(f"these keywords have no effect here: {printable(listed)}.")

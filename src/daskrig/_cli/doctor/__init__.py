@@ -1,7 +1,10 @@
-"""`daskrig doctor`."""
+"""`daskrig doctor`: start one real worker, and explain how far it got.
+
+Start with `checks.py`, which has the steps in order. `trial.py` gathers `Evidence` from a real
+cluster, and `diagnosis.py` turns that into checks. This file prints them.
+"""
 
 import dataclasses
-import json
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -9,7 +12,7 @@ from contextlib import nullcontext, redirect_stdout
 
 import click
 
-from daskrig._cli.arguments import load_spec, set_option
+from daskrig._cli.arguments import Assignments, load_spec, print_json, set_option, target_argument
 from daskrig._cli.doctor.diagnosis import Check
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import plain
@@ -19,10 +22,10 @@ _INDENT = " " * 19
 
 
 @click.command("doctor")
-@click.argument("target", required=False)
+@target_argument
 @set_option
 @click.option("--json", "as_json", is_flag=True, help="Print the checks as JSON.")
-def command(target: str | None, assignments: tuple[str, ...], as_json: bool) -> None:
+def command(target: str | None, assignments: Assignments, as_json: bool) -> None:
     """Check a profile from end to end, with one small probe job.
 
     TARGET is a back end, a profile or a scheduler's address. Exits with 1 if a check fails.
@@ -39,13 +42,13 @@ def command(target: str | None, assignments: tuple[str, ...], as_json: bool) -> 
     failed = sum(check.status == "failed" for check in checks)
     if as_json:
         rows = [dataclasses.asdict(check) for check in checks]
-        click.echo(json.dumps({"ok": not failed, "checks": rows}, indent=2))
+        print_json({"ok": not failed, "checks": rows})
     else:
         click.echo(f"\n{failed} of the checks failed." if failed else "\nNo check failed.")
     sys.exit(1 if failed else 0)
 
 
-def _checks(target: str | None, assignments: tuple[str, ...]) -> Iterator[Check]:
+def _checks(target: str | None, assignments: Assignments) -> Iterator[Check]:
     try:
         spec = load_spec(target, assignments)
     except ConfigError as error:

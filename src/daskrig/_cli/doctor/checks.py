@@ -22,7 +22,9 @@ _SHORT = timedelta(minutes=15)
 
 def run_checks(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
     """`say` is told what is being waited for."""
-    first = [_settings(spec), *([_commands(spec)] if is_probed(spec) else [])]
+    first = [_settings(spec)]
+    if is_probed(spec):
+        first.append(_commands(spec))
     yield from first
     if any(check.status == "failed" for check in first):
         yield from (Check(name, "skipped") for name in trial_checks(spec))
@@ -45,11 +47,11 @@ def _settings(spec: Spec) -> Check:
     except DaskrigError as error:
         return failure("settings", str(error))
     if problem := probe.folder_state(str(spec.runs_dir), create=True):
-        fix = "Set `runs_dir` to a folder of yours."
+        fix = "Set `runs_dir` to a folder of yours"
         problem = f"{spec.runs_dir} can't be written: {problem}."
-        if spec.backend not in ("local", "debug", "attach", "gateway"):
-            return failure("settings", problem, f"{fix[:-1]} that the compute nodes can see.")
-        return Check("settings", "warning", f"{problem} Runs go to a temporary folder. {fix}")
+        if is_probed(spec):
+            return failure("settings", problem, f"{fix} that the compute nodes can see.")
+        return Check("settings", "warning", f"{problem} Runs go to a temporary folder. {fix}.")
     if remarks := notices(spec):
         return Check("settings", "warning", "\n".join(remarks))
     return Check("settings", "ok", f"the back end is {spec.backend}")
@@ -63,7 +65,8 @@ def _commands(spec: Spec) -> Check:
         if spec.backend == "allocation":
             allocation.require_commands()
             return Check("commands", "ok", "srun, scontrol")
-        scheduler, job = BatchScheduler(settings_of(spec), Path.cwd()), job_of(spec, 1)
+        scheduler = BatchScheduler(settings_of(spec), Path.cwd())
+        job = job_of(spec, 1)
         scheduler.require_commands(job)
         scheduler.find(["daskrig-doctor"])
     except DaskrigError as error:

@@ -12,10 +12,8 @@ from daskrig._spec.settings import kind_of
 from daskrig._units import count_text, time_text
 from daskrig._worker.protocol import UNREACHABLE
 
-_WITH_PROBE = (
-    *("accepted", "started", "prologue", "python", "versions"),
-    *("route", "folders", "setup", "work"),
-)
+_PROBE_CHECKS = ("accepted", "started", "prologue", "python", "versions", "route", "folders")
+_WITH_PROBE = (*_PROBE_CHECKS, "setup", "work")
 _WITHOUT_PROBE = ("started", "versions", "setup", "work")
 _SAME_VERSIONS = "Set `python` to an interpreter with the driver's versions, or install them."
 
@@ -88,8 +86,11 @@ def trial_checks(spec: Spec) -> tuple[str, ...]:
 def failure(name: str, message: str, fix: str = "") -> Check:
     """Without `fix`, the message is one of daskrig's errors, which end with theirs."""
     if not fix:
-        detail, _, fix = message.strip().rpartition("\n" if "\n" in message.strip() else ". ")
-        message, fix = (detail, fix.strip()) if detail else (fix, "")
+        message = message.strip()
+        detail, _, last = message.rpartition("\n" if "\n" in message else ". ")
+        if detail:
+            message = detail
+            fix = last.strip()
     fix = fix.replace(", then try `daskrig doctor`", "")
     return Check(name, "failed", message, fix)
 
@@ -166,9 +167,8 @@ def _not_started(spec: Spec, seen: Evidence) -> Iterator[Check]:
         yield failure("started", detail, "Try again, or ask the site why.")
     else:
         code = "" if seen.exit_code is None else f" with exit code {seen.exit_code}"
-        how = (
-            "ran" if seen.state in ("running", "cancelled") else f"ended as {seen.state}{code}{why}"
-        )
+        has_run = seen.state in ("running", "cancelled")
+        how = "ran" if has_run else f"ended as {seen.state}{code}{why}"
         yield Check("started", "warning", f"It {how}.{_log(seen)}")
         detail = f"The job wrote nothing to {spec.runs_dir}: its node can't see it, or write there."
         yield failure("folders", detail, "Set `runs_dir` to a folder on a shared file system.")
@@ -180,17 +180,16 @@ def _versions(theirs: Mapping[str, str], ours: Mapping[str, str], host: str) -> 
         return failure("versions", fatal.partition("\n")[0], _SAME_VERSIONS)
     if lesser:
         return Check("versions", "warning", lesser, f"If items fail to unpickle: {_SAME_VERSIONS}")
-    shown = (
-        f"{name} {theirs[name]}" for name in ("Python", "daskrig", "distributed") if name in theirs
-    )
-    return Check("versions", "ok", ", ".join(shown))
+    shown = [name for name in ("Python", "daskrig", "distributed") if name in theirs]
+    return Check("versions", "ok", ", ".join(f"{name} {theirs[name]}" for name in shown))
 
 
 def _route(spec: Spec, seen: Evidence, answer: Answer) -> Check:
     def named(interface: str) -> str:
         return f"{interface} ({seen.addresses[interface]})"
 
-    routes, host = answer["routes"], answer["host"]
+    routes = answer["routes"]
+    host = answer["host"]
     if seen.connected or (routes.get(seen.interface) == "" and seen.exit_code != UNREACHABLE):
         return Check("route", "ok", f"{host} reaches the driver through {named(seen.interface)}")
     gave_up = seen.exit_code == UNREACHABLE or "can't reach the driver" in seen.log
@@ -216,7 +215,8 @@ def _folders(spec: Spec, answer: Answer, folder: str) -> Check:
     def state(problem: str) -> str:
         return "can't see" if problem == "missing" else f"can't write ({problem}) to"
 
-    host, (scratch, problem) = answer["host"], answer["scratch"]
+    host = answer["host"]
+    (scratch, problem) = answer["scratch"]
     if problem:
         fix = "Set `scratch` to a folder that the nodes can write to."
         return failure("folders", f"{host} {state(problem)} {scratch}.", fix)
@@ -224,12 +224,9 @@ def _folders(spec: Spec, answer: Answer, folder: str) -> Check:
         fix = "Set `runs_dir` to a folder on a shared file system."
         return failure("folders", f"{host} {state(answer['runs'])} {spec.runs_dir}.", fix)
     if answer["folder"]:
-        return Check(
-            "folders",
-            "warning",
-            f"{host} {state(answer['folder'])} the current folder, {folder}.",
-            "If items use its modules or files, work in a shared folder, or `Upload` them.",
-        )
+        detail = f"{host} {state(answer['folder'])} the current folder, {folder}."
+        fix = "If items use its modules or files, work in a shared folder, or `Upload` them."
+        return Check("folders", "warning", detail, fix)
     shared = "the current folder" if answer["runs"] else "the run folder, the current folder"
     return Check("folders", "ok", f"{shared} and {scratch} are writable")
 

@@ -44,9 +44,12 @@ _LOG_SECONDS = 3.0  # for a shared file system to show the log of a job that has
 _LOG_BYTES = 2**22
 
 
-class _Watched(Cluster):
+class _TrialCluster(Cluster):
+    """Passes on its events from the very first, and notes how far a failed start got."""
+
     def __init__(self, spec: Spec, seen: Evidence, listener: Callable[[Event], None]) -> None:
-        self._seen, self._listener = seen, listener
+        self._seen = seen
+        self._listener = listener
         super().__init__(spec)
 
     def _start(self, target: Any) -> None:
@@ -75,33 +78,35 @@ def run_trial(spec: Spec, say: Callable[[str], None]) -> Evidence:
     with ExitStack() as stack:
         tried = _with_probe(spec, seen, stack) if probed else spec
         try:
-            cluster = stack.enter_context(_Watched(tried, seen, events.put))
+            cluster = stack.enter_context(_TrialCluster(tried, seen, events.put))
             if probed:
                 _watch(spec, seen, events, say)
                 # The reason for a job's end follows it in the same turn of Dask's event loop.
                 cluster.client.nthreads()
-                _note_all(seen, events)
+                _note_queued(seen, events)
             else:
                 if spec.backend in ("attach", "gateway"):
                     limit = time_text(spec.start_timeout.total_seconds())
                     say(f"Waiting up to {limit} for a worker.")
                 cluster.wait(1, spec.start_timeout)
-                seen.ready, seen.versions = True, _versions(cluster)
+                seen.ready = True
+                seen.versions = _versions(cluster)
             if seen.ready:
                 seen.worked = cluster.submit(abs, -1).result(_ITEM_SECONDS) == 1
         except DaskrigError as error:
-            _note_all(seen, events)
+            _note_queued(seen, events)
             seen.error = str(error)
             seen.in_setup |= isinstance(error, SetupError)
         except TimeoutError:
             seen.error = f"A worker is ready, but gave no result in {time_text(_ITEM_SECONDS)}."
     if probed:
-        _read_last_words(seen)
+        _wait_for_log(seen)
     return seen
 
 
 def _with_probe(spec: Spec, seen: Evidence, stack: ExitStack) -> Spec:
-    seen.interface = chosen = listen_interface(spec)
+    chosen = listen_interface(spec)
+    seen.interface = chosen
     seen.addresses = {
         name: address
         for name, address in interfaces().items()
@@ -143,18 +148,18 @@ def _watch(
 ) -> None:
     """Until a worker is ready, or none will be."""
     began = time.monotonic()
-    patience = spec.queue_timeout.total_seconds() if spec.queue_timeout else _QUEUE_SECONDS
+    queue_limit = spec.queue_timeout.total_seconds() if spec.queue_timeout else _QUEUE_SECONDS
     limit = spec.start_timeout.total_seconds()
     said = ""
     while not (seen.ready or seen.error) and seen.state in ("", *LIVE_JOB_STATES):
         with suppress(Empty):
             _note(seen, events.get(timeout=0.2))
-        _note_all(seen, events)
+        _note_queued(seen, events)
         _read_log(seen)
         waited = time.monotonic() - began
         if not seen.started and seen.state in ("", "pending"):
             seen.queued_seconds = waited
-            longest = min(_STUCK_SECONDS, patience) if fix_if_stuck(seen.reason) else patience
+            longest = min(_STUCK_SECONDS, queue_limit) if fix_if_stuck(seen.reason) else queue_limit
             if waited > longest:
                 seen.error = "The scheduler took no job. Try again when it answers."
             why = f" ({seen.reason})" if seen.reason else ""
@@ -162,33 +167,39 @@ def _watch(
         elif waited - seen.queued_seconds > limit:
             seen.error = f"The doctor waited {time_text(limit)}."
         elif seen.answer and seen.answer["routes"].get(seen.interface):
-            return
+            return  # the probe could not reach us, so no worker will
         else:
             news = f"Waiting for {'the setup steps' if seen.connected else 'the probe'}."
         if not seen.error and waited > 3 and news != said:
-            say(said := news)
+            say(news)
+            said = news
 
 
-def _note_all(seen: Evidence, events: SimpleQueue[Event]) -> None:
+def _note_queued(seen: Evidence, events: SimpleQueue[Event]) -> None:
     while not events.empty():
         _note(seen, events.get())
 
 
 def _note(seen: Evidence, event: Event) -> None:
     match event:
-        case JobChanged() if event.job == (seen.job or event.job):
-            seen.job, seen.id = event.job, event.id or seen.id
+        case JobChanged() if seen.job in ("", event.job):  # not a job that replaces the first
+            seen.job = event.job
+            seen.id = event.id or seen.id
+            # After an error the cluster cancels the job, which would hide how it stood.
             if seen.state in ("", *LIVE_JOB_STATES) and not seen.error:
-                seen.state, seen.reason, seen.exit_code = event.state, event.reason, event.exit_code
+                seen.state = event.state
+                seen.reason = event.reason
+                seen.exit_code = event.exit_code
         case WorkerStarted():
             seen.connected = True
         case WorkerReady():
             seen.ready = True
         case ClusterFailed() if not seen.error:
-            seen.error, seen.in_setup = event.message, event.error == "SetupError"
+            seen.error = event.message
+            seen.in_setup = event.error == "SetupError"
 
 
-def _read_last_words(seen: Evidence) -> None:
+def _wait_for_log(seen: Evidence) -> None:
     deadline = time.monotonic() + _LOG_SECONDS
     _read_log(seen)
     while seen.state in ("failed", "gone") and not (seen.started or seen.error):

@@ -1,8 +1,8 @@
 """What one piece of progress looks like, and its plainest form: lines in a log."""
 
-import sys
-from contextlib import suppress
 from typing import NamedTuple, Protocol
+
+from daskrig._observe.messages import say
 
 _FIRST_NEWS = 2.0  # seconds
 _LONGEST_SILENCE = 300
@@ -28,13 +28,6 @@ class View(Protocol):
 
     def close(self, last: Panel | None) -> None:
         """Leave `last` behind, or nothing."""
-
-
-def say(text: str) -> None:
-    # Standard error may be closed, missing, or a pipe that nobody reads any more.
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(f"daskrig: {text}\n")
-        sys.stderr.flush()
 
 
 class LogView:

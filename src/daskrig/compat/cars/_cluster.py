@@ -38,9 +38,11 @@ class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
         data_to_propagate: Any = None,
     ) -> None:
         super().__init__(conf_cluster, out_dir, log_dir, launch_worker, data_to_propagate)
-        conf, folder = self.checked_conf_cluster, Path(out_dir).absolute()
+        conf = self.checked_conf_cluster
+        folder = Path(out_dir).absolute()
         self.launch_worker = launch_worker
-        self.nb_workers, self.task_timeout = conf["nb_workers"], conf["task_timeout"]
+        self.nb_workers = conf["nb_workers"]
+        self.task_timeout = conf["task_timeout"]
         if not launch_worker:
             return
         steps = [*self._spec.setup, LoadCars()]
@@ -51,7 +53,8 @@ class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
         saved = yaml.safe_dump(without_secrets(dask_configuration(spec)))
         (folder / f"dask_config_{conf['config_name']}.yaml").write_text(saved, encoding="utf-8")
         self.cluster = Cluster(spec)
-        self.client, self._results = self.cluster.client, Results(self.cluster)
+        self.client = self.cluster.client
+        self._results = Results(self.cluster)
 
     def check_conf(self, conf: Mapping[str, Any]) -> dict[str, Any]:
         filled, self._spec = read_conf(conf, os.environ)

@@ -5,7 +5,7 @@ import math
 import re
 import shlex
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from daskrig._errors import ConfigError
 from daskrig._spec import Spec
@@ -29,22 +29,27 @@ def _is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < math.inf
 
 
-Rule = tuple[Callable[[Any], object], str]
-_FLAG: Rule = (lambda value: isinstance(value, bool), "true or false")
-_TEXT_OR_NONE: Rule = (lambda value: value is None or isinstance(value, str), "text")
-_KEYS: dict[str, tuple[Any, Rule]] = {
-    "nb_workers": (2, (lambda value: type(value) is int and value > 0, "a whole number above 0")),
-    "task_timeout": (600, (_is_positive, "a number of seconds above 0")),
-    "max_ram_per_worker": (2000, (_is_positive, "a number of megabytes above 0")),
-    "walltime": ("00:59:00", (lambda value: isinstance(value, str), "HH:MM:SS, in quotes")),
-    "use_memory_logger": (False, _FLAG),
-    "config_name": (
-        "unknown",
-        (lambda value: isinstance(value, str) and "/" not in value, "text without a slash"),
-    ),
-    "activate_dashboard": (False, _FLAG),
-    "python": (None, (lambda value: isinstance(value, str | list | None), "a path or a command")),
-    "profiling": ({}, (lambda value: isinstance(value, dict), "a mapping")),
+class _Key(NamedTuple):
+    default: Any
+    accepts: Callable[[Any], object]
+    expected: str
+
+
+def _is(kind: Any) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, kind)
+
+
+_DEFAULT_MEGABYTES = 2000
+_KEYS = {
+    "nb_workers": _Key(2, lambda n: type(n) is int and n > 0, "a whole number above 0"),
+    "task_timeout": _Key(600, _is_positive, "a number of seconds above 0"),
+    "max_ram_per_worker": _Key(_DEFAULT_MEGABYTES, _is_positive, "a number of megabytes above 0"),
+    "walltime": _Key("00:59:00", _is(str), "HH:MM:SS, in quotes"),
+    "use_memory_logger": _Key(False, _is(bool), "true or false"),
+    "config_name": _Key("unknown", lambda x: _is(str)(x) and "/" not in x, "text without a slash"),
+    "activate_dashboard": _Key(False, _is(bool), "true or false"),
+    "python": _Key(None, _is(str | list | None), "a path or a command"),
+    "profiling": _Key({}, _is(dict), "a mapping"),
 }
 _MORE_KEYS = {"slurm_dask": ("account", "qos"), "daskrig": ("profile",)}
 
@@ -55,9 +60,9 @@ def read_conf(conf: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[dict
     CARS saves the first, and gives it back later: that must give the same settings.
     """
     mode = conf["mode"]
-    keys = _KEYS | dict.fromkeys(_MORE_KEYS.get(mode, ()), (None, _TEXT_OR_NONE))
+    keys = _KEYS | dict.fromkeys(_MORE_KEYS.get(mode, ()), _Key(None, _is(str | None), "text"))
     _check(conf, keys)
-    defaults = {key: copy.copy(default) for key, (default, _) in keys.items()}
+    defaults = {name: copy.copy(key.default) for name, key in keys.items()}
     if mode == "daskrig":
         spec = _profile_spec(conf)
         defaults |= _sizes(spec)
@@ -74,7 +79,7 @@ def read_conf(conf: Mapping[str, Any], environ: Mapping[str, str]) -> tuple[dict
     )
 
 
-def _check(conf: Mapping[str, Any], keys: Mapping[str, tuple[Any, Rule]]) -> None:
+def _check(conf: Mapping[str, Any], keys: Mapping[str, _Key]) -> None:
     mode = conf["mode"]
     known = {"mode", *keys, *(SETTINGS if mode == "daskrig" else ())}
     mistakes = []
@@ -82,8 +87,8 @@ def _check(conf: Mapping[str, Any], keys: Mapping[str, tuple[Any, Rule]]) -> Non
         if key not in known:
             fix = did_you_mean(str(key), known) or " Remove it."
             mistakes.append(f"{mode} has no key {quoted(key)}.{fix}")
-        elif key in keys and not keys[key][1][0](value):
-            mistakes.append(f"{key} can't be {quoted(value)}. Write {keys[key][1][1]}.")
+        elif key in keys and not keys[key].accepts(value):
+            mistakes.append(f"{key} can't be {quoted(value)}. Write {keys[key].expected}.")
     if mode == "slurm_dask" and not conf.get("account"):
         mistakes.append("slurm_dask needs an `account`. Add the one to charge the jobs to.")
     refuse(mistakes)
@@ -110,17 +115,18 @@ def _dask_mode_spec(conf: Mapping[str, Any], environ: Mapping[str, str]) -> Spec
 def _profile_spec(conf: Mapping[str, Any]) -> Spec:
     settings = {key: value for key, value in conf.items() if key in SETTINGS and value is not None}
     spec = Spec.load(conf.get("profile"), **settings)
-    default = _KEYS["max_ram_per_worker"][0]
-    spec = with_defaults(spec, memory=_memory(default * spec.threads))
-    for key, name in (("nb_workers", "workers"), ("max_ram_per_worker", "memory")):
-        # A value that only repeats the profile's must not turn its range into a number.
-        if key in conf and conf[key] != _sizes(spec)[key]:
-            if name == "memory" and name in settings and conf[key] < _sizes(spec)[key]:
-                continue  # tiles are sized for less than the limit
-            if name in settings:
-                raise ConfigError(f"`{key}` and `{name}` disagree. Keep one of them.")
-            value = conf[key] if name == "workers" else _memory(conf[key] * spec.threads)
-            spec = Spec.load(spec, **{name: value})
+    spec = with_defaults(spec, memory=_memory(_DEFAULT_MEGABYTES * spec.threads))
+    # A value that only repeats the profile's must not turn its range into a number.
+    if conf.get("nb_workers") not in (None, _sizes(spec)["nb_workers"]):
+        if "workers" in settings:
+            raise ConfigError("`nb_workers` and `workers` disagree. Keep one of them.")
+        spec = Spec.load(spec, workers=conf["nb_workers"])
+    limit = _sizes(spec)["max_ram_per_worker"]
+    megabytes = conf.get("max_ram_per_worker", limit)
+    if "memory" in settings and megabytes > limit:  # less is fine: tiles are sized for less
+        raise ConfigError("`max_ram_per_worker` and `memory` disagree. Keep one of them.")
+    if "memory" not in settings and megabytes != limit:
+        spec = Spec.load(spec, memory=_memory(megabytes * spec.threads))
     return spec
 
 
@@ -129,10 +135,7 @@ def _sizes(spec: Spec) -> dict[str, int]:
     most = spec.workers if isinstance(spec.workers, int) else spec.workers[1]
     # Each task that runs at the same time gets an equal part of its worker.
     megabytes = (spec.memory or 0) // _MEGABYTE // spec.threads
-    return {
-        "nb_workers": max(1, most),
-        "max_ram_per_worker": megabytes or _KEYS["max_ram_per_worker"][0],
-    }
+    return {"nb_workers": max(1, most), "max_ram_per_worker": megabytes or _DEFAULT_MEGABYTES}
 
 
 def _memory(megabytes: float) -> str:

@@ -14,7 +14,7 @@ from daskrig._errors import DaskrigError, StartupError, TaskError
 from daskrig._events import Event, WorkerEnded
 from daskrig._units import time_text
 
-_LOOK_SECONDS = 0.5
+_POLL_SECONDS = 0.5
 
 
 class Results:
@@ -36,7 +36,7 @@ class Results:
                     future.release()
                     left -= 1
                     yield fetched.pop()
-                else:
+                else:  # Dask computes it again
                     future.add_done_callback(done.put)
         finally:
             for future in futures:
@@ -47,7 +47,7 @@ class Results:
         while timeout is None or waited < timeout:
             started = time.monotonic()
             with suppress(Empty):
-                return done.get(timeout=_LOOK_SECONDS)
+                return done.get(timeout=_POLL_SECONDS)
             # Time in the queue doesn't count: after two timeouts, CARS goes on without the tiles.
             if self._cluster.client.nthreads():
                 waited += time.monotonic() - started
@@ -62,7 +62,7 @@ class Results:
         try:
             return [future.result(timeout)] if future.done() and future.status != "lost" else []
         except TimeoutError:
-            if future.status in ("lost", "pending"):
+            if future.status in ("lost", "pending"):  # its worker died during the fetch
                 return []
             raise
         except FutureCancelledError as error:
@@ -72,7 +72,8 @@ class Results:
             raise self._explained(error) from error
 
     def _explained(self, error: KilledWorker) -> TaskError:
-        death, attempts = self._death, error.allowed_failures + 1
+        death = self._death
+        attempts = error.allowed_failures + 1
         what = f"The task {error.task} lost its worker {attempts} times."
         if death and death.cause == "memory":
             message = f"{what} It ran out of memory: {death.detail}. Raise `max_ram_per_worker`."

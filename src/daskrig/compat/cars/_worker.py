@@ -86,8 +86,10 @@ class MemoryLogger(WorkerPlugin):
         self._folder = folder
 
     def setup(self, worker: Worker) -> None:
-        self._worker, self._process = worker, psutil.Process()
-        self._started, self._rows = time.monotonic(), 0
+        self._worker = worker
+        self._process = psutil.Process()
+        self._started = time.monotonic()
+        self._rows = 0
         os.makedirs(self._folder, exist_ok=True)
         name = f"memory_{worker.name!r}.npy".replace("/", "_")
         self._file = open(os.path.join(self._folder, name), "wb", buffering=0)  # noqa: SIM115
@@ -109,9 +111,9 @@ class MemoryLogger(WorkerPlugin):
         row = np.array(numbers, "<f8").tobytes()
         # NumPy pads the header, so that it keeps its length as the first axis grows.
         shape = (self._rows + 1, len(numbers))
-        np.lib.format.write_array_header_1_0(
-            header := io.BytesIO(), {"descr": "<f8", "fortran_order": False, "shape": shape}
-        )
+        header = io.BytesIO()
+        layout = {"descr": "<f8", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(header, layout)
         # The row goes first, so that the file can be read whenever the worker is killed.
         os.pwrite(self._file.fileno(), row, header.tell() + self._rows * len(row))
         os.pwrite(self._file.fileno(), header.getvalue(), 0)

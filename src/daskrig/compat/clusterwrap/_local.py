@@ -23,15 +23,18 @@ def local_settings(
     keywords: Mapping[str, Any], machine: Machine
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the settings, and the keywords that have no effect."""
-    left, cores = dict(keywords), machine.cores
-    workers, threads = left.pop("n_workers", None), left.pop("threads_per_worker", None)
+    left = dict(keywords)
+    cores = machine.cores
+    workers = left.pop("n_workers", None)
+    threads = left.pop("threads_per_worker", None)
     for name, count in (("n_workers", workers), ("threads_per_worker", threads)):
         if count is not None and not (hasattr(count, "__index__") and count >= 0):
             raise ConfigError(f"{name} must be a whole number, not {quoted(count)}.")
-    merged = 1
+    merged = 1  # how many of Dask's workers one of ours stands for
     if left.pop("processes", None) is False:
         merged = workers or 1
-        workers, threads = 1, merged * (threads or 1) if workers or threads else cores
+        threads = merged * (threads or 1) if workers or threads else cores
+        workers = 1
     elif workers is None and not threads:
         from distributed.deploy.utils import nprocesses_nthreads
 

@@ -66,7 +66,7 @@ def _completed(spec: Spec, config: Config, *steps: Any) -> Spec:
     return with_defaults(spec, dashboard=find_spec("bokeh") is not None)
 
 
-class _Wrapper:
+class _ClusterWrapper:
     cluster: Any
     client: "Client"
 
@@ -85,11 +85,12 @@ class _Wrapper:
         self.close()
 
     def _adopt(self, cluster: Cluster) -> None:
-        self._own = self.cluster = cluster
+        self._own = cluster
+        self.cluster = cluster
         self.client = cluster.client
 
 
-class local_cluster(_Wrapper):
+class local_cluster(_ClusterWrapper):
     """Workers on this machine.
 
     ```python
@@ -112,7 +113,7 @@ class local_cluster(_Wrapper):
         self._adopt(Cluster(spec))
 
 
-class remote_cluster(_Wrapper):
+class remote_cluster(_ClusterWrapper):
     """A cluster that is running already, and that closing leaves running.
 
     ```python
@@ -143,7 +144,7 @@ class remote_cluster(_Wrapper):
             self._own.close()
 
 
-class _Batch(_Wrapper):
+class _BatchCluster(_ClusterWrapper):
     """Jobs on a batch scheduler. ClusterWrap calls a job a worker."""
 
     _backend: str
@@ -189,16 +190,19 @@ class _Batch(_Wrapper):
         self._announce(least, most)
 
     def _keywords(self, job: Mapping[str, Any]) -> dict[str, Any]:
+        """Turn a site's own arguments into dask-jobqueue's."""
         return dict(job)
 
     def _at_site(self, spec: Spec) -> Spec:
+        """Add a site's own settings."""
         return spec
 
     def _announce(self, least: int, most: int) -> None:
         self.min_workers: int = least
         self.max_workers: int = most
         spec = self._own.spec
-        cores, memory = spec.cores * spec.workers_per_job, (spec.memory or 0) * spec.workers_per_job
+        cores = spec.cores * spec.workers_per_job
+        memory = (spec.memory or 0) * spec.workers_per_job
         size = f"{count_text(cores, 'core')} and {size_text(memory)}"
         print(f"Adapting between {least} and {count_text(most, 'job')}, each with {size}.")
         if spec.rate:
@@ -215,7 +219,7 @@ def _workers(spec: Spec, least: int, most: int) -> tuple[int, int]:
     return int(least) * spec.workers_per_job, int(most) * spec.workers_per_job
 
 
-class janelia_lsf_cluster(_Batch):
+class janelia_lsf_cluster(_BatchCluster):
     """Jobs on the LSF cluster of the Janelia Research Campus, through the profile `janelia`.
 
     ```python
@@ -236,7 +240,8 @@ class janelia_lsf_cluster(_Batch):
 
     HOURLY_RATE_PER_CORE = 0.07
 
-    _backend, _target = "lsf", "janelia"
+    _backend = "lsf"
+    _target = "janelia"
 
     def __init__(
         self,
@@ -258,7 +263,8 @@ class janelia_lsf_cluster(_Batch):
         return int(self._job["ncpus"])
 
     def _keywords(self, job: Mapping[str, Any]) -> dict[str, Any]:
-        keywords, ncpus = dict(job), job["ncpus"]
+        keywords = dict(job)
+        ncpus = job["ncpus"]
         if not hasattr(ncpus, "__index__") or ncpus < 1:
             raise ConfigError(f"ncpus must be a whole number, 1 or more, not {quoted(ncpus)}.")
         threads = keywords.pop("threads") or ncpus
@@ -269,7 +275,7 @@ class janelia_lsf_cluster(_Batch):
         return Spec.load(spec, rate=self.HOURLY_RATE_PER_CORE)
 
 
-class lancaster_slurm_cluster(_Batch):
+class lancaster_slurm_cluster(_BatchCluster):
     """Jobs on Slurm, with scratch space under `$global_scratch` as at Lancaster University.
 
     ```python
@@ -287,7 +293,8 @@ class lancaster_slurm_cluster(_Batch):
         **kwargs: Those of dask-jobqueue's `SLURMCluster`.
     """
 
-    _backend = _target = "slurm"
+    _backend = "slurm"
+    _target = "slurm"
 
     def __init__(
         self,
@@ -317,7 +324,7 @@ class lancaster_slurm_cluster(_Batch):
         return with_defaults(spec, scratch=os.path.join("/", shared, "$USER")) if shared else spec
 
 
-clusters: dict[str, type[_Wrapper]] = {
+clusters: dict[str, type[_ClusterWrapper]] = {
     kind.__name__: kind
     for kind in (local_cluster, remote_cluster, janelia_lsf_cluster, lancaster_slurm_cluster)
 }

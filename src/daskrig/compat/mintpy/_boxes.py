@@ -1,5 +1,6 @@
 """Boxes, which are `[x0, y0, x1, y1]`: cutting them up, and putting the pieces together."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -26,7 +27,7 @@ def split_box2sub_boxes(
     x0, y0, x1, y1 = box
     along_y = dimension == "y"
     start, stop = (y0, y1) if along_y else (x0, x1)
-    step = max(int(-((start - stop) // num_split)), _LEAST_STEP)
+    step = max(math.ceil((stop - start) / num_split), _LEAST_STEP)
     least = max(_LEAST_PIECE, step / 20)
     cuts = [cut for cut in range(start + step, stop, step) if stop - cut >= least]
     boxes: list[Box] = [

@@ -29,8 +29,9 @@ _RETRIES = 3
 _IDLE_TIMEOUT = "5min"
 
 _lock = threading.Lock()
-_kept: dict[Cluster, "WeakSet[DaskCluster]"] = {}
-os.register_at_fork(after_in_child=_kept.clear)
+# Each open cluster, with the `DaskCluster`s that are using it. It stays open when they have left.
+_clusters: dict[Cluster, "WeakSet[DaskCluster]"] = {}
+os.register_at_fork(after_in_child=_clusters.clear)
 
 
 class DaskCluster:
@@ -109,16 +110,17 @@ class DaskCluster:
         spec = with_defaults(spec, idle_timeout=_IDLE_TIMEOUT)
         with _lock:
             self.close()
-            for kept, users in list(_kept.items()):
-                if kept.client.status != "running" or (kept.spec != spec and not users):
-                    del _kept[kept]
-                    kept.close()
-            cluster = next((kept for kept in _kept if kept.spec == spec), None)
+            for other, users in list(_clusters.items()):
+                if other.client.status != "running" or (other.spec != spec and not users):
+                    del _clusters[other]
+                    other.close()
+            cluster = next((other for other in _clusters if other.spec == spec), None)
             if cluster is None:
                 say_unused(unused)
                 cluster = Cluster(spec)
-            _kept.setdefault(cluster, WeakSet()).add(self)
-        self.cluster, self.client = cluster, cluster.client
+            _clusters.setdefault(cluster, WeakSet()).add(self)
+        self.cluster = cluster
+        self.client = cluster.client
 
     def run(
         self, func: Callable[..., Any], func_data: Mapping[str, Any], results: Results
@@ -128,7 +130,7 @@ class DaskCluster:
         `func` returns an array (space last) or `None` for each of `results`, then its box.
         """
         cluster = self.cluster
-        if cluster is None or self not in _kept.get(cluster, ()):
+        if cluster is None or self not in _clusters.get(cluster, ()):
             raise DaskrigError("This DaskCluster is not open. Call `open()` before `run()`.")
         parent = func_data["box"]
         boxes, _ = split_box2sub_boxes(parent, self.num_worker)
@@ -146,8 +148,8 @@ class DaskCluster:
 
     def close(self) -> None:
         """Leave the cluster to the next patch. `cluster.close()` ends it now, as exiting does."""
-        if self.cluster in _kept:
-            _kept[self.cluster].discard(self)
+        if self.cluster in _clusters:
+            _clusters[self.cluster].discard(self)
 
     def _section(self, name: str | None) -> str:
         if name and has_section(name):
@@ -164,8 +166,10 @@ class _Strip:
     """The call for one strip. It has the function's name, for progress and the record."""
 
     def __init__(self, func: Callable[..., Any], folder: str) -> None:
-        self._func, self._folder = func, folder
-        self.__name__ = self.__qualname__ = getattr(func, "__name__", "func")
+        self._func = func
+        self._folder = folder
+        self.__name__ = getattr(func, "__name__", "func")
+        self.__qualname__ = self.__name__
 
     def __call__(self, func_data: dict[str, Any], box: Box) -> Any:
         # MintPy passes relative paths, and may have moved since the workers started.
