@@ -24,8 +24,8 @@ real = pytest.mark.real("mintpy")
 @pytest.fixture(autouse=True)
 def _end_kept_clusters():
     yield
-    while _cluster._kept:
-        _cluster._kept.popitem()[0].close()
+    while _cluster._clusters:
+        _cluster._clusters.popitem()[0].close()
 
 
 def opened(*args, **kwargs):
