@@ -65,11 +65,11 @@ def test_the_manual_links_every_recipe():
 
 def test_evolution_finds_the_rates_with_one_simulator_for_each_recycled_worker(tmp_path):
     then = "[birth, death, list(simulators)]"
-    # A fast machine could finish within one lifetime, so pause until a worker has gone.
+    # A fast machine could finish within one lifetime, so pause until the first workers are gone.
     pause = """simulators.update(used)
         if generation == 10:
             from waiting import is_running, until
-            until(lambda: not all(is_running(pid) for pid, _ in simulators))"""
+            until(lambda: not any(is_running(pid) for pid, _ in simulators))"""
     text = edited(source("evolution"), "simulators.update(used)", pause)
     text = edited(text, 'LIFETIME = "5s"', 'LIFETIME = "1s"')
     shutil.copy(ROOT / "tests" / "waiting.py", tmp_path)

@@ -278,7 +278,8 @@ def test_no_damage_to_a_record_ends_in_a_traceback(tmp_path):
 
 
 def test_the_manual_documents_every_line_and_field():
-    manual = (Path(__file__).parents[3] / "docs" / "record.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "stored-formats.md").read_text()
+    manual = manual.partition("\n## Run record")[2].partition("\n## ")[0]
     for kind, shape in schema.LINES.items():
         [row] = re.findall(rf"^\| `{kind}` \|.*", manual, re.MULTILINE)
         assert [name for name in shape.__annotations__ if f"`{name}`" not in row] == []
