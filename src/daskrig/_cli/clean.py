@@ -34,6 +34,7 @@ def command(target: str | None, assignments: Assignments, as_json: bool) -> None
                     cancelled[run.name] = ids
             except (TryLater, DaskrigError, OSError) as error:
                 problems[run.name] = str(error)
+    # Only now: a run is kept for as long as it has a ledger.
     pruned = [run.name for run in _runs.prune(spec.runs_dir)]
 
     if as_json:

@@ -92,7 +92,7 @@ def read_logs(
 ) -> Iterator[tuple[Log, str]]:
     """Yield the logs' text, and then what is added to them for as long as `go_on()`."""
     places: dict[Path, int] = {}
-    decoders: dict[Path, codecs.IncrementalDecoder] = {}
+    decoders: dict[Path, codecs.IncrementalDecoder] = {}  # a read may end inside a character
     while True:
         again = go_on()  # asked first, so that the last words are read
         for log in find():
@@ -108,5 +108,5 @@ def read_logs(
                     yield log, decoders[log.path].decode(data)
         if not again:
             return
-        last = None
+        last = None  # a log that appears from now on is new, so show all of it
         time.sleep(0.5)

@@ -11,13 +11,18 @@ _SECRET = "token(?!ize)|secret|passw|passphrase|pwd|credential|auth|cookie|key|s
 _SECRET_NAME = re.compile(rf"{_SECRET}|preload|(?<![a-z])(env|(pass|tls)(?![a-z]))", re.IGNORECASE)
 # Each match is masked, but for its first group.
 _SECRET_TEXTS = (
+    # https://user:password@host
     r"(://)(?:[^/\s]+|[^/\s:]+:[^@\n]{1,200})(?=@)",
+    # user:password@host
     r"(^)[\w.-]+:[^\s/]+(?=@)",
+    # The query of a URL.
     r"(://[^\s?]{0,2000}\?)[^\s'\"]+",
+    # TOKEN=value, or --token value
     rf"""(?i)((?:{_SECRET})\w{{0,40}}=|--(?:token|password|secret) )(?:"[^"]*"|'[^']*'|\S+)""",
+    # A key or certificate.
     r"(?s)()-----BEGIN.*",
 )
-_MAY_BE_SECRET = re.compile("[@?=]|--")
+_MAY_BE_SECRET = re.compile("[@?=]|--")  # a quick test, which spares most texts those five
 _DASK_SECTIONS = {"admin", "array", "dataframe", "distributed", "optimization", "tokenize"}
 _DASK_SECTIONS |= {"temporary-directory", "temporary_directory", "visualization"}
 

@@ -219,6 +219,14 @@ def test_a_record_from_the_first_release_still_opens(tmp_path):
     assert history.errors[0].error == "SetupError"
 
 
+def test_the_status_has_the_fields_of_the_first_release(tmp_path):
+    released = json.loads((SAMPLES / "format-1-slurm" / _runs.SNAPSHOT).read_text())
+    written = json.loads((bad_night(tmp_path).end().path / _runs.SNAPSHOT).read_text())
+    assert released.keys() <= written.keys()
+    for rows in ("calls", "failures"):
+        assert released[rows][0].keys() <= written[rows][0].keys()
+
+
 def test_a_stream_too_long_to_count_is_recorded_as_endless(tmp_path):
     story = Story(tmp_path)
     story.at(0, ev.CallStarted(1, "stream", "f", 2**63 - 1))

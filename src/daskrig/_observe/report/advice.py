@@ -117,6 +117,11 @@ def _memory(history: History, usage: Usage) -> Iterator[Tip]:
         yield Tip("Memory", f"{text}. {memory} leaves a margin of 30%.", {"memory": memory})
 
 
+def _with_margin(count: float, margin: float) -> int:
+    """Round up to whole cores or workers, but book none for less than a quarter of one."""
+    return max(math.ceil(count * margin - 0.25), 1)
+
+
 def _cores(history: History) -> Iterator[Tip]:
     workers = [w for w in history.workers.values() if w.cpu and w.ready is not None]
     cores = round(max((cores_of(history, worker) for worker in workers), default=1))
@@ -133,16 +138,17 @@ def _cores(history: History) -> Iterator[Tip]:
     # An average would hide a short phase that does use the cores.
     cpu = np.concatenate([np.diff(worker.samples["cpu"]) for worker in workers])
     time = np.concatenate([np.diff(worker.samples["time"]) for worker in workers])
-    rates = cpu[time >= 0.5] / time[time >= 0.5]
+    rates = cpu[time >= 0.5] / time[time >= 0.5]  # over shorter times, they are noise
     used = max(sum(w.cpu for w in workers) / active, float(np.quantile([0, *rates], 0.95)))
-    needed = max(math.ceil(used * 1.1 - 0.25), 1)
+    needed = _with_margin(used, 1.1)
     if needed > 0.75 * cores:
         return
     threads = max(worker.threads for worker in workers)
     settings: dict[str, object] = {"cores": needed}
     text = f"Each worker booked {cores} cores, and kept {used:.1f} busy while it worked."
-    if math.ceil(at_once * 1.1) < threads:
-        settings["threads"] = math.ceil(at_once * 1.1)
+    needed_threads = math.ceil(at_once * 1.1)
+    if needed_threads < threads:
+        settings["threads"] = needed_threads
         text += f" It ran {at_once:.1f} items at a time on its {threads} threads."
     elif threads > 1:
         text += " Its threads wait, for input or for Python's global lock."
@@ -158,7 +164,7 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
     had = usage.workers
     threads = max(worker.threads for worker in history.workers.values())
     at_once = work / active / threads
-    needed = max(math.ceil(at_once * 1.2 - 0.25), 1)
+    needed = _with_margin(at_once, 1.2)
     per_job = max((job.latest.workers for job in history.jobs.values()), default=1)
     needed = math.ceil(needed / per_job) * per_job
     longest = max(float(call.items["seconds"].max(initial=0)) for call in history.calls.values())
@@ -167,12 +173,11 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
     at_most = max(work / slots + longest * (1 - 1 / slots), active)
     # Workers that came late or died lower the average too, and they were no waste.
     ready = history.ready_spans()
+    # So compare with the time that workers were ready, less the gaps in which no item ran at all.
     present = float(ready["busy"].sum()) - had * (covered(ready) - active)
     if needed <= 0.75 * had and work / threads < 0.7 * present:
-        text = (
-            f"Of {had:,} workers, {at_once:,.1f} were busy on average while items ran. With "
-            f"{needed:,}, the items should take "
-        )
+        text = f"Of {had:,} workers, {at_once:,.1f} were busy on average while items ran. "
+        text += f"With {needed:,}, the items should take "
         if at_most > 1.1 * active:
             text += f"at most about {time_text(at_most)}, against {time_text(active)}."
         else:
@@ -210,7 +215,7 @@ def _walltime(history: History, slowdown: float, enough: bool) -> Iterator[Tip]:
     elif ran and enough:
         wanted = max(ran) * slowdown * 1.5 + 180
         text = f"The longest job ran for {time_text(max(ran))} of {time_text(walltime)}."
-        if wanted + 300 <= 0.7 * walltime:
+        if wanted + 300 <= 0.7 * walltime:  # also once it is rounded up
             text += f" {_round_time(wanted)} is enough, and short jobs leave the queue sooner."
             yield Tip("Walltime", text, {"walltime": _round_time(wanted)})
 
@@ -220,8 +225,8 @@ def _queue(history: History) -> Iterator[Tip]:
         return
     jobs = history.jobs.values()
     running = [(job.started, history.end_of(job)) for job in jobs if job.started is not None]
-    waiting = [(j.submitted, history.end_of(j)) for j in jobs]
-    lost = covered(spans_of(waiting)) - covered(spans_of(running))
+    existing = [(job.submitted, history.end_of(job)) for job in jobs]
+    lost = covered(spans_of(existing)) - covered(spans_of(running))
     never = [job for job in jobs if job.started is None and job.queue_reason]
     reasons = Counter(job.queue_reason for job in never or jobs if job.queue_reason)
     why = f" ({one_line(reasons.most_common(1)[0][0])})" if reasons else ""
@@ -231,11 +236,9 @@ def _queue(history: History) -> Iterator[Tip]:
             f"For {time_text(lost)} of {time_text(history.seconds)}, every job was waiting in the "
             f"queue{why}. Less memory, a shorter walltime or another queue may start sooner.",
         )
-    if (
-        len(never) >= max(len(jobs) / 10, 1)
-        and history.seconds >= 60
-        and not history.expired_jobs()
-    ):
+    # Replacements for expiring jobs are submitted early, so the last of them never start.
+    is_telling = history.seconds >= 60 and not history.expired_jobs()
+    if is_telling and len(never) >= max(len(jobs) / 10, 1):
         text = f"{len(never):,} of {count_text(len(jobs), 'job')} never left the queue{why}."
         yield Tip("Queue", f"{text} The work was done without them.")
 
@@ -259,6 +262,7 @@ def _stragglers(history: History) -> Iterator[Tip]:
 
 
 def _profile(history: History, changes: dict[str, object]) -> str:
+    """Write the run's settings with the changes. Those that were masked can only be named."""
     given = dict(history.run.profile)
     if "memory" in changes and "max_memory" in given and _outgrown(history, changes):
         del given["max_memory"]

@@ -1,7 +1,7 @@
 """The short report."""
 
 import pytest
-from made_up_runs import START, Story, command
+from made_up_runs import START, Story, bad_night, command
 
 from daskrig import _events as ev
 from daskrig._units import cost_text
@@ -17,8 +17,10 @@ def test_a_cost_is_a_plain_decimal(cost, text):
 def test_the_report_gives_the_cause_of_a_failed_start(tmp_path):
     story = Story(tmp_path)
     message = "3 jobs ended.\n  Its log ends:\n    module: command not found\x1b[2J"
-    story.at(1, ev.ClusterFailed("StartupError", message))
-    assert "\n      module: command not found\\x1b[2J" in story.report().text()
+    story.at(1, ev.CallStarted(1, "map", "f", 5), ev.ClusterFailed("StartupError", message))
+    text = command("report", story.end().path, "-o", tmp_path / "r.html").stdout
+    assert text.startswith("Stopped by a StartupError: 0 of 5 items finished")
+    assert "\n      module: command not found\\x1b[2J" in text
 
 
 def test_the_report_counts_items_apart_from_dask_tasks_as_status_does(tmp_path):
@@ -46,3 +48,19 @@ def test_a_failed_dask_task_spoils_the_verdict_on_finished_items(tmp_path):
     verdict = story.report().summary
     assert verdict.tone == "bad"
     assert verdict.headline.endswith("besides 1 Dask task (1 failed)")
+
+
+def test_the_summary_explains_a_crash_a_memory_death_and_an_expired_job(tmp_path):
+    text = " ".join(command("report", bad_night(tmp_path).end().path).stdout.split())
+    assert text.startswith("21 of 24 items finished, 3 failed, besides 1 Dask task.")
+    assert "1 item of scene crashed the worker. scene (item 19) crashed its worker with" in text
+    assert "1 item of scene ran out of memory. f(20) (item 20)" in text
+    assert "1 job expired at the walltime of 10 min. This cut off 1 item after 4 min 20 s" in text
+
+
+def test_futures_left_over_at_the_end_are_not_called_finished(tmp_path):
+    story = Story(tmp_path)
+    story.at(0, ev.CallStarted(1, "submit", "f", None))
+    story.items("1", range(3), 0, 1)
+    story.at(9, ev.CallEnded(1, "failed"))
+    assert story.report().summary.headline == "Stopped early: 3 items finished"
