@@ -51,7 +51,7 @@ class Observer:
         self._threads: list[threading.Thread] = []
         self._progress = None
         if spec.progress is not False:
-            self._progress = ProgressDisplay(self._snapshot, insist=bool(spec.progress))
+            self._progress = ProgressDisplay(self._snapshot, always=bool(spec.progress))
             self._start("progress", self._show_progress)
         self._start("record", self._keep_record)
         self._start("prune", self._prune)

@@ -55,7 +55,7 @@ def test_a_worker_that_left_before_its_walltime_is_not_lost():
 
 
 def test_a_log_gets_news_quickly_and_otherwise_few_lines(capsys):
-    view = LogView(insist=False)
+    view = LogView(always=False)
     for second in range(0, 86400, 3):
         news = frozenset(["Priority"] * (second >= 3) + ["NodeDown"] * (second >= 5000))
         view.update(Panel("at", None, str(second), news=news), second)

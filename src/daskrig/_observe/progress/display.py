@@ -86,9 +86,9 @@ class ProgressDisplay:
     notebook's view finds its cell. `refresh` runs on the progress thread.
     """
 
-    def __init__(self, snapshot: Callable[[], Snapshot], insist: bool) -> None:
+    def __init__(self, snapshot: Callable[[], Snapshot], always: bool) -> None:
         self._snapshot = snapshot
-        self._insist = insist
+        self._always = always
         self._calls: dict[int, _Shown] = {}
         self._waits: list[_Shown] = []
         self._background: _Shown | None = None
@@ -126,7 +126,7 @@ class ProgressDisplay:
             view = notebook.NotebookView
         elif terminal.is_terminal():
             view = terminal.TerminalView
-        return _Shown(view(self._insist), time.monotonic(), workers)
+        return _Shown(view(self._always), time.monotonic(), workers)
 
     def _end(self, number: int, state: Snapshot) -> None:
         if shown := self._calls.pop(number, None):  # `close` may have come first

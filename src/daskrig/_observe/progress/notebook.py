@@ -68,8 +68,8 @@ def _bundle(panel: Panel | None) -> dict[str, str]:
 
 
 class NotebookView:
-    def __init__(self, insist: bool) -> None:
-        self._insist = insist
+    def __init__(self, always: bool) -> None:
+        self._always = always
         # ipykernel keeps the current cell in a context variable. A thread that the user started
         # has none, and its bar would land in whichever cell runs when it is first shown.
         self._context = contextvars.copy_context()
@@ -86,7 +86,7 @@ class NotebookView:
             self._show(panel)
 
     def close(self, last: Panel | None) -> None:
-        if self._handle or (last and self._insist):
+        if self._handle or (last and self._always):
             self._show(last)
 
     def _show(self, panel: Panel | None) -> None:

@@ -147,8 +147,8 @@ _screen = _Screen()
 
 
 class TerminalView:
-    def __init__(self, insist: bool) -> None:
-        self._shown = insist
+    def __init__(self, always: bool) -> None:
+        self._shown = always
 
     def update(self, panel: Panel, age: float) -> None:
         self._shown = True

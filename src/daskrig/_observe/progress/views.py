@@ -22,7 +22,10 @@ class Panel(NamedTuple):
 
 
 class View(Protocol):
-    """Shows one panel. It is made on the thread of the call, and updated from another."""
+    """Shows one panel. It is made on the thread of the call, and updated from another.
+
+    Each is made with `always`, which is `progress=True`: even the shortest call leaves a line.
+    """
 
     def update(self, panel: Panel, age: float) -> None: ...
 
@@ -33,9 +36,9 @@ class View(Protocol):
 class LogView:
     """Prints a line when there is news, and otherwise less and less often."""
 
-    def __init__(self, insist: bool) -> None:
-        self._due = _FIRST_NEWS if insist else 10.0
-        self._spoke = insist
+    def __init__(self, always: bool) -> None:
+        self._due = _FIRST_NEWS if always else 10.0
+        self._spoke = always
         self._quiet_until = _FIRST_NEWS
         self._told: set[str] = set()
 
