@@ -39,10 +39,10 @@ class Site:
     def __init__(self, low=2, high=None, idle_timeout=None, **rules):
         self.now = 1000.0
         self.rules = Rules("Sim", MEMORY, **rules)
-        self.sizing = ScalingPolicy(
+        self.scaling = ScalingPolicy(
             low, low if high is None else high, 1, idle_timeout, 30, self.now
         )
-        self.supervisor = Supervisor(self.rules, self.sizing)
+        self.supervisor = Supervisor(self.rules, self.scaling)
         self.queue_wait, self.start_up = 3.0, 2.0
         self.down = self.loses_replies = self.lists_nothing = self.stuck_in_setup = False
         self.limit, self.rejection = 10**9, ""
@@ -52,7 +52,7 @@ class Site:
         self._lost, self._uncancelled = {}, []
 
     def demand(self, slots, larger=None):
-        self.sizing.demands["driver"] = Demand("driver", slots, larger or {})
+        self.scaling.demands["driver"] = Demand("driver", slots, larger or {})
 
     def workers(self, memory=MEMORY):
         return sum(len(job.workers) for job in self.live if job.linked and job.memory == memory)

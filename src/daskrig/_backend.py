@@ -1,8 +1,8 @@
-"""What a `Cluster` needs from a back end."""
+"""What a `Cluster` needs from a back end. The back ends are in `_backends` and `_attach`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +21,10 @@ def is_private(address: str) -> bool:
 
 
 class Backend(ABC):
-    """It emits `Scaled` and the events of workers and jobs, and obeys the requests."""
+    """It emits `Scaled` and the events of workers and jobs, and obeys each `Request` on the bus.
+
+    Its methods are called on the user's threads. `start` adds to `_undo` what must be ended.
+    """
 
     client: "Client"
     dashboard: str | None = None
@@ -31,7 +34,11 @@ class Backend(ABC):
     shared_folder: Path | None = None  # in memory, private, and seen by every worker
 
     def __init__(self, spec: Spec, bus: Bus, run_dir: Path, target: object = None) -> None:
-        self.spec, self.bus, self.run_dir, self.target = spec, bus, run_dir, target
+        self.spec = spec
+        self.bus = bus
+        self.run_dir = run_dir
+        self.target = target
+        self._undo = ExitStack()
 
     @property
     def private(self) -> bool:
@@ -45,9 +52,9 @@ class Backend(ABC):
     @abstractmethod
     def scale(self, workers: int | tuple[int, int]) -> None: ...
 
-    @abstractmethod
     def close(self) -> None:
         """End whatever was started, also after `start` has failed halfway."""
+        self._undo.close()
 
     def dask_config(self) -> Mapping[str, Any]:
         """Dask's effective configuration, for the record."""

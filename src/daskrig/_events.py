@@ -259,6 +259,9 @@ class DaskTasksWaiting(Event):
     count: int
 
 
+Request = Demand | RecycleWanted | Waiting  # what a driver asks of its back end
+
+
 class Bus:
     """Passes each event to every listener, on the thread that emits it.
 

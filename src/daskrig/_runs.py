@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import stat
 import tempfile
 import time
 import zlib
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from daskrig._errors import ConfigError
+from daskrig._system.files import is_private
 
 KEEP_RUNS = 100
 KEEP_DAYS = 7
@@ -112,12 +112,6 @@ def spare_for(folder: Path) -> Path:
     """Name this user's stand-in for a folder that can't be written, as in a read-only home."""
     digest = zlib.crc32(os.fsencode(folder.absolute()))
     return Path(tempfile.gettempdir(), f"daskrig-{os.getuid()}-{digest:08x}")
-
-
-def is_private(folder: Path) -> bool:
-    """Anybody may have taken a name among the temporary files first."""
-    found = folder.lstat()
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77
 
 
 def all_runs(runs_dir: Path) -> list[Run]:

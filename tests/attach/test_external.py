@@ -47,14 +47,14 @@ def traces(foreign):
     def in_worker(dask_worker):
         import sys
 
-        batch, sentry = (
+        batch, monitor = (
             sys.modules.get(f"daskrig.{name}")
             for name in ("_worker.batch", "_attach.nanny_monitor")
         )
         found = {
             "daskrig's guard": batch and batch.guard,
             "daskrig's functions": batch and batch._functions,
-            "daskrig's sentries": sentry and sentry._monitors,
+            "daskrig's sentries": monitor and monitor._monitors,
             "daskrig's exit": os._exit.__name__ != "_exit",
         }
         return [*dask_worker.plugins, *filter(found.get, found)]

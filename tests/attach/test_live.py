@@ -104,7 +104,7 @@ def test_a_driver_that_leaves_while_a_worker_is_enlisted_leaves_nothing(with_nan
     call_on, arrived = internals.call_on, []
 
     async def held_up(scheduler, address, fn, *args):
-        while "daskrig-relay" in scheduler.plugins:
+        while "daskrig-proxy" in scheduler.plugins:
             await asyncio.sleep(0.01)
         try:
             return await call_on(scheduler, address, fn, *args)
@@ -112,7 +112,7 @@ def test_a_driver_that_leaves_while_a_worker_is_enlisted_leaves_nothing(with_nan
             arrived.append(fn)
 
     def slow_to_enlist(scheduler, address, fn, *args):
-        if getattr(fn, "name", "").endswith(":enlist"):  # once sent, it can't be cancelled
+        if getattr(fn, "name", "").endswith(":install"):  # once sent, it can't be cancelled
             return asyncio.shield(held_up(scheduler, address, fn, *args))
         return call_on(scheduler, address, fn, *args)
 

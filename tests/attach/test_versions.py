@@ -17,13 +17,13 @@ from daskrig._events import ClusterFailed, Demand, Notice, Scaled, WorkerEnded, 
 OURS = {"Python": "3.11", "distributed": "2026.1.0"}
 
 
-def outlook_of(**workers):
-    outlook = AttachState("cluster", OURS)
-    events = outlook.from_relay(Scaled(len(workers)))
+def state_of(**workers):
+    state = AttachState("cluster", OURS)
+    events = state.from_proxy(Scaled(len(workers)))
     for name, versions in workers.items():
-        events += outlook.from_relay(Inspected(name, OURS | versions))
-        events += outlook.from_relay(WorkerReady(name, f"tcp://{name}:1", name, 1, 1))
-    return outlook, events
+        events += state.from_proxy(Inspected(name, OURS | versions))
+        events += state.from_proxy(WorkerReady(name, f"tcp://{name}:1", name, 1, 1))
+    return state, events
 
 
 def only(kind, events):
@@ -31,33 +31,33 @@ def only(kind, events):
 
 
 def test_a_worker_with_another_python_is_left_out_and_the_others_work():
-    outlook, events = outlook_of(odd={"Python": "3.12"}, good={})
+    state, events = state_of(odd={"Python": "3.12"}, good={})
     assert [event.worker for event in only(WorkerReady, events)] == ["good"]
     assert "Python 3.12 (the driver has 3.11)" in only(Notice, events)[0].text
     assert only(Scaled, events)[-1].workers == 1
-    assert outlook.refusal is None
-    assert outlook.from_relay(WorkerEnded("odd", "lost")) == []
+    assert state.refusal is None
+    assert state.from_proxy(WorkerEnded("odd", "lost")) == []
 
 
 def test_a_call_fails_when_no_worker_has_the_drivers_python():
-    outlook, _ = outlook_of(odd={"Python": "3.12"})
-    assert outlook.tick(0) == []
-    outlook.from_driver(Demand("driver", 1))
-    (failure,) = only(ClusterFailed, outlook.tick(0))
+    state, _ = state_of(odd={"Python": "3.12"})
+    assert state.tick(0) == []
+    state.from_driver(Demand("driver", 1))
+    (failure,) = only(ClusterFailed, state.tick(0))
     assert "Python 3.12" in failure.message
 
 
 def test_another_dask_is_mentioned_once():
     older = {"distributed": "2025.5.1"}
-    _, events = outlook_of(one=older, two=older)
+    _, events = state_of(one=older, two=older)
     assert len(only(WorkerReady, events)) == 2
     (notice,) = only(Notice, events)
     assert "distributed 2025.5.1 (the driver has 2026.1.0)" in notice.text
 
 
 def test_a_silent_scheduler_is_mentioned_once_for_each_silence():
-    outlook, _ = outlook_of(one={})
-    assert [len(outlook.tick(seconds)) for seconds in (1, 30, 31, 0, 30)] == [0, 1, 0, 0, 1]
+    state, _ = state_of(one={})
+    assert [len(state.tick(seconds)) for seconds in (1, 30, 31, 0, 30)] == [0, 1, 0, 0, 1]
 
 
 @pytest.mark.slow

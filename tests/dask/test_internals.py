@@ -1,15 +1,12 @@
 """What daskrig assumes of Dask's private names, where no other test would notice a change."""
 
 import gc
-import re
 import time
-from pathlib import Path
 
 import pytest
 from distributed import get_worker
 from waiting import until
 
-import daskrig
 from daskrig._dask import internals
 
 
@@ -63,19 +60,3 @@ def test_only_the_users_own_tasks_are_counted_and_cancelled(cluster):
         )
         with pytest.raises(BaseException, match="the reason"):
             future.result(60)
-
-
-def test_no_other_module_reaches_into_dask():
-    private = re.compile(
-        r"\b(?:client|scheduler|worker|nanny|future|distributed(?:\.\w+)*)\._[a-z]"
-        r"|from (?:distributed|dask)\b\S* import .*\b_[a-z]"
-        r"|(?:scheduler|worker)\.(?:\w*handlers|\w*plugins|plugin_\w+|\w+_send|\w+_comms|state)\b"
-    )
-    source = Path(daskrig.__file__).parent
-    files = [path for path in source.rglob("*.py") if path.parent.name != "_dask"]
-    assert [
-        (path.name, line)
-        for path in files
-        for line in path.read_text().splitlines()
-        if private.search(line)
-    ] == []

@@ -298,14 +298,14 @@ def test_a_worker_that_runs_a_step_is_not_released_as_idle(tmp_path):
         ThreadPoolExecutor(1) as pool,
         daskrig.Cluster(workers=1, idle_timeout="1h", progress=False) as cluster,
     ):
-        sizing = cluster._backend.fleet._supervisor.sizing
+        scaling = cluster._backend.controller._supervisor.scaling
         pid = cluster.submit(os.getpid).result()
-        until(lambda: not sizing.busy)
+        until(lambda: not scaling.busy)
         adding = pool.submit(cluster.setup, *held_step(tmp_path))
-        until(lambda: sizing.busy)
-        sizing.low, sizing.idle_timeout, sizing.patience = 0, 0, 0
+        until(lambda: scaling.busy)
+        scaling.low, scaling.idle_timeout, scaling.patience = 0, 0, 0
         since = time.time()
-        until(lambda: sizing.last_busy > since + 1.5)
+        until(lambda: scaling.last_busy > since + 1.5)
         assert is_running(pid) and not adding.done()
         (tmp_path / "go").touch()
         adding.result(60)
@@ -419,7 +419,7 @@ def test_a_killed_script_leaves_nothing_on_a_shared_cluster(foreign, tmp_path):
 
     def traces(dask_worker):
         names = [*os.environ, *sys.modules, *dask_worker.plugins, type(sys.stdout).__name__]
-        return [n for n in names if n in ("MINE", "TOKEN", "shipped", "_Tee") or "desk-" in n]
+        return [n for n in names if n in ("MINE", "TOKEN", "shipped", "_Tee") or "setup-" in n]
 
     with distributed.Client(scheduler_file=foreign.file, set_as_default=False) as other:
         with scripts.started(tmp_path, source, foreign.file) as script:

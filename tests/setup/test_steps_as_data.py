@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import daskrig
 from daskrig import Aws, ConfigError, Env, Install, Preload, Secret, Upload
 from daskrig._forwarding import capture
-from daskrig._setup.protocol import Entry, Failed, Progress
+from daskrig._setup.protocol import Failed, PlanStep, Progress
 from daskrig._setup.state import SetupState
 from daskrig._steps import from_data
 
@@ -87,15 +87,15 @@ def test_any_entry_gives_a_step_or_a_message(entry):
     [(False, False, "an"), (True, True, "an"), (True, False, "abcn")],
 )
 def test_a_failed_step_is_dropped_unless_workers_depend_on_it(passed_elsewhere, call_raised, kept):
-    standing = SetupState()
-    standing.begin([Entry(key, key) for key in "abc"])
+    state = SetupState()
+    state.begin([PlanStep(key, key) for key in "abc"])
     for step in "abc" if passed_elsewhere else "":
-        standing.progressed("good", Progress(1, step))
-    assert standing.failed("bad", Failed(1, "b", "no", stays=True))
+        state.progressed("good", Progress(1, step))
+    assert state.failed("bad", Failed(1, "b", "no", stays=True))
     if call_raised:
-        standing.reject()
-    standing.begin([Entry("n", "n")])
-    assert ("".join(step.key for step in standing.steps), standing.refusal) == (kept, "")
+        state.reject()
+    state.begin([PlanStep("n", "n")])
+    assert ("".join(step.key for step in state.steps), state.refusal) == (kept, "")
 
 
 @settings(max_examples=20)

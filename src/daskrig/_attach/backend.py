@@ -6,13 +6,11 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import dask.config
 from distributed import LocalCluster, Security
-from distributed.versions import VersionMismatchWarning, get_versions
 
 from daskrig._attach import handshake, names
 from daskrig._attach.code_bundle import RemoteObject, own_code
@@ -21,10 +19,12 @@ from daskrig._attach.external_worker import versions_of
 from daskrig._attach.proxy_connection import ProxyConnection
 from daskrig._attach.state import AttachState, differences
 from daskrig._backend import Backend, is_private
+from daskrig._dask import internals
 from daskrig._dask.clients import LoopThread, borrow_client, close_client, open_client
 from daskrig._dask.config import flatten
+from daskrig._dask.internals import VersionMismatchWarning, get_versions
 from daskrig._errors import ConfigError, StartupError
-from daskrig._events import Bus, CallStarted, Demand, Event, Notice, RecycleWanted, Waiting
+from daskrig._events import Bus, CallStarted, Demand, Event, Notice, Request, Waiting
 from daskrig._spec import Spec
 from daskrig._spec.spec import resolution_of
 from daskrig._worker import child
@@ -35,6 +35,8 @@ _ANSWER_SECONDS = 60.0
 
 
 class AttachBackend(Backend):
+    """`_lock` guards the state, which hears from the proxy and from the driver's threads."""
+
     owned = False
     _welcome: Welcome
 
@@ -43,8 +45,8 @@ class AttachBackend(Backend):
         self._name: str | None = None  # if it is kept by `daskrig up` or `daskrig run`
         self._live = _cluster_of(target)  # the Dask cluster that can be scaled, if we have it
         self._adaptive: Any = None
-        self._lock, self._settled = threading.RLock(), threading.Event()
-        self._undo = ExitStack()
+        self._lock = threading.RLock()
+        self._settled = threading.Event()
         self._thread = LoopThread(run_dir / "workers" / "scheduler.log")
         self._undo.callback(self._thread.close)
 
@@ -71,7 +73,8 @@ class AttachBackend(Backend):
             self._join(address, security, f"cluster at {address}")
         elif spec.name:
             entry = self._look_up(spec.name)
-            self._name, self.dashboard = spec.name, entry.dashboard
+            self._name = spec.name
+            self.dashboard = entry.dashboard
             self._join(entry.address, child.security(entry.key_file), f"cluster {spec.name!r}")
         else:
             raise ConfigError(
@@ -91,29 +94,30 @@ class AttachBackend(Backend):
                 "scale it. Give `Cluster` the live Dask cluster, or scale it where it was started."
             )
 
-    def close(self) -> None:
-        self._undo.close()
-
     def _join(self, address: str, security: Security, label: str, owner: bool = False) -> None:
-        """Connect, and return once the workers that are there now are ready for items."""
-        self._outlook = AttachState(label, ours := versions_of(get_versions()))
-        thread, undo = self._thread, self._undo
-        arguments, patience = handshake.connection_arguments(address, security), self._patience()
-        theirs = versions_of(
-            thread.run(handshake.greet(address, arguments, patience), patience + 60)
-        )
-        self._line = line = ProxyConnection(thread, self._hear_relay, self._tick, self._lost)
+        """Connect, and return once the workers that are there now are ready for items.
+
+        With `owner`, the cluster is to end if this driver dies.
+        """
+        thread = self._thread
+        ours = versions_of(get_versions())
+        self._state = AttachState(label, ours)
+        arguments = handshake.connection_arguments(address, security)
+        patience = self._patience()
+        greeting = thread.run(handshake.greet(address, arguments, patience), patience + 60)
+        theirs = versions_of(greeting)
+        self._connection = ProxyConnection(thread, self._hear_proxy, self._tick, self._lost)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", VersionMismatchWarning)  # said below, in one line
                 client = borrow_client(self.target)
-                self.client = client = client or open_client(address, thread, security=security)
-            undo.callback(close_client, client)
-            undo.callback(self._tell, self._outlook.detach)
-            undo.callback(line.close)
+                self.client = client or open_client(address, thread, security=security)
+            self._undo.callback(close_client, self.client)
+            self._undo.callback(self._tell, self._state.detach)
+            self._undo.callback(self._connection.close)
             expect = RemoteObject(own_code(), "daskrig._attach.external_proxy:expect")
-            client.run_on_scheduler(expect, client.id, own_code())
-            thread.run(line.open(client, address, owner))
+            self.client.run_on_scheduler(expect, self.client.id, own_code())
+            thread.run(self._connection.open(self.client, address, owner))
         except Exception as error:
             different = differences(theirs, ours)
             raise StartupError(
@@ -124,15 +128,15 @@ class AttachBackend(Backend):
         if not self._settled.wait(_ANSWER_SECONDS):
             raise self._silent()
         with self._lock:
-            if refusal := self._outlook.refusal:
+            if refusal := self._state.refusal:
                 raise StartupError(refusal.message)
-        self._tell(self._outlook.compare, "The scheduler", theirs)
+        self._tell(self._state.compare, "The scheduler", theirs)
         self._adopt(address, self._welcome)
         self.bus.subscribe(self._hear_driver)
-        undo.callback(self.bus.unsubscribe, self._hear_driver)
+        self._undo.callback(self.bus.unsubscribe, self._hear_driver)
 
     def _expect(self, workers: int | tuple[int, int]) -> None:
-        self._tell(self._outlook.expect, workers)
+        self._tell(self._state.expect, workers)
 
     def _scale_live(self, workers: int | tuple[int, int]) -> None:
         if isinstance(workers, tuple):
@@ -143,10 +147,10 @@ class AttachBackend(Backend):
         self._live.scale(workers)
 
     def _ask_to_scale(self, workers: int | tuple[int, int]) -> None:
-        if self._outlook.end:
-            raise StartupError(self._outlook.end.message)
+        if self._state.end:
+            raise StartupError(self._state.end.message)
         try:
-            ask = getattr(self.client.scheduler, SCALE)
+            ask = internals.operation(self.client, SCALE)
             problem = self.client.sync(ask, workers=workers, callback_timeout=_ANSWER_SECONDS)
         except OSError:
             raise self._silent() from None
@@ -155,7 +159,7 @@ class AttachBackend(Backend):
 
     def _silent(self) -> StartupError:
         return StartupError(
-            f"The scheduler of the {self._outlook.label} has stopped answering. Check that its "
+            f"The scheduler of the {self._state.label} has stopped answering. Check that its "
             "process is neither suspended nor overloaded, and try again."
         )
 
@@ -169,16 +173,16 @@ class AttachBackend(Backend):
 
     def _look_up(self, name: str) -> names.Entry:
         deadline = time.monotonic() + self.spec.start_timeout.total_seconds()
-        told = time.monotonic() + 5
+        notice_at = time.monotonic() + 5
         while not (entry := names.look_up(name)).address:
             if time.monotonic() > deadline:
                 raise StartupError(
-                    f"The cluster {name!r}, kept by {entry.keeper}, is still starting. To wait "
+                    f"The cluster {name!r}, kept by {entry.holder}, is still starting. To wait "
                     "longer, raise `start_timeout`."
                 )
-            if time.monotonic() > told:
+            if time.monotonic() > notice_at:
                 self.bus.emit(Notice(f"Waiting for the cluster {name!r} to start.", "info"))
-                told = deadline
+                notice_at = deadline
             time.sleep(0.1)
         if entry.host != socket.gethostname() and "://127." in entry.address:
             raise StartupError(
@@ -187,6 +191,7 @@ class AttachBackend(Backend):
         return entry
 
     def _adopt(self, address: str, welcome: Welcome) -> None:
+        """Take over the cluster's settings and dashboard."""
         # Where the scheduler runs, its workers can be reached. Through a tunnel they can't.
         self.direct = welcome.host == socket.gethostname() and welcome.address == address
         if welcome.settings:
@@ -196,35 +201,41 @@ class AttachBackend(Backend):
                 served = "dashboard" in self.client.scheduler_info(1).get("services", {})
                 self.dashboard = (self._live or self.client).dashboard_link if served else None
 
+    # On any thread.
+
     def _tell(self, decide: Callable[..., list[Event]], *news: object) -> None:
-        """Give the outlook some news, and emit what it makes of it."""
+        """Give the state some news, and emit what it makes of it."""
         with self._lock:
+            # Under the lock, so that events are emitted in the order in which they were decided.
             for event in decide(*news):
                 self.bus.emit(event)
 
     def _hear_driver(self, event: Event) -> None:
-        if isinstance(event, Demand | RecycleWanted | Waiting):
-            self._line.send(event)
+        if isinstance(event, Request):
+            self._connection.send(event)
         if isinstance(event, Demand | Waiting | CallStarted):
-            self._tell(self._outlook.from_driver, event)
+            self._tell(self._state.from_driver, event)
 
-    def _hear_relay(self, message: object) -> None:
+    # On the event loop.
+
+    def _hear_proxy(self, message: object) -> None:
         match message:
             case Welcome():
-                self._welcome, self._outlook.supervised = message, message.supervised
+                self._welcome = message
+                self._state.supervised = message.supervised
             case Settled():
                 self._settled.set()
             case Notice() if self._name and self._name == os.environ.get("DASKRIG_RUN"):
                 pass  # `daskrig run` shows it, on this same terminal
             case Event() | Inspected():
-                self._tell(self._outlook.from_relay, message)
+                self._tell(self._state.from_proxy, message)
 
     def _tick(self, silence: float) -> None:
-        self._tell(self._outlook.tick, silence)
+        self._tell(self._state.tick, silence)
 
     def _lost(self) -> None:
         again = f"`daskrig up --name {self._name}`" if self._name else "it"
-        self._tell(self._outlook.lost, f"Start {again} again, and make a new `Cluster`.")
+        self._tell(self._state.lost, f"Start {again} again, and make a new `Cluster`.")
         self._settled.set()
 
 

@@ -19,7 +19,8 @@ class _Sources(MetaPathFinder, ExecutionLoader):
     """Imports from memory, so that there is no file to leave behind."""
 
     def __init__(self, version: str, packed: bytes) -> None:
-        self.daskrig_version, self.packed = version, packed
+        self.daskrig_version = version
+        self.packed = packed
         self._files: dict[str, str] = json.loads(zlib.decompress(packed))
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> "ModuleSpec | None":
@@ -46,7 +47,7 @@ class _Sources(MetaPathFinder, ExecutionLoader):
             return False
 
 
-def arrive(version: str, packed: bytes, name: "str | None") -> Any:
+def load_remote(version: str, packed: bytes, name: "str | None") -> Any:
     """Return the object called `name`, or else a worker plugin that does nothing."""
     try:
         _install(version, packed)
@@ -60,6 +61,7 @@ def arrive(version: str, packed: bytes, name: "str | None") -> Any:
 
 
 def _install(version: str, packed: bytes) -> None:
+    """Make the driver's code importable, unless it is already, or another copy is in use."""
     sent: Any = next((f for f in sys.meta_path if hasattr(f, "daskrig_version")), None)
     if sent and sent.packed == packed:
         return

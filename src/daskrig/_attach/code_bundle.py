@@ -14,7 +14,7 @@ _DRIVER_ONLY = ("_cli", "_observe")
 @dataclass(frozen=True)
 class Code:
     version: str
-    arrival: str  # the text of `_attach/bootstrap.py`
+    bootstrap: str  # the text of `_attach/bootstrap.py`
     packed: bytes
 
 
@@ -44,9 +44,9 @@ class RemoteObject:
     def __reduce__(self) -> tuple[Any, ...]:
         # Text, unlike bytecode, also runs on another version of Python, which can then be reported.
         return eval, (
-            "(exec(text, scope), scope['arrive'](*arguments))[1]",
+            "(exec(text, scope), scope['load_remote'](*arguments))[1]",
             {
-                "text": self.code.arrival,
+                "text": self.code.bootstrap,
                 "scope": {"__name__": "daskrig._attach.bootstrap"},
                 "arguments": (self.code.version, self.code.packed, self.name),
             },

@@ -1,4 +1,4 @@
-"""The relay of a cluster that daskrig started: between its bus and attached drivers."""
+"""The proxy of a cluster that daskrig started: between its bus and attached drivers."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,56 +6,44 @@ from contextlib import suppress
 
 from distributed import Scheduler
 
+from daskrig import _events as events
 from daskrig._attach.event_proxy import SCALE, Driver, EventProxy, Settled
 from daskrig._dask import internals
 from daskrig._errors import DaskrigError
-from daskrig._events import (
-    Bus,
-    ClusterFailed,
-    Demand,
-    Event,
-    JobChanged,
-    Notice,
-    RecycleWanted,
-    Scaled,
-    Waiting,
-    WorkerDraining,
-    WorkerEnded,
-    WorkerReady,
-    WorkerSampled,
-    WorkerStarted,
-)
 from daskrig._spec import Spec
 
 _PASSED_ON = (
-    ClusterFailed,
-    JobChanged,
-    Notice,
-    Scaled,
-    WorkerDraining,
-    WorkerEnded,
-    WorkerReady,
-    WorkerSampled,
-    WorkerStarted,
+    events.ClusterFailed,
+    events.JobChanged,
+    events.Notice,
+    events.Scaled,
+    events.WorkerDraining,
+    events.WorkerEnded,
+    events.WorkerReady,
+    events.WorkerSampled,
+    events.WorkerStarted,
 )
 
 
 class EmbeddedProxy(EventProxy):
+    """`_forward` runs on whichever thread emits an event, and the rest on the event loop."""
+
     supervised = True
     # Only a cluster that is kept for other drivers lets them scale it, and imports their modules.
     scaler: Callable[[int | tuple[int, int]], None] | None = None
     importer: Callable[[Sequence[str]], None] | None = None
 
-    def __init__(self, scheduler: Scheduler, bus: Bus, spec: Spec) -> None:
+    def __init__(self, scheduler: Scheduler, bus: events.Bus, spec: Spec) -> None:
         super().__init__(scheduler)
         sizes = {"memory": spec.memory, "max_memory": spec.max_memory}
         self.settings = {name: size and f"{size}B" for name, size in sizes.items()}
         self.settings["threads"] = spec.threads
-        self._bus, self._loop = bus, asyncio.get_running_loop()
-        bus.subscribe(self._overhear)
+        self._bus = bus
+        self._loop = asyncio.get_running_loop()
+        bus.subscribe(self._forward)
         internals.add_operation(scheduler, SCALE, self._scale)
 
-    def request(self, event: Demand | RecycleWanted | Waiting) -> None:
+    def request(self, event: events.Request) -> None:
         self._bus.emit(event)
 
     async def joined(self, driver: Driver) -> None:
@@ -75,7 +63,7 @@ class EmbeddedProxy(EventProxy):
             return str(error)
         return ""
 
-    def _overhear(self, event: Event) -> None:
+    def _forward(self, event: events.Event) -> None:
         if isinstance(event, _PASSED_ON):
             with suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self.publish, event)

@@ -5,18 +5,18 @@ Everything here runs on the scheduler's event loop.
 """
 
 import asyncio
-import pickle
 import socket
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
 
 from daskrig._dask import internals
+from daskrig._dask.messages import received, send
 from daskrig._events import (
     LIVE_JOB_STATES,
     DaskTaskFinished,
@@ -25,6 +25,7 @@ from daskrig._events import (
     Event,
     JobChanged,
     RecycleWanted,
+    Request,
     Scaled,
     Waiting,
     WorkerDraining,
@@ -35,11 +36,12 @@ from daskrig._events import (
 )
 from daskrig._worker import batch
 
-ATTACH, SCALE = "daskrig-attach", "daskrig-scale"  # the scheduler's handlers
+ATTACH = "daskrig-attach"  # the scheduler's handlers
+SCALE = "daskrig-scale"
 PULSE_SECONDS = 1.0
 _GRACE_SECONDS = 0.5  # for a departed driver's items to end by themselves
 _TIDY_SECONDS = 5.0
-_PURSUIT_SECONDS = 60.0
+_PURSUIT_SECONDS = 60.0  # for which a departed driver's items are looked out for
 _MOST_UNSENT = 100_000  # beyond this, a suspended driver misses samples and finished tasks
 
 
@@ -53,7 +55,7 @@ class Welcome(NamedTuple):
 
 
 class Inspected(NamedTuple):
-    """What a foreign worker has. It comes before the worker's events."""
+    """What an external worker has. It comes before the worker's events."""
 
     worker: str
     versions: dict[str, str]
@@ -68,19 +70,21 @@ class Goodbye:
     """From a driver, and back to it once nothing of it is left."""
 
 
+@dataclass(eq=False)
 class Driver:
-    def __init__(self, client: str, owner: bool, import_path: Sequence[str]) -> None:
-        self.client, self.import_path = client, import_path
-        self.owner = owner  # the cluster is this driver's, and is to end if the driver dies
-        self.unsent: list[object] = []
-        self.news = asyncio.Event()
-        self.demand: Demand | None = None
-        self.awaited = 0
+    """An attached driver, as the proxy knows it."""
+
+    client: str
+    owner: bool  # the cluster is this driver's, and is to end if the driver dies
+    import_path: Sequence[str]
+    unsent: list[object] = field(default_factory=list)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    demand: Demand | None = None
+    awaited: int = 0  # workers that its `Cluster.wait` waits for
 
     def tell(self, message: object) -> None:
-        if len(self.unsent) < _MOST_UNSENT or not isinstance(
-            message, WorkerSampled | DaskTaskFinished
-        ):
+        dispensable = isinstance(message, WorkerSampled | DaskTaskFinished)
+        if len(self.unsent) < _MOST_UNSENT or not dispensable:
             self.unsent.append(message)
             self.news.set()
 
@@ -102,14 +106,14 @@ def finished_task(
 class EventProxy(SchedulerPlugin):
     """A subclass publishes the events, and carries out the requests."""
 
-    name = "daskrig-relay"
+    name = "daskrig-proxy"
     supervised: bool
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.settings: dict[str, Any] = {}
         self.drivers: dict[str, Driver] = {}
-        self.mourners: set[Callable[[WorkerEnded], None]] = set()
+        self.end_listeners: set[Callable[[WorkerEnded], None]] = set()
         self._present: dict[tuple[str, str], dict[type, object]] = {}  # what a newcomer is told
         self._senders: dict[Any, str] = {}  # the client of each unfinished Dask task
         self._unfinished: Counter[str] = Counter()
@@ -118,7 +122,7 @@ class EventProxy(SchedulerPlugin):
         scheduler.add_plugin(self, name=self.name)
         internals.add_operation(scheduler, ATTACH, self._serve)
 
-    def request(self, event: Demand | RecycleWanted | Waiting) -> None:
+    def request(self, event: Request) -> None:
         raise NotImplementedError
 
     async def joined(self, driver: Driver) -> None:
@@ -132,18 +136,20 @@ class EventProxy(SchedulerPlugin):
         return dask_name
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task. The event loop alone would keep only a weak reference to it."""
         self._tasks.add(task := asyncio.create_task(coroutine))
         task.add_done_callback(self._tasks.discard)
         return task
 
     def publish(self, event: Event | Inspected) -> None:
+        """Tell every driver, and remember what one that comes later must know."""
         match event:
             case Inspected() | WorkerStarted() | WorkerReady() | WorkerDraining():
                 self._present.setdefault(("worker", event.worker), {})[type(event)] = event
             case WorkerEnded():
                 self._present.pop(("worker", event.worker), None)
-                for mourn in self.mourners:
-                    mourn(event)
+                for listener in self.end_listeners:
+                    listener(event)
             case WorkerSampled():
                 self.stop_abandoned_items(event)
             case JobChanged() if event.state in LIVE_JOB_STATES:
@@ -158,28 +164,28 @@ class EventProxy(SchedulerPlugin):
     def update_graph(
         self, scheduler: Scheduler, *, client: str, tasks: list[Any], **_: Any
     ) -> None:
+        """Count the Dask tasks that a driver sends through its client, for its progress."""
         if client not in self.drivers:
             return
         for key in tasks:
             task = scheduler.tasks.get(key)
             unfinished = task is not None and task.state not in ("memory", "erred")
-            if (
-                unfinished
-                and key not in self._senders
-                and not str(key).startswith(batch.KEY_PREFIX)
-            ):
+            is_batch = str(key).startswith(batch.KEY_PREFIX)
+            if unfinished and not is_batch and key not in self._senders:
                 self._senders[key] = client
                 self._unfinished[client] += 1
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **details: Any) -> None:
         if finish not in ("memory", "erred", "forgotten") or key not in self._senders:
             return
-        self._unfinished[client := self._senders.pop(key)] -= 1
+        client = self._senders.pop(key)
+        self._unfinished[client] -= 1
         if client in self.drivers and (task := finished_task(self.scheduler, key, finish, details)):
             name = self.worker_name(details["worker"], task.worker)
             self.drivers[client].tell(replace(task, worker=name))
 
     async def _serve(self, comm: Comm, client: str, owner: bool, path: Sequence[str]) -> None:
+        """Talk to one driver, for as long as it stays."""
         self.drivers[client] = driver = Driver(client, owner, path)
         driver.tell(
             Welcome(self.scheduler.address, socket.gethostname(), self.supervised, self.settings)
@@ -188,34 +194,36 @@ class EventProxy(SchedulerPlugin):
             driver.unsent += events.values()
         tasks = [self.spawn(self._write(comm, driver)), self.spawn(self.joined(driver))]
         try:
-            with suppress(OSError):
-                while not isinstance(message := pickle.loads((await comm.read())["data"]), Goodbye):
-                    self._hear(driver, message)
-                driver.owner = False  # It lives, and will stop the cluster properly.
+            async for message in received(comm):
+                if isinstance(message, Goodbye):
+                    driver.owner = False  # It lives, and will stop the cluster properly.
+                    break
+                self._hear(driver, message)
         finally:
             for task in tasks:
                 task.cancel()
             del self.drivers[client]
         await self._clear_up_after(driver)
-        with suppress(OSError):
-            await comm.write({"data": pickle.dumps([Goodbye()])})
+        await send(comm, [Goodbye()])
         await comm.close()
 
     async def _write(self, comm: Comm, driver: Driver) -> None:
+        """Send the news in bunches. An empty one each second shows that the scheduler lives."""
         tasks = 0
-        with suppress(OSError):
-            while True:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(PULSE_SECONDS):
-                        await driver.news.wait()
-                if tasks != self._unfinished[driver.client]:
-                    driver.tell(DaskTasksWaiting(tasks := self._unfinished[driver.client]))
-                driver.news.clear()
-                messages, driver.unsent = driver.unsent, []
-                await comm.write({"data": pickle.dumps(messages)})
-                await asyncio.sleep(0.02)
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PULSE_SECONDS):
+                    await driver.news.wait()
+            if tasks != self._unfinished[driver.client]:
+                tasks = self._unfinished[driver.client]
+                driver.tell(DaskTasksWaiting(tasks))
+            driver.news.clear()
+            messages = driver.unsent
+            driver.unsent = []
+            await send(comm, messages)
+            await asyncio.sleep(0.02)
 
-    def _hear(self, driver: Driver, message: Demand | RecycleWanted | Waiting) -> None:
+    def _hear(self, driver: Driver, message: Request) -> None:
         match message:
             case Demand():
                 driver.demand = message
@@ -230,33 +238,37 @@ class EventProxy(SchedulerPlugin):
         self.request(Waiting(max((d.awaited for d in self.drivers.values()), default=0) or None))
 
     async def _clear_up_after(self, driver: Driver) -> None:
-        scheduler, client = self.scheduler, driver.client
+        """Drop a driver's demand, and its functions and items on every worker."""
+        scheduler = self.scheduler
+        client = driver.client
         self._senders = {key: sender for key, sender in self._senders.items() if sender != client}
         del self._unfinished[client]
         if driver.awaited:
             self._pass_on_waits()
-        errands: list[Awaitable[Any]] = []
+        cleanups: list[Awaitable[Any]] = []
         if driver.demand:
-            name, loop = driver.demand.driver, asyncio.get_running_loop()
+            name = driver.demand.driver
+            loop = asyncio.get_running_loop()
             self.request(Demand(name, 0))
             self._departed[batch.first_id(name)] = loop.time()
             loop.call_later(_PURSUIT_SECONDS, self._departed.pop, batch.first_id(name), None)
-            errands += [
+            cleanups += [
                 internals.call_on(scheduler, address, batch.dismiss, name)
                 for address in scheduler.workers
             ]
-        await self.finish([*errands, self.left(driver)])
+        await self.finish([*cleanups, self.left(driver)])
 
-    async def finish(self, errands: list[Awaitable[Any]]) -> None:
-        """Give errands a few seconds. Those for a worker that is stuck carry on by themselves."""
+    async def finish(self, cleanups: list[Awaitable[Any]]) -> None:
+        """Give cleanups a few seconds. Those for a worker that is stuck carry on by themselves."""
 
         async def run() -> None:
-            await asyncio.gather(*errands, return_exceptions=True)
+            await asyncio.gather(*cleanups, return_exceptions=True)
 
         await asyncio.wait([self.spawn(run())], timeout=_TIDY_SECONDS)
 
     def stop_abandoned_items(self, sample: WorkerSampled) -> bool:
         """Return whether the worker is running items of a driver that has gone."""
+        # The upper half of a batch's id names its driver: see `batch.first_id`.
         firsts = {item.batch >> 32 << 32 for item in sample.running}
         left = [self._departed[first] for first in firsts & self._departed.keys()]
         if left and asyncio.get_running_loop().time() - min(left) > _GRACE_SECONDS:

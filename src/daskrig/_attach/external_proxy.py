@@ -14,39 +14,49 @@ from daskrig._attach.code_bundle import Code, RemoteObject
 from daskrig._attach.event_proxy import Driver, EventProxy, Settled
 from daskrig._attach.external_worker import ExternalWorker
 from daskrig._dask import internals
-from daskrig._events import Demand, RecycleWanted, Scaled, Waiting
+from daskrig._dask.check import check_object
+from daskrig._events import RecycleWanted, Request, Scaled
 
 _EXPECT_SECONDS = 60  # for a driver to connect, once it has said that it will
 _SETTLE_SECONDS = 10
 
-hosted: set["ExternalProxy"] = set()  # while there is one, `arrival` keeps this copy of daskrig
+hosted: set["ExternalProxy"] = set()  # while there is one, `bootstrap` keeps this copy of daskrig
 
 
 async def expect(client: str, code: Code, dask_scheduler: Scheduler) -> None:
-    """Have a relay ready for this client. A cluster of daskrig's own has one already."""
+    """Have a proxy ready for this client. A cluster of daskrig's own has one already."""
+    check_object(dask_scheduler)
     plugins = internals.plugins(dask_scheduler)
-    while isinstance(relay := plugins.get(EventProxy.name), ExternalProxy) and relay.leaving:
+    # The last driver may just have left. Its proxy must be gone before a new one is added.
+    while isinstance(proxy := plugins.get(EventProxy.name), ExternalProxy) and proxy.leaving:
         await asyncio.sleep(0.02)
-    if relay is None:
-        relay = ExternalProxy(dask_scheduler, code)
-    if isinstance(relay, ExternalProxy):
-        relay.expected.add(client)
-        relay.chore(relay.give_up_on(client))
+    if proxy is None:
+        proxy = ExternalProxy(dask_scheduler, code)
+    if isinstance(proxy, ExternalProxy):
+        proxy.expected.add(client)
+        proxy.start_task(proxy.give_up_on(client))
 
 
 class ExternalProxy(EventProxy):
+    """It exists from the first driver's arrival until the last has left, and then leaves no trace.
+
+    Everything here runs on the scheduler's event loop.
+    """
+
     supervised = False
 
     def __init__(self, scheduler: Scheduler, code: Code) -> None:
         super().__init__(scheduler)
         hosted.add(self)
-        self.code, self.leaving = code, False
+        self.code = code
+        self.leaving = False
+        # Clients that have called `expect` and not yet connected. The proxy stays for them.
         self.expected: set[str] = set()
-        self.stints: set[ExternalWorker] = set()
+        self.workers: set[ExternalWorker] = set()
         self.by_address: dict[str, ExternalWorker] = {}
         self._orphaned = False
         self._threads = 0  # of a typical worker
-        self._chores: set[asyncio.Task[Any]] = set()
+        self._session_tasks: set[asyncio.Task[Any]] = set()
         self._names: Counter[str] = Counter()
         self._restore_target = internals.raise_adaptive_target(scheduler, self.needed)
         plugin = pickle.dumps(RemoteObject(code, None))
@@ -55,15 +65,16 @@ class ExternalProxy(EventProxy):
         for address in scheduler.workers:
             self._follow(address)
 
-    def chore(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    def start_task(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Start a task that ends when the last driver leaves."""
-        self._chores.add(task := asyncio.create_task(coroutine))
-        task.add_done_callback(self._chores.discard)
+        self._session_tasks.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(self._session_tasks.discard)
         return task
 
     def needed(self) -> int:
         """Items wait in their drivers, where Dask's adaptive scaling can't see them."""
-        drivers, workers = self.drivers.values(), self.scheduler.workers
+        drivers = self.drivers.values()
+        workers = self.scheduler.workers
         slots = sum(driver.demand.slots for driver in drivers if driver.demand)
         if workers:
             self._threads = max(1, self.scheduler.total_nthreads // len(workers))
@@ -77,34 +88,36 @@ class ExternalProxy(EventProxy):
             self._follow(worker)
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
-        if stint := self.by_address.pop(worker, None):
-            stint.removed.set()
+        if external := self.by_address.pop(worker, None):
+            external.removed.set()
         self.publish(Scaled(len(scheduler.workers)))
 
     def log_event(self, topic: str, msg: Any) -> None:
-        stint = self.by_address.get(topic)
-        if stint and isinstance(msg, dict) and msg.get("action") == "remove-worker":
-            stint.on_purpose = bool(msg.get("expected"))
+        """Only this event of Dask says whether a worker left on purpose."""
+        external = self.by_address.get(topic)
+        if external and isinstance(msg, dict) and msg.get("action") == "remove-worker":
+            external.on_purpose = bool(msg.get("expected"))
 
     def worker_name(self, address: str, dask_name: str) -> str:
         return self.by_address[address].name if address in self.by_address else dask_name
 
-    def request(self, event: Demand | RecycleWanted | Waiting) -> None:
+    def request(self, event: Request) -> None:
         if isinstance(event, RecycleWanted):
-            for stint in self.stints:
-                if stint.name == event.worker:
-                    stint.recycle(event.reason, event.now)
+            for external in self.workers:
+                if external.name == event.worker:
+                    external.recycle(event.reason, event.now)
 
     async def joined(self, driver: Driver) -> None:
         self.expected.discard(driver.client)
-        stints = list(self.stints)
+        externals = list(self.workers)
         with suppress(TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS):
-                for stint in stints:
-                    await stint.settled.wait()
+                for external in externals:
+                    await external.settled.wait()
         driver.tell(Settled())
 
     async def give_up_on(self, client: str) -> None:
+        """A driver may die between `expect` and connecting, and must not keep the proxy here."""
         await asyncio.sleep(_EXPECT_SECONDS)
         self.expected.discard(client)
         await self._leave_if_alone()
@@ -112,29 +125,32 @@ class ExternalProxy(EventProxy):
     async def left(self, driver: Driver) -> None:
         self._orphaned |= driver.owner
         if driver.demand:
-            await asyncio.gather(*(stint.outlast_abandoned_items() for stint in list(self.stints)))
+            await asyncio.gather(
+                *(external.outlast_abandoned_items() for external in list(self.workers))
+            )
         await self._leave_if_alone()
 
     async def close(self) -> None:
         hosted.discard(self)
-        self._cancel_chores()
+        self._cancel_session_tasks()
 
     def _follow(self, address: str) -> None:
         state = self.scheduler.workers[address]
         # A restarted worker has its old name, and may have its old address.
         self._names[label := str(state.name).rpartition("://")[2]] += 1
         name = label if self._names[label] == 1 else f"{label}.{self._names[label]}"
-        self.by_address[address] = stint = ExternalWorker(self, state, name)
-        self.stints.add(stint)
+        self.by_address[address] = external = ExternalWorker(self, state, name)
+        self.workers.add(external)
 
     async def _leave_if_alone(self) -> None:
         if self.drivers or self.expected or self.leaving:
             return
-        self.leaving, scheduler = True, self.scheduler
+        self.leaving = True
+        scheduler = self.scheduler
         self._restore_target()
         internals.withhold_from_later_workers(scheduler, worker_guard.CODE_PLUGIN)
-        self._cancel_chores()
-        await self.finish([stint.withdraw() for stint in self.stints])
+        self._cancel_session_tasks()
+        await self.finish([external.withdraw() for external in self.workers])
         internals.remove_operations(scheduler, "daskrig-")
         scheduler.remove_plugin(self.name)
         hosted.discard(self)
@@ -144,7 +160,7 @@ class ExternalProxy(EventProxy):
             except Exception:
                 await scheduler.close()  # The gateway notices that too, within a minute.
 
-    def _cancel_chores(self) -> None:
-        for task in self._chores:
+    def _cancel_session_tasks(self) -> None:
+        for task in self._session_tasks:
             if task is not asyncio.current_task():
                 task.cancel()

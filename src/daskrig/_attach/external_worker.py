@@ -1,4 +1,4 @@
-"""In a foreign scheduler: enlist one worker, have its nanny watch it, and report its end."""
+"""In an external scheduler: have one worker's nanny watch it, and report on it until its end."""
 
 import asyncio
 import dataclasses
@@ -15,6 +15,7 @@ from daskrig._attach import nanny_monitor, worker_guard
 from daskrig._attach.code_bundle import RemoteObject
 from daskrig._attach.event_proxy import Inspected
 from daskrig._dask import internals
+from daskrig._errors import StartupError
 from daskrig._events import (
     Notice,
     WorkerDraining,
@@ -44,48 +45,59 @@ def versions_of(described: dict[str, Any]) -> dict[str, str]:
 
 
 class ExternalWorker:
-    """One worker process, from when it registers until its end has been explained."""
+    """One worker process, from when it registers until its end has been explained.
 
-    def __init__(self, relay: "ExternalProxy", state: WorkerState, name: str) -> None:
-        self._relay, self._scheduler, self._state, self.name = relay, relay.scheduler, state, name
-        self._key, self._nanny = uuid.uuid4().hex, state.nanny or ""
-        self.settled, self.removed = asyncio.Event(), asyncio.Event()
+    Everything here runs on the scheduler's event loop. It is *guarded* once its nanny watches.
+    """
+
+    def __init__(self, proxy: "ExternalProxy", state: WorkerState, name: str) -> None:
+        self._proxy = proxy
+        self._scheduler = proxy.scheduler
+        self._state = state
+        self.name = name
+        # Tells this process from its replacement, which has the same nanny.
+        self._key = uuid.uuid4().hex
+        self._nanny = state.nanny or ""
+        self.settled = asyncio.Event()
+        self.removed = asyncio.Event()
         self.on_purpose = False
-        self._guarded = self._draining = False
-        self._host, self._limit = "", state.memory_limit
+        self._guarded = False
+        self._draining = False
+        self._host = ""
+        self._limit = state.memory_limit
         self._sample = WorkerSampled(name, 0, 0, 0.0)
         self._paused_since: float | None = None
         self._told_of_pause = False
-        self._enlisting = relay.spawn(self._enlist())
-        relay.chore(self._live())
+        self._installing = proxy.spawn(self._install_guard())
+        proxy.start_task(self._live())
 
     def recycle(self, reason: str, now: bool) -> None:
         if self._guarded and (now or not self._draining):
             self._draining = True
-            self._relay.publish(WorkerDraining(self.name, reason))
-            self._relay.chore(self._replace(reason, now))
+            self._proxy.publish(WorkerDraining(self.name, reason))
+            self._proxy.start_task(self._replace(reason, now))
 
     async def outlast_abandoned_items(self) -> None:
-        """Stay until the relay has had the chance to stop what a departed driver left running."""
+        """Stay until the proxy has had the chance to stop what a departed driver left running."""
         with suppress(Exception):
             while self._guarded and not self.removed.is_set():
-                event = pickle.loads(await self._ask_nanny(nanny_monitor.report, 0))
-                if not isinstance(event, WorkerSampled) or not self._relay.stop_abandoned_items(
-                    event
-                ):
+                event = await self._report(0)
+                if isinstance(event, WorkerEnded) or not self._proxy.stop_abandoned_items(event):
                     return
                 await asyncio.sleep(0.1)
 
     async def withdraw(self) -> None:
+        """Take what daskrig has put there out of the worker and its nanny."""
         # A call that is on its way would arrive after these, and leave its work behind.
-        await asyncio.wait([self._enlisting])
-        errands = [self._ask_nanny(nanny_monitor.recall)] if self._nanny else []
+        await asyncio.wait([self._installing])
+        cleanups = [self._ask_nanny(nanny_monitor.stop)] if self._nanny else []
         if not self.removed.is_set():
-            errands.append(self._call(self._state.address, worker_guard.leave))
-        await asyncio.gather(*errands, return_exceptions=True)
+            cleanups.append(self._call(self._state.address, worker_guard.leave))
+        await asyncio.gather(*cleanups, return_exceptions=True)
 
     async def _live(self) -> None:
-        following = self._relay.chore(self._follow())
+        """Dask removes a worker before its nanny has the exit code, so wait for both."""
+        following = self._proxy.start_task(self._follow())
         await self.removed.wait()
         ended = None
         if self._guarded:
@@ -95,12 +107,14 @@ class ExternalWorker:
         self.settled.set()
         if ended is None and self.on_purpose:
             ended = WorkerEnded(self.name, "retired", "Dask retired it")
-        self._relay.publish(ended or WorkerEnded(self.name, "lost", "the loss of its connection"))
-        self._relay.stints.discard(self)
-        await self._relay.finish([self.withdraw()])
+        self._proxy.publish(ended or WorkerEnded(self.name, "lost", "the loss of its connection"))
+        self._proxy.workers.discard(self)
+        await self._proxy.finish([self.withdraw()])
 
     async def _follow(self) -> WorkerEnded | None:
-        problem = await asyncio.shield(self._enlisting)
+        """Publish samples. Return the worker's end, if its nanny reports one."""
+        # Shielded, because `withdraw` must be able to wait for it after this is cancelled.
+        problem = await asyncio.shield(self._installing)
         self._announce(problem)
         self.settled.set()
         if problem:
@@ -111,40 +125,47 @@ class ExternalWorker:
             if not isinstance(event, WorkerSampled):
                 return event
             if event.running and self._guarded:
-                internals.vouch_for(self._scheduler, self._state.address)
+                # An item that holds the GIL stops the heartbeats, but the nanny sees that it lives.
+                internals.keep_alive(self._scheduler, self._state.address)
             self._sample = dataclasses.replace(event, held=self._state.nbytes)
-            self._relay.publish(self._sample)
-            self._mind_pause()
-            seconds = max(1.0, len(self._relay.stints) / _SAMPLES_PER_SECOND)
+            self._proxy.publish(self._sample)
+            self._handle_pause()
+            seconds = max(1.0, len(self._proxy.workers) / _SAMPLES_PER_SECOND)
 
-    async def _enlist(self) -> str:
+    async def _install_guard(self) -> str:
         """Return why the worker is of no use, if so."""
         state = self._state
         try:
-            self._host, *paths = await self._insist()
+            self._host, *paths = await self._reach_worker()
         except Exception as error:
             return summary(error)
         if paths:
-            post = RemoteObject(self._relay.code, "daskrig._attach.nanny_monitor:post")
-            # Where the nanny can't watch, the worker is still as good as one that has none.
-            with suppress(Exception):
-                limit = await self._ask_nanny(post, self.name, state.pid, state.nthreads, paths)
-                self._guarded, self._limit = True, limit or self._limit
+            start = RemoteObject(self._proxy.code, "daskrig._attach.nanny_monitor:start")
+            try:
+                limit = await self._ask_nanny(start, self.name, state.pid, state.nthreads, paths)
+            except StartupError as error:  # its Dask lacks a name
+                return summary(error)
+            except Exception:
+                return ""  # Where the nanny can't watch, the worker is as good as one with none.
+            self._guarded = True
+            self._limit = limit or self._limit
         return ""
 
-    async def _insist(self) -> Any:
+    async def _reach_worker(self) -> Any:
         """A worker that is loading a model, or whose task holds the GIL, can't answer for now."""
-        enlist = RemoteObject(self._relay.code, "daskrig._attach.worker_guard:enlist")
+        install = RemoteObject(self._proxy.code, "daskrig._attach.worker_guard:install")
         while True:
             try:
-                return await self._call(self._state.address, enlist, self._state.nthreads)
+                return await self._call(self._state.address, install, self._state.nthreads)
             except OSError as error:
-                if error.errno in _DISK_ERRORS or self.removed.is_set() or self._relay.leaving:
+                if error.errno in _DISK_ERRORS or self.removed.is_set() or self._proxy.leaving:
                     raise
             await asyncio.sleep(0.5)
 
     def _announce(self, problem: str) -> None:
-        state, publish, guarded = self._state, self._relay.publish, self._guarded
+        state = self._state
+        publish = self._proxy.publish
+        guarded = self._guarded
         if problem and self.removed.is_set():  # it ended; it is not unfit
             return
         publish(Inspected(self.name, versions_of(state.versions), problem))
@@ -154,12 +175,10 @@ class ExternalWorker:
             publish(WorkerReady(*details, guarded=guarded, replaceable=guarded))
 
     async def _look(self, seconds: float) -> WorkerSampled | WorkerEnded | None:
+        """Wait, then take a sample: the nanny's, or else from the worker's heartbeats."""
         while self._guarded:
             try:
-                event: WorkerSampled | WorkerEnded = pickle.loads(
-                    await self._ask_nanny(nanny_monitor.report, seconds)
-                )
-                return event
+                return await self._report(seconds)
             except OSError:
                 if self.removed.is_set():
                     return None
@@ -170,17 +189,23 @@ class ExternalWorker:
         cpu_seconds = self._sample.cpu_seconds + seconds * metrics.get("cpu", 0) / 100
         return WorkerSampled(self.name, memory, memory, cpu_seconds)
 
+    async def _report(self, seconds: float) -> WorkerSampled | WorkerEnded:
+        pickled = await self._ask_nanny(nanny_monitor.report, seconds)
+        event: WorkerSampled | WorkerEnded = pickle.loads(pickled)
+        return event
+
     async def _ask_nanny(self, fn: object, *args: Any) -> Any:
         return await self._call(self._nanny, fn, *args)
 
     async def _call(self, address: str, fn: object, *args: Any) -> Any:
         return await internals.call_on(self._scheduler, address, fn, self._key, *args)
 
-    def _mind_pause(self) -> None:
+    def _handle_pause(self) -> None:
         """Dask pauses a worker that is nearly full, for ever if the memory has leaked."""
-        state, now = self._state, asyncio.get_running_loop().time()
+        state = self._state
+        now = asyncio.get_running_loop().time()
         idle = not (self._sample.running or state.executing)
-        if state.status.name != "paused" or not idle or not self._relay.needed():
+        if state.status.name != "paused" or not idle or not self._proxy.needed():
             self._paused_since = None
         elif now - (since := self._paused_since or now) < _PAUSED_SECONDS:
             self._paused_since = since
@@ -192,7 +217,7 @@ class ExternalWorker:
                 f"Dask has paused worker {self.name}, because its memory is nearly full. "
                 "Items that were sent to it wait until memory is freed, or it is restarted."
             )
-            self._relay.publish(Notice(text))
+            self._proxy.publish(Notice(text))
 
     async def _replace(self, reason: str, now: bool) -> None:
         """The nanny starts another as soon as this one is dead."""

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Security
-from distributed.comm import connect, parse_address, parse_host_port
+from distributed.comm import connect, parse_address
 
+from daskrig._dask.internals import parse_host_port
 from daskrig._errors import ConfigError, StartupError
 from daskrig._units import time_text
 
@@ -62,7 +63,8 @@ def complete(address: str, security: Security) -> str:
         try:
             host, port = parse_host_port(place)
         except ValueError:
-            host, port = "", 0
+            host = ""
+            port = 0
         if not host or not 0 < port < 2**16:
             raise ConfigError(
                 f"The address {address!r} needs a host and a port, as in '{scheme}://node1:8786'."

@@ -12,7 +12,8 @@ from pathlib import Path
 import platformdirs
 
 from daskrig._errors import ConfigError, StartupError
-from daskrig._runs import Run, is_private, spare_for
+from daskrig._runs import Run, spare_for
+from daskrig._system.files import is_private, write_private
 
 _NAME = re.compile(r"\w[\w.-]{0,63}")
 _ELSEWHERE = "Set XDG_STATE_HOME to a folder that has room, for the command and for its scripts."
@@ -28,7 +29,7 @@ class Entry:
     dashboard: str | None = None
 
     @property
-    def keeper(self) -> str:
+    def holder(self) -> str:
         return f"process {self.pid} on {self.host}"
 
     def is_alive(self) -> bool:
@@ -63,7 +64,8 @@ def path_of(name: str) -> Path:
 def look_up(name: str) -> Entry:
     """The entry of a cluster that lives, though it may still be starting."""
     path = path_of(name)
-    entry, start = _read(path), f"`daskrig up --name {name}`"
+    entry = _read(path)
+    start = f"`daskrig up --name {name}`"
     if entry is None:
         running = [
             p.stem for p in sorted(path.parent.glob("*.json")) if (e := _read(p)) and e.is_alive()
@@ -72,7 +74,7 @@ def look_up(name: str) -> Entry:
         raise StartupError(f"No cluster is named {name!r}.{others} Start it with {start}.")
     if not entry.is_alive():
         raise StartupError(
-            f"The name {name!r} is stale: its cluster was kept by {entry.keeper}, which has ended. "
+            f"The name {name!r} is stale: its cluster was kept by {entry.holder}, which has ended. "
             f"Start it again with {start}."
         )
     return entry
@@ -81,14 +83,16 @@ def look_up(name: str) -> Entry:
 @contextmanager
 def claim(name: str) -> Iterator[None]:
     """Hold the name, taking it over if it is stale."""
-    path, own = path_of(name), Entry(socket.gethostname(), os.getpid())
+    path = path_of(name)
+    own = Entry(socket.gethostname(), os.getpid())
     try:
         while not _create(path, own):
             if (other := _read(path)) and other.is_alive():
                 raise ConfigError(
-                    f"A cluster named {name!r} is already running, kept by {other.keeper}. "
+                    f"A cluster named {name!r} is already running, kept by {other.holder}. "
                     f"Attach to it, stop it, or choose another name. (Its file is {path}.)"
                 )
+            # Look again: another process may have replaced the stale file meanwhile.
             if _read(path) == other:
                 path.unlink(missing_ok=True)
     except OSError as error:
@@ -96,7 +100,7 @@ def claim(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if (entry := _read(path)) and entry.keeper == own.keeper:
+        if (entry := _read(path)) and entry.holder == own.holder:
             path.unlink(missing_ok=True)
 
 
@@ -110,8 +114,7 @@ def announce(
 
 def _draft(path: Path, entry: Entry) -> Path:
     draft = path.with_suffix(f".{entry.host}-{entry.pid}")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-        json.dump(asdict(entry), file)
+    write_private(draft, json.dumps(asdict(entry)).encode())
     return draft
 
 

@@ -1,4 +1,4 @@
-"""Decide what an attached driver makes of the relay's messages. No I/O, and no clock."""
+"""Decide what an attached driver makes of the proxy's messages. No I/O, and no clock."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -35,14 +35,25 @@ def differences(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
 
 
 class AttachState:
-    """Each method returns the events to emit."""
+    """Each method returns the events to emit.
+
+    A worker is *unfit* if it can't work for this driver. The driver hears nothing else of it.
+    """
 
     def __init__(self, label: str, versions: Mapping[str, str]) -> None:
-        self.label, self._versions = label, versions  # "cluster at tcp://…"
-        self.supervised = self._had_nanny = False
-        self._asked: tuple[int, int] | None = None  # the range that a foreign cluster was scaled to
+        self.label = label  # "cluster at tcp://…"
+        self._versions = versions
+        self.supervised = False
+        self._had_nanny = False
+        self._asked: tuple[int, int] | None = (
+            None  # the range that an external cluster was scaled to
+        )
         self.end: ClusterFailed | None = None
-        self._present = self._slots = self._awaited = self._tasks = self._empty_ticks = 0
+        self._present = 0  # workers that the scheduler has, fit or not
+        self._slots = 0
+        self._awaited = 0
+        self._tasks = 0  # sent through the client
+        self._empty_ticks = 0
         self._live: dict[str, WorkerReady | None] = {}
         self._unfit: dict[str, str] = {}
         self._scaled: Scaled | None = None
@@ -55,7 +66,7 @@ class AttachState:
             return ClusterFailed("StartupError", next(iter(self._unfit.values())))
         return self.end
 
-    def from_relay(self, message: Event | Inspected) -> list[Event]:
+    def from_proxy(self, message: Event | Inspected) -> list[Event]:
         match message:
             case Inspected():
                 return self._inspect(message)
@@ -87,10 +98,11 @@ class AttachState:
             case Waiting():
                 self._awaited = event.workers or 0
             case CallStarted():
-                return self._admit_weakness()
+                return self._warn_of_missing_nannies()
         return self._rescale()
 
     def tick(self, silence: float) -> list[Event]:
+        """Called twice a second, with the seconds since the proxy was last heard."""
         if refusal := self.refusal:
             # A new event each time: whoever waits ignores the failure that it has seen.
             return [replace(refusal)] if self._slots or self._awaited else []
@@ -105,12 +117,11 @@ class AttachState:
         if self._empty_ticks != (_RESTART_TICKS if self._had_nanny else _EMPTY_TICKS):
             return []
         if self._present:
-            return [
-                Notice(
-                    f"The workers of the {self.label} don't answer: they are busy, or the "
-                    "scheduler can't connect to them. Still waiting."
-                )
-            ]
+            text = (
+                f"The workers of the {self.label} don't answer: they are busy, or the "
+                "scheduler can't connect to them. Still waiting."
+            )
+            return [Notice(text)]
         return [Notice(f"The {self.label} has no workers. The work begins when one joins.")]
 
     def lost(self, advice: str) -> list[Event]:
@@ -125,18 +136,20 @@ class AttachState:
         return [WorkerEnded(worker, "retired", "the driver detached", ()) for worker in self._live]
 
     def expect(self, workers: int | tuple[int, int]) -> list[Event]:
-        """Note how many workers a foreign cluster has been asked for."""
+        """Note how many workers an external cluster has been asked for."""
         self._asked = workers if isinstance(workers, tuple) else (workers, workers)
         return self._rescale()
 
     def _rescale(self) -> list[Event]:
+        """No supervisor says how many workers an external cluster is to have, so estimate it."""
         if self.supervised:
             return []
         usable = max(0, self._present - len(self._unfit))
         low, high = self._asked or (0, usable)
         wanted = max(low, min(high, max(usable, self._awaited, min(self._slots, 1))))
         reason = "" if self._present or self._asked else "the cluster has no workers"
-        before, self._scaled = self._scaled, Scaled(wanted, reason)
+        before = self._scaled
+        self._scaled = Scaled(wanted, reason)
         return [] if before == self._scaled else [self._scaled]
 
     def _inspect(self, worker: Inspected) -> list[Event]:
@@ -164,7 +177,7 @@ class AttachState:
         )
         return self._once(different, text)
 
-    def _admit_weakness(self) -> list[Event]:
+    def _warn_of_missing_nannies(self) -> list[Event]:
         bare = sum(1 for ready in self._live.values() if ready and not ready.guarded)
         if not bare:
             return []

@@ -10,15 +10,18 @@ from contextlib import suppress
 from distributed import Worker, WorkerPlugin
 
 from daskrig._dask import internals
+from daskrig._dask.check import check_object
 from daskrig._worker import batch
 from daskrig._worker.marker import CLOSING, Marker
 from daskrig._worker.monitor import record_stacks
 
-CODE_PLUGIN, _GUARD_PLUGIN = "daskrig-code", "daskrig-guard"
+CODE_PLUGIN = "daskrig-code"
+_GUARD_PLUGIN = "daskrig-guard"
 
 
-async def enlist(key: str, threads: int, dask_worker: Worker) -> list[str]:
+async def install(key: str, threads: int, dask_worker: Worker) -> list[str]:
     """Return the host's name, then the paths of the marker and the stack file, given a nanny."""
+    check_object(dask_worker)
     if not dask_worker.nanny:
         return [socket.gethostname()]
     guard = _Guard(key, threads)
@@ -44,7 +47,8 @@ class _Guard(WorkerPlugin):
         self.paths = (marker_path, stack_path)
 
     def setup(self, worker: Worker) -> None:
-        self._exit, self._had_faulthandler = os._exit, faulthandler.is_enabled()
+        self._exit = os._exit
+        self._had_faulthandler = faulthandler.is_enabled()
         batch.guard = batch.Guard(self._marker)
         record_stacks(self._stack_fd)
         faulthandler.register(signal.SIGTERM, self._stack_fd, chain=True)  # a nanny's memory kill
@@ -52,7 +56,8 @@ class _Guard(WorkerPlugin):
     def teardown(self, worker: Worker) -> None:
         if worker.status.name == "closing":
             self._marker.header[CLOSING] = 1
-        batch.guard, os._exit = None, self._exit
+        batch.guard = None
+        os._exit = self._exit
         faulthandler.unregister(signal.SIGTERM)
         faulthandler.unregister(signal.SIGURG)
         faulthandler.disable()

@@ -1,4 +1,15 @@
-"""Back ends: each ends in a Dask scheduler with workers, and reports on them through events."""
+"""The back ends whose workers daskrig starts. Each ends in a Dask scheduler with workers.
+
+    supervisor/   keeps the wanted number of jobs running, through a `Provider`; start here
+    local.py      a provider for this machine
+    batch/        one for Slurm, PBS, LSF, Grid Engine and HTCondor
+    hosts/        one for `ssh` and `allocation`
+    debug.py      one worker inside the driver, with no supervisor
+    embedded/     the Dask scheduler that all of these run inside the driver
+    shell.py      the bash that starts a launcher on a node
+
+`daskrig/_backend.py` is what they have in common with the back ends in `_attach`.
+"""
 
 import pkgutil
 

@@ -20,21 +20,24 @@ _NAME = "debug"
 
 
 class DebugBackend(Backend):
-    hub: EmbeddedScheduler | None = None
-    worker: Worker | None = None
-    _scratch = ""
+    embedded: EmbeddedScheduler
+    worker: Worker
 
     def start(self) -> None:
         if resolution_of(self.spec).origins["memory"] != "default":
             self.bus.emit(
                 Notice("`memory` is ignored under `debug`, where items run in the driver.")
             )
-        self.hub = hub = EmbeddedScheduler(self.spec, self.bus, self.run_dir)
-        hub.start("127.0.0.1")
-        self.client, self.dashboard = hub.client, hub.dashboard
-        self._scratch = tempfile.mkdtemp(prefix="daskrig-")
-        address = hub.thread.run(self._start_worker(hub))
-        host, pid = socket.gethostname(), os.getpid()
+        scratch = tempfile.mkdtemp(prefix="daskrig-")
+        self._undo.callback(shutil.rmtree, scratch, ignore_errors=True)
+        self.embedded = embedded = EmbeddedScheduler(self.spec, self.bus, self.run_dir)
+        self._undo.callback(embedded.close)
+        embedded.start("127.0.0.1")
+        self.client = embedded.client
+        self.dashboard = embedded.dashboard
+        address = embedded.thread.run(self._start_worker(embedded, scratch))
+        host = socket.gethostname()
+        pid = os.getpid()
         self.bus.emit(Scaled(1))
         self.bus.emit(WorkerStarted(_NAME, "", host, pid))
         self.bus.emit(WorkerReady(_NAME, address, host, pid, 1, guarded=False, replaceable=False))
@@ -43,34 +46,29 @@ class DebugBackend(Backend):
         """There is always one worker."""
 
     def as_worker(self) -> AbstractContextManager[None]:
-        assert self.worker is not None
         return internals.acting_as(self.worker)
 
-    def close(self) -> None:
-        if self.hub is None:
-            return
-        self.hub.close_client()
-        if self.worker is not None:
-            with suppress(TimeoutError):
-                self.hub.thread.run(self.worker.close(timeout=1), 10)
-            internals.forget_log_handler(self.worker)
-            self.bus.emit(WorkerEnded(_NAME, "retired", "the cluster closed", ()))
-        self.hub.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+    def _close_worker(self) -> None:
+        self.embedded.close_client()
+        with suppress(TimeoutError):
+            self.embedded.thread.run(self.worker.close(timeout=1), 10)
+        internals.forget_log_handler(self.worker)
+        self.bus.emit(WorkerEnded(_NAME, "retired", "the cluster closed", ()))
 
-    async def _start_worker(self, hub: EmbeddedScheduler) -> str:
-        with dask.config.set(distributed=hub.config["distributed"]):
+    async def _start_worker(self, embedded: EmbeddedScheduler, scratch: str) -> str:
+        with dask.config.set(distributed=embedded.config["distributed"]):
             self.worker = internals.QuietWorker(
-                hub.scheduler.address,
+                embedded.scheduler.address,
                 name=_NAME,
                 nthreads=1,
                 memory_limit=0,
                 resources=dict(self.spec.resources) or None,
-                local_directory=self._scratch,
-                security=security(hub.key_file),
-                protocol=hub.scheduler.address.partition(":")[0],
+                local_directory=scratch,
+                security=security(embedded.key_file),
+                protocol=embedded.scheduler.address.partition(":")[0],
                 host="127.0.0.1",
             )
+            self._undo.callback(self._close_worker)
             await self.worker
         internals.stop_watching_garbage_collection()
         return self.worker.address

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from daskrig._backends.supervisor.backend import SupervisedBackend, thread_variables
 from daskrig._backends.supervisor.provider import JobStatus, Provider, Submission
 from daskrig._events import WorkerEnded, WorkerStarted
+from daskrig._system.files import log_tail
 from daskrig._worker import protocol
 from daskrig._worker.__main__ import HASH_SEED
 
@@ -34,52 +35,44 @@ _BOOT = (
 class LocalBackend(SupervisedBackend):
     prompt = True
     remote = False
-    patience = 3.0
+    shrink_delay = 3.0
     _scratch = ""
 
     def make_provider(self) -> Provider:
         with suppress(OSError):
             self._scratch = tempfile.mkdtemp(prefix="daskrig-")
+            self._undo.callback(shutil.rmtree, self._scratch, ignore_errors=True)
             in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else self._scratch
             self.shared_folder = Path(tempfile.mkdtemp(prefix="daskrig-", dir=in_memory))
+            self._undo.callback(shutil.rmtree, self.shared_folder, ignore_errors=True)
         environment = {"PYTHONHASHSEED": HASH_SEED, **os.environ, **thread_variables(self.spec)}
         log = self.run_dir / "jobs" / "local.log"
-        return _LocalProvider(lambda: _Launcher(environment, log), self, log)
+        return _LocalProvider(lambda: _LauncherProcess(environment, log), self, log)
 
     def settings(self) -> protocol.Configure:
-        assert self.hub is not None
-        folders = (self._scratch, self.shared_folder, self.hub.private)
+        folders = (self._scratch, self.shared_folder, self.embedded.private)
         leftovers = tuple(str(folder) for folder in folders if folder)
         return dataclasses.replace(
             super().settings(), scratch=self._scratch or None, leftovers=leftovers
         )
 
-    def close(self) -> None:
-        try:
-            super().close()
-        finally:
-            for folder in filter(None, [str(self.shared_folder or ""), self._scratch]):
-                shutil.rmtree(folder, ignore_errors=True)
 
+class _LauncherProcess:
+    """The launcher's process, and our end of its socket.
 
-class _Launcher:
-    """The launcher's process, and our end of its socket."""
+    `send` is called on Dask's event loop and on the provider's thread. `_read` has the thread
+    `daskrig-launcher`.
+    """
 
     def __init__(self, environment: dict[str, str], log: Path) -> None:
         self.jobs: set[str] = set()
-        self.listening = False
         self._pids: dict[str, int] = {}
         self._lock = threading.Lock()
+        import_path = map(os.path.abspath, sys.path)
         ours, theirs = socket.socketpair()
         with theirs, open(log if os.access(log.parent, os.W_OK) else os.devnull, "ab") as output:
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-c",
-                    _BOOT,
-                    str(theirs.fileno()),
-                    *map(os.path.abspath, sys.path),
-                ],
+                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *import_path],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -88,33 +81,32 @@ class _Launcher:
                 start_new_session=True,  # Ctrl-C is for the driver, which decides what it means
             )
         self._connection = Connection(ours.detach())
-        self._reader: threading.Thread | None = None
+        self.reader: threading.Thread | None = None
 
     def send(self, order: protocol.Order) -> None:
         with self._lock, suppress(OSError):
             self._connection.send(order)
 
-    def listen(self, fleet: "JobController") -> None:
-        self.listening = True
-        self._reader = threading.Thread(
-            target=self._read, args=[fleet], name="daskrig-launcher", daemon=True
+    def listen(self, controller: "JobController") -> None:
+        self.reader = threading.Thread(
+            target=self._read, args=[controller], name="daskrig-launcher", daemon=True
         )
-        self._reader.start()
+        self.reader.start()
 
     def close(self) -> None:
         self.send(protocol.Stop())
         with suppress(subprocess.TimeoutExpired):
-            if self._reader:
-                self._reader.join(5)
+            if self.reader:
+                self.reader.join(5)
                 self.process.wait(1)
         self.process.kill()
         self.process.wait()
-        if self._reader:
-            self._reader.join(5)
+        if self.reader:
+            self.reader.join(5)
         with self._lock:
             self._connection.close()
 
-    def _read(self, fleet: "JobController") -> None:
+    def _read(self, controller: "JobController") -> None:
         with suppress(EOFError, OSError):
             while True:
                 match event := self._connection.recv():
@@ -124,40 +116,47 @@ class _Launcher:
                         self._pids.pop(event.worker, None)
                     case protocol.JobDone(evicted=False):
                         self.jobs.discard(event.job)
-                fleet.heard(event)
+                controller.heard(event)
         for pid in self._pids.values():  # the launcher was killed, and can't end their children
             with suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
         self.process.wait()
         for job in self.jobs.copy():
-            fleet.disconnected(job)
+            controller.disconnected(job)
 
 
 class _LocalProvider:
+    """A job "starts" at once: the launcher is there already, and only has to fork."""
+
     label = "local"
     poll_seconds = (0.1, 5.0)
 
-    def __init__(self, start: Callable[[], _Launcher], backend: LocalBackend, log: Path) -> None:
-        self._start, self._backend, self._log = start, backend, log
+    def __init__(
+        self, start: Callable[[], _LauncherProcess], backend: LocalBackend, log: Path
+    ) -> None:
+        self._start = start
+        self._backend = backend
+        self._log = log
         # Now, so that it imports Dask while the driver does.
         self._launcher = start()
         self._ended: dict[str, int] = {}
 
     def submit(self, submission: Submission) -> dict[str, str]:
-        fleet = self._backend.fleet
-        assert fleet is not None
+        controller = self._backend.controller
         self._notice_death()
-        if self._launcher.listening and self._launcher.process.returncode is not None:
+        if self._launcher.reader and self._launcher.process.returncode is not None:
+            # It was killed, so start another.
             self._launcher.close()
             self._launcher = self._start()
         launcher = self._launcher
         launcher.jobs.update(submission.jobs)
-        if not launcher.listening:
+        if not launcher.reader:
             launcher.send(self._backend.settings())
         for job in submission.jobs:
-            fleet.connected(job, socket.gethostname(), launcher.send)
-        if not launcher.listening:
-            launcher.listen(fleet)
+            controller.connected(job, socket.gethostname(), launcher.send)
+        if not launcher.reader:
+            # Only now, so that the controller hears of the jobs before it hears of their end.
+            launcher.listen(controller)
         return {job: job for job in submission.jobs}
 
     def poll(self, ids: Sequence[str]) -> list[JobStatus]:
@@ -174,7 +173,7 @@ class _LocalProvider:
         """No local job waits in a queue."""
 
     def log_tail(self, job: str) -> str:
-        return protocol.log_tail(self._log)
+        return log_tail(self._log)
 
     def close(self, connected: object = ()) -> None:
         self._launcher.close()

@@ -75,7 +75,8 @@ def quote(text: str) -> str:
 def expanding(text: str) -> str:
     """Write one word for bash in which variables expand, and a leading `~`, but nothing else."""
     text = re.sub(r"^~(?=/|\Z)", "${HOME}", text)
-    parts, end = [], 0
+    parts = []
+    end = 0
     for match in _VARIABLE.finditer(text):
         before = text[end : match.start()]
         parts += [quote(before) if before else "", f'"${{{match[1] or match[2]}{match[3] or ""}}}"']

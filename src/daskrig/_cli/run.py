@@ -73,19 +73,19 @@ def command(ctx: click.Context, target: str | None, assignments: Assignments) ->
 
 
 def _environment(cluster: "SharedCluster", name: str) -> dict[str, str]:
-    hub = cluster.hub
-    folder = hub.private / "startup"
+    embedded = cluster.embedded
+    folder = embedded.private / "startup"
     folder.mkdir()
     startup = resources.files("daskrig._cli").joinpath("sitecustomize.py").read_bytes()
     (folder / "sitecustomize.py").write_bytes(startup)
     variables = {
         "DASKRIG_RUN": name,
-        "DASK_SCHEDULER_ADDRESS": hub.scheduler.address,
+        "DASK_SCHEDULER_ADDRESS": embedded.scheduler.address,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
     }
-    if hub.key_file:
+    if embedded.key_file:
         for setting in ("CA_FILE", "CLIENT__CERT", "CLIENT__KEY"):
-            variables[f"DASK_DISTRIBUTED__COMM__TLS__{setting}"] = hub.key_file
+            variables[f"DASK_DISTRIBUTED__COMM__TLS__{setting}"] = embedded.key_file
     return {**os.environ, **variables}
 
 

@@ -25,7 +25,7 @@ _STEADY_SECONDS = 2.0  # a state that passes sooner is not worth a line
 class SharedCluster(Cluster):
     """The command's main thread polls `new_state` and `new_failure`. Any thread runs `_hear`."""
 
-    hub: "EmbeddedScheduler"
+    embedded: "EmbeddedScheduler"
     has_worked = False  # a worker has been ready
 
     def _start(self, target: Any) -> None:
@@ -36,9 +36,9 @@ class SharedCluster(Cluster):
         self._failed: ClusterFailed | None = None
         self._bus.subscribe(self._hear)
         super()._start(target)
-        self.hub = self._backend.hub  # type: ignore[attr-defined]
-        self.hub.relay.scaler = self.scale
-        self.hub.relay.importer = _ScriptModules().follow
+        self.embedded = self._backend.embedded  # type: ignore[attr-defined]
+        self.embedded.proxy.scaler = self.scale
+        self.embedded.proxy.importer = _ScriptModules().follow
 
     @property
     def is_queued(self) -> bool:
@@ -69,7 +69,7 @@ class SharedCluster(Cluster):
             self.has_worked = True
         elif isinstance(event, ClusterFailed):
             # Jobs may fail while `_start` is still running, when no driver can have attached.
-            if hasattr(self, "hub") and self.hub.relay.drivers:
+            if hasattr(self, "embedded") and self.embedded.proxy.drivers:
                 return
             with self._failure_lock:
                 self._failed = event
@@ -106,8 +106,8 @@ def shared_cluster(spec: Spec, name: str) -> Iterator[SharedCluster]:
     sys.path.append(os.getcwd())  # Dask's scheduler imports the modules that tasks name
     # The scripts show their own progress.
     with names.claim(name), SharedCluster(spec, progress=bool(spec.progress)) as cluster:
-        hub = cluster.hub
+        embedded = cluster.embedded
         names.announce(
-            name, cluster.run_dir, hub.scheduler.address, hub.key_file, cluster.dashboard
+            name, cluster.run_dir, embedded.scheduler.address, embedded.key_file, cluster.dashboard
         )
         yield cluster

@@ -13,8 +13,11 @@ from distributed import Client, default_client
 from tornado.ioloop import IOLoop
 
 from daskrig._dask import internals
+from daskrig._dask.check import check_object
 
 T = TypeVar("T")
+
+_DIVERTED = ("distributed", "tornado", "asyncio")  # loggers
 
 _lock = threading.Lock()
 _open_clients = 0
@@ -24,7 +27,11 @@ _scheduler_setting: list[Any] = []  # Dask's `scheduler`, if it was set before o
 
 
 class LoopThread:
-    """An event loop of our own. What Dask logs on it goes to a file, not to the user's terminal."""
+    """An event loop of our own, on the thread `daskrig-dask`.
+
+    What Dask logs there goes to a file, not to the user's terminal. Any other thread may call `run`
+    and `call`, which wait for the result; any thread at all may call `soon`, which doesn't.
+    """
 
     loop: IOLoop
 
@@ -40,11 +47,7 @@ class LoopThread:
         self._thread.start()
         self.loop = self.call(IOLoop.current)
         for name, logger in list(logging.Logger.manager.loggerDict.items()):
-            if isinstance(logger, logging.Logger) and name.partition(".")[0] in (
-                "distributed",
-                "tornado",
-                "asyncio",
-            ):
+            if isinstance(logger, logging.Logger) and name.partition(".")[0] in _DIVERTED:
                 logger.addFilter(self._divert)
                 self._loggers.append(logger)
 
@@ -96,9 +99,11 @@ def open_client(address: str, loop: LoopThread, **options: Any) -> Client:
             config = dask.config.config
             _scheduler_setting[:] = [config["scheduler"]] if "scheduler" in config else []
         _open_clients += 1
+    # In two steps, so that a client whose start is interrupted can still be closed.
     client = Client.__new__(Client)
     try:
         Client.__init__(client, address, loop=loop.loop, **options)
+        check_object(client)
     except BaseException:
         with suppress(AttributeError):  # it failed before there was anything to close
             close_client(client)
@@ -114,6 +119,7 @@ def borrow_client(target: object) -> Client | None:
         return None
     with _lock, suppress(ValueError):
         if target.id not in _in_use and id(default_client()) == id(target):
+            check_object(target)
             _borrowed.add(target.id)
             _in_use.add(target.id)
             return target

@@ -4,6 +4,7 @@ from typing import Any
 
 
 def flatten(mapping: Any, prefix: str = "") -> dict[str, Any]:
+    """Turn nested settings into the dotted keys that `dask.config.set` merges one by one."""
     flat: dict[str, Any] = {}
     for key, value in mapping.items():
         nested = hasattr(value, "items") and value and f"{prefix}{key}" != "logging"

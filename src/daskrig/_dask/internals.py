@@ -1,6 +1,7 @@
 """Every use of Dask's private or undocumented names, and every change to how Dask behaves.
 
-Each is exercised by a test, which fails when a release of Dask changes it.
+A name that is used here must be listed in `check.py`. Functions that take a scheduler, a worker or
+a nanny are for that node's event loop.
 """
 
 import asyncio
@@ -15,15 +16,23 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import distributed.gc
-import distributed.versions
 import distributed.worker
 import tornado.tcpserver
 from distributed import Client, Future, Nanny, Scheduler, Worker, WorkerPlugin
+from distributed.client import FutureCancelledError as FutureCancelledError
+from distributed.comm import get_address_host_port as get_address_host_port
+from distributed.comm import parse_host_port as parse_host_port
 from distributed.core import Status, clean_exception
+from distributed.deploy.utils import nprocesses_nthreads as nprocesses_nthreads
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import Serialized, deserialize
+from distributed.utils import get_ip as get_ip
+from distributed.versions import VersionMismatchWarning as VersionMismatchWarning
+from distributed.versions import get_versions as get_versions
 from distributed.worker_state_machine import ExecuteFailureEvent
 from tornado.iostream import SSLIOStream
+
+from daskrig._dask.check import check_object
 
 
 class QuietScheduler(Scheduler):
@@ -35,6 +44,10 @@ class QuietScheduler(Scheduler):
 
 class QuietWorker(Worker):
     """A worker with no HTTP port, which doesn't wait for its running tasks when it is closed."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        check_object(self)
 
     def start_http_server(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -51,12 +64,7 @@ def skip_system_certificates() -> None:
     vars(tornado.tcpserver)["SSLIOStream"] = partial(SSLIOStream, ssl_options={})
 
 
-def look_up_versions() -> None:
-    """Dask caches them, so that the workers forked after this need not read the disk again."""
-    distributed.versions.get_versions()
-
-
-class _Link(NamedTuple):
+class _DashboardLink(NamedTuple):
     """Stands in for a client's cluster. It is false, so Dask asks it for nothing else."""
 
     dashboard_link: str | None
@@ -67,7 +75,7 @@ class _Link(NamedTuple):
 
 def set_dashboard_link(client: Client, link: str | None) -> None:
     """Without this, a client whose scheduler has no HTTP port can't be shown in a notebook."""
-    vars(client)["cluster"] = _Link(link)
+    vars(client)["cluster"] = _DashboardLink(link)
 
 
 def send_at_once(node: Client | Worker | Scheduler) -> None:
@@ -103,7 +111,8 @@ def send_at_once_to(scheduler: Scheduler, address: str) -> None:
 def forget_log_handler(node: Scheduler | Worker) -> None:
     """Remove the handler that a node adds to Dask's logger, and leaves until it is collected."""
     name = "distributed.scheduler" if isinstance(node, Scheduler) else "distributed.worker"
-    logging.getLogger(name).removeHandler(node._deque_handler)
+    with suppress(AttributeError):  # The node is being closed because the check found no such name.
+        logging.getLogger(name).removeHandler(node._deque_handler)
 
 
 async def settled(future: "Future[Any]") -> BaseException | None:
@@ -153,12 +162,12 @@ async def tear_down_plugins(worker: Worker) -> None:
         await worker.finished()
         return
     vars(worker)["daskrig_ends"] = True
-    plugins, worker.plugins = worker.plugins, {}
+    plugins = worker.plugins
+    worker.plugins = {}
     for plugin in reversed(plugins.values()):
         try:
-            if hasattr(plugin, "teardown") and inspect.isawaitable(
-                ending := plugin.teardown(worker=worker)
-            ):
+            ending = plugin.teardown(worker=worker) if hasattr(plugin, "teardown") else None
+            if inspect.isawaitable(ending):
                 await ending
         except Exception:
             logging.getLogger("daskrig").exception("The teardown of a plugin failed")
@@ -197,20 +206,11 @@ def cancel_unfinished(scheduler: Scheduler, reason: str, except_prefix: str) -> 
 @contextmanager
 def acting_as(worker: Worker) -> Iterator[None]:
     """Make `distributed.get_worker()` answer on this thread."""
-    variable = getattr(distributed.worker, "_worker_cvar", None)
-    if variable is not None:
-        token = variable.set(worker)
-        try:
-            yield
-        finally:
-            variable.reset(token)
-    else:
-        state = distributed.worker.thread_state
-        state.execution_state = worker.execution_state
-        try:
-            yield
-        finally:
-            del state.execution_state
+    token = distributed.worker._worker_cvar.set(worker)
+    try:
+        yield
+    finally:
+        distributed.worker._worker_cvar.reset(token)
 
 
 def stop_watching_garbage_collection() -> None:
@@ -226,6 +226,12 @@ def add_operation(scheduler: Scheduler, name: str, handler: Callable[..., Any]) 
     scheduler.handlers[name] = handler
 
 
+def operation(node: Client | Worker, name: str) -> Callable[..., Awaitable[Any]]:
+    """The function that makes such a request of the node's scheduler. It takes keywords."""
+    ask: Callable[..., Awaitable[Any]] = getattr(node.scheduler, name)
+    return ask
+
+
 def remove_operations(scheduler: Scheduler, prefix: str) -> None:
     for name in [name for name in scheduler.handlers if name.startswith(prefix)]:
         del scheduler.handlers[name]
@@ -234,6 +240,10 @@ def remove_operations(scheduler: Scheduler, prefix: str) -> None:
 def set_event(scheduler: Scheduler, name: str) -> None:
     """Set a `distributed.Event` without a client."""
     scheduler.handlers["event_set"](name=name)
+
+
+async def wait_for_event(worker: Worker, name: str) -> None:
+    await worker.scheduler.event_wait(name=name)
 
 
 def tell_worker(scheduler: Scheduler, address: str, operation: str, **details: Any) -> None:
@@ -351,10 +361,15 @@ async def call_on(scheduler: Scheduler, address: str, fn: Any, *args: Any) -> An
     """Call `fn` on the event loop of a worker or a nanny."""
     reply = await scheduler.rpc(address).run(function=dumps(fn), args=dumps(args))
     if reply["status"] == "error":
-        raise clean_exception(**reply)[1] or RuntimeError("the call failed")
-    if isinstance(result := reply["result"], Serialized):  # a scheduler unpacks nothing itself
-        return deserialize(result.header, result.frames)
-    return getattr(result, "data", result)
+        raise clean_exception(_unpacked(reply["exception"]))[1] or RuntimeError("the call failed")
+    return _unpacked(reply["result"])
+
+
+def _unpacked(value: Any) -> Any:
+    """A scheduler's connections leave results and exceptions serialised."""
+    if isinstance(value, Serialized):
+        return deserialize(value.header, value.frames)
+    return getattr(value, "data", value)
 
 
 def exit_code_reader(nanny: Nanny, pid: int) -> Callable[[], int | None]:
@@ -375,7 +390,7 @@ def was_killed_for_memory(nanny: Nanny, pid: int) -> bool:
     return nanny.memory_manager._last_terminated_pid == pid
 
 
-def vouch_for(scheduler: Scheduler, address: str) -> None:
+def keep_alive(scheduler: Scheduler, address: str) -> None:
     """Keep `worker-ttl` from removing a worker whose heartbeats have stopped."""
     if worker := scheduler.workers.get(address):
         worker.last_seen = time.time()
@@ -393,7 +408,8 @@ async def stop_gateway_cluster(scheduler: Scheduler) -> None:
 
 def raise_adaptive_target(scheduler: Scheduler, least: Callable[[], int]) -> Callable[[], None]:
     """Make whatever adapts this cluster ask for `least()` workers or more. Returns the undoing."""
-    own, handler = scheduler.adaptive_target, scheduler.handlers["adaptive_target"]
+    own = scheduler.adaptive_target
+    handler = scheduler.handlers["adaptive_target"]
 
     def adaptive_target(target_duration: Any = None) -> int:
         return max(own(target_duration=target_duration), least())

@@ -1,1 +1,7 @@
-"""Show in the driver what tasks print, log and warn."""
+"""Show in the driver what tasks print, log and warn.
+
+    capture.py   on each worker: hooks the streams, logging and warnings, and limits the rate
+    printer.py   in the driver: replays it all through the user's streams, handlers and filters
+
+The worker's setup agent carries the entries from one to the other. Start with `capture.py`.
+"""

@@ -37,7 +37,8 @@ class RateLimit:
     """A burst, and then a steady rate."""
 
     def __init__(self, now: float) -> None:
-        self._left, self._since = float(BURST_LINES), now
+        self._left = float(BURST_LINES)
+        self._since = now
 
     def spend(self, size: int, now: float) -> bool:
         self._left = min(BURST_LINES, self._left + (now - self._since) * LINES_PER_SECOND)
@@ -51,8 +52,9 @@ class RateLimit:
 class Outbox:
     """One driver's output on this worker. Any thread may add to it, and none ever waits."""
 
-    def __init__(self, wake: Callable[[], object], guest: bool, shares_terminal: bool) -> None:
-        self.guest, self.pid = guest, os.getpid()
+    def __init__(self, wake: Callable[[], object], attached: bool, shares_terminal: bool) -> None:
+        self.attached = attached
+        self.pid = os.getpid()
         self.shares_terminal = shares_terminal  # with the driver, so that all would show twice
         self.levels: Mapping[str, int] = {}
         self.unfinished: dict[str, str] = {}  # lines that were begun outside any task
@@ -67,7 +69,7 @@ class Outbox:
         _outboxes.append(self)
 
     @property
-    def has_mail(self) -> bool:
+    def has_output(self) -> bool:
         return bool(self._entries or self._dropped)
 
     def set_levels(self, levels: Mapping[str, int]) -> None:
@@ -76,6 +78,7 @@ class Outbox:
             _adjust_levels()
 
     def admits(self, size: int, urgent: bool = False) -> bool:
+        """Whether there is room for an entry of this size. If not, it counts as dropped."""
         if self._allowances[urgent].spend(size, time.monotonic()):
             return True
         self._dropped += 1
@@ -95,8 +98,10 @@ class Outbox:
 
     def take(self) -> list[Entry]:
         self._woken = False
+        # `_woken` was cleared first, so an entry that comes meanwhile wakes the sender again.
         entries = [self._entries.popleft() for _ in range(len(self._entries))]
-        dropped, self._dropped = self._dropped, 0
+        dropped = self._dropped
+        self._dropped = 0
         return [*entries, ("dropped", dropped)] if dropped else entries
 
     def close(self) -> None:
@@ -119,6 +124,7 @@ def begin_task(outbox: Outbox | None) -> None:
 
 
 def end_task() -> None:
+    """Send the last line, even if it has no line break."""
     outbox, unfinished = _task.get() or (None, {})
     for stream, line in unfinished.items():
         if outbox and line:
@@ -127,13 +133,16 @@ def end_task() -> None:
 
 
 def _destination() -> tuple[Outbox | None, dict[str, str]]:
+    """The outbox for what the current thread writes, and the lines that it has begun."""
     if _inside_hook.get():
         return None, {}
     if (found := _task.get()) is None:
-        # A thread that a task started, or `client.run`. With two guests, nothing says whose it is.
-        guests = [outbox for outbox in _outboxes if outbox.guest]
-        likely = guests if len(guests) == 1 else [box for box in _outboxes if not box.guest]
+        # A thread that a task started, or `client.run`. With two attached scripts, nothing
+        # says whose it is.
+        scripts = [outbox for outbox in _outboxes if outbox.attached]
+        likely = scripts if len(scripts) == 1 else [box for box in _outboxes if not box.attached]
         found = (likely[0], likely[0].unfinished) if likely else (None, {})
+    # A process that a task has forked has a copy of the outbox, which nobody would empty.
     return found if found[0] and found[0].pid == os.getpid() else (None, {})
 
 
@@ -148,8 +157,11 @@ def _only_once() -> Iterator[None]:
 
 
 class _Tee:
+    """Stands in for `sys.stdout` or `sys.stderr`, and copies whole lines to an outbox."""
+
     def __init__(self, stream: TextIO, kind: str) -> None:
-        self._stream, self._kind = stream, kind
+        self._stream = stream
+        self._kind = kind
 
     def write(self, text: str) -> int:
         outbox, unfinished = _destination()
@@ -171,6 +183,8 @@ class _Tee:
 
 
 def _hook() -> None:
+    """Divert this process's output, until the last outbox closes."""
+
     def replace(owner: Any, name: str, ours: Any) -> None:
         theirs = getattr(owner, name)
         setattr(owner, name, ours)
@@ -180,7 +194,9 @@ def _hook() -> None:
             if getattr(owner, name) is ours:
                 setattr(owner, name, theirs)
 
-    call_handlers, show_warning, log = logging.Logger.callHandlers, warnings.showwarning, sys.stderr
+    call_handlers = logging.Logger.callHandlers
+    show_warning = warnings.showwarning
+    log = sys.stderr
 
     # A handler on the root would miss loggers that don't propagate, and disable `basicConfig`.
     def forward_record(logger: logging.Logger, record: logging.LogRecord) -> None:
@@ -198,7 +214,8 @@ def _hook() -> None:
             call_handlers(logger, record)
 
     def forward_warning(message: Any, category: type, filename: str, line: int, *more: Any) -> None:
-        outbox, text = _destination()[0], _shortened(str(message))
+        outbox = _destination()[0]
+        text = _shortened(str(message))
         from_dask = _task.get() is None and threading.current_thread() is threading.main_thread()
         if outbox and not from_dask and outbox.admits(len(text), urgent=True):
             lineage = [(cls.__module__, cls.__qualname__) for cls in category.__mro__]

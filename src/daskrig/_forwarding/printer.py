@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 import warnings
-from collections import Counter, deque
+from collections import deque
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -33,16 +33,22 @@ def driver_levels(log_level: int | None) -> dict[str, int]:
 
 
 class OutputPrinter:
-    """It has a thread of its own, so that a slow terminal or handler can't hold up Dask."""
+    """It has a thread of its own, so that a slow terminal or handler can't hold up Dask.
+
+    `add` is called on Dask's event loop, `settle` and `close` on a caller's thread. `_run` and all
+    that follows it run on `daskrig-output`.
+    """
 
     def __init__(self, bus: Bus, log_level: int | None, logs: Path, keeps_logs: bool) -> None:
-        self._bus, self._log_level = bus, log_level
-        self._logs, self._keeps_logs = logs, keeps_logs
+        self._bus = bus
+        self._log_level = log_level
+        self._logs = logs
+        self._keeps_logs = keeps_logs
         self._posts: deque[tuple[str, list[Entry]]] = deque()
         self._waiting = 0
         self._changed = threading.Condition()
         self._closed = False
-        self._dropped: Counter[str] = Counter()
+        self._dropped = 0
         self._flooding = False
         self._warned: set[tuple[str, str, int]] = set()
         self._thread = threading.Thread(target=self._run, name="daskrig-output", daemon=True)
@@ -58,7 +64,7 @@ class OutputPrinter:
             if self._closed:
                 return
             if self._waiting > _MOST_WAITING:
-                self._dropped[worker] += len(entries)
+                self._dropped += len(entries)
                 return
             self._posts.append((worker, entries))
             self._waiting += len(entries)
@@ -81,7 +87,7 @@ class OutputPrinter:
         if self._shell:
             self._shell.events.unregister("pre_run_cell", self._follow_cell)
         if self._dropped:
-            lines = count_text(self._dropped.total(), "line")
+            lines = count_text(self._dropped, "line")
             self._bus.emit(Notice(f"{lines} of the workers' output came too fast to be shown."))
 
     def _follow_cell(self, *_: object) -> None:
@@ -93,6 +99,7 @@ class OutputPrinter:
                 self._changed.wait_for(lambda: self._posts or self._closed)
                 if not self._posts:
                     return
+                # It stays in the queue until it is shown, because `settle` waits for an empty one.
                 worker, entries = self._posts[0]
             self._context.run(self._show, worker, entries)
             with self._changed:
@@ -123,7 +130,8 @@ class OutputPrinter:
 
     def _log(self, worker: str, fields: dict[str, Any]) -> None:
         labelled = {"worker": worker, **fields, "msg": f"[{worker}] {fields['msg']}"}
-        record, logger = logging.makeLogRecord(labelled), logging.getLogger(fields["name"])
+        record = logging.makeLogRecord(labelled)
+        logger = logging.getLogger(fields["name"])
         if logger.hasHandlers() or self._log_level is None:
             logger.handle(record)
         else:  # logging's last resort shows only warnings
@@ -147,7 +155,7 @@ class OutputPrinter:
 
     def _note_flood(self, worker: str, lines: int) -> None:
         with self._changed:
-            self._dropped[worker] += lines
+            self._dropped += lines
         if not self._flooding:
             self._flooding = True
             place = "its own log" if self._keeps_logs else self._logs / f"{worker}.log"

@@ -1,1 +1,11 @@
-"""Run setup steps on every worker."""
+"""Run setup steps on every worker before its first task, on every back end.
+
+    driver                      scheduler                   each worker
+    prepare.py  reads files     scheduler_plugin.py         agent.py    follows the plan, and
+    driver.py   publishes  -->  keeps the plan and   -->                holds tasks back
+                a plan          the steps' bytes            actions.py  what each step does
+    state.py    judges     <--  passes news on       <--    context.py  what to undo
+
+Start with `protocol.py`, which is what the three tell each other, and then `driver.py`. The steps
+that users write are in `_steps`. Tasks' output rides on the same messages: see `_forwarding`.
+"""

@@ -1,13 +1,12 @@
 """What a step does on a worker. The driver makes one of these from each, with all that it needs."""
 
 import inspect
-import os
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 from distributed import NannyPlugin, Worker, WorkerPlugin
 
@@ -15,66 +14,72 @@ from daskrig._dask import internals
 from daskrig._setup import archives
 from daskrig._setup.context import StepContext
 from daskrig._steps import Preload
+from daskrig._system.files import write_private
 from daskrig._worker import batch, edits
 from daskrig._worker.packing import load_definition
 
 
 class Action(Protocol):
-    def apply(self, premises: StepContext) -> None: ...
+    def apply(self, context: StepContext) -> None:
+        """Runs on a step's thread, and may block. It is called again to renew a secret."""
 
 
 @dataclass(frozen=True)
 class SetVariables:
     values: dict[str, str | None] = field(repr=False)
 
-    def apply(self, premises: StepContext) -> None:
-        premises.hidden.update(filter(None, self.values.values()))
-        premises.set_variables(self.values)
+    def apply(self, context: StepContext) -> None:
+        context.hidden.update(filter(None, self.values.values()))
+        context.set_variables(self.values)
 
 
 @dataclass(frozen=True)
 class KeepSecret:
+    """Keep a private copy of a file, and name it in a variable."""
+
     variable: str
     name: str
     content: bytes = field(repr=False)
 
-    def apply(self, premises: StepContext) -> None:
+    def apply(self, context: StepContext) -> None:
         text = self.content.decode(errors="replace")
-        premises.hidden.update([text.strip(), *map(str.strip, text.splitlines())])
-        premises.hidden.update(word for word in text.replace('"', " ").split() if len(word) > 11)
-        folder = premises.folder / premises.key
+        context.hidden.update([text.strip(), *map(str.strip, text.splitlines())])
+        context.hidden.update(word for word in text.replace('"', " ").split() if len(word) > 11)
+        folder = context.folder / context.key
         folder.mkdir(mode=0o700, exist_ok=True)
-        path, draft = folder / self.name, folder / f"{self.name}.new"
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(self.content)
+        path = folder / self.name
+        draft = folder / f"{self.name}.new"
+        write_private(draft, self.content)
         draft.replace(path)  # a task that is reading sees the old one or the new, whole
-        premises.set_variables({self.variable: str(path)})
+        context.set_variables({self.variable: str(path)})
 
 
 @dataclass(frozen=True)
 class Unpack:
-    key: str  # of a zip on the desk
-    kind: Literal["module", "folder", "archive", "data"]
+    """Unpack an upload, once for each node, and make it importable unless it is data."""
 
-    def apply(self, premises: StepContext) -> None:
+    key: str  # of a zip that the scheduler keeps
+    importable: bool
+
+    def apply(self, context: StepContext) -> None:
         def fill(folder: Path) -> None:
             archive = folder.with_suffix(".zip")
             try:
                 with open(archive, "wb") as file:
-                    file.writelines(premises.fetch(self.key))
+                    file.writelines(context.fetch(self.key))
                 archives.unpack(archive, folder)
             finally:
                 archive.unlink(missing_ok=True)
 
-        folder = premises.node.once(self.key, fill)
+        folder = context.node.once(self.key, fill)
         entries = [path for path in folder.iterdir() if path.name not in _CLUTTER]
         for entry in entries:
-            _link(entry, Path(premises.worker.local_directory, entry.name), premises)
-        if self.kind != "data":
-            premises.import_afresh(premises.make_importable(folder))
+            _link(entry, Path(context.worker.local_directory, entry.name), context)
+        if self.importable:
+            context.import_afresh(context.make_importable(folder))
         # A folder of modules, such as `src`, or the one in which GitHub wraps a repository.
         if len(entries) == 1 and entries[0].is_dir() and not (entries[0] / "__init__.py").exists():
-            premises.make_importable(entries[0], first=False)
+            context.make_importable(entries[0], first=False)
 
 
 @dataclass(frozen=True)
@@ -84,17 +89,17 @@ class RunCode:
     frames: list[bytearray] = field(repr=False)
     import_path: tuple[str, ...]
 
-    def apply(self, premises: StepContext) -> None:
+    def apply(self, context: StepContext) -> None:
         if batch.guard and batch.guard.follows_driver:
             edits.follow(self.import_path)
         step, classes = load_definition(self.frames)
-        premises.kept.append(classes)
+        context.kept.append(classes)
         if isinstance(step, Preload):
-            premises.preloads.add(step, now=True)
+            context.preloads.add(step, now=True)
         elif isinstance(step, WorkerPlugin | NannyPlugin):
-            _plug_in(step, premises)
-        elif inspect.iscoroutine(result := _call(step, premises.worker)):
-            premises.on_loop(result)
+            _plug_in(step, context)
+        elif inspect.iscoroutine(result := _call(step, context.worker)):
+            context.on_loop(result)
 
 
 @dataclass(frozen=True)
@@ -103,14 +108,16 @@ class PlugIn:
 
     pickled: bytes = field(repr=False)
 
-    def apply(self, premises: StepContext) -> None:
-        _plug_in(pickle.loads(self.pickled), premises)
+    def apply(self, context: StepContext) -> None:
+        _plug_in(pickle.loads(self.pickled), context)
 
 
 _CLUTTER = ("__pycache__", "__MACOSX")
 
 
-def _link(target: Path, link: Path, premises: StepContext) -> None:
+def _link(target: Path, link: Path, context: StepContext) -> None:
+    """Show an upload in the worker's own folder, where tasks look for data files."""
+
     def remove() -> None:
         with suppress(OSError):
             if link.readlink() == target:
@@ -120,10 +127,11 @@ def _link(target: Path, link: Path, premises: StepContext) -> None:
         link.unlink()
     if not link.exists():  # else it is Dask's own, such as `storage`
         link.symlink_to(target)
-        premises.undo.callback(remove)
+        context.undo.callback(remove)
 
 
 def _call(fn: Callable[..., Any], worker: Worker) -> Any:
+    """Call a function that may take the worker, as Dask allows its own callbacks to."""
     try:
         parameters = inspect.signature(fn).parameters
     except (TypeError, ValueError):
@@ -138,21 +146,22 @@ def _call(fn: Callable[..., Any], worker: Worker) -> Any:
     return fn(worker) if len(needed) == 1 else fn()
 
 
-class _Nanny:
+class _NannyStandIn:
     """Stands in for a nanny. A real one lets its worker take tasks after a plugin has failed."""
 
     def __init__(self, worker: Worker) -> None:
         self.env: dict[str, str] = {}
-        self.worker_address, self.worker_dir = worker.address, worker.local_directory
+        self.worker_address = worker.address
+        self.worker_dir = worker.local_directory
         self._worker = worker
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._worker, name)
 
 
-def _plug_in(plugin: Any, premises: StepContext) -> None:
-    worker = premises.worker
-    name = getattr(plugin, "name", None) or f"{type(plugin).__name__}-{premises.key}"
+def _plug_in(plugin: Any, context: StepContext) -> None:
+    worker = context.worker
+    name = getattr(plugin, "name", None) or f"{type(plugin).__name__}-{context.key}"
 
     async def call(method: str, host: Any) -> None:
         result = getattr(plugin, method, lambda _: None)(host)
@@ -170,10 +179,10 @@ def _plug_in(plugin: Any, premises: StepContext) -> None:
             await internals.remove_plugin(worker, name)
 
     if isinstance(plugin, NannyPlugin):
-        nanny = _Nanny(worker)
-        premises.on_loop(call("setup", nanny))
-        SetVariables({key: str(value) for key, value in nanny.env.items()}).apply(premises)
-        premises.undo.callback(lambda: premises.on_loop(call("teardown", nanny)))
+        nanny = _NannyStandIn(worker)
+        context.on_loop(call("setup", nanny))
+        SetVariables({key: str(value) for key, value in nanny.env.items()}).apply(context)
+        context.undo.callback(lambda: context.on_loop(call("teardown", nanny)))
     else:
-        premises.on_loop(add())
-        premises.undo.callback(lambda: premises.on_loop(remove()))
+        context.on_loop(add())
+        context.undo.callback(lambda: context.on_loop(remove()))

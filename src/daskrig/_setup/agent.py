@@ -20,15 +20,15 @@ from daskrig._dask import internals
 from daskrig._errors import SetupError
 from daskrig._forwarding import capture
 from daskrig._setup.protocol import (
-    DESK_IS_OPEN,
-    NEWS,
     OPERATION,
     OWNER,
     PIECE_BYTES,
+    PLAN_CHANGED,
+    PLAN_IS_READY,
     TAG,
-    Entry,
     Failed,
     Plan,
+    PlanStep,
     Progress,
     terminal,
 )
@@ -69,10 +69,11 @@ class StartupSetup(WorkerPlugin):
     async def setup(self, worker: Worker) -> None:
         self._agent = agent = Agent(worker, OWNER)
         agent.stays = False
-        await worker.scheduler.event_wait(name=DESK_IS_OPEN)
+        await internals.wait_for_event(worker, PLAN_IS_READY)
         await agent.follow()
         await agent.settled.wait()
-        self.failure, agent.stays = agent.failure, True
+        self.failure = agent.failure
+        agent.stays = True
         if self.failure:
             raise SetupError(self.failure)
 
@@ -81,29 +82,37 @@ class StartupSetup(WorkerPlugin):
 
 
 class Agent:
-    """Lives on the worker's event loop. Steps run elsewhere, so that heartbeats go on."""
+    """Runs one driver's steps on one worker.
+
+    Every method runs on the worker's event loop, except `_fetch`. Steps run on another thread, so
+    that heartbeats go on.
+    """
 
     def __init__(self, worker: Worker, driver: str, run: Runner | None = None) -> None:
         self.preloads = preloads.Preloads()
         self.outbox: capture.Outbox | None = None
         self.settled = asyncio.Event()  # no step is still to run
         self.failure = ""
+        # False while the worker has not registered: then a failed step ends it.
         self.stays = True
         self.import_path: tuple[str, ...] = ()  # of an attached script, if the worker follows it
-        self._worker, self._driver, self._run = worker, driver, run or self._run_in_pool
+        self._worker = worker
+        self._driver = driver
+        self._run = run or self._run_in_pool
         self.name = str(worker.name).rpartition("://")[2]
         self._id = self.name if driver == OWNER else f"{self.name}#{worker.id}"
         self._loop = asyncio.get_running_loop()
         self._plan: Plan | None = None
         self._versions: dict[str, int] = {}  # of the steps that have run
-        self._premises: StepContext | None = None
+        self._context: StepContext | None = None
         self._catching_up: asyncio.Task[None] | None = None
         self._sender: asyncio.Task[None] | None = None
         self._closing: asyncio.Task[None] | None = None
-        self._written, self._sending = asyncio.Event(), asyncio.Lock()
+        self._written = asyncio.Event()
+        self._sending = asyncio.Lock()
         self._gate = _gate_of(worker)
         self._gate.agents[driver] = self
-        self._neighbours = preloads.residents if driver == OWNER else preloads.guests
+        self._registry = preloads.of_owners if driver == OWNER else preloads.of_attached
 
     async def follow(self) -> None:
         plan = await self._ask(
@@ -119,13 +128,15 @@ class Agent:
         return self.failure or (self._plan.refusal if self._plan else "")
 
     def hear(self, pickled: bytes) -> None:
+        """Take a new plan, and start on whatever it adds."""
         plan: Plan = pickle.loads(pickled)
         before = self._plan
+        # A plan comes as the reply to `follow` and on the stream, so an old one may come last.
         if self._closing or (before and before.revision >= plan.revision):
             return
         self._plan = plan
         if before is None:
-            self._neighbours.append(self.preloads)
+            self._registry.append(self.preloads)
             self._follow_imports(plan.import_path)
             if not self._is_in_driver():  # there, output is already where it should be
                 wake = partial(self._loop.call_soon_threadsafe, self._written.set)
@@ -146,7 +157,8 @@ class Agent:
             self._catching_up = asyncio.create_task(self._catch_up())
 
     async def send_output(self) -> None:
-        if self.outbox and (self.outbox.has_mail or self._sending.locked()):
+        # Wait for a post that is under way too, or a task's result could overtake its output.
+        if self.outbox and (self.outbox.has_output or self._sending.locked()):
             async with self._sending:
                 if entries := self.outbox.take():
                     await self._post(entries)
@@ -162,16 +174,16 @@ class Agent:
         self.settled.set()
         if self._gate.agents.get(self._driver) is self:
             del self._gate.agents[self._driver]
-        if self.preloads in self._neighbours:
-            self._neighbours.remove(self.preloads)
+        if self.preloads in self._registry:
+            self._registry.remove(self.preloads)
         if self._sender:
             self._sender.cancel()
         if self.outbox:
             self.outbox.close()
         if self._catching_up:
             await asyncio.wait([self._catching_up])
-        if self._premises:
-            await self._off_loop(self._premises.close)
+        if self._context:
+            await self._off_loop(self._context.close)
 
     def _follow_imports(self, folders: tuple[str, ...]) -> None:
         """Dask unpickles a task as it arrives, so a script's modules must be in reach before."""
@@ -184,6 +196,7 @@ class Agent:
                 internals.pause(self._worker)
 
     async def _catch_up(self) -> None:
+        """Run steps until none is due. The plan may change at every `await`, so it is read anew."""
         try:
             reported = None
             while (plan := self._plan) and not self.refusal:
@@ -200,21 +213,23 @@ class Agent:
             self._catching_up = None
             self.settled.set()
 
-    async def _apply(self, plan: Plan, step: Entry) -> None:
+    async def _apply(self, plan: Plan, step: PlanStep) -> None:
         from daskrig._setup.context import StepContext
 
-        if self._premises is None:
-            in_driver, guest = self._is_in_driver(), self._driver != OWNER
-            self._premises = StepContext(
-                self._worker, self.preloads, self._fetch, plan.run, in_driver, guest
+        if self._context is None:
+            in_driver = self._is_in_driver()
+            attached = self._driver != OWNER
+            self._context = StepContext(
+                self._worker, self.preloads, self._fetch, plan.run, in_driver, attached
             )
-        premises = self._premises
+        context = self._context
         await self._post(Progress(plan.attempt, step.key))
         with _counted_as_step():
-            problem = await self._off_loop(partial(premises.apply, step.key))
+            problem = await self._off_loop(partial(context.apply, step.key))
         await self.send_output()
         if not problem:
             self._versions[step.key] = step.version
+        # If the user has called `setup` again meanwhile, this failure is no longer news.
         elif not self._closing and self._plan and self._plan.attempt == plan.attempt:
             self.failure = (
                 f"The setup step {step.label} failed on worker {self.name} "
@@ -223,6 +238,7 @@ class Agent:
             await self._post(Failed(plan.attempt, step.key, self.failure, self.stays))
 
     async def _off_loop(self, fn: Callable[[], Any]) -> Any:
+        """Run `fn` on a step's thread, where it sees what a task of this driver would."""
         done: Future[Any] = Future()
 
         def run() -> None:
@@ -248,7 +264,8 @@ class Agent:
 
     def _fetch(self, key: str) -> Iterator[bytes]:
         """For the step's thread."""
-        number, piece = 0, b""
+        number = 0
+        piece = b""
         while number == 0 or len(piece) == PIECE_BYTES:
             asking = self._ask("fetch", key=key, number=number)
             piece = asyncio.run_coroutine_threadsafe(asking, self._loop).result() or b""
@@ -271,14 +288,14 @@ class Agent:
         await asyncio.wait([asking], timeout=_ANSWER_SECONDS if type(message) is list else None)
 
     async def _ask(self, request: str, **details: Any) -> Any:
-        ask = getattr(self._worker.scheduler, OPERATION)
+        ask = internals.operation(self._worker, OPERATION)
         return await ask(driver=self._driver, request=request, **details)
 
     def _is_in_driver(self) -> bool:
         return self._plan is not None and self._plan.home == (os.uname().nodename, os.getpid())
 
 
-class _Gate:
+class _TaskGate:
     """Every task passes it. A worker keeps its gate, because news may still be on the way."""
 
     def __init__(self, worker: Worker) -> None:
@@ -289,9 +306,9 @@ class _Gate:
         if agent := self.agents.get(driver):
             agent.hear(plan)
 
-    def enter(self, guest: Agent | None) -> list[Agent]:
+    def enter(self, attached: Agent | None) -> list[Agent]:
         """Show the current context what belongs to this script, and to the workers' owner."""
-        agents = list(dict.fromkeys(filter(None, [guest, self.agents.get(OWNER)])))
+        agents = list(dict.fromkeys(filter(None, [attached, self.agents.get(OWNER)])))
         preloads.visible.set([agent.preloads for agent in agents])
         capture.begin_task(agents[0].outbox if agents else None)
         return agents
@@ -319,6 +336,7 @@ class _Gate:
 
 @contextmanager
 def _counted_as_step() -> Iterator[None]:
+    """Tell the launcher that a step is running, which is neither idleness nor lifetime."""
     header = batch.guard.marker.header if batch.guard else None
     if header:
         header[STEPS] += 1
@@ -329,10 +347,10 @@ def _counted_as_step() -> Iterator[None]:
             header[STEPS] -= 1
 
 
-def _gate_of(worker: Worker) -> _Gate:
+def _gate_of(worker: Worker) -> _TaskGate:
     listeners = internals.listeners(worker)
-    gate = listeners.get(NEWS)
-    if not isinstance(gate, _Gate):
-        listeners[NEWS] = gate = _Gate(worker)
+    gate = listeners.get(PLAN_CHANGED)
+    if not isinstance(gate, _TaskGate):
+        listeners[PLAN_CHANGED] = gate = _TaskGate(worker)
         internals.surround_tasks(worker, gate.admit, SetupError)
     return gate

@@ -1,9 +1,9 @@
 """Check and unpack zips and wheels."""
 
-import shutil
+import os
+import re
 import stat
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from daskrig._errors import ConfigError
@@ -11,6 +11,7 @@ from daskrig._units import size_text
 
 MOST_BYTES = 2**30  # unpacked
 MOST_FILES = 100_000
+_WHEELS_MODULES = re.compile(r"^[^/]*\.data/(purelib|platlib)/")  # these belong at the top
 
 
 def check_size(name: str, size: int, files: int = 1) -> None:
@@ -21,12 +22,18 @@ def check_size(name: str, size: int, files: int = 1) -> None:
         )
 
 
-def check(name: str, members: Sequence[zipfile.ZipInfo]) -> None:
-    """`zipfile` never yields more than a member's stated size, so those can be trusted."""
+def check_file(name: str, path: Path) -> None:
+    """Refuse a zip that is too large, or that is not safe to unpack."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = archive.infolist()
+    except zipfile.BadZipFile as error:
+        raise ConfigError(f"{name} can't be read as a zip: {error}. Fetch it again.") from None
+    # `zipfile` never yields more than a member's stated size, so those can be trusted.
     check_size(name, sum(member.file_size for member in members), len(members))
     for member in members:
-        path = PurePosixPath(member.filename.replace("\\", "/"))
-        if path.is_absolute() or ".." in path.parts:
+        entry = PurePosixPath(member.filename.replace("\\", "/"))
+        if entry.is_absolute() or ".." in entry.parts:
             problem = "would be written outside its folder"
         elif stat.S_ISLNK(member.external_attr >> 16):
             problem = "is a symbolic link"
@@ -40,27 +47,12 @@ def check(name: str, members: Sequence[zipfile.ZipInfo]) -> None:
         )
 
 
-def check_file(name: str, path: Path) -> None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check(name, archive.infolist())
-    except zipfile.BadZipFile as error:
-        raise ConfigError(f"{name} can't be read as a zip: {error}. Fetch it again.") from None
-
-
 def unpack(path: Path, folder: Path) -> None:
+    check_file(path.name, path)
     with zipfile.ZipFile(path) as archive:
-        check(path.name, archive.infolist())
         for member in archive.infolist():
-            parts = PurePosixPath(member.filename.replace("\\", "/")).parts
-            if parts[1:2] in (("purelib",), ("platlib",)) and parts[0].endswith(".data"):
-                parts = parts[2:]  # a wheel's modules
-            target = folder.joinpath(*parts)
-            if member.filename.endswith(("/", "\\")):
-                target.mkdir(parents=True, exist_ok=True)
-                continue
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with archive.open(member) as source, open(target, "wb") as copy:
-                shutil.copyfileobj(source, copy)
+            name = member.filename.replace("\\", "/")  # some Windows tools write these
+            member.filename = _WHEELS_MODULES.sub("", name) or "./"
+            target = archive.extract(member, folder)
             if member.external_attr >> 16 & stat.S_IXUSR:
-                target.chmod(0o700)
+                os.chmod(target, 0o700)

@@ -22,7 +22,8 @@ class AwsVariables:
         self._session: Any = None
         self._stamps: list[int] = []
         self._values: dict[str, str | None] = {}
-        self._due, self._problem = 0.0, ""
+        self._due = 0.0
+        self._problem = ""
 
     def __call__(self) -> dict[str, str | None]:
         """The current values. botocore renews temporary credentials as their end comes near."""
@@ -36,13 +37,15 @@ class AwsVariables:
             if self._session is None or self._file_stamps() != self._stamps:
                 self._open_session()
             if time.time() >= self._due:
-                self._values, self._problem = self._resolve(), ""
+                self._values = self._resolve()
+                self._problem = ""
         except errors.ConfigParseError as error:  # its cause quotes the file
             raise ConfigError(f"{error}. It needs a `[default]` or other profile.") from None
         except ConfigError:
             raise
         except (errors.BotoCoreError, errors.ClientError, RuntimeError, ValueError) as error:
-            self._due, self._problem = time.time() + _MOST_SECONDS, str(error)
+            self._due = time.time() + _MOST_SECONDS
+            self._problem = str(error)
         if self._problem:  # It stands until the next look.
             raise ConfigError(
                 f"`Aws` can't get credentials: {self._problem}\n"
@@ -53,7 +56,8 @@ class AwsVariables:
     def _open_session(self) -> None:
         import botocore.session
 
-        step, before = self._step, self._session and self._session.get_credentials()
+        step = self._step
+        before = self._session and self._session.get_credentials()
         # Naming a profile makes botocore pass over the variables. Under `debug` they are ours.
         by_profile = step.file or (before and before.method != "env")
         usual = os.environ.get("AWS_PROFILE") or "default"
@@ -66,7 +70,8 @@ class AwsVariables:
             raise ConfigError(
                 f"{step.file} has no profile `{usual}`. Give `Aws` one of its own as `profile`."
             )
-        self._session, self._due = session, 0.0
+        self._session = session
+        self._due = 0.0
         self._stamps = self._file_stamps()
 
     def _file_stamps(self) -> list[int]:
@@ -79,7 +84,8 @@ class AwsVariables:
         return stamps
 
     def _resolve(self) -> dict[str, str | None]:
-        step, session = self._step, self._session
+        step = self._step
+        session = self._session
         if (credentials := session.get_credentials()) is None:
             raise ConfigError(
                 "`Aws` found no credentials. Run `aws configure`, set AWS_ACCESS_KEY_ID and "

@@ -12,6 +12,7 @@ import textwrap
 import traceback
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -32,25 +33,21 @@ class StepProblem(DaskrigError):
     """A failure that needs no traceback."""
 
 
+@dataclass(eq=False)
 class StepContext:
-    """Its methods block, so they are not for the worker's event loop."""
+    """What an action works with. Its methods block, so they are not for the worker's event loop."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        preloads: Preloads,
-        fetch: Callable[[str], Iterator[bytes]],
-        run: str,
-        in_driver: bool,
-        guest: bool,
-    ) -> None:
-        self.worker, self.preloads, self.fetch = worker, preloads, fetch
-        self.undo = ExitStack()
-        self.key = ""  # of the step that is running
-        self.hidden: set[str] = set()  # texts that no message may show
-        self.kept: list[object] = []
-        self._run, self._in_driver, self._guest = run, in_driver, guest
-        self._laid: set[str] = set()
+    worker: Worker
+    preloads: Preloads
+    fetch: Callable[[str], Iterator[bytes]]  # what the driver left in the scheduler under a key
+    run: str  # names the folder that this driver's workers on a node share
+    in_driver: bool  # the worker is in the driver's own process
+    attached: bool  # the driver is an attached script, which the worker may outlive
+    undo: ExitStack = field(default_factory=ExitStack)
+    key: str = ""  # of the step that is running
+    hidden: set[str] = field(default_factory=set, repr=False)  # texts that no message may show
+    kept: list[object] = field(default_factory=list)  # alive for as long as the steps hold
+    _layers: set[str] = field(default_factory=set)  # the steps that have set variables
 
     def apply(self, key: str) -> str:
         """Run a step. Return what went wrong, if anything."""
@@ -78,14 +75,17 @@ class StepContext:
 
     @cached_property
     def node(self) -> node_folder.NodeFolder:
+        """The folder that this driver's workers on this node share."""
         parent = os.path.abspath(node_folder.parent or os.path.dirname(self.worker.local_directory))
-        shared = node_folder.NodeFolder(parent, self._run, self.folder)
-        if self._guest:  # else the worker's replacement will need it, and the launcher sweeps
+        shared = node_folder.NodeFolder(parent, self.run, self.folder)
+        if self.attached:  # else the worker's replacement will need it, and the launcher sweeps
             self.undo.callback(node_folder.sweep, parent)
         self.undo.callback(shared.release)
         return shared
 
     def on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Run a coroutine on the worker's event loop, and wait for it."""
+
         async def guarded() -> tuple[Any, BaseException | None]:
             try:
                 return await coroutine, None
@@ -100,10 +100,10 @@ class StepContext:
 
     def set_variables(self, values: environment.Values) -> None:
         values = environment.with_implied(values)
-        if self.key not in self._laid:
-            self._laid.add(self.key)
-            self.undo.callback(environment.lay, (self, self.key), {})
-        environment.lay((self, self.key), values)
+        if self.key not in self._layers:
+            self._layers.add(self.key)
+            self.undo.callback(environment.set_layer, (self, self.key), {})
+        environment.set_layer((self, self.key), values)
         environment.resize_thread_pools(values, self.undo)
 
     def make_importable(self, folder: Path, first: bool = True) -> list[str]:
@@ -120,10 +120,11 @@ class StepContext:
         return [name for name in names if name in sys.modules and not _is_from(name, [entry])]
 
     def import_afresh(self, names: Iterable[str]) -> None:
-        if not self._in_driver:  # the script holds on to its own copies
+        if not self.in_driver:  # the script holds on to its own copies
             _forget(name for name in names if name not in sys.stdlib_module_names)
 
     def _describe(self, error: BaseException) -> str:
+        """The traceback from the user's first frame on, with every secret hidden."""
         if isinstance(error, StepProblem):
             text = str(error)
         else:

@@ -1,10 +1,7 @@
-"""The driver's side of worker setup, on every back end.
-
-The driver leaves a plan at a desk on the scheduler. An agent on each worker follows the plan,
-holds tasks back meanwhile, and posts its progress and its tasks' output.
-"""
+"""The driver's side of worker setup: publish a plan, and wait for the workers to follow it."""
 
 import asyncio
+import logging
 import os
 import pickle
 import threading
@@ -16,6 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from daskrig._backend import Backend
+from daskrig._dask import internals
 from daskrig._errors import ConfigError, DaskrigError, SetupError
 from daskrig._events import CallEnded, CallStarted, ClusterFailed, Event, Notice, WorkerEnded
 from daskrig._forwarding.printer import OutputPrinter, driver_levels
@@ -25,9 +23,9 @@ from daskrig._setup.protocol import (
     OPERATION,
     OWNER,
     PIECE_BYTES,
-    Entry,
     Failed,
     Plan,
+    PlanStep,
     Progress,
     name_in,
     terminal,
@@ -44,10 +42,24 @@ _LOOK_SECONDS = 1.0  # between two looks at secrets and log levels
 _PATIENT_SECONDS = 10.0  # before a wait says why
 _LEAVE_SECONDS = 10.0
 
+_log = logging.getLogger("daskrig.setup")
+
 
 class Setup:
+    """The steps of one `Cluster`. It lives on four threads.
+
+        the caller's           `start`, `add`, `close`: they block, in `_wait`
+        Dask's event loop      the coroutines, and `_receive`, which hears the workers
+        daskrig-renewal        `_keep_renewing`: looks at secrets and log levels every second
+        whichever emits        `_hear`
+
+    `_changed` guards the state, and wakes a caller that waits.
+    """
+
     def __init__(self, backend: Backend) -> None:
-        self._backend, self._bus, self._spec = backend, backend.bus, backend.spec
+        self._backend = backend
+        self._bus = backend.bus
+        self._spec = backend.spec
         client: Any = backend.client
         self._client = client
         self._loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
@@ -55,8 +67,8 @@ class Setup:
         self._driver = OWNER if backend.owned else run
         import_path = () if backend.owned else own_import_path()
         self._plan = Plan(run, (os.uname().nodename, os.getpid()), terminal(), import_path)
-        self._standing = SetupState()
-        self._desk: scheduler_plugin.SetupPlugin | None = None  # if it is in this process
+        self._state = SetupState()
+        self._plugin: scheduler_plugin.SetupPlugin | None = None  # if it is in this process
         self._agent: Agent | None = None  # under `debug`
         self._renewable: dict[str, PreparedStep] = {}
         self._preloads = preloads.Preloads()
@@ -64,53 +76,50 @@ class Setup:
         self._changed = threading.Condition()
         self._adding = threading.Lock()
         self._publishing = asyncio.Lock()
-        self._errands: list[Callable[[], None]] = []
+        self._step_calls: list[Callable[[], None]] = []
         self._waiters = 0
         self._start_failure = ""
         self._closed = threading.Event()
         logs = backend.run_dir / "workers"
-        self._echo = OutputPrinter(
+        self._printer = OutputPrinter(
             self._bus, self._spec.log_level, logs, keeps_logs=not backend.owned
         )
-        self._watcher = threading.Thread(target=self._watch, name="daskrig-setup", daemon=True)
+        self._renewer = threading.Thread(
+            target=self._keep_renewing, name="daskrig-renewal", daemon=True
+        )
 
     @property
     def refusal(self) -> str:
         """Why no task may run."""
-        return self._standing.refusal
+        return self._state.refusal
 
-    def start(self, shipments: Sequence["PreparedStep"]) -> None:
+    def start(self, prepared_steps: Sequence["PreparedStep"]) -> None:
         self._bus.subscribe(self._hear)
-        preloads.residents.append(self._preloads)
-        self._await(self._open_desk())
-        self.add(shipments)
+        preloads.of_owners.append(self._preloads)
+        self._await(self._add_plugin())
+        self.add(prepared_steps)
 
-    def add(self, shipments: Sequence["PreparedStep"]) -> None:
+    def add(self, prepared_steps: Sequence["PreparedStep"]) -> None:
         """Return when the workers that are there have run them."""
-        self._check_privacy(shipments)
-        with self._adding, self._taking_errands():
-            entries = [entry for shipment in shipments for entry in self._deposit(shipment)]
-            standing = self._standing
+        self._check_privacy(prepared_steps)
+        with self._adding, self._running_steps_here():
+            entries = [entry for prepared in prepared_steps for entry in self._upload(prepared)]
+            state = self._state
             with self._changed:
-                standing.begin(entries)
+                state.begin(entries)
                 self._start_failure = ""
             workers = self._await(self._launch())
-            if standing.steps:
-                self._wait(
-                    lambda: (
-                        bool(standing.refusal or self._start_failure)
-                        or not any(map(standing.is_behind, workers))
-                    )
-                )
-            self._echo.settle(1)
-            if failure := standing.refusal or self._start_failure:
-                standing.reject()
+            if state.steps:
+                self._wait(lambda: self._is_settled(workers))
+            self._printer.settle(1)
+            if failure := state.refusal or self._start_failure:
+                state.reject()
                 raise SetupError(failure)
-            for step in standing.steps:
+            for step in state.steps:
                 if preload := self._unproven.pop(step.key, None):
                     self._preloads.add(preload)
-            if self._watcher.ident is None and (self._renewable or not self._desk):
-                self._watcher.start()
+            if self._renewer.ident is None and (self._renewable or not self._plugin):
+                self._renewer.start()
 
     @contextmanager
     def as_worker(self) -> Iterator[None]:
@@ -129,20 +138,24 @@ class Setup:
             self._changed.notify_all()
         if self._agent or not (self._backend.owned or self._client.status != "running"):
             # A scheduler that can't be reached now does the same when it finds us gone.
-            with suppress(Exception), self._taking_errands():
+            with suppress(Exception), self._running_steps_here():
                 left = self._submit(self._leave())
                 self._wait(left.done, _LEAVE_SECONDS)
                 left.cancel()
-        self._echo.close()
+        self._printer.close()
         with suppress(ValueError):
-            preloads.residents.remove(self._preloads)
+            preloads.of_owners.remove(self._preloads)
         try:
             self._preloads.close()
         except Exception as error:
             self._bus.emit(Notice(f"A preloaded object failed to close: {type(error).__name__}."))
 
-    def _check_privacy(self, shipments: Sequence["PreparedStep"]) -> None:
-        secrets = [shipment.label for shipment in shipments if shipment.is_secret]
+    def _is_settled(self, workers: list[str]) -> bool:
+        failed = self._state.refusal or self._start_failure
+        return bool(failed) or not any(map(self._state.is_behind, workers))
+
+    def _check_privacy(self, prepared_steps: Sequence["PreparedStep"]) -> None:
+        secrets = [prepared.label for prepared in prepared_steps if prepared.is_secret]
         if secrets and self._spec.tls is not False and not self._backend.private:
             raise ConfigError(
                 f"The setup step {secrets[0]} is refused: this cluster's connections are not "
@@ -150,30 +163,31 @@ class Setup:
                 "  Give the cluster TLS, or set `tls=False` to send them anyway."
             )
 
-    def _deposit(self, shipment: "PreparedStep") -> list[Entry]:
+    def _upload(self, prepared: "PreparedStep") -> list[PlanStep]:
+        """Leave a step's bytes in the scheduler, and return its entries for the plan."""
         from daskrig._setup.actions import PlugIn
 
-        if shipment.notice:
-            self._bus.emit(Notice(shipment.notice))
-        if shipment.renew:
-            self._renewable[shipment.key] = shipment
-        if shipment.preload and self._spec.backend != "debug":  # there, the worker's is ours
-            self._unproven[shipment.key] = shipment.preload
-        actions = {shipment.key: shipment.action}
-        if shipment.scheduler_plugin:
+        if prepared.notice:
+            self._bus.emit(Notice(prepared.notice))
+        if prepared.renew:
+            self._renewable[prepared.key] = prepared
+        if prepared.preload and self._spec.backend != "debug":  # there, the worker's is ours
+            self._unproven[prepared.key] = prepared.preload
+        _log.debug("Sending the setup step %s", prepared.label)
+        actions = {prepared.key: prepared.action}
+        if prepared.scheduler_plugin:
             try:
-                plugins = self._await(self._ask("adopt", plugin=shipment.scheduler_plugin))
+                plugins = self._await(self._ask("adopt", plugin=prepared.scheduler_plugin))
             except SetupError as error:
                 raise SetupError(
-                    f"The setup step {shipment.label} failed on the scheduler: {error.__cause__!r}"
+                    f"The setup step {prepared.label} failed on the scheduler: {error.__cause__!r}"
                     "\n  Correct the plugin, and check that the scheduler can import it."
                 ) from error.__cause__
-            actions = {f"{shipment.key}-{n}": PlugIn(each) for n, each in enumerate(plugins)}
-        for key, data in (
-            shipment.files | {k: pickle.dumps(a) for k, a in actions.items()}
-        ).items():
+            actions = {f"{prepared.key}-{n}": PlugIn(each) for n, each in enumerate(plugins)}
+        pickled = {key: pickle.dumps(action) for key, action in actions.items()}
+        for key, data in (prepared.files | pickled).items():
             self._await(self._store(key, data))
-        return [Entry(key, shipment.label) for key in actions]
+        return [PlanStep(key, prepared.label) for key in actions]
 
     # Waiting, on the caller's thread.
 
@@ -201,17 +215,18 @@ class Setup:
 
     def _wait(self, is_over: Callable[[], bool], seconds: float | None = None) -> None:
         """Without `seconds`, wait for as long as the cluster is open, and say what for."""
-        began, patience = time.monotonic(), _PATIENT_SECONDS
+        began = time.monotonic()
+        next_notice = _PATIENT_SECONDS
         while True:
             with self._changed:
-                if not self._errands and not is_over():
+                if not self._step_calls and not is_over():
                     self._changed.wait(0.5)
-                errand = self._errands.pop(0) if self._errands else None
-                if not errand and is_over():
+                step_call = self._step_calls.pop(0) if self._step_calls else None
+                if not step_call and is_over():
                     return
             waited = time.monotonic() - began
-            if errand:
-                errand()
+            if step_call:
+                step_call()
                 began = time.monotonic()
             elif seconds is not None:
                 if waited > seconds:
@@ -220,12 +235,12 @@ class Setup:
                 raise DaskrigError(
                     "The cluster was closed before its setup had finished. Make a new `Cluster`."
                 )
-            elif waited > patience:
-                patience *= 3
+            elif waited > next_notice:
+                next_notice *= 3
                 self._bus.emit(Notice(self._why_waiting(waited), "info"))
 
     @contextmanager
-    def _taking_errands(self) -> Iterator[None]:
+    def _running_steps_here(self) -> Iterator[None]:
         with self._changed:
             self._waiters += 1
         try:
@@ -233,22 +248,24 @@ class Setup:
         finally:
             with self._changed:
                 self._waiters -= 1
-                left_over, self._errands = self._errands, []
-            for errand in left_over:
-                self._run_here(errand)
+                left_over = self._step_calls
+                self._step_calls = []
+            # One may have been queued after the last look, and somebody must run it.
+            for step_call in left_over:
+                self._run_here(step_call)
 
-    def _run_here(self, errand: Callable[[], None]) -> None:
+    def _run_here(self, step_call: Callable[[], None]) -> None:
         """Under `debug`, steps run on the thread that waits for them, so `breakpoint()` works."""
         with self._changed:
             if self._waiters:
-                self._errands.append(errand)
+                self._step_calls.append(step_call)
                 self._changed.notify_all()
             else:
-                threading.Thread(target=errand, name="daskrig-setup", daemon=True).start()
+                threading.Thread(target=step_call, name="daskrig-setup", daemon=True).start()
 
     def _why_waiting(self, seconds: float) -> str:
         with self._changed:
-            running = dict(self._standing.running)
+            running = dict(self._state.running)
         if not running:
             return (
                 f"Setup has waited {time_text(seconds)} for the scheduler or a worker to answer. "
@@ -257,32 +274,33 @@ class Setup:
         worker, key = next(iter(running.items()))
         return (
             f"Setup is still running on {count_text(len(running), 'worker')} after "
-            f"{time_text(seconds)}. Worker {name_in(worker)} is at {self._standing.label(key)}."
+            f"{time_text(seconds)}. Worker {name_in(worker)} is at {self._state.label(key)}."
         )
 
     # On Dask's event loop.
 
-    async def _open_desk(self) -> None:
-        client, hub = self._client, getattr(self._backend, "hub", None)
+    async def _add_plugin(self) -> None:
+        client = self._client
+        embedded = getattr(self._backend, "embedded", None)
         client.subscribe_topic(f"{OPERATION}-{self._driver}", self._receive)
-        if hub and self._backend.owned:
-            self._desk = scheduler_plugin.open_desk(
-                hub.scheduler, self._driver, client.id, shared=False
+        if embedded and self._backend.owned:
+            self._plugin = scheduler_plugin.add_setup_plugin(
+                embedded.scheduler, self._driver, client.id, shared=False
             )
-            self._desk.before_graph = self._announce_levels
+            self._plugin.before_graph = self._announce_levels
         else:
             await client.run_on_scheduler(
-                scheduler_plugin.open_shared_desk, self._driver, client.id
+                scheduler_plugin.add_shared_setup_plugin, self._driver, client.id
             )
 
     async def _launch(self) -> list[str]:
         """Publish a new attempt, and return the workers that will make it."""
         workers = await self._publish()
-        if self._standing.attempt > 1:
+        if self._state.attempt > 1:
             return workers
         if not self._backend.owned:
             problems = await self._ask("invite", plugin=pickle.dumps(AttachedSetup(self._driver)))
-            if problems and self._standing.steps:
+            if problems and self._state.steps:
                 raise SetupError(
                     f"A worker can't be set up. It is at {problems[0]}\n"
                     "  See its log, and restart it."
@@ -297,17 +315,18 @@ class Setup:
         return workers
 
     async def _publish(self) -> list[str]:
+        # One at a time, or the scheduler could end up with the older of two plans.
         async with self._publishing:
             return list(await self._ask("publish", plan=self._next_plan()) or ())
 
     def _next_plan(self) -> bytes:
-        standing = self._standing
+        state = self._state
         with self._changed:
             self._plan = self._plan._replace(
                 revision=self._plan.revision + 1,
-                attempt=standing.attempt,
-                steps=tuple(standing.steps),
-                refusal=standing.refusal,
+                attempt=state.attempt,
+                steps=tuple(state.steps),
+                refusal=state.refusal,
                 levels=driver_levels(self._spec.log_level),
             )
         return pickle.dumps(self._plan)
@@ -317,8 +336,9 @@ class Setup:
         return bool(plan.revision) and plan.levels != driver_levels(self._spec.log_level)
 
     def _announce_levels(self) -> None:
-        if self._desk and self._have_levels_changed():
-            self._desk.announce(self._next_plan())
+        """Called as a graph arrives, so that a new log level reaches workers ahead of its tasks."""
+        if self._plugin and self._have_levels_changed():
+            self._plugin.announce(self._next_plan())
 
     async def _store(self, key: str, data: bytes) -> None:
         for number, start in enumerate(range(0, len(data), PIECE_BYTES)):
@@ -333,70 +353,78 @@ class Setup:
             await self._ask("leave")
 
     async def _ask(self, request: str, **details: Any) -> Any:
-        if self._desk:
-            return await getattr(self._desk, request)(**details)
-        ask = getattr(self._client.scheduler, OPERATION)
+        if self._plugin:
+            return await getattr(self._plugin, request)(**details)
+        ask = internals.operation(self._client, OPERATION)
         return await ask(driver=self._driver, request=request, **details)
 
     def _receive(self, event: tuple[str, bytes]) -> None:
         worker, message = event
         news = pickle.loads(message)
         if isinstance(news, list):
-            self._echo.add(name_in(worker), news)
+            self._printer.add(name_in(worker), news)
         elif isinstance(news, Progress):
-            self._note(lambda: self._standing.progressed(worker, news))
+            step = self._state.label(news.step or "")
+            _log.debug("Worker %s %s", name_in(worker), f"runs {step}" if step else "is set up")
+            self._note(lambda: self._state.progressed(worker, news))
         elif isinstance(news, Failed):
-            if news.attempt == self._standing.attempt and not news.stays:
+            if news.attempt == self._state.attempt and not news.stays:
+                # That worker never registers, so the cluster goes on. Only the caller is told.
                 self._start_failure = news.message
-            self._note(lambda: self._standing.failed(worker, news))
+            self._note(lambda: self._state.failed(worker, news))
         elif isinstance(news, WorkerEnded):
-            self._note(lambda: self._standing.ended(worker, news, guest=True))
+            self._note(lambda: self._state.ended(worker, news, attached=True))
 
     # On any thread.
 
     def _hear(self, event: Event) -> None:
         match event:
             case WorkerEnded() if self._backend.owned:
-                self._note(lambda: self._standing.ended(event.worker, event, guest=False))
-            case CallStarted() if not self._desk and self._have_levels_changed():
+                self._note(lambda: self._state.ended(event.worker, event, attached=False))
+            case CallStarted() if not self._plugin and self._have_levels_changed():
+                # Wait, so that the call's first items already log at the new level.
                 wait([self._submit(self._publish())], _LEAVE_SECONDS)
             case CallEnded():
-                self._echo.settle(2)
+                self._printer.settle(2)
 
     def _note(self, change: Callable[[], bool | None]) -> None:
+        """Change the state. If the cluster then refuses tasks, tell the workers and the user."""
         with self._changed:
             if change():
                 self._submit(self._publish())
                 # Before the waiter wakes, so that it can mark this failure as reported.
-                self._bus.emit(ClusterFailed("SetupError", self._standing.refusal))
+                self._bus.emit(ClusterFailed("SetupError", self._state.refusal))
             self._changed.notify_all()
 
-    def _watch(self) -> None:
-        troubled: dict[str, int] = {}
+    # On the renewal thread.
+
+    def _keep_renewing(self) -> None:
+        failures: dict[str, int] = {}
         while not self._closed.wait(_LOOK_SECONDS):
-            for key, shipment in list(self._renewable.items()):
+            for key, prepared in list(self._renewable.items()):
                 try:
-                    self._renew(shipment)
-                    troubled.pop(key, None)
+                    self._renew(prepared)
+                    failures.pop(key, None)
                 except Exception as error:
-                    troubled[key] = troubled.get(key, 0) + 1
-                    if troubled[key] == 3:  # a file is missing for a moment while it is replaced
+                    failures[key] = failures.get(key, 0) + 1
+                    if failures[key] == 3:  # a file is missing for a moment while it is replaced
+                        label = prepared.label
                         why = error if isinstance(error, ConfigError) else type(error).__name__
-                        text = f"{shipment.label} can't be renewed, so workers keep the last. {why}"
+                        text = f"{label} can't be renewed, so workers keep the last. {why}"
                         self._bus.emit(Notice(text))
             if self._have_levels_changed():
                 self._submit(self._publish())
 
-    def _renew(self, shipment: "PreparedStep") -> None:
-        key, standing = shipment.key, self._standing
-        if not shipment.renew or not standing.label(key):
+    def _renew(self, prepared: "PreparedStep") -> None:
+        key = prepared.key
+        state = self._state
+        if not prepared.renew or not state.label(key):
             return
-        if (action := shipment.renew()) != shipment.action:
+        if (action := prepared.renew()) != prepared.action:
             self._submit(self._store(key, pickle.dumps(action))).result(60)
-            shipment.action = action
+            prepared.action = action
             with self._changed:
-                standing.steps = [
-                    step._replace(version=step.version + (step.key == key))
-                    for step in standing.steps
+                state.steps = [
+                    step._replace(version=step.version + (step.key == key)) for step in state.steps
                 ]
             self._submit(self._publish())

@@ -18,7 +18,7 @@ _layers: dict[Hashable, Values] = {}
 _originals: dict[str, str | None] = {}
 
 
-def lay(key: Hashable, values: Values) -> None:
+def set_layer(key: Hashable, values: Values) -> None:
     """Set a layer, which keeps its place among the others. An empty one is taken away."""
     with _lock:
         names = {*_layers.get(key, ()), *values}

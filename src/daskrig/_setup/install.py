@@ -36,12 +36,12 @@ _ELSEWHERE = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_USER", "PIP_PYTHON", 
 @dataclass(frozen=True)
 class PipInstall:
     requirements: tuple[str, ...] = field(repr=False)
-    files: dict[str, str]  # the names of the driver's archives, by their keys on the desk
+    files: dict[str, str]  # the names of the driver's archives, by their keys in the scheduler
 
-    def apply(self, premises: StepContext) -> None:
-        folder = premises.node.once(premises.key, lambda folder: self._fill(folder, premises))
+    def apply(self, context: StepContext) -> None:
+        folder = context.node.once(context.key, lambda folder: self._fill(folder, context))
         packages = _packages(folder)
-        if stale := premises.make_importable(packages):
+        if stale := context.make_importable(packages):
             raise StepProblem(
                 f"It needs another version of {', '.join(stale)}, which the worker has already "
                 "imported. Install that version in the workers' environment, or leave it unpinned."
@@ -50,11 +50,11 @@ class PipInstall:
         site.addsitedir(str(packages))
         for entry in set(sys.path) - set(before):  # named by a .pth file
             sys.path.remove(entry)
-            premises.make_importable(Path(entry), first=False)
+            context.make_importable(Path(entry), first=False)
         search = os.environ.get("PATH", os.defpath)
-        premises.set_variables({"PATH": f"{search}{os.pathsep}{folder / 'bin'}"})
+        context.set_variables({"PATH": f"{search}{os.pathsep}{folder / 'bin'}"})
 
-    def _fill(self, folder: Path, premises: StepContext) -> None:
+    def _fill(self, folder: Path, context: StepContext) -> None:
         has_pip = find_spec("pip") is not None
         try:
             venv.create(folder, symlinks=True, with_pip=not has_pip)
@@ -62,7 +62,8 @@ class PipInstall:
             raise StepProblem(
                 f"{sys.executable} has no pip. Install pip in the workers' environment."
             ) from None
-        packages, work = _packages(folder), folder / "work"
+        packages = _packages(folder)
+        work = folder / "work"
         for name in () if has_pip else ("setuptools", "pkg_resources", "_distutils_hack"):
             shutil.rmtree(packages / name, ignore_errors=True)  # ensurepip's, before Python 3.12
             (packages / "distutils-precedence.pth").unlink(missing_ok=True)
@@ -79,7 +80,7 @@ class PipInstall:
         for key, name in self.files.items():
             (work / key).mkdir()
             with open(work / key / name, "wb") as file:
-                file.writelines(premises.fetch(key))
+                file.writelines(context.fetch(key))
             lines.append((work / key / name).as_uri())
         # In a file, because a URL may hold a password, and command lines are public.
         (work / "requirements.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")

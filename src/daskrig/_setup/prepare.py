@@ -35,6 +35,8 @@ def new_key() -> str:
 
 @dataclass
 class PreparedStep:
+    """All that must reach the workers for one step. It is made before any job is submitted."""
+
     label: str
     action: actions.Action | None = None
     scheduler_plugin: bytes = field(default=b"", repr=False)  # in place of an action
@@ -47,6 +49,7 @@ class PreparedStep:
 
 
 def prepare(step: Any, in_process: bool) -> PreparedStep:
+    """`in_process`: the worker is in the driver, as under `debug`."""
     label = repr(step) if isinstance(step, Step) else name_of(step)
     try:
         match step:
@@ -87,10 +90,10 @@ def _env(label: str, step: Env) -> PreparedStep:
                 f"Export it, or write {name + '*'!r} if it is optional."
             )
     values |= step.values
-    notice = f"No variable of the driver's matches {', '.join(unmatched)}, in {label}."
-    return PreparedStep(
-        label, actions.SetVariables(values), is_secret=bool(values), notice=notice * bool(unmatched)
-    )
+    notice = ""
+    if unmatched:
+        notice = f"No variable of the driver's matches {', '.join(unmatched)}, in {label}."
+    return PreparedStep(label, actions.SetVariables(values), is_secret=bool(values), notice=notice)
 
 
 def _secret(step: Secret) -> actions.KeepSecret:
@@ -110,10 +113,12 @@ def _secret(step: Secret) -> actions.KeepSecret:
 
 
 def _upload(label: str, path: Path) -> PreparedStep:
-    key, suffix = new_key(), path.suffix.lower()
+    key = new_key()
+    suffix = path.suffix.lower()
     if path.is_file() and suffix in _ZIPS:
-        return PreparedStep(label, actions.Unpack(key, "archive"), files={key: _read_archive(path)})
-    files, size = [], 0
+        return PreparedStep(label, actions.Unpack(key, True), files={key: _read_archive(path)})
+    files = []
+    size = 0
     for file in _files_in(path, frozenset()):
         files.append(file)
         size += file.stat().st_size
@@ -127,15 +132,15 @@ def _upload(label: str, path: Path) -> PreparedStep:
     with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
         for file in files:
             archive.write(file, file.relative_to(path.parent))
-    is_module = suffix in (".py", ".pyc", ".so")
-    action = actions.Unpack(key, "folder" if path.is_dir() else "module" if is_module else "data")
+    importable = path.is_dir() or suffix in (".py", ".pyc", ".so")
+    action = actions.Unpack(key, importable)
     return PreparedStep(label, action, files={key: packed.getvalue()})
 
 
 def _files_in(path: Path, above: frozenset[Path]) -> Iterator[Path]:
     """Links are followed. Hidden files stay at home, because `.env` and `.git` hold secrets."""
     if not above:
-        path.stat()
+        path.stat()  # raises if the path that the user gave is missing
     if path.is_file():
         yield path
     elif path.is_dir() and (real := path.resolve()) not in above:
@@ -152,13 +157,18 @@ def _read_archive(path: Path) -> bytes:
 
 
 def _install(label: str, step: Install) -> PreparedStep:
-    lines, names, files = [], {}, {}
+    lines = []
+    names = {}
+    files = {}
     for line in step.requirements:
         if "://" in line or line.startswith("-") or not line.lower().endswith(_DISTRIBUTIONS):
             lines.append(line)
         else:
-            key, path = new_key(), Path(line).expanduser()
-            names[key], files[key] = path.name, _read_archive(path)
+            key = new_key()
+            path = Path(line).expanduser()
+            names[key] = path.name
+            files[key] = _read_archive(path)
+    # The label hides logins, so a line that it does not show whole has one.
     has_login = any(repr(line) not in label for line in lines)
     return PreparedStep(label, PipInstall(tuple(lines), names), files=files, is_secret=has_login)
 

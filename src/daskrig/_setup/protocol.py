@@ -1,4 +1,4 @@
-"""What a driver and its workers tell each other about setup and output, through the desk."""
+"""What a driver and its workers tell each other about setup and output, through the scheduler."""
 
 import os
 from collections.abc import Mapping
@@ -6,15 +6,15 @@ from contextlib import suppress
 from typing import NamedTuple
 
 OWNER = "owner"  # in place of an id, for the driver that started the workers
-OPERATION = "daskrig-desk"  # the scheduler's handler
-NEWS = "daskrig-news"  # the workers' handler
+OPERATION = "daskrig-setup-request"  # the scheduler's handler
+PLAN_CHANGED = "daskrig-plan-changed"  # the workers' handler
 TAG = "daskrig"  # the annotation that says which attached script a task is from
-DESK_IS_OPEN = "daskrig-desk-is-open"  # a Dask event
+PLAN_IS_READY = "daskrig-plan-is-ready"  # a Dask event
 PIECE_BYTES = 16 * 2**20
 
 
 def name_in(worker: str) -> str:
-    """Dask's own workers keep their names when they restart, so guests add `#` and an id."""
+    """Dask's own workers keep their names when they restart, so an agent adds `#` and an id."""
     return worker.rpartition("#")[0] or worker
 
 
@@ -25,8 +25,8 @@ def terminal() -> object:
     return os.getpid()
 
 
-class Entry(NamedTuple):
-    """One step. The desk keeps its pickled action under `key`."""
+class PlanStep(NamedTuple):
+    """One step. The scheduler keeps its pickled action under `key`."""
 
     key: str
     label: str
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     import_path: tuple[str, ...] = ()  # an attached script's
     revision: int = 0
     attempt: int = 0  # rises with each call of `Cluster.setup`
-    steps: tuple[Entry, ...] = ()
+    steps: tuple[PlanStep, ...] = ()
     refusal: str = ""  # why no task may run
     levels: Mapping[str, int] = {}  # of loggers; "" is the root
 

@@ -1,6 +1,6 @@
-"""The place on the scheduler where a driver leaves its setup, and its workers leave their news.
+"""In the scheduler: keep a driver's plan and steps for its workers, and pass their news back.
 
-Steps pass through it as opaque bytes, so the scheduler needs none of the user's modules.
+Steps pass through as opaque bytes, so the scheduler needs none of the user's modules.
 """
 
 import asyncio
@@ -13,45 +13,55 @@ from distributed import Scheduler, SchedulerPlugin
 from daskrig._attach.event_proxy import EventProxy
 from daskrig._dask import internals
 from daskrig._events import WorkerEnded
-from daskrig._setup.protocol import DESK_IS_OPEN, NEWS, OPERATION, TAG, name_in
+from daskrig._setup.protocol import OPERATION, PLAN_CHANGED, PLAN_IS_READY, TAG, name_in
 
-_VERDICT_SECONDS = 15  # for the relay to say why a worker has left
-
-
-def open_shared_desk(driver: str, client: str, dask_scheduler: Scheduler) -> None:
-    open_desk(dask_scheduler, driver, client, shared=True)
+_VERDICT_SECONDS = 15  # for the proxy to say why a worker has left
 
 
-def open_desk(scheduler: Scheduler, driver: str, client: str, shared: bool) -> "SetupPlugin":
+def add_shared_setup_plugin(driver: str, client: str, dask_scheduler: Scheduler) -> None:
+    add_setup_plugin(dask_scheduler, driver, client, shared=True)
+
+
+def add_setup_plugin(scheduler: Scheduler, driver: str, client: str, shared: bool) -> "SetupPlugin":
+    """One handler serves every driver: a request names the driver, and a method of its plugin."""
+
     async def route(driver: str, request: str, **details: Any) -> Any:
-        desk = internals.plugins(scheduler).get(f"{OPERATION}-{driver}")
-        return await getattr(desk, request)(**details) if desk else None
+        plugin = internals.plugins(scheduler).get(f"{OPERATION}-{driver}")
+        return await getattr(plugin, request)(**details) if plugin else None
 
     internals.add_operation(scheduler, OPERATION, route)
-    desk = SetupPlugin(scheduler, driver, client, shared)
-    scheduler.add_plugin(desk, name=desk.name)
-    return desk
+    plugin = SetupPlugin(scheduler, driver, client, shared)
+    scheduler.add_plugin(plugin, name=plugin.name)
+    return plugin
 
 
 class SetupPlugin(SchedulerPlugin):
+    """One for each driver. All its methods run on the scheduler's event loop.
+
+    `shared`: the driver is an attached script, so others may use these workers too.
+    """
+
     def __init__(self, scheduler: Scheduler, driver: str, client: str, shared: bool) -> None:
         self.name = f"{OPERATION}-{driver}"
         self.before_graph: Callable[[], None] = lambda: None
-        self._scheduler, self._driver = scheduler, driver
-        self._client, self._shared = client, shared
+        self._scheduler = scheduler
+        self._driver = driver
+        self._client = client
+        self._shared = shared
         self._plan = b""
         self._pieces: dict[str, list[bytes]] = {}
         self._workers: dict[str, str] = {}  # names by address, of those that follow the plan
         self._adopted: list[str] = []
         self._leaving: asyncio.Task[None] | None = None
-        self._relay: EventProxy = internals.plugins(scheduler)[EventProxy.name]
+        self._proxy: EventProxy = internals.plugins(scheduler)[EventProxy.name]
         self._unended: dict[str, str] = {}  # the followers, by their names in events
         if shared:  # the owner of the workers hears of their ends from the launchers
-            self._relay.mourners.add(self._mourn)
+            self._proxy.end_listeners.add(self._pass_on_end)
 
     # The driver's requests.
 
     async def store(self, key: str, number: int, piece: bytes) -> None:
+        # A slice, because a renewed secret is stored again under the same key.
         self._pieces.setdefault(key, [])[number:] = [piece]
 
     async def publish(self, plan: bytes) -> list[str]:
@@ -61,7 +71,7 @@ class SetupPlugin(SchedulerPlugin):
 
     async def open(self) -> None:
         """Let in the workers that daskrig has started. They wait until there is a plan."""
-        internals.set_event(self._scheduler, DESK_IS_OPEN)
+        internals.set_event(self._scheduler, PLAN_IS_READY)
 
     async def invite(self, plugin: bytes) -> list[str]:
         """Give every worker, now and later, the plugin that follows the plan. Return problems."""
@@ -78,7 +88,8 @@ class SetupPlugin(SchedulerPlugin):
     async def adopt(self, plugin: bytes) -> list[bytes]:
         """Register a scheduler plugin. Return the plugins that it tried to give to workers."""
         plugins = internals.plugins(self._scheduler)
-        before, loaded = set(plugins), pickle.loads(plugin)
+        before = set(plugins)
+        loaded = pickle.loads(plugin)
         with internals.holding_back_plugins(self._scheduler) as meant_for_workers:
             idempotent = getattr(loaded, "idempotent", False)
             await self._scheduler.register_scheduler_plugin(loaded, idempotent=idempotent)
@@ -89,15 +100,16 @@ class SetupPlugin(SchedulerPlugin):
         for name in (self.name, *self._adopted):
             internals.plugins(self._scheduler).pop(name, None)
         self._pieces.clear()
-        self._relay.mourners.discard(self._mourn)
+        self._proxy.end_listeners.discard(self._pass_on_end)
         await internals.take_from_workers(self._scheduler, self.name)
 
     # The workers' requests.
 
     async def follow(self, address: str, worker: str) -> bytes:
+        """Add a worker to those that hear of changes, and return the plan as it is now."""
         self._workers[address] = worker
         if self._shared:
-            self._unended[self._relay.worker_name(address, name_in(worker))] = worker
+            self._unended[self._proxy.worker_name(address, name_in(worker))] = worker
         return self._plan
 
     async def fetch(self, key: str, number: int) -> bytes | None:
@@ -119,12 +131,14 @@ class SetupPlugin(SchedulerPlugin):
             asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self._pass_on, name, lost)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        # The script has closed or died, and its steps must not outlast it.
         if self._shared and client == self._client:
             self._leaving = asyncio.create_task(self.leave())
 
     def update_graph(self, scheduler: Scheduler, *, client: str, tasks: Any, **_: Any) -> None:
         self.before_graph()
         if self._shared and client == self._client:
+            # So that a worker can tell whose steps, preloads and output a task has.
             for task in filter(None, map(scheduler.tasks.get, tasks)):
                 task.annotations = {**(task.annotations or {}), TAG: self._driver}
 
@@ -133,12 +147,14 @@ class SetupPlugin(SchedulerPlugin):
         for address in self._workers:
             self._tell(address)
 
-    def _mourn(self, event: WorkerEnded) -> None:
+    def _pass_on_end(self, event: WorkerEnded) -> None:
         if worker := self._unended.pop(event.worker, None):
             self._pass_on(worker, pickle.dumps(event))
 
     def _tell(self, address: str) -> None:
-        internals.tell_worker(self._scheduler, address, NEWS, driver=self._driver, plan=self._plan)
+        internals.tell_worker(
+            self._scheduler, address, PLAN_CHANGED, driver=self._driver, plan=self._plan
+        )
 
     def _pass_on(self, worker: str, message: bytes) -> None:
         internals.tell_client(self._scheduler, self._client, self.name, (worker, message))

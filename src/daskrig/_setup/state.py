@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from daskrig._events import WorkerEnded
-from daskrig._setup.protocol import Entry, Failed, Progress, name_in
+from daskrig._setup.protocol import Failed, PlanStep, Progress, name_in
 
 ADVICE = "No task runs now. Call `cluster.setup` again, with the corrected step or with none."
 
 
-def _blame(end: WorkerEnded, guest: bool) -> str:
+def _blame(end: WorkerEnded, attached: bool) -> str:
     """How the worker ended, if the step that it was running may be the cause.
 
     An attached script's steps run after the worker has started, so no launcher would give up on
@@ -18,13 +18,18 @@ def _blame(end: WorkerEnded, guest: bool) -> str:
         return ""
     if verb := {"crash": "crashed", "memory": "ran out of memory"}.get(end.cause):
         return f"{verb} ({end.detail})"
-    return "died or left the cluster" if guest and end.cause in ("killed", "lost") else ""
+    return "died or left the cluster" if attached and end.cause in ("killed", "lost") else ""
 
 
 class SetupState:
+    """The driver's account of its steps. Each call of `Cluster.setup` is one attempt.
+
+    It is not thread-safe: `Setup` holds a lock around it.
+    """
+
     def __init__(self) -> None:
         self.attempt = 0
-        self.steps: list[Entry] = []
+        self.steps: list[PlanStep] = []
         self.refusal = ""
         self.running: dict[str, str] = {}  # the step's key, by worker
         self._calls: dict[str, int] = {}  # the attempt that brought each step
@@ -34,7 +39,7 @@ class SetupState:
         self._finished: dict[str, int] = {}  # the attempt, by worker
         self._gone: set[str] = set()
 
-    def begin(self, new: Sequence[Entry]) -> None:
+    def begin(self, new: Sequence[PlanStep]) -> None:
         """Start an attempt, without the steps that are to blame for the last one's failure.
 
         A step that other workers have passed stays, unless its own call raised: their
@@ -51,16 +56,19 @@ class SetupState:
             if call not in broken:
                 kept.append(step)
         self.attempt += 1
-        self.steps, self.refusal = [*kept, *new], ""
+        self.steps = [*kept, *new]
+        self.refusal = ""
         self._calls |= {step.key: self.attempt for step in new}
         self._failed.clear()
 
     def reject(self) -> None:
+        """Note that this attempt's call raised, so the user knows that it did not take."""
         self._rejected.add(self.attempt)
 
     def progressed(self, worker: str, news: Progress) -> None:
         if step := self.running.pop(worker, None):
             self._passed.add(step)
+        # Its end comes by another route than its progress, and may have overtaken it.
         if worker in self._gone:
             return
         if news.step:
@@ -79,9 +87,9 @@ class SetupState:
         self.refusal = f"{news.message}\n{ADVICE}"
         return True
 
-    def ended(self, worker: str, end: WorkerEnded, guest: bool) -> bool:
+    def ended(self, worker: str, end: WorkerEnded, attached: bool) -> bool:
         """Returns as `failed` does."""
-        how = _blame(end, guest)
+        how = _blame(end, attached)
         self._gone.add(worker)
         self._finished.pop(worker, None)
         key = self.running.pop(worker, None)

@@ -1,4 +1,9 @@
-"""Setup steps, as plain data. Files and variables are read only when a cluster takes a step."""
+"""The setup steps that users write, as plain data. `_setup` carries them out.
+
+steps.py      the classes; start here. They read no file or variable until a cluster takes them
+profile.py    a step as a profile writes it
+preloads.py   the objects that `Preload` has built in this process, for `preloaded`
+"""
 
 from daskrig._steps.preloads import preloaded
 from daskrig._steps.profile import from_data

@@ -50,9 +50,9 @@ class Preloads:
 
 visible: ContextVar[Sequence[Preloads] | None] = ContextVar("preloads", default=None)
 """Set while a task or a step runs. Elsewhere the two lists below decide."""
-residents: list[Preloads] = []
+of_owners: list[Preloads] = []
 """Those of this driver's open clusters, or of the cluster that started this worker."""
-guests: list[Preloads] = []
+of_attached: list[Preloads] = []
 """Those of the scripts that have attached to this worker."""
 
 
@@ -71,9 +71,9 @@ def preloaded(name: str) -> Any:
     """
     places = visible.get()
     if places is None:
-        places = [*reversed(residents)]
-        if len(guests) == 1:
-            places.insert(0, guests[0])
+        places = [*reversed(of_owners)]
+        if len(of_attached) == 1:
+            places.insert(0, of_attached[0])
     for place in places:
         if name in place.steps:
             return place.get(name)

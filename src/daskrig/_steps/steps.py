@@ -74,7 +74,8 @@ class Secret(Step):
     __module__ = "daskrig"
 
     def __init__(self, path: PathName, env: str = "X509_USER_PROXY") -> None:
-        self.path, self.env = _path(path, "Secret"), _variable(env, "Secret")
+        self.path = _path(path, "Secret")
+        self.env = _variable(env, "Secret")
 
     def __repr__(self) -> str:
         # Somebody who passes the secret itself in place of a path must not see it recorded.
@@ -109,7 +110,9 @@ class Aws(Step):
                 raise ConfigError(f"The {name} of `Aws` must be text, not {_kind(value)}.")
         if endpoint and not re.match(r"https?://[^/\s]", endpoint, re.IGNORECASE):
             raise ConfigError("The endpoint of `Aws` must be a URL: https://s3.example.org.")
-        self.profile, self.region, self.endpoint = profile, region, endpoint
+        self.profile = profile
+        self.region = region
+        self.endpoint = endpoint
         self.file = None if file is None else _path(file, "Aws")
 
     def __repr__(self) -> str:
@@ -162,7 +165,10 @@ class Preload(Step):
                 f"`Preload` takes a function that builds {name!r}, not {_kind(factory)}. "
                 f"Write Preload({name!r}, load, path), not Preload({name!r}, load(path))."
             )
-        self.name, self.factory, self.args, self.kwargs = name, factory, args, kwargs
+        self.name = name
+        self.factory = factory
+        self.args = args
+        self.kwargs = kwargs
 
     def __repr__(self) -> str:
         return f"Preload({self.name!r}, {name_of(self.factory)})"

@@ -1,1 +1,7 @@
-"""Processes, signals and files."""
+"""What daskrig needs from the operating system. Nothing here knows of Dask or of clusters.
+
+commands    run one of the site's commands, with a deadline
+exits       close open clusters when the driver exits or is signalled
+files       private files and folders, and the ends of logs
+processes   measure and end a process with its descendants
+"""

@@ -1,21 +1,19 @@
 """Run one of the site's commands, with a deadline."""
 
+import logging
 import os
-import re
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-_TERMINAL_CODES = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from daskrig._system.files import quotable
 
-
-def quotable(text: str) -> str:
-    """Drop the colours, and whatever else a terminal would obey, from another program's words."""
-    return _TERMINAL_CODES.sub("", text).rstrip()
+_log = logging.getLogger("daskrig.commands")
 
 
 @dataclass(frozen=True)
@@ -44,6 +42,8 @@ def run(
     folder: Path | None = None,
     given: str = "",
 ) -> Reply:
+    """Run it with `given` as its input. A failure to start or finish is a reply too."""
+    began = time.monotonic()
     # Files, not pipes: a site's wrapper may leave a process behind that holds them open.
     with ExitStack() as stack:
         try:
@@ -63,12 +63,16 @@ def run(
         except (OSError, ValueError) as error:
             return Reply(command[0], None, "", f"{command[0]}: {getattr(error, 'strerror', error)}")
         try:
-            code, note = process.wait(seconds), ""
+            code = process.wait(seconds)
+            note = ""
         except subprocess.TimeoutExpired:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            code, note = None, f"{command[0]} timed out after {seconds:g} s\n"
+            code = None
+            note = f"{command[0]} timed out after {seconds:g} s\n"
+        # Only the program: its arguments and its output may hold a secret.
+        _log.debug("Ran %s: exit code %s after %.2f s", command[0], code, time.monotonic() - began)
         for file in files:
             file.seek(0)
         output, errors = (file.read().decode(errors="replace") for file in files[1:])

@@ -14,7 +14,10 @@ _closers: list[Callable[[], None]] = []
 
 
 def remember(close: Callable[[], None]) -> None:
-    """Signals that the program handles or ignores itself are left to it."""
+    """Call `close` at exit, and on SIGTERM or SIGHUP.
+
+    Signals that the program handles or ignores itself are left to it.
+    """
     _closers.append(close)
     atexit.unregister(_close_all)
     atexit.register(_close_all)  # last in, so that it runs before Dask's own handlers
@@ -43,6 +46,7 @@ def _close_all() -> None:
 
 
 def _close_and_die(number: int, frame: object) -> None:
+    """Die of the same signal afterwards, so that the parent sees the true cause."""
     _restore_signals()
     # The signal may have come while this thread held a lock that closing needs.
     closing = threading.Thread(target=_close_all, daemon=True)

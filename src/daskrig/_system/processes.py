@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 
 _LINUX = sys.platform == "linux"
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def memory_of(pid: int) -> int:
@@ -101,10 +102,8 @@ def out_of_memory_kills() -> int:
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             name = {"": f"{group}/memory.events", "memory": f"/memory{group}/memory.oom_control"}
-            if (
-                controllers in name
-                and (path := Path(f"/sys/fs/cgroup{name[controllers]}")).exists()
-            ):
+            path = Path(f"/sys/fs/cgroup{name.get(controllers)}")
+            if controllers in name and path.exists():
                 counts = dict(row.split() for row in path.read_text().splitlines())
                 return int(counts.get("oom_kill", 0))
     return 0

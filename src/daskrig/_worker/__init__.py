@@ -1,1 +1,13 @@
-"""What runs on the workers' machines. It needs only the standard library and Dask's own needs."""
+"""What runs on the workers' machines. It needs only the standard library and Dask's own needs.
+
+    __main__.py            the entry point of a job
+      remote_host.py       under ssh or srun: a parent that gives the launcher a private folder
+      launcher.py          imports Dask once, then forks, replaces and reports on workers
+        driver_connection.py   a process beside it, which holds its connection to the driver
+        fork.py, monitor.py    start one worker; enforce its limits and explain its death
+        child.py               the life of one worker process
+          batch.py             runs items, and notes each in `marker.py`
+
+Start with `launcher.py` for processes, or `batch.py` for items. `protocol.py` is what the driver
+tells a launcher.
+"""

@@ -1,6 +1,6 @@
 """The entry point of every launcher: `python -m daskrig._worker LAUNCH_FILE JOB`.
 
-With no arguments, the settings come on standard input: see `keeper`.
+With no arguments, the settings come on standard input: see `remote_host`.
 """
 
 import gc
@@ -21,7 +21,7 @@ def serve_driver(fd: int) -> NoReturn:
     """Run local workers for the parent process, which holds the other end of this socket."""
     gc.disable()
     os.set_inheritable(fd, False)
-    _serve(Connection(fd), standing=True)
+    _serve(Connection(fd), local=True)
 
 
 def serve_job(launch_file: str, job: str) -> NoReturn:
@@ -31,7 +31,9 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
         with open(launch_file, encoding="utf-8") as file:
             launch = json.load(file)
     except OSError as error:
-        if os.path.isdir(os.path.dirname(os.path.dirname(launch_file))) and error.errno == 2:
+        if os.path.isdir(os.path.dirname(os.path.dirname(launch_file))) and isinstance(
+            error, FileNotFoundError
+        ):
             _leave()
         sys.exit(
             f"daskrig: {os.uname().nodename} can't read the run folder: {error}. "
@@ -48,24 +50,29 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
     with _unless_the_run_ends(launch_file):  # importing Dask can take many seconds
         from daskrig._worker.driver_connection import connect_to_driver
 
-    stay = None
-    if "stay" in launch:
+    host_settings = None
+    if "host_settings" in launch:
         from daskrig._worker.fork import gpu_variables
         from daskrig._worker.remote_host import HostSettings
 
-        stay = HostSettings(**launch["stay"])
-        os.environ.update(gpu_variables(os.environ, stay.gpus, stay.place))
-    _serve(connect_to_driver(launch["scheduler"], launch["key_file"], job, stay), standing=False)
+        host_settings = HostSettings(**launch["host_settings"])
+        os.environ.update(gpu_variables(os.environ, host_settings.gpus, host_settings.place))
+    _serve(
+        connect_to_driver(launch["scheduler"], launch["key_file"], job, host_settings), local=False
+    )
 
 
 @contextmanager
 def _unless_the_run_ends(launch_file: str) -> Iterator[None]:
+    """Exit as soon as the launch file goes, which the driver removes when it closes."""
+
     def watch() -> None:
         while not done.wait(0.2):
             if not os.path.exists(launch_file):
                 _leave()
 
-    done, thread = threading.Event(), threading.Thread(target=watch)
+    done = threading.Event()
+    thread = threading.Thread(target=watch)
     thread.start()
     try:
         yield
@@ -79,10 +86,10 @@ def _leave() -> NoReturn:
     os._exit(0)
 
 
-def _serve(driver: Connection, standing: bool) -> NoReturn:
+def _serve(driver: Connection, local: bool) -> NoReturn:
     from daskrig._worker.launcher import Launcher
 
-    status = Launcher(driver, standing).run()
+    status = Launcher(driver, local).run()
     sys.stdout.flush()
     os._exit(status)  # tearing down Dask's modules takes longer than all the rest
 
@@ -90,6 +97,6 @@ def _serve(driver: Connection, standing: bool) -> NoReturn:
 if __name__ == "__main__":
     if sys.argv[1:]:
         serve_job(*sys.argv[1:])
-    from daskrig._worker.remote_host import keep
+    from daskrig._worker.remote_host import serve_host
 
-    os._exit(keep())  # a thread may be blocked on a network that was cut
+    os._exit(serve_host())  # a thread may be blocked on a network that was cut

@@ -20,9 +20,9 @@ import cloudpickle
 import psutil
 from distributed import Security, Worker
 from distributed.comm import CommClosedError, get_address_host
-from distributed.utils import get_ip
 
 from daskrig._dask import internals
+from daskrig._dask.internals import get_ip
 from daskrig._errors import SetupError, StartupError
 from daskrig._system import processes
 from daskrig._worker import batch, edits, node_folder

@@ -11,48 +11,38 @@ import socket
 import sys
 import time
 from contextlib import suppress
-from importlib import metadata
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 import dask.config
-from distributed.comm import Comm, connect, get_address_host_port
+from distributed.comm import Comm, connect
 
+from daskrig._dask.internals import get_address_host_port
+from daskrig._worker import probe
 from daskrig._worker.child import security
 from daskrig._worker.protocol import UNREACHABLE
 from daskrig._worker.remote_host import SILENCE_SECONDS, HostSettings
 
 OPERATION = "daskrig_launcher"
-_PACKAGES = (
-    "daskrig",
-    "distributed",
-    "dask",
-    "cloudpickle",
-    "msgpack",
-    "tornado",
-    "numpy",
-    "pandas",
-)
 _ROUTE_SECONDS = 5
 _BUSY_DRIVER_SECONDS = 60
 
 
 def versions() -> dict[str, str]:
-    found = {"Python": ".".join(map(str, sys.version_info[:3]))}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found
+    """Those that the driver compares with its own."""
+    others = ["cloudpickle", "msgpack", "tornado", "numpy", "pandas"]
+    return probe.versions(["daskrig", "distributed", "dask", *others])
 
 
 def connect_to_driver(
-    address: str, key_file: str | None, job: str, stay: HostSettings | None = None
+    address: str, key_file: str | None, job: str, host_settings: HostSettings | None = None
 ) -> Connection:
     """Return the connection to the driver, or exit if there is none to be had."""
     ours, theirs = Pipe()
     if pid := os.fork():
         theirs.close()
         try:
+            # The child sends this once the driver has admitted the job.
             ours.recv_bytes()
         except EOFError:
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
@@ -62,9 +52,9 @@ def connect_to_driver(
         ours.close()
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)  # the launcher still has things to say then
-        if stay:
+        if host_settings:
             dask.config.set({"distributed.comm.timeouts.tcp": SILENCE_SECONDS})
-        relay = _relay(address, key_file, job, theirs, stay)
+        relay = _relay(address, key_file, job, theirs, host_settings)
         status = asyncio.new_event_loop().run_until_complete(relay)
     except Exception as error:
         print(f"daskrig: the connection to the driver failed: {error!r}", file=sys.stderr)
@@ -86,7 +76,11 @@ async def _connect(address: str, key_file: str | None) -> Comm:
 
 
 async def _relay(
-    address: str, key_file: str | None, job: str, launcher: Connection, stay: HostSettings | None
+    address: str,
+    key_file: str | None,
+    job: str,
+    launcher: Connection,
+    host_settings: HostSettings | None,
 ) -> int:
     host = socket.gethostname()
     try:
@@ -130,14 +124,14 @@ async def _relay(
         with suppress(OSError):
             while True:
                 message = (await comm.read())["data"]
-                launcher.send_bytes(stay.adapt(message) if stay else message)
+                launcher.send_bytes(host_settings.adapt(message) if host_settings else message)
 
     loop.add_reader(launcher.fileno(), read_launcher)
     tasks = [asyncio.create_task(upward()), asyncio.create_task(downward())]
     await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     if not finished and comm.closed():
         with suppress(OSError):
-            if stay:
-                stay.cut_off.touch()
+            if host_settings:
+                host_settings.cut_off.touch()
             print(f"daskrig: {host} lost its connection to the driver.", file=sys.stderr)
     return 0

@@ -10,26 +10,30 @@ import tempfile
 import traceback
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from os import _exit
 from typing import IO, Any
 
 from daskrig._system import processes
+from daskrig._system.files import log_tail
 from daskrig._worker import child
 from daskrig._worker.marker import Marker
 from daskrig._worker.monitor import WorkerMonitor, record_stacks
-from daskrig._worker.protocol import Configure, log_tail
+from daskrig._worker.protocol import Configure
 
 
+@dataclass(eq=False)
 class WorkerProcess:
     """A worker process, as its parent holds it."""
 
-    def __init__(
-        self, watch: WorkerMonitor, pipe: Connection, stacks: IO[bytes], log: str, scratch: str
-    ) -> None:
-        self.name, self.pid = watch.worker, watch.pid
-        self.watch, self.pipe = watch, pipe
-        self._stacks, self._log, self._scratch = stacks, log, scratch
+    name: str
+    pid: int
+    monitor: WorkerMonitor
+    pipe: Connection
+    _stacks: IO[bytes]
+    _log: str
+    _scratch: str
 
     def send(self, order: str) -> None:
         with suppress(OSError):
@@ -57,22 +61,18 @@ def gpu_variables(environment: Mapping[str, str], gpus: int, place: int) -> dict
     """Give the worker at `place` its own GPUs. They are shared only if there are too few."""
     if not gpus:
         return {}
-    names = [
-        name for name in ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES") if environment.get(name)
-    ]
-    name = names[-1] if names else "CUDA_VISIBLE_DEVICES"
-    installed = len(glob.glob("/dev/nvidia[0-9]*")) or (place + 1) * gpus
-    devices = (
-        environment[name].split(",") if names else [str(number) for number in range(installed)]
-    )
-    own = dict.fromkeys(
-        devices[(place * gpus + step) % len(devices)].strip() for step in range(gpus)
-    )
-    # With both set, CUDA's numbers count within the devices that ROCR leaves visible.
-    within = (
-        {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(own))))} if len(names) == 2 else {}
-    )
-    return {name: ",".join(own), **within}
+    cuda = environment.get("CUDA_VISIBLE_DEVICES")
+    rocr = environment.get("ROCR_VISIBLE_DEVICES")
+    if visible := rocr or cuda:
+        devices = [device.strip() for device in visible.split(",")]
+    else:
+        installed = len(glob.glob("/dev/nvidia[0-9]*")) or (place + 1) * gpus
+        devices = [str(number) for number in range(installed)]
+    own = dict.fromkeys(devices[(place * gpus + step) % len(devices)] for step in range(gpus))
+    variables = {"ROCR_VISIBLE_DEVICES" if rocr else "CUDA_VISIBLE_DEVICES": ",".join(own)}
+    if rocr and cuda:  # Then CUDA's numbers count within the devices that ROCR leaves visible.
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(own))))
+    return variables
 
 
 def fork_worker(
@@ -84,18 +84,15 @@ def fork_worker(
     stacks = tempfile.TemporaryFile(dir=seat.scratch)  # noqa: SIM115
     log = os.path.join(settings.log_folder, f"{seat.name}.log")
     ours, theirs = Pipe()
+    # Or the child would print what is still in the buffer a second time.
     sys.stdout.flush()
     if pid := os.fork():
         theirs.close()
         with suppress(OSError):
+            # Both sides do this, since either may run first, and a kill must reach the group.
             os.setpgid(pid, pid)
-        return WorkerProcess(
-            WorkerMonitor(seat.name, pid, marker, stacks.fileno(), seat.memory),
-            ours,
-            stacks,
-            log,
-            seat.scratch,
-        )
+        monitor = WorkerMonitor(seat.name, pid, marker, stacks.fileno(), seat.memory)
+        return WorkerProcess(seat.name, pid, monitor, ours, stacks, log, seat.scratch)
     status = 1
     try:
         signal.set_wakeup_fd(-1)

@@ -15,8 +15,9 @@ import socket
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.connection import Connection, wait
 
@@ -45,7 +46,8 @@ class _Job:
     margin: float = 0.0
     leaving: tuple[Cause, str] | None = None  # set once its workers are not to be replaced
     done: protocol.JobDone | None = None
-    false_starts: int = 0
+    false_starts: int = 0  # workers in a row that died before they were ready
+    numbers: Iterator[int] = field(default_factory=lambda: count(1))  # for its workers' names
 
 
 @dataclass
@@ -54,35 +56,35 @@ class _Worker:
     job: _Job
     place: int  # which of the machine's GPUs are its own
     ready: bool = False
-    closing: bool = False
+    closing: bool = False  # it has said that it is ending in good order
     replaced: bool = False
-    expires: float | None = None
+    expires: float | None = None  # when its lifetime ends
     kill_at: float | None = None
     leaving: tuple[Cause, str] | None = None
 
 
 class Launcher:
-    """Serves one batch job, or with `standing` any number of local ones."""
+    """Serves one batch job, or with `local` any number of jobs for its parent, the driver."""
 
-    def __init__(self, driver: Connection, standing: bool) -> None:
+    def __init__(self, driver: Connection, local: bool) -> None:
         self._driver: Connection | None = driver
-        self._standing = standing
+        self._local = local
         self._parent = os.getppid()
         self._jobs: dict[str, _Job] = {}
         self._workers: dict[int, _Worker] = {}
-        self._numbers: dict[str, count[int]] = {}
         self._settings: protocol.Configure | None = None
         self._scratch = ""
         self._signal: int | None = None
         self._stopping = False
         self._status = 0
         self._next_sample = 0.0
-        self._patrolled = time.monotonic()
+        self._last_check = time.monotonic()
 
     def run(self) -> int:
         """Return the exit status."""
         processes.adopt_orphans()
-        internals.look_up_versions()
+        internals.get_versions()  # Dask caches them, so that forked workers need not read the disk
+        # A signal writes to this socket, so that a worker's death ends the wait at once.
         wakeup, wake = socket.socketpair()
         wake.setblocking(False)
         signal.set_wakeup_fd(wake.fileno(), warn_on_full_buffer=False)
@@ -103,7 +105,7 @@ class Launcher:
                         self._listen(pipes[source])
                 self._notice_the_end()
                 self._reap()
-                self._patrol(time.monotonic())
+                self._check_limits(time.monotonic())
         finally:
             self._clean_up()
         return self._status
@@ -120,7 +122,6 @@ class Launcher:
                 self._configure(order)
             case protocol.StartJob(name, workers, memory) if not self._stopping:
                 self._jobs[name] = job = _Job(name, memory)
-                self._numbers[name] = count(1)
                 for _ in range(workers):
                     self._start(job)
             case protocol.SetDeadline(name, seconds_left) if name in self._jobs:
@@ -132,7 +133,7 @@ class Launcher:
             case protocol.Recycle(name, reason, now):
                 for worker in self._workers.values():
                     if worker.process.name == name and now:
-                        worker.process.watch.kill("recycled", reason)
+                        worker.process.monitor.kill("recycled", reason)
                     elif worker.process.name == name:
                         self._drain(worker, "recycled", reason)
             case protocol.Stop():
@@ -155,7 +156,7 @@ class Launcher:
             taken = {worker.place for worker in self._workers.values()}
             place = next(number for number in count() if number not in taken)
         processes.allow_open_files(256 + 2 * len(self._workers))
-        name = f"{job.name}.{next(self._numbers[job.name])}"
+        name = f"{job.name}.{next(job.numbers)}"
         seat = Seat(name, job.memory, os.path.join(self._scratch, name))
         inherited = [
             *filter(None, [self._driver]),
@@ -163,31 +164,13 @@ class Launcher:
         ]
         process = fork_worker(self._settings, seat, place, inherited)
         self._workers[process.pid] = _Worker(process, job, place)
-        self._tell(WorkerStarted(name, job.name, socket.gethostname(), process.pid))
+        self._report(WorkerStarted(name, job.name, socket.gethostname(), process.pid))
 
     def _listen(self, worker: _Worker) -> None:
-        assert self._settings is not None
-        process, job = worker.process, worker.job
-        match process.receive():
+        """Take one message from a worker: see `child.serve`."""
+        match worker.process.receive():
             case ("ready", address):
-                worker.ready, job.false_starts = True, 0
-                if self._settings.lifetime:
-                    worker.expires = time.monotonic() + self._settings.lifetime * random.uniform(
-                        1, 1.25
-                    )
-                if not worker.leaving:
-                    host, threads = socket.gethostname(), self._settings.threads
-                    self._tell(
-                        WorkerReady(
-                            process.name,
-                            address,
-                            host,
-                            process.pid,
-                            threads,
-                            job.memory,
-                            job=job.name,
-                        )
-                    )
+                self._welcome(worker, address)
             case ("idle",):
                 self._replace(worker)
             case ("closing",):
@@ -197,19 +180,33 @@ class Launcher:
             case ("failed", problem, in_setup):
                 worker.leaving = ("setup", problem)
                 worker.kill_at = time.monotonic() + _STOP_SECONDS
-                self._give_up(job, problem, in_setup)
+                self._give_up(worker.job, problem, in_setup)
+
+    def _welcome(self, worker: _Worker, address: str) -> None:
+        assert self._settings is not None
+        job = worker.job
+        worker.ready = True
+        job.false_starts = 0
+        if lifetime := self._settings.lifetime:
+            # Staggered, so that the workers are not all replaced at once.
+            worker.expires = time.monotonic() + lifetime * random.uniform(1, 1.25)
+        if not worker.leaving:  # It may have been told to go while it started.
+            who = (worker.process.name, address, socket.gethostname(), worker.process.pid)
+            self._report(WorkerReady(*who, self._settings.threads, job.memory, job=job.name))
 
     def _notice_the_end(self) -> None:
+        """Act on the driver's death, or on a signal. A handler only notes its signal, for this."""
         # Processes that the driver forked keep its end of our socket open after it dies.
-        if self._standing and self._driver and os.getppid() != self._parent:
+        if self._local and self._driver and os.getppid() != self._parent:
             self._lose_driver()
         if self._signal and not self._stopping:
-            self._stopping, self._status = True, 128 + self._signal
+            self._stopping = True
+            self._status = 128 + self._signal
             reason = f"its job was ended with {signal.Signals(self._signal).name}"
             for job in self._jobs.values():
                 job.leaving = ("evicted", reason)
             for worker in self._workers.values():
-                worker.process.watch.kill("evicted", reason)
+                worker.process.monitor.kill("evicted", reason)
 
     def _reap(self) -> None:
         while True:
@@ -220,20 +217,24 @@ class Launcher:
             if not pid:
                 return
             if worker := self._workers.get(pid):
-                self._bury(
+                self._handle_exit(
                     worker, os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
                 )
 
-    def _bury(self, worker: _Worker, exit_code: int, cpu_seconds: float) -> None:
-        process, job = worker.process, worker.job
-        worker.replaced, replaced = True, worker.replaced
+    def _handle_exit(self, worker: _Worker, exit_code: int, cpu_seconds: float) -> None:
+        """Tell the driver why a worker ended, and replace it unless its job is leaving."""
+        process = worker.process
+        job = worker.job
+        # Its last messages may be unread. None may start a replacement before its end is reported.
+        replaced = worker.replaced
+        worker.replaced = True
         while not process.pipe.closed and process.pipe.poll():
             self._listen(worker)
         worker.replaced = replaced
         del self._workers[process.pid]
-        ended = process.watch.ended(exit_code, cpu_seconds)
+        ended = process.monitor.ended(exit_code, cpu_seconds)
         process.close()
-        if exit_code == -signal.SIGTERM and not self._standing:
+        if exit_code == -signal.SIGTERM and not self._local:
             time.sleep(0.2)  # a scheduler that ends a job signals its processes one by one
             self._notice_the_end()
         if self._signal and job.leaving:
@@ -247,35 +248,38 @@ class Launcher:
                 self._give_up(
                     job, f"A worker {what} while starting: {ended.detail}.\n{process.log_tail()}"
                 )
-        self._tell(ended)
+        self._report(ended)
         self._replace(worker)
         if not any(other.job is job for other in self._workers.values()):
-            del self._jobs[job.name], self._numbers[job.name]
-            self._tell(job.done or protocol.JobDone(job.name, evicted=self._signal is not None))
-            self._stopping = self._stopping or not self._standing
+            del self._jobs[job.name]
+            self._report(job.done or protocol.JobDone(job.name, evicted=self._signal is not None))
+            self._stopping = self._stopping or not self._local
 
     def _replace(self, worker: _Worker) -> None:
         if not worker.replaced and not worker.job.leaving:
             worker.replaced = True
             self._start(worker.job, worker.place)
 
-    def _patrol(self, now: float) -> None:
-        passed, self._patrolled = now - self._patrolled, now
+    def _check_limits(self, now: float) -> None:
+        """Enforce timeouts, memory, lifetimes and walltimes, and send the samples."""
+        passed = now - self._last_check
+        self._last_check = now
         for job in self._jobs.values():
             if job.deadline and now > job.deadline - job.margin:
                 self._retire(job, "retired", "its job's walltime is nearly over")
         for worker in self._workers.values():
-            watch, job = worker.process.watch, worker.job
-            watch.check()
-            if worker.expires and watch.marker.header[STEPS]:
+            monitor = worker.process.monitor
+            job = worker.job
+            monitor.check()
+            if worker.expires and monitor.marker.header[STEPS]:
                 worker.expires += passed  # or a slow step would never be followed by an item
             if job.deadline and now > job.deadline - min(_LAST_SECONDS, job.margin / 2):
-                watch.kill("walltime", "its job's walltime ended")
+                monitor.kill("walltime", "its job's walltime ended")
             elif worker.kill_at and now > worker.kill_at:
-                watch.kill(*(worker.leaving or ("retired", "")))
-            elif watch.marker.header[DRAINING] == FULL:
+                monitor.kill(*(worker.leaving or ("retired", "")))
+            elif monitor.marker.header[DRAINING] == FULL:
                 self._drain(worker, "recycled", "memory that items left behind was filling it")
-            elif watch.marker.header[DRAINING] == STALE:
+            elif monitor.marker.header[DRAINING] == STALE:
                 self._drain(worker, "recycled", "a module that it had imported has changed")
             elif worker.expires and now > worker.expires:
                 self._drain(worker, "recycled", "its lifetime ended")
@@ -284,18 +288,19 @@ class Launcher:
             for worker in self._workers.values():
                 # A suspended driver must not block us: limits are still to be enforced.
                 if select.select([], [self._driver], [], 0)[1]:
-                    self._tell(worker.process.watch.sample())
+                    self._report(worker.process.monitor.sample())
 
     def _drain(self, worker: _Worker, cause: Cause, reason: str) -> None:
+        """Let a worker finish its items and end. One that is still starting is killed."""
         if worker.leaving:
             return
         worker.leaving = (cause, reason)
         if not worker.ready:
-            worker.process.watch.kill(cause, reason)
+            worker.process.monitor.kill(cause, reason)
             return
-        worker.process.watch.marker.header[DRAINING] = ASKED
+        worker.process.monitor.marker.header[DRAINING] = ASKED
         worker.process.send("drain")
-        self._tell(WorkerDraining(worker.process.name, reason))
+        self._report(WorkerDraining(worker.process.name, reason))
 
     def _retire(self, job: _Job, cause: Cause, reason: str) -> None:
         job.leaving = job.leaving or (cause, reason)
@@ -306,7 +311,7 @@ class Launcher:
     def _give_up(self, job: _Job, problem: str, in_setup: bool = False) -> None:
         print(problem, file=sys.stderr, flush=True)
         job.done = job.done or protocol.JobDone(job.name, problem, in_setup)
-        self._status = 0 if self._standing else 1
+        self._status = 0 if self._local else 1
         self._retire(job, "retired", "another worker of its job could not start")
 
     def _stop(self) -> None:
@@ -315,22 +320,22 @@ class Launcher:
             job.leaving = ("retired", "the cluster closed")
         for worker in self._workers.values():
             worker.leaving = worker.leaving or ("retired", "the cluster closed")
-            worker.process.watch.marker.header[DRAINING] = ASKED
+            worker.process.monitor.marker.header[DRAINING] = ASKED
             worker.process.send("stop")
-            patience = _BUSY_STOP_SECONDS if worker.process.watch.marker.running() else 2.0
+            patience = _BUSY_STOP_SECONDS if worker.process.monitor.marker.running() else 2.0
             worker.kill_at = worker.kill_at or time.monotonic() + (patience if worker.ready else 0)
 
     def _lose_driver(self) -> None:
         self._driver = None
         self._stop()
 
-    def _tell(self, event: Event) -> None:
+    def _report(self, event: Event) -> None:
         if self._driver is not None:
             with suppress(OSError):  # reading will notice
                 self._driver.send(event)
 
     def _clean_up(self) -> None:
-        if self._driver is not None and not self._standing:
+        if self._driver is not None and not self._local:
             # The link exits once it has passed on our last words.
             with suppress(OSError, EOFError):
                 self._driver.send_bytes(b"")

@@ -16,6 +16,7 @@ from daskrig._worker.marker import ASKED, DOOMED, DRAINING, HELD, STEPS, Marker
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _DUMP_SIGNAL = signal.SIGURG  # harmless to a process that has no handler for it
 _FAMILY_SECONDS = 0.5
+# This matches names as text: renaming either function would lose every stack.
 _CALLS_USERS_CODE = re.compile(r' in _run_items$|/_setup/actions\.py", line \d+ in apply$')
 
 
@@ -23,7 +24,8 @@ def record_stacks(fd: int) -> None:
     """In the worker: write Python's stacks to `fd` on a crash, and when the parent asks."""
     faulthandler.enable(fd, all_threads=True)
     faulthandler.register(_DUMP_SIGNAL, fd, all_threads=True)
-    pid, real_exit = os.getpid(), os._exit
+    pid = os.getpid()
+    real_exit = os._exit
 
     def exit_with_stack(status: int) -> NoReturn:
         if os.getpid() == pid:
@@ -51,17 +53,22 @@ class WorkerMonitor:
     """Call `check` several times a second, and `ended` once the process has exited."""
 
     def __init__(self, worker: str, pid: int, marker: Marker, stack_fd: int, limit: int) -> None:
-        self.worker, self.pid, self.marker = worker, pid, marker
-        self._stack_fd, self._limit = stack_fd, limit
-        self._verdict: tuple[Cause, str, tuple[Running, ...]] | None = None
+        self.worker = worker
+        self.pid = pid
+        self.marker = marker
+        self._stack_fd = stack_fd
+        self._limit = limit
+        self._kill_reason: tuple[Cause, str, tuple[Running, ...]] | None = None
         self._family: list[int] = []
         self._family_seen = 0.0
-        self._memory = self._peak = self._recent_peak = 0
+        self._memory = 0
+        self._peak = 0
+        self._recent_peak = 0
         self._cpu_seconds = 0.0
         self._kernel_kills = processes.out_of_memory_kills()
 
     def check(self) -> None:
-        if self._verdict:
+        if self._kill_reason:
             return
         self._measure()
         if 0 < self._limit < self._memory:
@@ -71,15 +78,17 @@ class WorkerMonitor:
 
     def kill(self, cause: Cause, detail: str) -> None:
         """Kill the worker and its child processes."""
-        if self._verdict:
+        if self._kill_reason:
             return
+        # Stopped first, so that it starts no other item between our look and the kill.
         processes.send_signal(self.pid, signal.SIGSTOP)
         running = self.marker.running()
         if cause == "timeout" and not any(item.overdue for item in running):
             processes.send_signal(self.pid, signal.SIGCONT)  # it finished just in time
             return
-        self._verdict = (cause, detail, running)
-        self.marker.header[DRAINING], self.marker.header[DOOMED] = ASKED, 1
+        self._kill_reason = (cause, detail, running)
+        self.marker.header[DRAINING] = ASKED
+        self.marker.header[DOOMED] = 1
         self._cpu_seconds = processes.cpu_seconds_of([self.pid, *self._family])
         if running and cause in ("timeout", "memory", "walltime"):
             self._ask_for_stack()
@@ -88,31 +97,28 @@ class WorkerMonitor:
     def sample(self) -> WorkerSampled:
         used = processes.cpu_seconds_of([self.pid, *self._family])
         self._cpu_seconds = max(self._cpu_seconds, used)
-        peak, self._recent_peak = self._recent_peak, self._memory
-        held, in_setup = int(self.marker.header[HELD]), bool(self.marker.header[STEPS])
+        peak = self._recent_peak
+        self._recent_peak = self._memory
+        held = int(self.marker.header[HELD])
+        in_setup = bool(self.marker.header[STEPS])
         running = self.marker.running()
         return WorkerSampled(
             self.worker, self._memory, peak, self._cpu_seconds, held, running, in_setup
         )
 
-    def ended(self, exit_code: int, cpu_seconds: float = 0.0, peak: int = 0) -> WorkerEnded:
+    def ended(self, exit_code: int, cpu_seconds: float = 0.0) -> WorkerEnded:
         """Explain the exit; a negative code is a signal. It also ends any child processes left."""
         processes.send_signal(-self.pid, signal.SIGKILL)
         if time.monotonic() - self._family_seen < 2 * _FAMILY_SECONDS:  # else ids may be reused
             for pid in self._family:
                 processes.send_signal(pid, signal.SIGKILL)
-        cause, detail, running = self._verdict or (*self._explain(exit_code), self.marker.running())
-        dump = os.pread(self._stack_fd, 1 << 20, 0).decode(errors="replace")
-        cpu_seconds = max(self._cpu_seconds, cpu_seconds)
-        return WorkerEnded(
-            self.worker,
-            cause,
-            detail,
-            running,
-            item_stack(dump),
-            max(self._peak, peak),
-            cpu_seconds,
+        cause, detail, running = self._kill_reason or (
+            *self._explain(exit_code),
+            self.marker.running(),
         )
+        stack = item_stack(os.pread(self._stack_fd, 1 << 20, 0).decode(errors="replace"))
+        cpu_seconds = max(self._cpu_seconds, cpu_seconds)
+        return WorkerEnded(self.worker, cause, detail, running, stack, self._peak, cpu_seconds)
 
     def _explain(self, exit_code: int) -> tuple[Cause, str]:
         if exit_code >= 0:
@@ -131,10 +137,12 @@ class WorkerMonitor:
 
     def _measure(self) -> None:
         if (now := time.monotonic()) - self._family_seen > _FAMILY_SECONDS:
-            self._family, self._family_seen = processes.descendants(self.pid), now
+            self._family = processes.descendants(self.pid)
+            self._family_seen = now
         pids = [self.pid, *self._family]
         self._memory = sum(map(processes.memory_of, pids))
         if self._family and self._limit and self._memory > self._limit:
+            # That sum counts pages twice which forked processes share. Be sure before killing.
             self._memory = sum(map(processes.shared_out_memory_of, pids))
         self._peak = max(self._peak, self._memory)
         self._recent_peak = max(self._recent_peak, self._memory)
@@ -145,6 +153,7 @@ class WorkerMonitor:
         written = 0
         for _ in range(50 if sys.platform == "linux" else 10):
             time.sleep(0.002)
-            before, written = written, os.fstat(self._stack_fd).st_size
+            before = written
+            written = os.fstat(self._stack_fd).st_size
             if written and written == before:
                 return

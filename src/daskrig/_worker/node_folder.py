@@ -7,11 +7,12 @@ also collects those of runs that were killed.
 import fcntl
 import os
 import shutil
-import stat
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+
+from daskrig._system.files import is_private
 
 parent: str | None = None  # where such folders go, on a worker that daskrig started
 
@@ -27,11 +28,13 @@ class NodeFolder:
         try:
             self._held: int | None = self._hold()
         except OSError:
-            self.path, self._held = fallback, None
+            self.path = fallback
+            self._held = None
 
     def once(self, name: str, fill: Callable[[Path], None]) -> Path:
         """Return the folder `name`, which the first worker to ask has filled."""
-        folder, done = self.path / name, self.path / f"{name}.done"
+        folder = self.path / name
+        done = self.path / f"{name}.done"
         with open(self.path / f"{name}.lock", "w") as lock:
             if self._held is not None:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # the kernel frees it if its holder dies
@@ -54,7 +57,7 @@ class NodeFolder:
         for _ in range(10):  # a sweep may take it from under us
             self.path.mkdir(mode=0o700, exist_ok=True)
             with suppress(FileNotFoundError):
-                if not _is_ours(self.path):
+                if not is_private(self.path):
                     break
                 fd = os.open(self.path / "held", os.O_RDWR | os.O_CREAT, 0o600)
                 try:
@@ -69,7 +72,7 @@ class NodeFolder:
 def sweep(parent: str) -> None:
     for folder in Path(parent).glob(f"{_prefix()}*"):
         with suppress(OSError), open(folder / "held", "r+") as held:
-            if _is_ours(folder):
+            if is_private(folder):
                 fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 # Moved first, so that a newcomer never sees half of it.
                 with tempfile.TemporaryDirectory(prefix="daskrig-", dir=parent) as bin:
@@ -78,8 +81,3 @@ def sweep(parent: str) -> None:
 
 def _prefix() -> str:
     return f"daskrig-node-{os.getuid()}-{os.uname().nodename}-"
-
-
-def _is_ours(folder: Path) -> bool:
-    found = folder.lstat()
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid() and not found.st_mode & 0o77

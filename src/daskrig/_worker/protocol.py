@@ -92,13 +92,3 @@ def own_import_path() -> tuple[str, ...]:
     return tuple(
         folder for folder in folders if not f"{folder}/".startswith(tuple(f"{t}/" for t in theirs))
     )
-
-
-def log_tail(path: str | os.PathLike[str]) -> str:
-    """The last lines of a log, or nothing."""
-    try:
-        with open(path, "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 4000))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-15:])
-    except OSError:
-        return ""

@@ -1,6 +1,6 @@
 """Keep a launcher on a host that may share no disk with the driver.
 
-The keeper reads its invitation from standard input, and gives the launcher a private folder. It
+This process reads its request from standard input, and gives the launcher a private folder. It
 sends the workers' logs home on standard output, and removes the folder however the launcher ends.
 """
 
@@ -20,14 +20,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from daskrig._system import processes
+from daskrig._system.files import write_private
 from daskrig._worker import node_folder, protocol
 
-ARRIVED = "daskrig-arrived"
+LOGGED_IN = "daskrig-arrived"
 LOG_PIECE = "daskrig-log"
 SILENCE_SECONDS = 15  # of the driver's machine, before a host gives it up
 _MEMORY_SHARE = 0.9
 _PIECE_BYTES = 48 * 1024
-_RELAY_SECONDS = 0.2
+_SEND_SECONDS = 0.2
 _LAST_WORDS_SECONDS = 3.0
 
 
@@ -73,11 +74,11 @@ class HostSettings:
         return Path(self.folder, "cut-off")
 
 
-def keep() -> int:
+def serve_host() -> int:
     """Return the exit status."""
     try:
         given = json.loads(sys.stdin.buffer.readline())
-        invitation = LaunchRequest(
+        request = LaunchRequest(
             **{f.name: given[f.name] for f in dataclasses.fields(LaunchRequest)}
         )
     except (ValueError, LookupError):
@@ -97,7 +98,7 @@ def keep() -> int:
             f"daskrig: {os.uname().nodename} has no folder to work in: {error}. Set `scratch`."
         )
     try:
-        return _run(invitation, folder, signals)
+        return _run(request, folder, signals)
     finally:
         for pid in processes.descendants(os.getpid()):
             processes.send_signal(pid, signal.SIGKILL)
@@ -105,15 +106,15 @@ def keep() -> int:
         node_folder.sweep(os.path.dirname(folder))
 
 
-def _run(invitation: LaunchRequest, folder: str, signals: list[int]) -> int:
-    stay = _settle(invitation, folder)
+def _run(request: LaunchRequest, folder: str, signals: list[int]) -> int:
+    host_settings = _prepare_folder(request, folder)
     launch = Path(folder, "launch.json")
-    settings = {"scheduler": invitation.scheduler, "environment": invitation.environment}
-    own = {"key_file": stay.key_file, "stay": dataclasses.asdict(stay)}
+    settings = {"scheduler": request.scheduler, "environment": request.environment}
+    own = {"key_file": host_settings.key_file, "host_settings": dataclasses.asdict(host_settings)}
     launch.write_text(json.dumps(settings | own))
     processes.adopt_orphans()
     launcher = subprocess.Popen(
-        [sys.executable, "-m", "daskrig._worker", launch, invitation.job],
+        [sys.executable, "-m", "daskrig._worker", launch, request.job],
         stdin=subprocess.DEVNULL,
         stdout=sys.stderr,
         env=os.environ
@@ -121,7 +122,7 @@ def _run(invitation: LaunchRequest, folder: str, signals: list[int]) -> int:
     )
     # On a thread that can be abandoned: writing blocks for good once the network is cut.
     over = threading.Event()
-    relay = threading.Thread(target=_relay_logs, args=[Path(folder), over], daemon=True)
+    relay = threading.Thread(target=_send_logs, args=[Path(folder), over], daemon=True)
     relay.start()
     while launcher.returncode is None:
         if signals:
@@ -130,32 +131,29 @@ def _run(invitation: LaunchRequest, folder: str, signals: list[int]) -> int:
             launcher.wait(0.5)
     over.set()
     relay.join(_LAST_WORDS_SECONDS)
-    if stay.cut_off.exists():
+    if host_settings.cut_off.exists():
         return protocol.UNREACHABLE
     return launcher.returncode if launcher.returncode >= 0 else 128 - launcher.returncode
 
 
-def _settle(invitation: LaunchRequest, folder: str) -> HostSettings:
+def _prepare_folder(request: LaunchRequest, folder: str) -> HostSettings:
     from daskrig._spec.machine import this_machine
 
     key_file = None
-    if invitation.key:
+    if request.key:
         key_file = os.path.join(folder, "cluster.pem")
-        with open(os.open(key_file, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-            file.write(invitation.key)
-    log_folder = invitation.log_folder if os.access(invitation.log_folder, os.W_OK) else folder
-    memory = _MEMORY_SHARE * (invitation.memory or this_machine().memory) / invitation.sharers
-    return HostSettings(
-        folder, key_file, log_folder, invitation.gpus, invitation.place, int(memory)
-    )
+        write_private(Path(key_file), request.key.encode())
+    log_folder = request.log_folder if os.access(request.log_folder, os.W_OK) else folder
+    memory = _MEMORY_SHARE * (request.memory or this_machine().memory) / request.sharers
+    return HostSettings(folder, key_file, log_folder, request.gpus, request.place, int(memory))
 
 
-def _relay_logs(folder: Path, over: threading.Event) -> None:
+def _send_logs(folder: Path, over: threading.Event) -> None:
     sent: dict[Path, int] = {}
     last = False
     with suppress(OSError), open(os.dup(1), "wb") as output:
         while not last:
-            last = over.wait(_RELAY_SECONDS)
+            last = over.wait(_SEND_SECONDS)
             for log in folder.glob("*.log"):
                 if (size := log.stat().st_size) <= sent.get(log, -1):
                     continue

@@ -153,7 +153,7 @@ def test_a_job_waits_for_a_driver_that_is_too_busy_to_answer(desk):
             (desk.folder / "go").touch()
             until(lambda: len(connections() - before) > 1)  # the second one tests the route
 
-        cluster._backend.hub.thread.call(stall)
+        cluster._backend.embedded.thread.call(stall)
         assert cluster.map(abs, [-1]) == [1]
     assert len(desk.names()) == 1
 

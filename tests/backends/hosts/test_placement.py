@@ -12,52 +12,52 @@ from daskrig._backends.hosts.placement import Host, Placement
 from daskrig._backends.hosts.ssh import Ssh
 
 
-def fill(seating, jobs, now=0):
-    seats = []
-    while len(seats) < jobs and (seat := seating.take(now)):
-        seating.arrived(seat)
-        seats.append(seat)
-    return seats
+def fill(placement, jobs, now=0):
+    slots = []
+    while len(slots) < jobs and (slot := placement.take(now)):
+        placement.logged_in(slot)
+        slots.append(slot)
+    return slots
 
 
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=6), st.integers(1, 60))
 def test_every_job_gets_its_own_place_and_no_host_more_than_its_part(weights, jobs):
     hosts = [Host(str(number), weight) for number, weight in enumerate(weights)]
-    seats = fill(Placement(hosts, jobs, 8), jobs)
-    assert len({(seat.host, seat.place) for seat in seats}) == jobs
-    for host, taken in Counter(seat.host for seat in seats).items():
+    slots = fill(Placement(hosts, jobs, 8), jobs)
+    assert len({(slot.host, slot.place) for slot in slots}) == jobs
+    for host, taken in Counter(slot.host for slot in slots).items():
         assert taken < jobs * host.weight / sum(weights) + 1
         assert host.places == set(range(taken))
 
 
 def test_a_failed_host_is_tried_by_one_job_ever_less_often_and_keeps_its_part():
     good, bad = Host("good"), Host("bad")
-    seating = Placement([good, bad], 8, 8)
-    seating.failed(bad, "can't be reached", 0)
-    assert [seat.host for seat in fill(seating, 8)] == [good] * 4
+    placement = Placement([good, bad], 8, 8)
+    placement.failed(bad, "can't be reached", 0)
+    assert [slot.host for slot in fill(placement, 8)] == [good] * 4
     tries = []
     for now in range(1000):
-        if seat := seating.take(now):
-            assert seating.take(now) is None
-            seating.leave(seat, arrived=False)
-            seating.failed(bad, "can't be reached", now)
+        if slot := placement.take(now):
+            assert placement.take(now) is None
+            placement.leave(slot, logged_in=False)
+            placement.failed(bad, "can't be reached", now)
             tries.append(now)
     assert tries == [5, 15, 35, 75, 155, 315, 615, 915]
 
 
 def test_a_host_whose_jobs_all_fail_together_is_tried_again_as_soon_as_after_one():
-    seating = Placement([host := Host("a")], 8, 8)
-    for seat in fill(seating, 8):
-        seating.leave(seat, arrived=True)
-        seating.failed(host, "can't start a worker", 0)
-    assert seating.take(4) is None
-    assert seating.take(5)
+    placement = Placement([host := Host("a")], 8, 8)
+    for slot in fill(placement, 8):
+        placement.leave(slot, logged_in=True)
+        placement.failed(host, "can't start a worker", 0)
+    assert placement.take(4) is None
+    assert placement.take(5)
 
 
 def test_only_a_few_logins_are_under_way_at_once():
-    seating = Placement([Host(str(number)) for number in range(30)], 90, 8)
-    seats = list(iter(lambda: seating.take(0), None))
-    assert len({seat.host for seat in seats}) == len(seats) == 8
+    placement = Placement([Host(str(number)) for number in range(30)], 90, 8)
+    slots = list(iter(lambda: placement.take(0), None))
+    assert len({slot.host for slot in slots}) == len(slots) == 8
 
 
 @pytest.mark.skipif(not shutil.which("ssh"), reason="needs OpenSSH's client")

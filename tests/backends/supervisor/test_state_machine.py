@@ -72,7 +72,7 @@ def test_whatever_happens_the_count_recovers_and_no_job_is_left(
     assert 6 <= site.workers() <= (12 if walltime else 6)
     assert site.workers(2 * MEMORY) == 0
 
-    site.sizing.low = 0
+    site.scaling.low = 0
     site.demand(0)
     site.run(90)
     assert site.live == []
@@ -222,7 +222,7 @@ def test_a_worker_that_is_no_longer_needed_near_its_walltime_is_only_retired():
     site.queue_wait = 200
     site.run(650)
     assert len(site.live) == 2
-    site.sizing.low = site.sizing.high = 0
+    site.scaling.low = site.scaling.high = 0
     site.run(5)
     assert [end.cause for end in site.seen(WorkerEnded)] == ["retired"]
 

@@ -41,12 +41,14 @@ class GatewayBackend(AttachBackend):
     def start(self) -> None:
         self._server = server = Server(self.spec, self._thread.run)
         self._undo.callback(server.close)
+        # Before the cluster is submitted, so that a Ctrl-C at any moment stops it.
         self._undo.callback(self._stop_if_ours)
         options = server.options()
         running = self._choose(options)
         self._cluster = running or server.submit(options)
         cluster = self._wait_for_scheduler()
-        self.dashboard, label = cluster.dashboard_link, f"gateway cluster {self._cluster}"
+        self.dashboard = cluster.dashboard_link
+        label = f"gateway cluster {self._cluster}"
         self._join(cluster.scheduler_address, cluster.security, label, owner=not running)
         if not running or resolution_of(self.spec).origins["workers"] != "default":
             self.scale(self.spec.workers)
@@ -91,7 +93,8 @@ class GatewayBackend(AttachBackend):
         return None
 
     def _wait_for_scheduler(self) -> Any:
-        began, limit = time.monotonic(), self.spec.start_timeout.total_seconds()
+        began = time.monotonic()
+        limit = self.spec.start_timeout.total_seconds()
         remind_at = 15.0
         while (cluster := self._server.describe(self._cluster)).status.name == "PENDING":
             waited = time.monotonic() - began
@@ -118,7 +121,8 @@ class GatewayBackend(AttachBackend):
     def _stop_if_ours(self) -> None:
         if not (name := self._server.submitted()):
             return
-        deadline, problem = time.monotonic() + _STOP_SECONDS, "the gateway still lists it"
+        deadline = time.monotonic() + _STOP_SECONDS
+        problem = "the gateway still lists it"
         failures = 0
         while time.monotonic() < deadline and failures < 3:
             try:
@@ -126,7 +130,8 @@ class GatewayBackend(AttachBackend):
                 if self._server.describe(name).status.name in _ENDED:
                     return
             except DaskrigError as error:
-                problem, failures = str(error), failures + 1
+                problem = str(error)
+                failures = failures + 1
             time.sleep(0.3)
         text = (
             f"Gateway cluster {name} may still be running: {problem}\n  Look with `daskrig status "

@@ -35,7 +35,8 @@ class Server:
                 "`gateway` needs dask-gateway. Install daskrig's `gateway` extra, or run "
                 "`pip install dask-gateway`."
             ) from None
-        self._spec, self._run = spec, run
+        self._spec = spec
+        self._run = run
         self._submitting: asyncio.Future[str] | None = None
         with dask.config.set(flatten(spec.dask)):
             if not (spec.address or dask.config.get("gateway.address", None)):

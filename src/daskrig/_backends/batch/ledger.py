@@ -50,7 +50,8 @@ class Ledger:
             lines = self.path.read_bytes().splitlines()
         except (FileNotFoundError, NotADirectoryError):
             return None
-        settings, host = None, ""
+        settings = None
+        host = ""
         submitted: dict[str, list[str] | None] = {}
         for line in lines:
             # A line may have been cut short by the driver's death.

@@ -24,10 +24,11 @@ from daskrig._backends.batch.scheduler import (
 )
 from daskrig._backends.batch.watchdog import Watchdog
 from daskrig._backends.supervisor.backoff import Backoff
-from daskrig._backends.supervisor.provider import JobStatus, Submission, TryLater, log_tail
+from daskrig._backends.supervisor.provider import JobStatus, Submission, TryLater
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._spec import Spec
+from daskrig._system.files import log_tail
 
 SINGLES_AT_ONCE = 20  # without arrays; the supervisor asks again for the rest
 MISSING_SECONDS = 4.0  # a new job may not be listed yet, nor an ended one in the history
@@ -39,6 +40,11 @@ CLOSE_SECONDS = 25.0
 
 
 class BatchProvider:
+    """See `Provider`. The thread `daskrig-jobs` makes the calls, except for two.
+
+    `log_tail` only reads files, on Dask's event loop. `close` comes after that thread has ended.
+    """
+
     poll_seconds = (1.0, 30.0)
 
     def __init__(self, spec: Spec, run_dir: Path, notify: Callable[[str], None]) -> None:
@@ -58,7 +64,8 @@ class BatchProvider:
         self._ours: dict[str, str] = {}  # our name, by id
         self._unconfirmed: list[tuple[Job, float]] = []
         self._missing_since: dict[str, float] = {}
-        self._pending_reason, self._reason_pace = "", Backoff(*REASON_SECONDS)
+        self._pending_reason = ""
+        self._reason_pace = Backoff(*REASON_SECONDS)
         self._largest_array = sys.maxsize if self._scheduler.dialect.array_index else 1
         self._checked = False
         self._room = sys.maxsize  # a guess at what submit limits leave
@@ -72,6 +79,7 @@ class BatchProvider:
         self._watchdog = Watchdog(self._run_dir)
 
     def submit(self, submission: Submission) -> dict[str, str]:
+        """Try one array, and else single jobs. A refusal halves what is tried next time."""
         one = script.job_of(self._spec, submission.memory)
         one = replace(one, submission=submission.name, folder=str(self._folder))
         if not self._checked and (never := self._scheduler.check(one)):
@@ -112,6 +120,7 @@ class BatchProvider:
         return taken
 
     def _send(self, one: Job, *, script: str, count: int = 1, number: int = 1) -> dict[str, str]:
+        """Run one submit command. If its answer is lost, look for its name in the queue."""
         name = next(self._new_names)
         job = replace(one, name=name, script=script, count=count, number=number)
         text = self._write_script(job)
@@ -136,6 +145,7 @@ class BatchProvider:
         try:
             path.write_bytes(os.fsencode(text))
             path.chmod(0o755)
+            # Before the command runs: the driver may die while it does.
             self._ledger.intend(job.name)
         except OSError as error:
             raise self._unwritable(error) from error
@@ -200,6 +210,7 @@ class BatchProvider:
         return {self._names[id] for id in ids if id in self._names}
 
     def _status(self, id: str, listed: JobStatus | None) -> JobStatus | None:
+        """For a job that the scheduler has forgotten, the script's own note gives the exit code."""
         if listed:
             self._missing_since.pop(id, None)
             if listed.state != "gone":
@@ -215,7 +226,8 @@ class BatchProvider:
     def _with_reasons(self, statuses: list[JobStatus]) -> list[JobStatus]:
         """Ask why jobs wait, where the queue doesn't say: seldom, and for one job of each state."""
         silent = {status.state: status.id for status in statuses if not status.reason}
-        pace, now = self._reason_pace, time.monotonic()
+        pace = self._reason_pace
+        now = time.monotonic()
         if "pending" not in silent:
             self._pending_reason = ""
             pace.reset()
@@ -254,13 +266,15 @@ class BatchProvider:
 
     def _empty_the_queue(self, connected: Collection[str]) -> None:
         """Cancel queued jobs, and give running ones a moment, so that they end as completed."""
-        start, pause = time.monotonic(), 0.2
+        start = time.monotonic()
+        pause = 0.2
         cancelled: set[str] = set()
         with suppress(TryLater):
             self._look_for_unconfirmed()
         ids = list(self._names)
         while ids:
-            waited, names = time.monotonic() - start, self._names_of(ids)
+            waited = time.monotonic() - start
+            names = self._names_of(ids)
             try:
                 live = [s for s in self._scheduler.find(names, ids) if s.state in LIVE_JOB_STATES]
             except TryLater:

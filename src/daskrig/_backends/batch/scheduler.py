@@ -17,7 +17,7 @@ from daskrig._backends.supervisor.provider import ENDING, JobStatus, TryLater
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES, JobState
 from daskrig._system import commands
-from daskrig._system.commands import quotable
+from daskrig._system.files import quotable
 
 COMMAND_SECONDS = 45.0
 EXTRA_SECONDS = 10.0  # for what a run can do without: history and reasons
@@ -148,7 +148,8 @@ def _statuses(rows: Iterable[Row], names: Collection[str]) -> list[JobStatus]:
     for row in (row for row in rows if row["name"] in names):
         if row["state"] not in get_args(JobState):
             raise ValueError(f"{row['state']!r} is not a state")
-        code, left = row.get("exit_code"), row.get("seconds_left")
+        code = row.get("exit_code")
+        left = row.get("seconds_left")
         status = JobStatus(
             id=quotable(str(row["id"])),
             state=row["state"],

@@ -74,7 +74,8 @@ class Watchdog:
 
     def release(self) -> None:
         """Let it sweep now."""
-        pipe, self._pipe = self._pipe, None
+        pipe = self._pipe
+        self._pipe = None
         if pipe is not None:
             os.close(pipe)
 

@@ -1,14 +1,9 @@
 """A cluster's own key and certificate."""
 
 import datetime
-import os
 from pathlib import Path
 
-
-def write_private(path: Path, data: bytes) -> None:
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(data)
+from daskrig._system.files import write_private
 
 
 def make_key_file(path: Path) -> None:

@@ -16,6 +16,7 @@ from daskrig._attach.event_proxy import finished_task
 from daskrig._backends.embedded.addresses import free_port
 from daskrig._backends.embedded.keys import make_key_file
 from daskrig._dask import internals
+from daskrig._dask.check import check_object
 from daskrig._dask.clients import LoopThread, close_client, open_client
 from daskrig._dask.config import flatten
 from daskrig._errors import ConfigError, StartupError
@@ -59,12 +60,15 @@ def dask_configuration(spec: Spec) -> dict[str, Any]:
 
 
 class EmbeddedScheduler:
+    """It runs on `thread`, Dask's event loop. The public methods are for other threads."""
+
     scheduler: Scheduler
     client: Client
-    relay: EmbeddedProxy
+    proxy: EmbeddedProxy
 
     def __init__(self, spec: Spec, bus: Bus, run_dir: Path) -> None:
-        self._spec, self._bus = spec, bus
+        self._spec = spec
+        self._bus = bus
         self.private = run_dir / "private"
         self.key_file = None if spec.tls is False else str(self.private / "cluster.pem")
         self.config = dask_configuration(spec)
@@ -86,7 +90,7 @@ class EmbeddedScheduler:
             raise StartupError(
                 f"The cluster's key can't be written: {error}. Free some space, or set `runs_dir`."
             ) from None
-        self._bus.subscribe(self._make_room)
+        self._bus.subscribe(self._allow_enough_files)
         self.thread.run(self._start_scheduler(host, free_port(host, ports)))
         self.client = open_client(
             self.scheduler.address, self.thread, security=security(self.key_file)
@@ -107,10 +111,11 @@ class EmbeddedScheduler:
         self.thread.close()
         shutil.rmtree(self.private, ignore_errors=True)
 
-    def _make_room(self, event: Event) -> None:
+    def _allow_enough_files(self, event: Event) -> None:
         """Login nodes often allow 1,024 open files, and macOS 256, unless asked for more."""
         if isinstance(event, Scaled) and event.workers > self._room:
-            self._room, needed = event.workers, 200 + _FILES_PER_WORKER * event.workers
+            self._room = event.workers
+            needed = 200 + _FILES_PER_WORKER * event.workers
             if (limit := allow_open_files(needed)) < needed:
                 self._room = math.inf
                 text = (
@@ -136,8 +141,9 @@ class EmbeddedScheduler:
                 local_directory=str(self.private / "scheduler"),
                 plugins=[_TaskReporter(self._bus)],
             )
+            check_object(self.scheduler)
             await self.scheduler
-        self.relay = EmbeddedProxy(self.scheduler, self._bus, self._spec)
+        self.proxy = EmbeddedProxy(self.scheduler, self._bus, self._spec)
         internals.stop_watching_garbage_collection()
         if dashboard:
             server = self.scheduler.services["dashboard"]
@@ -148,7 +154,7 @@ class EmbeddedScheduler:
 class _TaskReporter(SchedulerPlugin):
     """Reports the tasks that users send through the client."""
 
-    name = "daskrig-witness"
+    name = "daskrig-task-reporter"
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -160,11 +166,8 @@ class _TaskReporter(SchedulerPlugin):
         internals.send_at_once_to(scheduler, worker)
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **details: Any) -> None:
-        if (
-            start != "processing"
-            or finish not in ("memory", "erred")
-            or str(key).startswith(KEY_PREFIX)
-        ):
+        ran = start == "processing" and finish in ("memory", "erred")
+        if not ran or str(key).startswith(KEY_PREFIX):
             return
         if task := finished_task(self._scheduler, key, finish, details):
             self._bus.emit(task)

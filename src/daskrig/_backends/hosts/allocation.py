@@ -123,12 +123,13 @@ def require_commands() -> None:
 
 class Srun:
     label = "Slurm step"
-    arrivals_at_once = 32
+    logins_at_once = 32
     lost_code: int | None = None
-    arrival_fix = "Check `submit_args`, and that `srun hostname` works in this job"
+    login_fix = "Check `submit_args`, and that `srun hostname` works in this job"
 
     def __init__(self, job: str, arguments: tuple[str, ...]) -> None:
-        self._job, self._arguments = job, arguments
+        self._job = job
+        self._arguments = arguments
         kept = {name: text for name, text in os.environ.items() if not _NOT_PASSED_ON.match(name)}
         # Steps share the whole node, with the driver's too. Slurm 20.02 has no such option, needs
         # none, and ignores the variable.
@@ -171,14 +172,16 @@ class Srun:
                 f"Slurm can't describe job {self._job}: {error}\n"
                 "  If the job has ended, start a new one with `sbatch` or `salloc`."
             ) from None
-        self._state, left = grant.state, grant.seconds_left
+        self._state = grant.state
+        left = grant.seconds_left
         self._deadline = None if left is None else self._asked + left
         return grant
 
 
 class AllocationBackend(HostsBackend):
-    def survey(self) -> tuple[RemoteShell, list[Host]]:
-        job, spec = enclosing_job(os.environ), self.spec
+    def find_hosts(self) -> tuple[RemoteShell, list[Host]]:
+        job = enclosing_job(os.environ)
+        spec = self.spec
         require_commands()
         srun = Srun(job, spec.submit_args)
         # The driver's node comes last, since the driver needs some of it.

@@ -15,22 +15,22 @@ from daskrig._worker.remote_host import LaunchRequest
 
 
 class HostsBackend(SupervisedBackend):
-    patience = 10.0
+    shrink_delay = 10.0
     shares_run_folder = False
     workers_per_job = 1
 
     @abstractmethod
-    def survey(self) -> tuple[RemoteShell, list[Host]]:
+    def find_hosts(self) -> tuple[RemoteShell, list[Host]]:
         """Find the hosts, and settle `spec.workers`."""
 
     def make_provider(self) -> Provider:
-        carrier, hosts = self.survey()
+        shell, hosts = self.find_hosts()
         self._script = script(self.spec, self._folder)
-        self._seating = Placement(hosts, self._jobs(self.spec.workers), carrier.arrivals_at_once)
+        self._placement = Placement(hosts, self._jobs(self.spec.workers), shell.logins_at_once)
         self._hosts = HostProvider(
-            carrier,
-            self._seating,
-            self._given,
+            shell,
+            self._placement,
+            self._input_for,
             self._give_up,
             self.spec.memory or 0,
             self.workers_per_job,
@@ -50,20 +50,19 @@ class HostsBackend(SupervisedBackend):
         return -(-bounds(workers)[1] // self.workers_per_job)
 
     def _give_up(self, job: str, message: str) -> None:
-        assert self.fleet is not None
-        self.fleet.give_up(job, message)
+        self.controller.give_up(job, message)
 
-    def _given(self, job: str, seat: Slot) -> bytes:
-        assert self.hub is not None
-        invitation = LaunchRequest(
+    def _input_for(self, job: str, slot: Slot) -> bytes:
+        """What the host's bash reads: the script, then the key and settings as one line."""
+        request = LaunchRequest(
             job=job,
-            scheduler=self.hub.scheduler.address,
-            key=Path(self.hub.key_file).read_text() if self.hub.key_file else None,
+            scheduler=self.embedded.scheduler.address,
+            key=Path(self.embedded.key_file).read_text() if self.embedded.key_file else None,
             environment=thread_variables(self.spec),
             log_folder=str(self.run_dir / "workers"),
             gpus=self.spec.gpus * self.workers_per_job,
-            place=seat.place,
-            memory=seat.host.memory,
-            sharers=self._seating.seats(seat.host) * self.workers_per_job,
+            place=slot.place,
+            memory=slot.host.memory,
+            sharers=self._placement.slots(slot.host) * self.workers_per_job,
         )
-        return self._script + json.dumps(dataclasses.asdict(invitation)).encode() + b"\n"
+        return self._script + json.dumps(dataclasses.asdict(request)).encode() + b"\n"

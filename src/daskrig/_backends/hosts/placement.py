@@ -13,8 +13,8 @@ class Host:
     weight: int = 1  # its part of the workers
     memory: int = 0  # for all its workers; 0 if only the host itself can tell
     places: set[int] = field(default_factory=set)  # one for each job; it picks the job's GPUs
-    seated: int = 0  # jobs of the ordinary size
-    arriving: int = 0  # jobs that have not logged in yet
+    ordinary_jobs: int = 0  # jobs of the ordinary size
+    logging_in: int = 0  # jobs that have not logged in yet
     answers: bool = False
     trouble: str = ""  # why its last job failed, until another connects
     lost: bool = False  # that job had connected
@@ -32,27 +32,32 @@ class Slot:
 class Placement:
     """A host never takes over a lost one's part: its memory and GPUs are shared out already."""
 
-    def __init__(self, hosts: Sequence[Host], jobs: int, arrivals_at_once: int) -> None:
-        self.hosts, self.jobs, self._arrivals_at_once = hosts, jobs, arrivals_at_once
+    def __init__(self, hosts: Sequence[Host], jobs: int, logins_at_once: int) -> None:
+        self.hosts = hosts
+        self.jobs = jobs
+        self._logins_at_once = logins_at_once
         self._weight = sum(host.weight for host in hosts)
 
-    def seats(self, host: Host) -> int:
+    def slots(self, host: Host) -> int:
         return max(1, -(-self.jobs * host.weight // self._weight))
 
     def troubled(self) -> list[Host]:
         return [host for host in self.hosts if host.trouble]
 
-    def usable_seats(self) -> int:
-        return sum(self.seats(host) for host in self.hosts if not host.trouble)
+    def usable_slots(self) -> int:
+        return sum(self.slots(host) for host in self.hosts if not host.trouble)
 
     def take(self, now: float, extra: bool = False) -> Slot | None:
-        if sum(host.arriving for host in self.hosts) >= self._arrivals_at_once:
+        """A slot on the emptiest host that works, or else on one that is due another try."""
+        if sum(host.logging_in for host in self.hosts) >= self._logins_at_once:
             return None
-        free = [host for host in self.hosts if extra or host.seated < self.seats(host)]
+        free = [host for host in self.hosts if extra or host.ordinary_jobs < self.slots(host)]
         # One job tries a host for all: repeated failures to log in get a user banned.
-        ready = [host for host in free if not host.trouble and (host.answers or not host.arriving)]
+        ready = [
+            host for host in free if not host.trouble and (host.answers or not host.logging_in)
+        ]
         ready = ready or [
-            host for host in free if host.trouble and now >= host.retry_at and not host.arriving
+            host for host in free if host.trouble and now >= host.retry_at and not host.logging_in
         ]
         if not ready:
             return None
@@ -60,28 +65,31 @@ class Placement:
         if host.trouble:
             host.pause = min(2 * host.pause, RETRY_SECONDS[1])
             host.retry_at = now + host.pause
-        seat = Slot(host, next(place for place in count() if place not in host.places), extra)
-        host.places.add(seat.place)
-        host.seated += not extra
-        host.arriving += 1
-        return seat
+        slot = Slot(host, next(place for place in count() if place not in host.places), extra)
+        host.places.add(slot.place)
+        host.ordinary_jobs += not extra
+        host.logging_in += 1
+        return slot
 
-    def arrived(self, seat: Slot) -> None:
-        seat.host.arriving -= 1
-        seat.host.answers = True
+    def logged_in(self, slot: Slot) -> None:
+        slot.host.logging_in -= 1
+        slot.host.answers = True
 
-    def connected(self, seat: Slot) -> None:
-        seat.host.trouble, seat.host.pause = "", 0.0
+    def connected(self, slot: Slot) -> None:
+        slot.host.trouble = ""
+        slot.host.pause = 0.0
 
-    def leave(self, seat: Slot, arrived: bool) -> None:
-        seat.host.places.remove(seat.place)
-        seat.host.seated -= not seat.extra
-        seat.host.arriving -= not arrived
+    def leave(self, slot: Slot, logged_in: bool) -> None:
+        slot.host.places.remove(slot.place)
+        slot.host.ordinary_jobs -= not slot.extra
+        slot.host.logging_in -= not logged_in
 
     def failed(self, host: Host, trouble: str, now: float, lost: bool = False) -> None:
         host.pause = host.pause or RETRY_SECONDS[0]  # it grows with each try, not with each job
         host.retry_at = now if lost else now + host.pause  # a lost one may be back already
-        host.trouble, host.lost, host.answers = trouble, lost, False
+        host.trouble = trouble
+        host.lost = lost
+        host.answers = False
 
     def try_again(self) -> None:
         for host in self.hosts:

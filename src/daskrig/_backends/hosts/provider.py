@@ -1,6 +1,6 @@
 """Starts, watches and stops jobs on hosts that have no queue of their own.
 
-A job is pending until a host has a seat for it, and again if it fails there before it connects.
+A job is pending until a host has a slot for it, and again if it fails there before it connects.
 So the supervisor hears of no failure that another host can make good.
 """
 
@@ -14,8 +14,8 @@ from typing import Protocol
 
 from daskrig._backends.hosts import messages
 from daskrig._backends.hosts.placement import Host, Placement, Slot
-from daskrig._backends.hosts.session import Session, append
-from daskrig._backends.supervisor.provider import JobStatus, Submission, log_tail
+from daskrig._backends.hosts.session import Session
+from daskrig._backends.supervisor.provider import JobStatus, Submission
 from daskrig._events import (
     LIVE_JOB_STATES,
     Bus,
@@ -28,6 +28,7 @@ from daskrig._events import (
     Waiting,
     WorkerStarted,
 )
+from daskrig._system.files import append_to_log, log_tail
 from daskrig._worker import protocol
 
 _EXIT_SECONDS = 5.0  # for a host to end a job, before its command is killed
@@ -38,9 +39,9 @@ class RemoteShell(Protocol):
     """What differs between `ssh` and `srun`."""
 
     label: str
-    arrivals_at_once: int
+    logins_at_once: int
     lost_code: int | None  # its exit code when the connection breaks
-    arrival_fix: str  # what to do when it can't run anything on a host
+    login_fix: str  # what to do when it can't run anything on a host
     environment: dict[str, str]
 
     def command(self, host: str) -> list[str]:
@@ -56,8 +57,8 @@ class RemoteShell(Protocol):
 @dataclass(eq=False)
 class _Job:
     name: str
-    extra: bool
-    visit: "_Attempt | None" = None
+    extra: bool  # for a larger worker
+    attempt: "_Attempt | None" = None
     ended: JobStatus | None = None
 
 
@@ -66,55 +67,58 @@ class _Attempt:
     """One attempt to run a job on a host."""
 
     job: _Job
-    seat: Slot
+    slot: Slot
     session: Session
-    arrived: bool = False
+    logged_in: bool = False
     connected: bool = False
     kill_at: float | None = None  # set once we have hung up
 
 
+@dataclass(eq=False)
 class HostProvider:
+    """See `Provider`. Any thread may call any method, so `_lock` guards all the state.
+
+    Besides `daskrig-jobs`, each session's thread calls `_advance`, the user's threads call `scale`,
+    and whichever thread emits an event calls `_hear`.
+    """
+
+    _shell: RemoteShell
+    _placement: Placement
+    _input_for: Callable[[str, Slot], bytes]
+    _give_up: Callable[[str, str], None]
+    _memory: int  # of an ordinary worker
+    _workers_per_job: int
+    _run_dir: Path
+    _bus: Bus
+
     poll_seconds = (0.2, 1.0)  # a poll asks nobody
 
-    def __init__(
-        self,
-        carrier: RemoteShell,
-        seating: Placement,
-        given: Callable[[str, Slot], bytes],
-        give_up: Callable[[str, str], None],
-        memory: int,
-        workers_per_job: int,
-        run_dir: Path,
-        bus: Bus,
-    ) -> None:
-        self.label = carrier.label
-        self._carrier, self._seating, self._given = carrier, seating, given
-        self._give_up = give_up
-        self._memory, self._workers_per_job = memory, workers_per_job
-        self._folder, self._bus = run_dir / "jobs", bus
+    def __post_init__(self) -> None:
+        self.label = self._shell.label
+        self._folder = self._run_dir / "jobs"
         self._lock = threading.Lock()
         self._jobs: dict[str, _Job] = {}
-        self._visits: list[_Attempt] = []
-        self._named: set[Host] = set()
-        self._awaited = 0
-        self._busy: set[str] = set()
+        self._attempts: list[_Attempt] = []
+        self._named: set[Host] = set()  # in a notice, since their last success
+        self._awaited = 0  # workers that `Cluster.wait` waits for
+        self._busy: set[str] = set()  # drivers that have work
         self._closed = False
-        bus.subscribe(self._hear)
+        self._bus.subscribe(self._hear)
 
     def submit(self, submission: Submission) -> dict[str, str]:
         with self._lock:
             if not self._jobs:
-                self._seating.try_again()
+                self._placement.try_again()
             extra = submission.memory > self._memory
             self._jobs |= {name: _Job(name, extra) for name in submission.jobs}
         self._advance()
         return {name: name for name in submission.jobs}
 
     def poll(self, ids: Sequence[str]) -> list[JobStatus]:
-        left = self._carrier.seconds_left()
+        left = self._shell.seconds_left()
         self._advance()
         with self._lock:
-            troubles = (host.trouble.partition("\n")[0] for host in self._seating.troubled())
+            troubles = (host.trouble.partition("\n")[0] for host in self._placement.troubled())
             reason = next(troubles, "waiting for a place").rstrip(".:")
             return [_status(self._jobs[id], reason, left) for id in ids if id in self._jobs]
 
@@ -128,15 +132,15 @@ class HostProvider:
 
     def scale(self, jobs: int) -> None:
         with self._lock:
-            self._seating.jobs = jobs
+            self._placement.jobs = jobs
 
     def close(self, connected: object = ()) -> None:
         self._bus.unsubscribe(self._hear)
         with self._lock:
             self._closed = True
-            sessions = [visit.session for visit in self._visits]
-            for visit in self._visits:
-                _hang_up(visit)
+            sessions = [attempt.session for attempt in self._attempts]
+            for attempt in self._attempts:
+                _hang_up(attempt)
         for number, seconds in ((signal.SIGTERM, _EXIT_SECONDS), (signal.SIGKILL, 2.0)):
             deadline = time.monotonic() + seconds
             for session in sessions:
@@ -149,22 +153,24 @@ class HostProvider:
             return
         with self._lock:
             match event:
-                case WorkerStarted() if (job := self._jobs.get(event.job)) and job.visit:
-                    job.visit.connected = True
-                    self._seating.connected(job.visit.seat)
-                    self._named.discard(job.visit.seat.host)
+                case WorkerStarted() if (job := self._jobs.get(event.job)) and job.attempt:
+                    job.attempt.connected = True
+                    self._placement.connected(job.attempt.slot)
+                    self._named.discard(job.attempt.slot.host)
                 case JobChanged() if event.state not in LIVE_JOB_STATES:
                     self._forget(event.job)
                 case Waiting():
                     self._awaited = event.workers or 0
                     if event.workers:
-                        self._seating.try_again()
+                        self._placement.try_again()
                 case Demand():
-                    (self._busy.add if event.slots else self._busy.discard)(event.driver)
+                    self._busy.discard(event.driver)
+                    if event.slots:
+                        self._busy.add(event.driver)
 
     def _forget(self, name: str) -> None:
-        if (job := self._jobs.pop(name, None)) and job.visit:
-            _hang_up(job.visit)
+        if (job := self._jobs.pop(name, None)) and job.attempt:
+            _hang_up(job.attempt)
 
     def _advance(self) -> None:
         """Take note of what the sessions did, and start those that can start. Any thread may."""
@@ -172,52 +178,55 @@ class HostProvider:
             if self._closed:
                 return
             now = time.monotonic()
-            failed = [self._review(visit, now) for visit in list(self._visits)]
-            waiting = [job for job in self._jobs.values() if not job.visit and not job.ended]
-            ending = self._carrier.ending()
+            failed = [self._review(attempt, now) for attempt in list(self._attempts)]
+            waiting = [job for job in self._jobs.values() if not job.attempt and not job.ended]
+            ending = self._shell.ending()
             if not ending:
                 failed.append(self._start(waiting, now))
-            hopeless = not self._visits and (ending or self._seating.is_hopeless(now))
+            hopeless = not self._attempts and (ending or self._placement.is_hopeless(now))
             # Until the supervisor has heard that a job ended, it thinks that the run can go on.
             if hopeless and waiting and len(waiting) == len(self._jobs):
                 del self._jobs[waiting[0].name]
-                message = ending or messages.no_host(self._seating.troubled())
+                message = ending or messages.no_host(self._placement.troubled())
                 self._give_up(waiting[0].name, message)
             news = [] if hopeless else self._news(any(failed))
+        # Outside the lock, because `_hear` takes it.
         for event in news:
             self._bus.emit(event)
 
-    def _review(self, visit: _Attempt, now: float) -> bool:
+    def _review(self, attempt: _Attempt, now: float) -> bool:
         """Returns whether its host has just failed."""
-        job, host, code = visit.job, visit.seat.host, visit.session.exit_code
-        if visit.session.arrived and not visit.arrived:
-            visit.arrived = True
-            self._seating.arrived(visit.seat)
+        job = attempt.job
+        host = attempt.slot.host
+        code = attempt.session.exit_code
+        if attempt.session.logged_in and not attempt.logged_in:
+            attempt.logged_in = True
+            self._placement.logged_in(attempt.slot)
         if code is None:
-            if visit.kill_at and now > visit.kill_at:
-                overdue = now > visit.kill_at + _EXIT_SECONDS
-                visit.session.signal(signal.SIGKILL if overdue else signal.SIGTERM)
+            if attempt.kill_at and now > attempt.kill_at:
+                overdue = now > attempt.kill_at + _EXIT_SECONDS
+                attempt.session.signal(signal.SIGKILL if overdue else signal.SIGTERM)
             return False
-        self._visits.remove(visit)
-        self._seating.leave(visit.seat, visit.arrived)
-        job.visit = None
-        if visit.kill_at:
+        self._attempts.remove(attempt)
+        self._placement.leave(attempt.slot, attempt.logged_in)
+        job.attempt = None
+        if attempt.kill_at:
             return False
         log = self._last_attempt(job)
-        if visit.connected and code in (protocol.UNREACHABLE, self._carrier.lost_code):
+        if attempt.connected and code in (protocol.UNREACHABLE, self._shell.lost_code):
             job.ended = JobStatus(job.name, "node_failed", f"{host.name} was lost", node=host.name)
-            self._seating.failed(host, messages.lost(host, log), now, lost=True)
-        elif visit.connected or (code == 0 and visit.arrived):
+            self._placement.failed(host, messages.lost(host, log), now, lost=True)
+        elif attempt.connected or (code == 0 and attempt.logged_in):
             state: JobState = "cancelled" if code > 128 else "failed" if code else "completed"
             job.ended = JobStatus(job.name, state, exit_code=code, node=host.name)
             return False
-        elif not visit.arrived:
-            fix = self._carrier.arrival_fix
-            self._seating.failed(host, messages.not_reached(host, log, fix), now)
+        elif not attempt.logged_in:
+            fix = self._shell.login_fix
+            self._placement.failed(host, messages.not_reached(host, log, fix), now)
         elif code == protocol.UNREACHABLE:
-            self._seating.failed(host, messages.no_route(host, log), now)
+            self._placement.failed(host, messages.no_route(host, log), now)
         else:
-            self._seating.failed(host, messages.no_worker(host, log, code), now)
+            self._placement.failed(host, messages.no_worker(host, log, code), now)
         return True
 
     def _last_attempt(self, job: _Job) -> str:
@@ -229,33 +238,37 @@ class HostProvider:
         failed = False
         for extra in (False, True):
             for job in (job for job in waiting if job.extra == extra):
-                if not (seat := self._seating.take(now, extra)):
+                if not (slot := self._placement.take(now, extra)):
                     break
-                host, log = seat.host, self._folder / f"{job.name}.log"
-                append(log, f"{HEADING} {host.name}\n".encode(errors="replace"))
+                host = slot.host
+                log = self._folder / f"{job.name}.log"
+                append_to_log(log, f"{HEADING} {host.name}\n".encode(errors="replace"))
                 try:
-                    command, given = self._carrier.command(host.name), self._given(job.name, seat)
-                    session = Session(command, self._carrier.environment, given, log, self._advance)
+                    command = self._shell.command(host.name)
+                    given = self._input_for(job.name, slot)
+                    session = Session(command, self._shell.environment, given, log, self._advance)
                 except OSError as error:
-                    self._seating.leave(seat, arrived=False)
+                    self._placement.leave(slot, logged_in=False)
                     fix = "Check this machine's limits on processes and open files"
-                    self._seating.failed(host, messages.not_reached(host, str(error), fix), now)
+                    self._placement.failed(host, messages.not_reached(host, str(error), fix), now)
                     failed = True
                 else:
-                    job.visit = _Attempt(job, seat, session)
-                    self._visits.append(job.visit)
+                    job.attempt = _Attempt(job, slot, session)
+                    self._attempts.append(job.attempt)
         return failed
 
     def _news(self, failure: bool) -> list[Event]:
-        troubled = self._seating.troubled()
-        usable = self._seating.usable_seats() * self._workers_per_job
-        settled = not any(visit.seat.host.trouble for visit in self._visits)
+        """What to tell the user of hosts in trouble. `failure`: one has just failed."""
+        troubled = self._placement.troubled()
+        usable = self._placement.usable_slots() * self._workers_per_job
+        settled = not any(attempt.slot.host.trouble for attempt in self._attempts)
         if failure and settled and self._awaited > usable > 0 and not self._busy:
-            awaited, self._awaited = self._awaited, 0
+            awaited = self._awaited
+            self._awaited = 0
             self._named.update(troubled)
             return [ClusterFailed("StartupError", messages.too_few(troubled, usable, awaited))]
         # If no host works, one error names them all.
-        if not any(visit.connected for visit in self._visits):
+        if not any(attempt.connected for attempt in self._attempts):
             troubled = [host for host in troubled if host.lost]
         unnamed = [host for host in troubled if host not in self._named]
         self._named.update(unnamed)
@@ -266,13 +279,13 @@ class HostProvider:
 def _status(job: _Job, reason: str, left: float | None) -> JobStatus:
     if job.ended:
         return job.ended
-    if job.visit:
+    if job.attempt:
         return JobStatus(job.name, "running", seconds_left=left)
     return JobStatus(job.name, "pending", reason)
 
 
-def _hang_up(visit: _Attempt) -> None:
-    visit.session.hang_up()
-    if not visit.session.arrived and not visit.connected:  # nothing runs on the host yet
-        visit.session.signal(signal.SIGTERM)
-    visit.kill_at = visit.kill_at or time.monotonic() + _EXIT_SECONDS
+def _hang_up(attempt: _Attempt) -> None:
+    attempt.session.hang_up()
+    if not attempt.session.logged_in and not attempt.connected:  # nothing runs on the host yet
+        attempt.session.signal(signal.SIGTERM)
+    attempt.kill_at = attempt.kill_at or time.monotonic() + _EXIT_SECONDS

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from daskrig._backends.shell import launch_lines, quote
 from daskrig._spec import Spec
-from daskrig._worker.remote_host import ARRIVED, LOG_PIECE
+from daskrig._system.files import append_to_log
+from daskrig._worker.remote_host import LOG_PIECE, LOGGED_IN
 
 _SHELL = ("bash", "-s")  # means the same to every login shell
 # The script takes its input over, which crashes a bash that is reading its commands from there.
@@ -36,7 +37,7 @@ def script(spec: Spec, folder: str) -> bytes:
         "( { while read -r _; do :; done; kill -TERM 0; } <&41 >/dev/null 2>&1 & )",
         "exec 41< <(printf '%s\\n' \"$daskrig_launch\")",
         "unset daskrig_launch",
-        f"printf '\\n%s\\n' {quote(ARRIVED)}",
+        f"printf '\\n%s\\n' {quote(LOGGED_IN)}",
         "exec 42>&1 1>&2",
         *launch_lines(spec, folder, "<&41 >&42 41<&- 42>&-"),
     ]
@@ -44,7 +45,11 @@ def script(spec: Spec, folder: str) -> bytes:
 
 
 class Session:
-    """Its errors go to the job's log. Its output brings the logs of workers that can't see ours."""
+    """Its errors go to the job's log. Its output brings the logs of workers that can't see ours.
+
+    `_talk` and `_take` run on its own thread, `daskrig-host`, and call `changed`. The other
+    methods are for any thread.
+    """
 
     def __init__(
         self,
@@ -54,9 +59,11 @@ class Session:
         log: Path,
         changed: Callable[[], None],
     ) -> None:
-        self.arrived = False  # the host's shell is running the script
-        self._drained, self._exited = False, 0.0
-        self._log, self._changed = log, changed
+        self.logged_in = False  # the host's shell is running the script
+        self._drained = False
+        self._exited = 0.0
+        self._log = log
+        self._changed = changed
         self._piece = re.compile(rf"{LOG_PIECE} ({log.stem}\.\d+\.log) (\S*)\n".encode())
         # Unlike a pipe, a socket can be shut by one thread while another is writing to it.
         self._channel, theirs = socket.socketpair()
@@ -111,20 +118,15 @@ class Session:
         self._changed()
 
     def _take(self, line: bytes) -> None:
-        if line.rstrip() == ARRIVED.encode():
-            self.arrived = True
+        if line.rstrip() == LOGGED_IN.encode():
+            self.logged_in = True
             self._changed()
         elif piece := self._piece.fullmatch(line):
             with suppress(ValueError):
                 path = self._log.parent.with_name("workers") / piece[1].decode()
-                append(path, base64.b64decode(piece[2]))
+                append_to_log(path, base64.b64decode(piece[2]))
         elif line.strip():
-            append(self._log, line)
-
-
-def append(path: Path, data: bytes) -> None:
-    with suppress(OSError), path.open("ab") as file:
-        file.write(data)
+            append_to_log(self._log, line)
 
 
 def _let_go() -> None:

@@ -16,7 +16,7 @@ from daskrig._system import commands
 _OPTIONS = (
     "BatchMode=yes",  # nobody would see a prompt
     "ConnectTimeout=15",
-    # Longer than `keeper.SILENCE_SECONDS`: a host that is cut off stops before it is replaced.
+    # Longer than `remote_host.SILENCE_SECONDS`: a host that is cut off stops before it is replaced.
     "ServerAliveInterval=5",
     "ServerAliveCountMax=4",
     "ControlMaster=no",  # use a shared connection, but never become one that others depend on
@@ -28,9 +28,9 @@ _HOSTS_SAMPLED = 8
 
 class Ssh:
     label = "SSH"
-    arrivals_at_once = 8  # sshd starts to drop logins at ten, and a jump host sees them all
+    logins_at_once = 8  # sshd starts to drop logins at ten, and a jump host sees them all
     lost_code: int | None = 255
-    arrival_fix = "Make `ssh HOST bash --version` work with no password or question"
+    login_fix = "Make `ssh HOST bash --version` work with no password or question"
 
     def __init__(self, arguments: tuple[str, ...]) -> None:
         self.environment = dict(os.environ)
@@ -83,7 +83,7 @@ def listen_address(spec: Spec) -> str:
 
 
 class SshBackend(HostsBackend):
-    def survey(self) -> tuple[RemoteShell, list[Host]]:
+    def find_hosts(self) -> tuple[RemoteShell, list[Host]]:
         require_hosts(self.spec)
         require_command()
         hosts = [Host(name, times) for name, times in Counter(self.spec.hosts).items()]

@@ -1,4 +1,4 @@
-"""Back ends whose workers daskrig starts: a scheduler of our own, and a fleet of launchers."""
+"""Back ends whose workers daskrig starts: a scheduler of our own, and a supervisor of jobs."""
 
 import json
 import os
@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from daskrig._backend import Backend
-from daskrig._backends.embedded.keys import write_private
 from daskrig._backends.supervisor.commands import Rules
 from daskrig._backends.supervisor.provider import Provider
 from daskrig._backends.supervisor.scaling import ScalingPolicy
 from daskrig._backends.supervisor.state_machine import Supervisor
 from daskrig._spec import Spec
+from daskrig._system.files import write_private
 from daskrig._worker.protocol import Configure, own_import_path
 
 if TYPE_CHECKING:
@@ -42,14 +42,17 @@ def bounds(workers: int | tuple[int, int]) -> tuple[int, int]:
 
 
 class SupervisedBackend(Backend):
-    """A subclass gives the provider. Dask is imported only once that exists."""
+    """A subclass gives the provider.
+
+    Dask is imported only once that exists: a mistake is reported without the wait, and a local
+    launcher imports Dask while the driver does.
+    """
 
     remote = True  # workers may be on other machines
     shares_run_folder = True  # so that jobs read their launch settings from it
-    patience = 30.0  # seconds with too many workers before an adaptive cluster shrinks
-    hub: "EmbeddedScheduler | None" = None
-    fleet: "JobController | None" = None
-    _provider: Provider | None = None
+    shrink_delay = 30.0  # seconds with too many workers before an adaptive cluster shrinks
+    embedded: "EmbeddedScheduler"
+    controller: "JobController"
 
     @abstractmethod
     def make_provider(self) -> Provider: ...
@@ -72,11 +75,11 @@ class SupervisedBackend(Backend):
     def settings(self) -> Configure:
         from daskrig._setup.agent import StartupSetup
 
-        spec, hub = self.spec, self.hub
-        assert hub is not None
+        spec = self.spec
+        embedded = self.embedded
         return Configure(
-            scheduler=hub.scheduler.address,
-            key_file=hub.key_file,
+            scheduler=embedded.scheduler.address,
+            key_file=embedded.key_file,
             threads=spec.threads,
             gpus=spec.gpus,
             resources=dict(spec.resources),
@@ -87,53 +90,52 @@ class SupervisedBackend(Backend):
             import_path=self._import_path,
             log_folder=str(self.run_dir / "workers"),
             scratch=None,
-            dask=hub.config,
+            dask=embedded.config,
             sample_seconds=max(1.0, bounds(spec.workers)[1] / _SAMPLES_PER_SECOND),
             setup_plugin=StartupSetup,
         )
 
     def start(self) -> None:
-        self._folder, self._import_path = os.getcwd(), own_import_path()
-        self._provider = provider = self.make_provider()
-        spec = self.spec
+        self._folder = os.getcwd()
+        self._import_path = own_import_path()
+        provider = self.make_provider()
+        try:
+            self.controller = self._make_controller(provider)
+        except BaseException:
+            provider.close()  # From here on, the controller closes it.
+            raise
+        self._undo.callback(self.controller.close)
+        self._undo.callback(self.embedded.close_client)  # first, so that no more work arrives
+        self.controller.start()
 
+    def dask_config(self) -> Mapping[str, Any]:
+        return self.embedded.config
+
+    def scale(self, workers: int | tuple[int, int]) -> None:
+        self.controller.scale(*bounds(workers))
+
+    def _make_controller(self, provider: Provider) -> "JobController":
         from daskrig._backends.embedded.scheduler import EmbeddedScheduler
         from daskrig._backends.supervisor.controller import JobController
 
-        self.hub = hub = EmbeddedScheduler(spec, self.bus, self.run_dir)
-        hub.start(*((self.listen_address(), spec.ports) if self.remote else ("127.0.0.1", None)))
-        self.client, self.dashboard = hub.client, hub.dashboard
+        spec = self.spec
+        self.embedded = embedded = EmbeddedScheduler(spec, self.bus, self.run_dir)
+        self._undo.callback(embedded.close)
+        if self.remote:
+            embedded.start(self.listen_address(), spec.ports)
+        else:
+            embedded.start("127.0.0.1")
+        self.client = embedded.client
+        self.dashboard = embedded.dashboard
         if self.remote and self.shares_run_folder:
             launch = {
-                "scheduler": hub.scheduler.address,
-                "key_file": hub.key_file,
+                "scheduler": embedded.scheduler.address,
+                "key_file": embedded.key_file,
                 "environment": thread_variables(spec),
             }
-            write_private(hub.private / "launch.json", json.dumps(launch).encode())
-        idle_timeout = spec.idle_timeout.total_seconds() if spec.idle_timeout else None
-        sizing = ScalingPolicy(
-            *bounds(spec.workers), spec.threads, idle_timeout, self.patience, last_busy=time.time()
-        )
-        supervisor = Supervisor(self.rules(provider), sizing)
-        self.fleet = JobController(hub, self.bus, supervisor, provider, self.settings)
-        self.fleet.start()
-
-    def dask_config(self) -> Mapping[str, Any]:
-        assert self.hub is not None
-        return self.hub.config
-
-    def scale(self, workers: int | tuple[int, int]) -> None:
-        assert self.fleet is not None
-        self.fleet.scale(*bounds(workers))
-
-    def close(self) -> None:
-        try:
-            if self.hub:
-                self.hub.close_client()
-            if self.fleet:
-                self.fleet.close()
-            elif self._provider:
-                self._provider.close()
-        finally:
-            if self.hub:
-                self.hub.close()
+            write_private(embedded.private / "launch.json", json.dumps(launch).encode())
+        low, high = bounds(spec.workers)
+        idle = spec.idle_timeout.total_seconds() if spec.idle_timeout else None
+        scaling = ScalingPolicy(low, high, spec.threads, idle, self.shrink_delay, time.time())
+        supervisor = Supervisor(self.rules(provider), scaling)
+        return JobController(embedded, self.bus, supervisor, provider, self.settings)

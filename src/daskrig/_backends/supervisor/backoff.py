@@ -7,21 +7,27 @@ class PollTimer:
     """Quick after a change and slower without one, within a budget for the long run."""
 
     def __init__(self, shortest: float, longest: float) -> None:
-        self._shortest, self._longest = shortest, longest
+        self._shortest = shortest
+        self._longest = longest
         self._pause = shortest
         self._due: float | None = None
         self._paid_until = 0.0
         self._asking = False
 
     def hurry(self, now: float, delay: float | None = None) -> None:
+        """Something has changed, so poll soon."""
         due = now + (self._shortest if delay is None else delay)
-        self._pause, self._due = self._shortest, min(due, self._due or due)
+        self._pause = self._shortest
+        self._due = min(due, self._due or due)
 
     def take_turn(self, now: float) -> bool:
+        """Whether to poll now. If so, `answered` must follow."""
+        # A token bucket: each poll costs this many seconds, and a burst may be had on credit.
         price = self._longest / 3
         if self._asking or now < max(self._due or 0.0, self._paid_until - _BURST * price):
             return False
-        self._asking, self._due = True, None
+        self._asking = True
+        self._due = None
         self._paid_until = max(self._paid_until, now) + price
         return True
 
@@ -36,8 +42,10 @@ class Backoff:
     """A pause that doubles with each setback. Setbacks during one pause count as one."""
 
     def __init__(self, shortest: float, longest: float) -> None:
-        self._shortest, self._longest = shortest, longest
-        self.pause = self.until = 0.0
+        self._shortest = shortest
+        self._longest = longest
+        self.pause = 0.0
+        self.until = 0.0
 
     def setback(self, now: float, least: float = 0.0) -> None:
         if now >= self.until or self.pause < least:
@@ -46,4 +54,5 @@ class Backoff:
             self.until = now + self.pause
 
     def reset(self) -> None:
-        self.pause = self.until = 0.0
+        self.pause = 0.0
+        self.until = 0.0

@@ -1,10 +1,6 @@
-"""Connect the supervisor to the world: the provider, the launchers, Dask's scheduler and the bus.
-
-All of it runs on Dask's event loop, except the provider's calls, which have a thread of their own.
-"""
+"""Connect the supervisor to the world: the provider, the launchers, Dask's scheduler, the bus."""
 
 import asyncio
-import pickle
 import textwrap
 import threading
 import time
@@ -22,6 +18,7 @@ from daskrig._backends.supervisor.messages import not_submitted, other_versions
 from daskrig._backends.supervisor.provider import Provider, Submission, TryLater
 from daskrig._backends.supervisor.state_machine import Supervisor
 from daskrig._dask import internals
+from daskrig._dask.messages import keep_sending, received
 from daskrig._errors import DaskrigError
 from daskrig._events import (
     Bus,
@@ -31,6 +28,7 @@ from daskrig._events import (
     Event,
     Notice,
     RecycleWanted,
+    Request,
     Waiting,
 )
 from daskrig._worker import driver_connection, protocol
@@ -44,29 +42,46 @@ _our_versions = cache(driver_connection.versions)
 
 
 class JobController:
+    """Only Dask's event loop touches the supervisor, so that needs no lock.
+
+    the user's threads   `start`, `scale`, `close`
+    Dask's event loop    everything that tells the supervisor something, or obeys it
+    daskrig-jobs         the provider's calls, one at a time, because they block
+    any thread           `give_up`, `connected`, `heard`, `disconnected` and `_hear`,
+                         which only pass their news to the event loop
+    """
+
     def __init__(
         self,
-        hub: EmbeddedScheduler,
+        embedded: EmbeddedScheduler,
         bus: Bus,
         supervisor: Supervisor,
         provider: Provider,
         settings: Callable[[], protocol.Configure],
     ) -> None:
-        self._hub, self._bus, self._supervisor, self._provider = hub, bus, supervisor, provider
+        self._embedded = embedded
+        self._loop = embedded.thread
+        self._bus = bus
+        self._supervisor = supervisor
+        self._provider = provider
         self._settings = settings
-        self._links: dict[str, Send] = {}
+        self._launchers: dict[str, Send] = {}
         self._admitted: set[str] = set()
-        self._closing = self._planned = self._warned_of_versions = False
+        self._closing = False
+        self._planned = False
+        self._warned_of_versions = False
         self._answered = threading.Event()
-        self._quiet = threading.Event()
-        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run_errands, name="daskrig-jobs", daemon=True)
+        self._all_stopped = threading.Event()
+        self._provider_calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(
+            target=self._call_provider, name="daskrig-jobs", daemon=True
+        )
 
     def start(self) -> None:
         """Returns when the first jobs have been taken or rejected."""
         self._thread.start()
         self._bus.subscribe(self._hear)
-        self._hub.thread.call(self._begin)
+        self._loop.call(self._begin)
         if not self._answered.wait(10):
             self._bus.emit(
                 Notice(f"{self._provider.label} is slow to take the first jobs. Still waiting.")
@@ -74,18 +89,21 @@ class JobController:
 
     def scale(self, low: int, high: int) -> None:
         def scale() -> None:
-            sizing = self._supervisor.sizing
-            sizing.low, sizing.high, sizing.last_busy = low, high, time.time()
+            scaling = self._supervisor.scaling
+            scaling.low = low
+            scaling.high = high
+            scaling.last_busy = time.time()
             self._supervisor.resume()
             self._plan()
 
-        self._hub.thread.call(scale)
+        self._loop.call(scale)
 
     def close(self) -> None:
         self._bus.unsubscribe(self._hear)
-        self._hub.thread.call(self._stop_launchers)
-        self._quiet.wait(_STOP_SECONDS)
-        self._errands.put(None)
+        self._loop.call(self._stop_launchers)
+        self._all_stopped.wait(_STOP_SECONDS)
+        # A submission may be under way. The provider can cancel its jobs only once it is over.
+        self._provider_calls.put(None)
         notice = Notice(f"Waiting for the last {self._provider.label} jobs to end.", "info")
         reminder = threading.Timer(10, self._bus.emit, [notice])
         reminder.daemon = True
@@ -97,63 +115,66 @@ class JobController:
             self._provider.close(self._admitted)
         finally:
             reminder.cancel()
-            self._hub.thread.call(self._tell, self._supervisor.close)
+            self._loop.call(self._tell, self._supervisor.close)
 
     def give_up(self, job: str, message: str) -> None:
         """No worker can come of this job, nor of another like it. Any thread may call."""
-        self._hub.thread.soon(self._tell, self._supervisor.refused, job, message)
+        self._loop.soon(self._tell, self._supervisor.refused, job, message)
 
     # Any thread may call these three, in this order, for each job.
 
     def connected(self, job: str, host: str, send: Send) -> None:
-        self._hub.thread.soon(self._admit, job, host, 0.0, send)
+        self._loop.soon(self._admit, job, host, 0.0, send)
 
     def heard(self, event: Event) -> None:
-        self._hub.thread.soon(self._heard, event)
+        self._loop.soon(self._heard, event)
 
     def disconnected(self, job: str) -> None:
-        self._hub.thread.soon(self._disconnected, job)
+        self._loop.soon(self._disconnected, job)
 
     # On the event loop.
 
     def _begin(self) -> None:
-        internals.add_operation(self._hub.scheduler, driver_connection.OPERATION, self._serve)
+        internals.add_operation(self._embedded.scheduler, driver_connection.OPERATION, self._serve)
         self._tick()
         if not self._supervisor.jobs:
             self._answered.set()
 
     def _tick(self) -> None:
+        """Four times a second: look at the tasks that came through the client, and plan."""
         if self._closing:
             return
         # First, so that one error doesn't end all supervision.
-        self._hub.thread.asyncio.call_later(_TICK, self._tick)
-        scheduler, sizing = self._hub.scheduler, self._supervisor.sizing
+        self._loop.asyncio.call_later(_TICK, self._tick)
+        scheduler = self._embedded.scheduler
+        scaling = self._supervisor.scaling
         tasks = internals.tasks_to_run(scheduler, KEY_PREFIX)
-        if tasks != sizing.dask_tasks:
+        if tasks != scaling.dask_tasks:
             self._bus.emit(DaskTasksWaiting(tasks))
-        if tasks and not sizing.dask_tasks:
+        if tasks and not scaling.dask_tasks:
             self._supervisor.resume()
-        sizing.dask_tasks = tasks
-        if sizing.low != sizing.high or sizing.idle_timeout:
-            ours_only = not tasks and any(demand.slots for demand in sizing.demands.values())
-            sizing.dask_workers = 0 if ours_only else scheduler.adaptive_target(target_duration=1)
+        scaling.dask_tasks = tasks
+        if scaling.low != scaling.high or scaling.idle_timeout:
+            ours_only = not tasks and any(demand.slots for demand in scaling.demands.values())
+            scaling.dask_workers = 0 if ours_only else scheduler.adaptive_target(target_duration=1)
         self._plan()
 
     def _hear(self, event: Event) -> None:
-        if isinstance(event, Demand | RecycleWanted | Waiting):
-            self._hub.thread.soon(self._request, event)
+        if isinstance(event, Request):
+            self._loop.soon(self._request, event)
 
-    def _request(self, event: Demand | RecycleWanted | Waiting) -> None:
-        supervisor, sizing = self._supervisor, self._supervisor.sizing
+    def _request(self, event: Request) -> None:
+        supervisor = self._supervisor
+        scaling = self._supervisor.scaling
         match event:
             case Demand():
-                before = sizing.demands.pop(event.driver, None)
+                before = scaling.demands.pop(event.driver, None)
                 if event.slots or event.larger:
-                    sizing.demands[event.driver] = event
+                    scaling.demands[event.driver] = event
                     if before is None:
                         supervisor.resume()
             case Waiting():
-                sizing.awaited = event.workers or 0
+                scaling.awaited = event.workers or 0
                 if event.workers:
                     supervisor.resume()
             case RecycleWanted():
@@ -165,10 +186,12 @@ class JobController:
     ) -> Any:
         """Talk to one batch job's launcher, for as long as it lives."""
         outgoing: asyncio.Queue[protocol.Order] = asyncio.Queue()
-        refusal, status = "", 0
+        refusal = ""
+        status = 0
         fatal, lesser = other_versions(versions, _our_versions(), host)
         if fatal:
-            refusal, status = fatal, 1
+            refusal = fatal
+            status = 1
             self._tell(self._supervisor.refused, job, fatal)
         else:
             outgoing.put_nowait(self._settings())
@@ -178,18 +201,15 @@ class JobController:
             self._warned_of_versions = True
             self._bus.emit(Notice(lesser))
 
-        async def write() -> None:
-            with suppress(OSError):
-                while True:
-                    await comm.write({"data": pickle.dumps(await outgoing.get())})
-
         try:
             with suppress(OSError):
+                # Not pickled, so that a launcher of any version can read it.
                 await comm.write({"refusal": refusal, "status": status})
-                writer = asyncio.create_task(write())
+            if not refusal:
+                writer = asyncio.create_task(keep_sending(comm, outgoing))
                 try:
-                    while not refusal:
-                        self._heard(pickle.loads((await comm.read())["data"]))
+                    async for event in received(comm):
+                        self._heard(event)
                 finally:
                     writer.cancel()
         finally:
@@ -200,9 +220,9 @@ class JobController:
     def _admit(self, job: str, host: str, age: float, send: Send) -> bool:
         if self._closing or not self._supervisor.connected(job, host, age, time.time()):
             return False
-        self._links[job] = send
+        self._launchers[job] = send
         self._admitted.add(job)
-        self._obey()
+        self._run_commands()
         return True
 
     def _heard(self, event: Event) -> None:
@@ -211,48 +231,51 @@ class JobController:
             self._disconnected(event.job)
 
     def _disconnected(self, job: str) -> None:
-        self._links.pop(job, None)
+        self._launchers.pop(job, None)
         if not self._closing:
             self._tell(self._supervisor.disconnected, job)
             self._plan_soon()
-        elif not self._links:
-            self._quiet.set()
+        elif not self._launchers:
+            self._all_stopped.set()
 
     def _stop_launchers(self) -> None:
         self._closing = True
-        for send in set(self._links.values()):
+        for send in set(self._launchers.values()):
             send(protocol.Stop())
         # The connection of a job on a lost node may stay open for long, and brings no answer.
-        self._links = {job: s for job, s in self._links.items() if job in self._supervisor.jobs}
-        if not self._links:
-            self._quiet.set()
+        self._launchers = {
+            job: s for job, s in self._launchers.items() if job in self._supervisor.jobs
+        }
+        if not self._launchers:
+            self._all_stopped.set()
 
     def _tell(self, method: Callable[..., None], *args: Any, **more: Any) -> None:
+        """Give the supervisor some news and the time, and carry out what it makes of them."""
         method(*args, time.time(), **more)
-        self._obey()
+        self._run_commands()
 
     def _plan_soon(self) -> None:
         # Planning looks at every job, so a burst of news gets one look.
         if not self._planned:
             self._planned = True
-            self._hub.thread.asyncio.call_later(len(self._supervisor.jobs) / 10_000, self._plan)
+            self._loop.asyncio.call_later(len(self._supervisor.jobs) / 10_000, self._plan)
 
     def _plan(self) -> None:
         self._planned = False
         if not self._closing:
             self._tell(self._supervisor.plan)
 
-    def _obey(self) -> None:
+    def _run_commands(self) -> None:
         for command in self._supervisor.commands():
             match command:
                 case Submit(submission):
-                    self._errands.put(partial(self._submit, submission))
+                    self._provider_calls.put(partial(self._submit, submission))
                 case Poll(ids):
-                    self._errands.put(partial(self._poll, ids))
+                    self._provider_calls.put(partial(self._poll, ids))
                 case Cancel(ids):
-                    self._errands.put(partial(self._cancel, ids))
+                    self._provider_calls.put(partial(self._cancel, ids))
                 case Tell(job, order):
-                    if send := self._links.get(job):
+                    if send := self._launchers.get(job):
                         send(order)
                 case Explain(event, job):
                     self._explain(event, job)
@@ -267,14 +290,14 @@ class JobController:
         elif not self._closing:
             message = event.message.replace(LOG, log)
             self._bus.emit(ClusterFailed(event.error, message))
-            internals.cancel_unfinished(self._hub.scheduler, message, KEY_PREFIX)
+            internals.cancel_unfinished(self._embedded.scheduler, message, KEY_PREFIX)
 
     # On the provider's thread.
 
-    def _run_errands(self) -> None:
-        while errand := self._errands.get():
+    def _call_provider(self) -> None:
+        while call := self._provider_calls.get():
             if not self._closing:
-                errand()
+                call()
 
     def _answer(self, method: Callable[..., None], *args: Any, **more: Any) -> None:
         def answer() -> None:
@@ -282,7 +305,7 @@ class JobController:
             self._answered.set()
             self._plan_soon()
 
-        self._hub.thread.soon(answer)
+        self._loop.soon(answer)
 
     def _submit(self, submission: Submission) -> None:
         try:
@@ -304,7 +327,8 @@ class JobController:
         try:
             self._provider.cancel(ids)
         except Exception:
+            # The scheduler is down. Later, the supervisor asks again.
             pause = self._provider.poll_seconds[1]
-            self._hub.thread.soon(
-                self._hub.thread.asyncio.call_later, pause, self._supervisor.not_cancelled, ids
+            self._loop.soon(
+                self._loop.asyncio.call_later, pause, self._supervisor.not_cancelled, ids
             )

@@ -1,4 +1,4 @@
-"""The supervisor's books: the jobs that may be alive, their workers, and news of each change."""
+"""The jobs that may be alive, and their workers."""
 
 from dataclasses import dataclass, field, replace
 
@@ -61,6 +61,8 @@ class Job:
 
 
 class JobTable:
+    """Each change adds its events and orders to `out`, for the supervisor to hand over."""
+
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self.jobs: dict[str, Job] = {}
@@ -82,7 +84,8 @@ class JobTable:
                 job.workers[event.worker] = event = replace(event, deadline=job.deadline)
                 job.worked = True
             case WorkerSampled() if job := self.by_worker.get(event.worker):
-                job.running[event.worker], job.heard = event.running, now
+                job.running[event.worker] = event.running
+                job.heard = now
                 if event.in_setup and job.workers[event.worker]:
                     job.in_setup.add(event.worker)
                 else:
@@ -108,8 +111,10 @@ class JobTable:
             ]
 
     def retire(self, job: Job, now: float, for_walltime: bool = False) -> None:
+        """Let a job go: a connected one drains, and any other is cancelled once it has an id."""
         if not job.leaving:
-            job.retired, job.for_walltime = True, for_walltime
+            job.retired = True
+            job.for_walltime = for_walltime
             if job.connected:
                 self.out.append(Tell(job.name, protocol.RetireJob(job.name)))
             elif job.id:
@@ -122,6 +127,7 @@ class JobTable:
     def end(
         self, job: Job, state: JobState, reason: str, now: float, exit_code: int | None = None
     ) -> None:
+        """Forget a job, and end the workers whose own end we never heard."""
         detail = f"its job ended as {state.replace('_', ' ')}" + (f" ({reason})" if reason else "")
         last_seen = job.silent_since or now
         expired = job.deadline is not None and last_seen > job.deadline - _AT_THE_DEADLINE_SECONDS
@@ -129,12 +135,14 @@ class JobTable:
         for worker in list(job.workers):
             running = job.running.get(worker) if cause == "walltime" else None
             self.follow_worker(WorkerEnded(worker, cause, detail, running), now)
-        job.state, job.reason = state, reason
+        job.state = state
+        job.reason = reason
         del self.jobs[job.name]
         self.by_id.pop(job.id, None)
         self.announce(job, exit_code)
 
     def announce(self, job: Job, exit_code: int | None = None) -> None:
+        """A job with neither an id nor a connection may not exist, so nobody hears of it."""
         if job.id or job.connected:
             workers = self._rules.workers_per_job
             booked = (workers, workers * self._rules.cores, workers * job.memory)

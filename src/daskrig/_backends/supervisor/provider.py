@@ -2,12 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 from daskrig._events import JobState
-from daskrig._system.commands import quotable
-from daskrig._worker import protocol
 
 ENDING = "ending"  # the reason of a running job that the scheduler is taking down
 
@@ -71,7 +68,3 @@ class Provider(Protocol):
 
     def close(self, connected: Collection[str] = ()) -> None:
         """Leave no job behind. Those that ever connected, by our names, have been told to stop."""
-
-
-def log_tail(path: Path) -> str:
-    return quotable(protocol.log_tail(path))

@@ -11,15 +11,15 @@ class ScalingPolicy:
     high: int
     threads: int
     idle_timeout: float | None
-    patience: float  # seconds for which the need must stay lower before workers go
+    shrink_delay: float  # seconds for which the need must stay lower before workers go
     last_busy: float
     demands: dict[str, Demand] = field(default_factory=dict)
     awaited: int = 0  # workers that `Cluster.wait` is waiting for
     in_setup: int = 0  # workers whose step would be wasted if they went now
     dask_tasks: int = 0  # ready to run, sent through the client
     dask_workers: int = 0  # what Dask would keep for those, and for the results that it holds
-    _held: int = 0
-    _held_at: float = 0.0
+    _recent_need: int = 0
+    _recent_need_at: float = 0.0
 
     @property
     def busy(self) -> bool:
@@ -31,17 +31,19 @@ class ScalingPolicy:
         )
 
     def wanted(self, now: float) -> int:
+        """Ordinary workers. The number rises at once, and falls only after `shrink_delay`."""
         if self.busy:
             self.last_busy = now
         elif self.idle_timeout is not None and now - self.last_busy > self.idle_timeout:
-            self._held = 0
+            self._recent_need = 0
             return min(self.high, self.dask_workers)
         slots = sum(demand.slots for demand in self.demands.values())
         others = (self.awaited, self.in_setup, self.dask_workers, min(self.dask_tasks, 1))
         need = max(-(-slots // self.threads), *others)
-        if need >= self._held or now - self._held_at > self.patience:
-            self._held, self._held_at = need, now
-        return max(self.low, min(self.high, self._held))
+        if need >= self._recent_need or now - self._recent_need_at > self.shrink_delay:
+            self._recent_need = need
+            self._recent_need_at = now
+        return max(self.low, min(self.high, self._recent_need))
 
     def larger(self, memory: int) -> dict[int, int]:
         """Workers of each larger size. A size books no more memory than the ordinary workers do."""

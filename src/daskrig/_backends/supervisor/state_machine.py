@@ -2,6 +2,17 @@
 
 There is no I/O and no clock here. Tell the supervisor what happened, call `plan`, and carry out
 its commands. Events among the commands are to be emitted.
+
+News of a job comes from two sides, in any order: the batch scheduler's answers, which are slow and
+may be stale, and the job's launcher. So a job may connect before its id is known, and the queue may
+call it ended before its launcher's last words arrive. A job's life:
+
+    submitted -> has an id -> running -> connected -> worked -> retired -> done
+                                             |          |
+                                             +----------+--> silent -> the scheduler says why
+
+A job that ends before it has *worked* (had a ready worker) is a failure. Three in a row halt the
+supervisor, until somebody asks for workers again.
 """
 
 import math
@@ -44,10 +55,11 @@ _TROUBLE_SECONDS = 60.0  # between tries, while other jobs carry the run
 
 
 class Supervisor:
-    def __init__(self, rules: Rules, sizing: ScalingPolicy) -> None:
-        self.rules, self.sizing = rules, sizing
-        self._book = JobTable(rules)
-        self.jobs = self._book.jobs  # those that may be alive
+    def __init__(self, rules: Rules, scaling: ScalingPolicy) -> None:
+        self.rules = rules
+        self.scaling = scaling
+        self._table = JobTable(rules)
+        self.jobs = self._table.jobs  # those that may be alive
         self.halted = False
         shortest, longest = rules.poll_seconds
         self._polls = PollTimer(shortest, longest)
@@ -58,19 +70,22 @@ class Supervisor:
         self._failures = 0.0
         self._reached = False  # some job has connected
         self._bad_nodes: set[str] = set()
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
         self._queue_wait = 0.0
-        self._submit_problem = self._poll_problem = ""
+        self._submit_problem = ""
+        self._poll_problem = ""
         self._scaled: Scaled | None = None
 
     def commands(self) -> list[Command]:
-        out, self._book.out = self._book.out, []
+        out = self._table.out
+        self._table.out = []
         return out
 
     def resume(self) -> None:
         """Somebody wants workers anew, so try again after a failure."""
         if self.halted:
-            self.halted, self._failures = False, 0
+            self.halted = False
+            self._failures = 0
             self._backoff.reset()
 
     # From the provider.
@@ -79,109 +94,124 @@ class Supervisor:
         self, submission: Submission, ids: Mapping[str, str], now: float, delay: str = ""
     ) -> None:
         """With `delay`, none was taken, for that reason. Otherwise some were."""
-        book = self._book
-        self._submitting, self._submit_problem = False, delay
+        table = self._table
+        self._submitting = False
+        self._submit_problem = delay
         if not ids:
             self._delayed = submission
             self._backoff.setback(now)
             return
         for name, id in ids.items():
             if job := self.jobs.get(name):
-                job.id, book.by_id[id] = id, job
-                book.announce(job)
+                job.id = id
+                table.by_id[id] = job
+                table.announce(job)
+                # It was retired while it had no id to cancel it by.
                 if job.retired and not job.connected:
-                    book.cancel(job, "no longer needed", now)
+                    table.cancel(job, "no longer needed", now)
             else:
-                book.to_cancel.append(id)
+                # It connected and ended before this answer came.
+                table.to_cancel.append(id)
         self._forget_untaken(submission)
         if not self._failures and self._backoff.pause < _TROUBLE_SECONDS:
             self._backoff.reset()
         self._polls.hurry(now)
 
     def rejected(self, submission: Submission, message: str, now: float) -> None:
+        """The scheduler will not take this submission, and `message` says why."""
         self._submitting = False
         self._forget_untaken(submission)
         self._backoff.setback(now)
         if any(job.memory == submission.memory and not job.leaving for job in self.jobs.values()):
             # It has taken such jobs, so this is a limit, in words that we don't know.
             self._submit_problem = f"{self.rules.label} takes no more jobs for now"
-            self._say_once("rejected", f"{message}\n  The jobs that it has taken carry on.")
+            self._warn_once("rejected", f"{message}\n  The jobs that it has taken carry on.")
         elif submission.memory > self.rules.memory:
             problem = messages.too_large(submission.memory, message)
-            self._book.out.append(ClusterFailed("StartupError", problem))
+            self._table.out.append(ClusterFailed("StartupError", problem))
         else:
-            self._trouble(message, now)
+            self._fail_or_warn(message, now)
 
     def polled(self, statuses: Sequence[JobStatus], now: float, problem: str = "") -> None:
         self._polls.answered(now)
         self._poll_problem = problem
         # Deaths last: what one means depends on how the other jobs are doing.
         for status in sorted(statuses, key=lambda status: status.state not in LIVE_JOB_STATES):
-            if job := self._book.by_id.get(status.id):
+            if job := self._table.by_id.get(status.id):
                 self._update(job, status, now)
 
     def not_cancelled(self, ids: Sequence[str]) -> None:
-        self._book.to_cancel += ids
+        self._table.to_cancel += ids
 
     # From launchers.
 
     def connected(self, name: str, host: str, age: float, now: float) -> bool:
         """Returns whether the job is wanted. It has been running for `age` seconds."""
-        book, job = self._book, self.jobs.get(name)
+        table = self._table
+        job = self.jobs.get(name)
         if job is None or job.leaving or job.connected:
             return False
-        self._reached, job.connected, job.heard = True, now, now
-        job.node, job.state, job.reason = host, "running", ""
+        self._reached = True
+        job.connected = now
+        job.heard = now
+        job.node = host
+        job.state = "running"
+        job.reason = ""
         self._queue_wait = max(now - job.submitted, self._queue_wait / 2)
-        book.announce(job)
-        book.out.append(Tell(name, protocol.StartJob(name, self.rules.workers_per_job, job.memory)))
+        table.announce(job)
+        table.out.append(
+            Tell(name, protocol.StartJob(name, self.rules.workers_per_job, job.memory))
+        )
         deadline = min(job.deadline or math.inf, now + (self.rules.walltime or math.inf) - age)
         if job.deadline is None and self.rules.walltime:
             self._polls.hurry(now)  # The site may have given it less time than it asked for.
         if deadline < math.inf:
-            book.set_deadline(job, deadline, now)
+            table.set_deadline(job, deadline, now)
         return True
 
     def refused(self, name: str, message: str, now: float) -> None:
         """A launcher can't work with this driver."""
         if (job := self.jobs.get(name)) and not job.connected:
-            self._book.end(job, "failed", message, now)
-            self._trouble(message, now)
+            self._table.end(job, "failed", message, now)
+            self._fail_or_warn(message, now)
 
     def disconnected(self, name: str, now: float) -> None:
+        """A job's launcher has gone. Its workers end only once the scheduler has said why."""
         if (job := self.jobs.get(name)) and job.silent_since is None:
             job.silent_since = now
-            self._book.out += [WorkerDraining(name, "its job fell silent") for name in job.workers]
+            self._table.out += [WorkerDraining(name, "its job fell silent") for name in job.workers]
             self._polls.hurry(now, self.rules.poll_seconds[0] / 4)
 
     def heard(self, event: Event, now: float) -> None:
         if isinstance(event, protocol.JobDone):
             self._done(event, now)
             return
-        if isinstance(event, WorkerReady) and (job := self._book.by_worker.get(event.worker)):
+        if isinstance(event, WorkerReady) and (job := self._table.by_worker.get(event.worker)):
             if not any(other.worked for other in self.jobs.values()):
-                self.sizing.last_busy = now  # time in the queue is not idleness
+                self.scaling.last_busy = now  # time in the queue is not idleness
             if not job.worked:
                 self._failures = 0
                 self._bad_nodes.discard(job.node)
-        self._book.follow_worker(event, now)
+        self._table.follow_worker(event, now)
 
     # From the dispatcher.
 
     def recycle(self, request: RecycleWanted, now: float) -> None:
-        if (job := self._book.by_worker.get(request.worker)) and request.job:
-            self._book.retire(job, now, for_walltime=True)
+        if (job := self._table.by_worker.get(request.worker)) and request.job:
+            self._table.retire(job, now, for_walltime=True)
         elif job:
             order = protocol.Recycle(request.worker, request.reason, request.now)
-            self._book.out.append(Tell(job.name, order))
+            self._table.out.append(Tell(job.name, order))
 
     def plan(self, now: float) -> None:
-        book, rules = self._book, self.rules
+        """Compare the jobs that are wanted with those that exist, for each size of worker."""
+        table = self._table
+        rules = self.rules
         for job in list(self.jobs.values()):
             if job.name in self.jobs:
-                self._check_patience(job, now)
-        self.sizing.in_setup = sum(len(job.in_setup) for job in self.jobs.values())
-        workers = {**self.sizing.larger(rules.memory), rules.memory: self.sizing.wanted(now)}
+                self._check_timeouts(job, now)
+        self.scaling.in_setup = sum(len(job.in_setup) for job in self.jobs.values())
+        workers = {**self.scaling.larger(rules.memory), rules.memory: self.scaling.wanted(now)}
         wanted = {memory: -(-number // rules.workers_per_job) for memory, number in workers.items()}
         staying = defaultdict(list)
         for job in self.jobs.values():
@@ -193,16 +223,16 @@ class Supervisor:
         }
         if not self._submitting:
             self._submit(lacking, now)
-        problem = self._submit_problem or (self._poll_problem if book.by_id else "")
+        problem = self._submit_problem or (self._poll_problem if table.by_id else "")
         scaled = Scaled(wanted[rules.memory] * rules.workers_per_job, problem)
         if scaled != self._scaled:
             self._scaled = scaled
-            book.out.append(scaled)
-        if book.to_cancel:
-            book.out.append(Cancel(book.to_cancel))
-            book.to_cancel = []
-        if book.by_id and self._polls.take_turn(now):
-            book.out.append(Poll(list(book.by_id)))
+            table.out.append(scaled)
+        if table.to_cancel:
+            table.out.append(Cancel(table.to_cancel))
+            table.to_cancel = []
+        if table.by_id and self._polls.take_turn(now):
+            table.out.append(Poll(list(table.by_id)))
 
     def close(self, now: float) -> None:
         """Account for whatever has not reported its own end."""
@@ -210,21 +240,22 @@ class Supervisor:
             for worker in list(job.workers):
                 self.heard(WorkerEnded(worker, "retired", "the cluster closed"), now)
             state: JobState = "completed" if job.connected else "cancelled"
-            self._book.end(job, state, "the cluster closed", now)
+            self._table.end(job, state, "the cluster closed", now)
 
     def _trim(self, jobs: list[Job], wanted: int, now: float) -> int:
         """Retire the jobs of one size that are too many, and return how many are lacking."""
-        lasting, expiring = list[Job](), list[Job]()
+        lasting = list[Job]()
+        expiring = list[Job]()
         for job in jobs:
             (expiring if self._is_expiring(job, now) else lasting).append(job)
         if len(lasting) > wanted:
-            for job in sorted(lasting, key=_worth)[: len(lasting) - wanted]:
-                self._book.retire(job, now)
+            for job in sorted(lasting, key=_keep_priority)[: len(lasting) - wanted]:
+                self._table.retire(job, now)
         # One that is about to expire makes way as soon as its replacement works.
         working = min(wanted, sum(job.worked for job in lasting))
         overlap = max(0, len(expiring) + working - wanted)
         for job in sorted(expiring, key=lambda job: job.deadline or 0)[:overlap]:
-            self._book.retire(job, now, for_walltime=working > 0)
+            self._table.retire(job, now, for_walltime=working > 0)
         return max(0, wanted - len(lasting))
 
     def _is_expiring(self, job: Job, now: float) -> bool:
@@ -236,16 +267,20 @@ class Supervisor:
         return job.deadline - now < min(0.9 * span, lead)
 
     def _submit(self, lacking: Mapping[int, int], now: float) -> None:
+        """One submission at a time. One that got no answer is sent again as it was, or dropped."""
         if submission := self._delayed:
             jobs = [self.jobs[name] for name in submission.jobs if name in self.jobs]
             overtaken = any(lacking[memory] for memory in lacking if memory > submission.memory)
             outdated = overtaken or any(job.retired for job in jobs) or len(jobs) < submission.count
+            # A job that has connected proves that the scheduler took the submission.
             if not any(job.connected for job in jobs) and (self.halted or outdated):
                 self._forget_untaken(submission)
-                self._delayed, self._submit_problem = None, ""
+                self._delayed = None
+                self._submit_problem = ""
             elif now >= self._backoff.until:
-                self._delayed, self._submitting = None, True
-                self._book.out.append(Submit(submission))
+                self._delayed = None
+                self._submitting = True
+                self._table.out.append(Submit(submission))
             return
         if not any(lacking.values()):
             self._submit_problem = ""
@@ -259,7 +294,7 @@ class Supervisor:
                 submission = Submission(f"j{next(self._names)}", number, memory)
                 self.jobs.update({name: Job(name, memory, now) for name in submission.jobs})
                 self._submitting = True
-                self._book.out.append(Submit(submission))
+                self._table.out.append(Submit(submission))
                 return
 
     def _forget_untaken(self, submission: Submission) -> None:
@@ -268,39 +303,42 @@ class Supervisor:
                 del self.jobs[job.name]
 
     def _update(self, job: Job, status: JobStatus, now: float) -> None:
-        book = self._book
+        """Take in the scheduler's word on one job."""
+        table = self._table
         job.node = job.node or status.node
         if status.state not in LIVE_JOB_STATES:
             self._ended_by_itself(job, status, now)
         elif job.silent_since is not None:
             job.runs_in_silence = status.state == "running" and status.reason != ENDING
             if status.state != "running":  # requeued under its old name
-                book.cancel(job, status.reason or "it was requeued", now, "preempted")
+                table.cancel(job, status.reason or "it was requeued", now, "preempted")
         elif status.state == "held" and not job.connected:
-            book.cancel(job, status.reason, now)
-            self._trouble(messages.held(self.rules, job, status.reason), now)
+            table.cancel(job, status.reason, now)
+            self._fail_or_warn(messages.held(self.rules, job, status.reason), now)
         elif not job.connected or status.state == "running":  # or else the answer is stale
             if status.state != job.state:
                 job.running_since = now if status.state == "running" else None
                 self._polls.hurry(now)
             if (job.state, job.reason) != (status.state, status.reason):
-                job.state, job.reason = status.state, status.reason
-                book.announce(job)
+                job.state = status.state
+                job.reason = status.reason
+                table.announce(job)
             if status.state == "running" and status.seconds_left is not None:
                 deadline = now + status.seconds_left
                 # The answer took time to come, so only a clear difference is news.
                 if job.deadline is None or not -3 < deadline - job.deadline < _STALE_SECONDS:
-                    book.set_deadline(job, deadline, now)
+                    table.set_deadline(job, deadline, now)
 
     def _ended_by_itself(self, job: Job, status: JobStatus, now: float) -> None:
         if job.connected and job.silent_since is None:
             if status.state != "gone" or now - job.heard > _TRUST_SECONDS:
                 self.disconnected(job.name, now)  # its launcher's last words may be on their way
             return
-        self._book.end(job, status.state, status.reason, now, status.exit_code)
+        self._table.end(job, status.state, status.reason, now, status.exit_code)
         self._count_death(job, status, now)
 
     def _count_death(self, job: Job, status: JobStatus, now: float) -> None:
+        """A job has ended. If it never worked, decide whether to go on trying."""
         if job.worked or job.retired:
             return
         # A job that somebody else ended says little about the next one.
@@ -308,71 +346,74 @@ class Supervisor:
         self._bad_nodes.add(job.node)
         self._backoff.setback(now)
         elsewhere = (other for other in self.jobs.values() if other.node not in self._bad_nodes)
+        # Perhaps only some nodes are broken, and a job on another is about to work.
         hopeful = job.node and any(other.node and not other.worked for other in elsewhere)
         if self._failures >= messages.FAILURES_IN_A_ROW and not hopeful:
-            self._trouble(messages.died_in_a_row(self.rules, job, status), now, job)
+            self._fail_or_warn(messages.died_in_a_row(self.rules, job, status), now, job)
         elif status.exit_code == protocol.UNREACHABLE:
             # A route doesn't mend by itself, so only the jobs that were already in get their turn.
             peers = any(other.submitted <= job.submitted for other in self.jobs.values())
             if self._reached or hopeful or peers:
                 text = messages.no_route_from_one(self.rules, job, status)
-                self._say_once(f"unreachable from {job.node}", text, job)
+                self._warn_once(f"unreachable from {job.node}", text, job)
             else:
-                self._trouble(messages.no_route(self.rules, job, status), now, job)
+                self._fail_or_warn(messages.no_route(self.rules, job, status), now, job)
 
     def _done(self, done: protocol.JobDone, now: float) -> None:
+        """A launcher's last words."""
         if (job := self.jobs.get(done.job)) is None:
             return
         if done.evicted:
             self.disconnected(job.name, now)
             return
-        self._book.end(job, "failed" if done.problem else "completed", "", now)
+        self._table.end(job, "failed" if done.problem else "completed", "", now)
         if done.in_setup:
             self._halt(ClusterFailed("SetupError", done.problem), now)
         elif done.problem:
             self._failures += 1
             self._backoff.setback(now)
             if self._failures >= messages.FAILURES_IN_A_ROW:
-                self._trouble(messages.no_worker_started(job, done.problem), now)
+                self._fail_or_warn(messages.no_worker_started(job, done.problem), now)
         elif job.deadline is not None:
             reason = "its walltime ended before a worker was ready"
             self._count_death(job, JobStatus(job.id, "expired", reason), now)
 
-    def _check_patience(self, job: Job, now: float) -> None:
-        rules, book = self.rules, self._book
+    def _check_timeouts(self, job: Job, now: float) -> None:
+        rules = self.rules
+        table = self._table
         if job.silent_since is not None:
             if now - job.silent_since > _VERDICT_SECONDS:
                 # A job that still runs has lost its node or its network. One that died would end.
                 state: JobState = "node_failed" if job.runs_in_silence else "gone"
                 status = JobStatus(job.id, state, "it lost its connection to the driver")
-                book.cancel(job, status.reason, now, status.state)
+                table.cancel(job, status.reason, now, status.state)
                 self._count_death(job, status, now)
         elif job.retired or job.worked:
             return
         elif job.connected:
             # Not an error: setup may install packages or load a model.
             if now - job.connected > rules.start_timeout:
-                self._say_once("slow setup", messages.slow_to_set_up(rules, job))
+                self._warn_once("slow setup", messages.slow_to_set_up(rules, job))
         elif job.running_since is not None:
             if now - job.running_since > rules.start_timeout:
-                book.cancel(job, "it never connected", now)
-                self._trouble(messages.never_connected(rules, job), now, job)
+                table.cancel(job, "it never connected", now)
+                self._fail_or_warn(messages.never_connected(rules, job), now, job)
         elif now - job.submitted > (rules.queue_timeout or math.inf) and not self._has_workers():
             reason = job.reason or self._submit_problem or self._poll_problem
-            self._trouble(messages.still_pending(rules, job, reason), now)
+            self._fail_or_warn(messages.still_pending(rules, job, reason), now)
 
     def _has_workers(self) -> bool:
         """Whether any job works, or is about to."""
         return any(job.state == "running" and not job.leaving for job in self.jobs.values())
 
-    def _trouble(self, message: str, now: float, job: Job | None = None) -> None:
+    def _fail_or_warn(self, message: str, now: float, job: Job | None = None) -> None:
         """Stop the run, unless other jobs are carrying it."""
         if self.halted:
             return
-        if self._book.is_working():
+        if self._table.is_working():
             if self._backoff.pause < _TROUBLE_SECONDS:
                 notice = Notice(f"{message}\n  The other workers carry on.")
-                self._book.out.append(Explain(notice, job.name if job else ""))
+                self._table.out.append(Explain(notice, job.name if job else ""))
             self._backoff.setback(now, _TROUBLE_SECONDS)
         else:
             self._halt(ClusterFailed("StartupError", message), now, job)
@@ -381,16 +422,16 @@ class Supervisor:
         if not self.halted:
             self.halted = True
             for other in [other for other in self.jobs.values() if not other.worked]:
-                self._book.retire(other, now)
-            self._book.out.append(Explain(failure, job.name if job else ""))
+                self._table.retire(other, now)
+            self._table.out.append(Explain(failure, job.name if job else ""))
 
-    def _say_once(self, topic: str, text: str, job: Job | None = None) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            self._book.out.append(Explain(Notice(text), job.name if job else ""))
+    def _warn_once(self, topic: str, text: str, job: Job | None = None) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            self._table.out.append(Explain(Notice(text), job.name if job else ""))
 
 
-def _worth(job: Job) -> tuple[bool, bool, bool, bool, float]:
+def _keep_priority(job: Job) -> tuple[bool, bool, bool, bool, float]:
     """Order jobs so that the one to do without comes first."""
     busy = bool(job.in_setup) or any(job.running.values())
     return bool(job.connected), job.state == "running", bool(job.id), busy, -job.submitted

@@ -7,9 +7,9 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from distributed import Future, KilledWorker
-from distributed.client import FutureCancelledError
 
 from daskrig._cluster import Cluster
+from daskrig._dask.internals import FutureCancelledError
 from daskrig._errors import DaskrigError, StartupError, TaskError
 from daskrig._events import Event, WorkerEnded
 from daskrig._units import time_text

@@ -36,7 +36,7 @@ def local_settings(
         threads = merged * (threads or 1) if workers or threads else cores
         workers = 1
     elif workers is None and not threads:
-        from distributed.deploy.utils import nprocesses_nthreads
+        from daskrig._dask.internals import nprocesses_nthreads
 
         workers, threads = nprocesses_nthreads(cores)
     elif workers is None:

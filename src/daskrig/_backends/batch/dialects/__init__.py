@@ -1,4 +1,7 @@
-"""The schedulers that daskrig speaks to, and those that other packages add."""
+"""The schedulers that daskrig speaks to, one a file, and those that other packages add.
+
+`slurm.py` is the one to imitate, and docs/dialects.md says how.
+"""
 
 from importlib.metadata import entry_points
 

@@ -111,17 +111,21 @@ def _text(value: str) -> str:
 
 
 def _row(ad: Mapping[str, Any]) -> Row:
-    status, reason, code = ad["JobStatus"], "", None
+    status = ad["JobStatus"]
+    reason = ""
+    code = None
     state = {1: "pending", 5: "held"}.get(status, "running")
     if status in (3, 5) and ad.get("HoldReasonCode") in ENDED_BY_HOLD:
-        state, reason = ENDED_BY_HOLD[ad["HoldReasonCode"]], ad.get("HoldReason", "")
+        state = ENDED_BY_HOLD[ad["HoldReasonCode"]]
+        reason = ad.get("HoldReason", "")
     elif status == 5:
         reason = ad.get("HoldReason", "")
     elif status == 3 and "PeriodicRemove" in ad.get("RemoveReason", ""):
         ran_out = ad.get("RemoteWallClockTime", 0) >= ad.get("MaxRuntime", 0)
         state = "expired" if ran_out else "preempted"
     elif status == 3:
-        state, reason = "cancelled", ad.get("RemoveReason", "")
+        state = "cancelled"
+        reason = ad.get("RemoveReason", "")
     elif status == 4:
         code = 128 + ad["ExitSignal"] if "ExitSignal" in ad else ad.get("ExitCode")
         state = "failed" if code else "completed"

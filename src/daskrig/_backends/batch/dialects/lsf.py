@@ -112,7 +112,8 @@ def _name(job: Job) -> str:
 
 
 def _row(record: Mapping[str, str]) -> Row:
-    index, word = record.get("JOBINDEX") or "0", record["STAT"]
+    index = record.get("JOBINDEX") or "0"
+    word = record["STAT"]
     state = STATES.get(word, "running")
     reason = {"USUSP": "suspended", "SSUSP": "suspended", "UNKWN": "its node is silent"}.get(word)
     if state in ("pending", "held"):

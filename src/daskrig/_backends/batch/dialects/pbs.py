@@ -101,7 +101,8 @@ class PbsPro(Dialect):
         return rows
 
     def _row(self, id: str, fields: Mapping[str, str]) -> Row:
-        letter, comment = fields.get("job_state", ""), fields.get("comment", "")
+        letter = fields.get("job_state", "")
+        comment = fields.get("comment", "")
         name = fields.get("Job_Name", "")
         row = {"id": id, "name": name, "node": fields.get("exec_host", "").partition("/")[0]}
         if letter in STATES:

@@ -115,7 +115,8 @@ def _id(number: str, task: str) -> str:
 
 def _row(fields: dict[str, str]) -> Row:
     letters = set(fields["state"])
-    state, reason = "running", ""
+    state = "running"
+    reason = ""
     if "d" in letters:
         reason = ENDING
     elif "E" in letters or {"h", "q"} <= letters:
