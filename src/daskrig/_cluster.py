@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from daskrig import _runs
 from daskrig._backends import backend_class
+from daskrig._debug_log import log_event
 from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._dispatch.worker_registry import WorkerRegistry
 from daskrig._errors import ConfigError, SetupError, TaskError
@@ -57,6 +58,7 @@ class Cluster:
     def __init__(self, target: Any = None, /, **settings: Any) -> None:
         self._spec = Spec.load(target, **settings)
         self._bus, self._registry = Bus(), WorkerRegistry()
+        self._bus.subscribe(log_event)  # first, so that an event is logged before its effects
         self._bus.subscribe(self._registry.hear)
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._closers = ExitStack()
