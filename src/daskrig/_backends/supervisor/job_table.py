@@ -42,6 +42,7 @@ class Job:
     runs_in_silence: bool = False  # the scheduler's last word since then was "running"
     deadline: float | None = None
     worked: bool = False  # one of its workers has been ready
+    expiring: bool = False  # its deadline is so near that a replacement is due
     retired: bool = False  # we asked it to go
     for_walltime: bool = False  # because it had too little time left
     workers: dict[str, WorkerReady | None] = field(default_factory=dict)
@@ -103,6 +104,7 @@ class JobTable:
 
     def set_deadline(self, job: Job, deadline: float, now: float) -> None:
         job.deadline = deadline
+        job.expiring = False
         if job.connected:
             self.out.append(Tell(job.name, protocol.SetDeadline(job.name, deadline - now)))
         if not job.leaving:

@@ -247,7 +247,10 @@ class Supervisor:
         lasting = list[Job]()
         expiring = list[Job]()
         for job in jobs:
-            (expiring if self._is_expiring(job, now) else lasting).append(job)
+            # It stays so. A replacement that comes quickly shortens the lead, and would otherwise
+            # be retired itself, as one too many.
+            job.expiring = job.expiring or self._is_expiring(job, now)
+            (expiring if job.expiring else lasting).append(job)
         if len(lasting) > wanted:
             for job in sorted(lasting, key=_keep_priority)[: len(lasting) - wanted]:
                 self._table.retire(job, now)
