@@ -6,7 +6,7 @@ nav:
   - Sites: [profiles.md, schedulers.md, hosts.md, attaching.md, doctor.md, dialects.md]
   - When things go wrong: [failures.md, checkpoints.md, reports.md, record.md, errors.md]
   - Adopting it: [moving.md, compat.md, security.md, performance.md, reference.md]
-  - Maintaining it: [architecture.md, stored-formats.md, contributing.md]
+  - Maintaining it: [architecture.md, backends.md, stored-formats.md, contributing.md]
 hooks: [docs/hooks/messages.py]
 exclude_docs: hooks/
 validation:
