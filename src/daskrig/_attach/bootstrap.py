@@ -52,7 +52,7 @@ def load_remote(version: str, packed: bytes, name: "str | None") -> Any:
     try:
         _install(version, packed)
     except Exception:
-        # A plugin's error would stop the worker's start. It is reported when that is enlisted.
+        # A plugin's error would stop the worker's start. It is reported when the guard goes in.
         if name:
             raise
     return (

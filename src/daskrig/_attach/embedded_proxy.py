@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from distributed import Scheduler
 
 from daskrig import _events as events
-from daskrig._attach.event_proxy import SCALE, Driver, EventProxy, Settled
+from daskrig._attach.event_proxy import SCALE, Driver, EventProxy, Settled, finished_task
 from daskrig._dask import internals
 from daskrig._errors import DaskrigError
 from daskrig._spec import Spec
+from daskrig._worker.batch import KEY_PREFIX
 
 _PASSED_ON = (
     events.ClusterFailed,
@@ -50,6 +52,18 @@ class EmbeddedProxy(EventProxy):
         if self.importer:
             self.importer(driver.import_path)
         driver.tell(Settled())
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        internals.send_at_once_to(scheduler, worker)
+
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **details: Any) -> None:
+        """The cluster's owner hears of every client's Dask tasks, and a driver of its own."""
+        super().transition(key, start, finish, *args, **details)
+        ran = start == "processing" and finish in ("memory", "erred")
+        if not ran or str(key).startswith(KEY_PREFIX):
+            return
+        if task := finished_task(self.scheduler, key, finish, details):
+            self._bus.emit(task)
 
     async def _scale(self, workers: int | tuple[int, int]) -> str:
         """Return why it can't be done, if so."""

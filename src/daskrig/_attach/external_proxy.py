@@ -3,7 +3,6 @@
 import asyncio
 import pickle
 from collections import Counter
-from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +11,7 @@ from distributed import Scheduler
 from daskrig._attach import worker_guard
 from daskrig._attach.code_bundle import Code, RemoteObject
 from daskrig._attach.event_proxy import Driver, EventProxy, Settled
-from daskrig._attach.external_worker import ExternalWorker
+from daskrig._attach.external_worker import Attachment, ExternalWorker
 from daskrig._dask import internals
 from daskrig._dask.check import check_object
 from daskrig._events import RecycleWanted, Request, Scaled
@@ -28,13 +27,15 @@ async def expect(client: str, code: Code, dask_scheduler: Scheduler) -> None:
     check_object(dask_scheduler)
     plugins = internals.plugins(dask_scheduler)
     # The last driver may just have left. Its proxy must be gone before a new one is added.
-    while isinstance(proxy := plugins.get(EventProxy.name), ExternalProxy) and proxy.leaving:
+    while isinstance(proxy := plugins.get(EventProxy.name), ExternalProxy):
+        if not proxy.attachment.ending:
+            break
         await asyncio.sleep(0.02)
     if proxy is None:
         proxy = ExternalProxy(dask_scheduler, code)
     if isinstance(proxy, ExternalProxy):
         proxy.expected.add(client)
-        proxy.start_task(proxy.give_up_on(client))
+        proxy.attachment.start_task(proxy.give_up_on(client))
 
 
 class ExternalProxy(EventProxy):
@@ -48,15 +49,12 @@ class ExternalProxy(EventProxy):
     def __init__(self, scheduler: Scheduler, code: Code) -> None:
         super().__init__(scheduler)
         hosted.add(self)
-        self.code = code
-        self.leaving = False
+        self.attachment = Attachment(code, self.needed)
         # Clients that have called `expect` and not yet connected. The proxy stays for them.
         self.expected: set[str] = set()
-        self.workers: set[ExternalWorker] = set()
         self.by_address: dict[str, ExternalWorker] = {}
         self._orphaned = False
         self._threads = 0  # of a typical worker
-        self._session_tasks: set[asyncio.Task[Any]] = set()
         self._names: Counter[str] = Counter()
         self._restore_target = internals.raise_adaptive_target(scheduler, self.needed)
         plugin = pickle.dumps(RemoteObject(code, None))
@@ -64,12 +62,6 @@ class ExternalProxy(EventProxy):
         self.publish(Scaled(len(scheduler.workers)))
         for address in scheduler.workers:
             self._follow(address)
-
-    def start_task(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
-        """Start a task that ends when the last driver leaves."""
-        self._session_tasks.add(task := asyncio.create_task(coroutine))
-        task.add_done_callback(self._session_tasks.discard)
-        return task
 
     def needed(self) -> int:
         """Items wait in their drivers, where Dask's adaptive scaling can't see them."""
@@ -83,7 +75,7 @@ class ExternalProxy(EventProxy):
         return max([-(-slots // (self._threads or 1)), *(driver.awaited for driver in drivers)])
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        if not self.leaving:
+        if not self.attachment.ending:
             self.publish(Scaled(len(scheduler.workers)))
             self._follow(worker)
 
@@ -103,16 +95,16 @@ class ExternalProxy(EventProxy):
 
     def request(self, event: Request) -> None:
         if isinstance(event, RecycleWanted):
-            for external in self.workers:
+            for external in self.attachment.workers:
                 if external.name == event.worker:
                     external.recycle(event.reason, event.now)
 
     async def joined(self, driver: Driver) -> None:
         self.expected.discard(driver.client)
-        externals = list(self.workers)
+        workers = list(self.attachment.workers)
         with suppress(TimeoutError):
             async with asyncio.timeout(_SETTLE_SECONDS):
-                for external in externals:
+                for external in workers:
                     await external.settled.wait()
         driver.tell(Settled())
 
@@ -126,31 +118,30 @@ class ExternalProxy(EventProxy):
         self._orphaned |= driver.owner
         if driver.demand:
             await asyncio.gather(
-                *(external.outlast_abandoned_items() for external in list(self.workers))
+                *(external.outlast_abandoned_items() for external in list(self.attachment.workers))
             )
         await self._leave_if_alone()
 
     async def close(self) -> None:
         hosted.discard(self)
-        self._cancel_session_tasks()
+        self.attachment.end()
 
     def _follow(self, address: str) -> None:
         state = self.scheduler.workers[address]
         # A restarted worker has its old name, and may have its old address.
         self._names[label := str(state.name).rpartition("://")[2]] += 1
         name = label if self._names[label] == 1 else f"{label}.{self._names[label]}"
-        self.by_address[address] = external = ExternalWorker(self, state, name)
-        self.workers.add(external)
+        self.by_address[address] = external = ExternalWorker(self, self.attachment, state, name)
+        self.attachment.workers.add(external)
 
     async def _leave_if_alone(self) -> None:
-        if self.drivers or self.expected or self.leaving:
+        if self.drivers or self.expected or self.attachment.ending:
             return
-        self.leaving = True
+        self.attachment.end()
         scheduler = self.scheduler
         self._restore_target()
         internals.withhold_from_later_workers(scheduler, worker_guard.CODE_PLUGIN)
-        self._cancel_session_tasks()
-        await self.finish([external.withdraw() for external in self.workers])
+        await self.finish([external.withdraw() for external in self.attachment.workers])
         internals.remove_operations(scheduler, "daskrig-")
         scheduler.remove_plugin(self.name)
         hosted.discard(self)
@@ -159,8 +150,3 @@ class ExternalProxy(EventProxy):
                 await internals.stop_gateway_cluster(scheduler)
             except Exception:
                 await scheduler.close()  # The gateway notices that too, within a minute.
-
-    def _cancel_session_tasks(self) -> None:
-        for task in self._session_tasks:
-            if task is not asyncio.current_task():
-                task.cancel()

@@ -1,19 +1,19 @@
 """In an external scheduler: have one worker's nanny watch it, and report on it until its end."""
 
 import asyncio
-import dataclasses
 import errno
 import pickle
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from distributed.scheduler import WorkerState
 
 from daskrig._attach import nanny_monitor, worker_guard
-from daskrig._attach.code_bundle import RemoteObject
-from daskrig._attach.event_proxy import Inspected
+from daskrig._attach.code_bundle import Code, RemoteObject
+from daskrig._attach.event_proxy import EventProxy, Inspected
 from daskrig._dask import internals
 from daskrig._errors import StartupError
 from daskrig._events import (
@@ -26,9 +26,6 @@ from daskrig._events import (
 )
 from daskrig._worker.batch import KEY_PREFIX
 from daskrig._worker.exceptions import summary
-
-if TYPE_CHECKING:
-    from daskrig._attach.external_proxy import ExternalProxy
 
 _VERDICT_SECONDS = 10  # for a nanny to say why its worker left
 _PAUSED_SECONDS = 3
@@ -44,14 +41,39 @@ def versions_of(described: dict[str, Any]) -> dict[str, str]:
     return {name: str(version) for name, version in found.items() if version}
 
 
+@dataclass(eq=False)
+class Attachment:
+    """What a cluster's workers share, from the first driver's arrival until the last leaves."""
+
+    code: Code
+    needed: Callable[[], int]  # workers that the drivers could keep busy
+    workers: set["ExternalWorker"] = field(default_factory=set)
+    ending: bool = False
+    _tasks: set[asyncio.Task[Any]] = field(default_factory=set)
+
+    def start_task(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """Start a task that `end` cancels."""
+        self._tasks.add(task := asyncio.create_task(coroutine))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def end(self) -> None:
+        self.ending = True
+        for task in self._tasks - {asyncio.current_task()}:
+            task.cancel()
+
+
 class ExternalWorker:
     """One worker process, from when it registers until its end has been explained.
 
     Everything here runs on the scheduler's event loop. It is *guarded* once its nanny watches.
     """
 
-    def __init__(self, proxy: "ExternalProxy", state: WorkerState, name: str) -> None:
+    def __init__(
+        self, proxy: EventProxy, attachment: Attachment, state: WorkerState, name: str
+    ) -> None:
         self._proxy = proxy
+        self._attachment = attachment
         self._scheduler = proxy.scheduler
         self._state = state
         self.name = name
@@ -69,13 +91,13 @@ class ExternalWorker:
         self._paused_since: float | None = None
         self._told_of_pause = False
         self._installing = proxy.spawn(self._install_guard())
-        proxy.start_task(self._live())
+        attachment.start_task(self._live())
 
     def recycle(self, reason: str, now: bool) -> None:
         if self._guarded and (now or not self._draining):
             self._draining = True
             self._proxy.publish(WorkerDraining(self.name, reason))
-            self._proxy.start_task(self._replace(reason, now))
+            self._attachment.start_task(self._replace(reason, now))
 
     async def outlast_abandoned_items(self) -> None:
         """Stay until the proxy has had the chance to stop what a departed driver left running."""
@@ -97,7 +119,7 @@ class ExternalWorker:
 
     async def _live(self) -> None:
         """Dask removes a worker before its nanny has the exit code, so wait for both."""
-        following = self._proxy.start_task(self._follow())
+        following = self._attachment.start_task(self._follow())
         await self.removed.wait()
         ended = None
         if self._guarded:
@@ -108,7 +130,7 @@ class ExternalWorker:
         if ended is None and self.on_purpose:
             ended = WorkerEnded(self.name, "retired", "Dask retired it")
         self._proxy.publish(ended or WorkerEnded(self.name, "lost", "the loss of its connection"))
-        self._proxy.workers.discard(self)
+        self._attachment.workers.discard(self)
         await self._proxy.finish([self.withdraw()])
 
     async def _follow(self) -> WorkerEnded | None:
@@ -127,10 +149,10 @@ class ExternalWorker:
             if event.running and self._guarded:
                 # An item that holds the GIL stops the heartbeats, but the nanny sees that it lives.
                 internals.keep_alive(self._scheduler, self._state.address)
-            self._sample = dataclasses.replace(event, held=self._state.nbytes)
+            self._sample = replace(event, held=self._state.nbytes)
             self._proxy.publish(self._sample)
             self._handle_pause()
-            seconds = max(1.0, len(self._proxy.workers) / _SAMPLES_PER_SECOND)
+            seconds = max(1.0, len(self._attachment.workers) / _SAMPLES_PER_SECOND)
 
     async def _install_guard(self) -> str:
         """Return why the worker is of no use, if so."""
@@ -140,7 +162,7 @@ class ExternalWorker:
         except Exception as error:
             return summary(error)
         if paths:
-            start = RemoteObject(self._proxy.code, "daskrig._attach.nanny_monitor:start")
+            start = RemoteObject(self._attachment.code, "daskrig._attach.nanny_monitor:start")
             try:
                 limit = await self._ask_nanny(start, self.name, state.pid, state.nthreads, paths)
             except StartupError as error:  # its Dask lacks a name
@@ -153,12 +175,12 @@ class ExternalWorker:
 
     async def _reach_worker(self) -> Any:
         """A worker that is loading a model, or whose task holds the GIL, can't answer for now."""
-        install = RemoteObject(self._proxy.code, "daskrig._attach.worker_guard:install")
+        install = RemoteObject(self._attachment.code, "daskrig._attach.worker_guard:install")
         while True:
             try:
                 return await self._call(self._state.address, install, self._state.nthreads)
             except OSError as error:
-                if error.errno in _DISK_ERRORS or self.removed.is_set() or self._proxy.leaving:
+                if error.errno in _DISK_ERRORS or self.removed.is_set() or self._attachment.ending:
                     raise
             await asyncio.sleep(0.5)
 
@@ -205,7 +227,7 @@ class ExternalWorker:
         state = self._state
         now = asyncio.get_running_loop().time()
         idle = not (self._sample.running or state.executing)
-        if state.status.name != "paused" or not idle or not self._proxy.needed():
+        if state.status.name != "paused" or not idle or not self._attachment.needed():
             self._paused_since = None
         elif now - (since := self._paused_since or now) < _PAUSED_SECONDS:
             self._paused_since = since

@@ -31,7 +31,7 @@ async def install(key: str, threads: int, dask_worker: Worker) -> list[str]:
 
 async def leave(key: str, dask_worker: Worker) -> None:
     if getattr(internals.plugins(dask_worker).get(_GUARD_PLUGIN), "key", key) != key:
-        return  # The next driver has enlisted it meanwhile.
+        return  # The next driver has installed its own meanwhile.
     for name in (_GUARD_PLUGIN, CODE_PLUGIN):
         await internals.remove_plugin(dask_worker, name)
 

@@ -52,7 +52,9 @@ def unpack(path: Path, folder: Path) -> None:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
             name = member.filename.replace("\\", "/")  # some Windows tools write these
-            member.filename = _WHEELS_MODULES.sub("", name) or "./"
+            member.filename = _WHEELS_MODULES.sub("", name)
+            if not member.filename:
+                continue
             target = archive.extract(member, folder)
             if member.external_attr >> 16 & stat.S_IXUSR:
                 os.chmod(target, 0o700)

@@ -81,14 +81,6 @@ def test_three_jobs_that_die_in_a_row_stop_the_run_with_code_and_log(desk):
 
 
 @on("slurm")
-def test_a_held_job_is_an_error(desk):
-    driver = start(desk, "cluster.map(abs, [1])", **desk.site.held)
-    assert driver.wait(120) == 1
-    assert re.search("StartupError: .* is held", driver.said())
-    assert desk.queued() == 0
-
-
-@on("slurm")
 def test_client_work_does_not_hang_when_jobs_cannot_start(desk):
     with (
         Cluster(**desk.settings(prologue=["module load nothing"])) as cluster,

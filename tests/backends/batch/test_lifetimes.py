@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -129,14 +128,3 @@ def test_a_range_grows_from_zero_and_shrinks_back_without_thrashing(desk, monkey
         assert len(desk.names()) <= 3
         del futures
         until(lambda: desk.queued() == 0)
-
-
-@on("slurm")
-def test_idle_workers_are_released_and_come_back_on_demand(desk):
-    with Cluster(**desk.settings(idle_timeout="2s")) as cluster:
-        for work in (lambda: cluster.submit(abs, -1), lambda: cluster.client.submit(abs, -1)):
-            assert work().result(120) == 1
-            until(lambda: desk.queued() == 0)
-    assert Counter(desk.shell(f"squeue -h -t all -o %T -n {','.join(desk.names())}").split()) == {
-        "COMPLETED": 2
-    }

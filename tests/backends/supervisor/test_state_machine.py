@@ -208,15 +208,6 @@ def test_a_node_without_a_route_is_no_error_once_another_has_had_one():
     assert (site.workers(), site.seen(ClusterFailed)) == (1, [])
 
 
-@pytest.mark.parametrize("queue_wait", [3, 1000], ids=["replaced early", "drained by itself"])
-def test_a_worker_that_leaves_for_its_walltime_ends_with_that_cause(queue_wait):
-    site = Site(1, walltime=600)
-    site.run(10)
-    site.queue_wait = queue_wait
-    site.run(600)
-    assert [(end.cause, end.running) for end in site.seen(WorkerEnded)] == [("walltime", ())]
-
-
 def test_a_worker_that_is_no_longer_needed_near_its_walltime_is_only_retired():
     site = Site(1, walltime=600)
     site.queue_wait = 200

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import dask.config
-from distributed import Client, Scheduler, SchedulerPlugin
+from distributed import Client, Scheduler
 
 from daskrig._attach.embedded_proxy import EmbeddedProxy
-from daskrig._attach.event_proxy import finished_task
 from daskrig._backends.embedded.addresses import free_port
 from daskrig._backends.embedded.keys import make_key_file
 from daskrig._dask import internals
@@ -23,7 +22,6 @@ from daskrig._errors import ConfigError, StartupError
 from daskrig._events import Bus, Event, Notice, Scaled
 from daskrig._spec import Spec
 from daskrig._system.processes import allow_open_files
-from daskrig._worker.batch import KEY_PREFIX
 from daskrig._worker.child import security
 
 _FILES_PER_WORKER = 8  # connections: its launcher's, its own to the scheduler, and ours to it
@@ -139,7 +137,6 @@ class EmbeddedScheduler:
                 dashboard=bool(dashboard),
                 dashboard_address=address,
                 local_directory=str(self.private / "scheduler"),
-                plugins=[_TaskReporter(self._bus)],
             )
             check_object(self.scheduler)
             await self.scheduler
@@ -149,25 +146,3 @@ class EmbeddedScheduler:
             server = self.scheduler.services["dashboard"]
             shown = host if server.address in ("0.0.0.0", "::") else server.address
             self.dashboard = f"http://{shown}:{server.port}/status"
-
-
-class _TaskReporter(SchedulerPlugin):
-    """Reports the tasks that users send through the client."""
-
-    name = "daskrig-task-reporter"
-
-    def __init__(self, bus: Bus) -> None:
-        self._bus = bus
-
-    async def start(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-
-    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        internals.send_at_once_to(scheduler, worker)
-
-    def transition(self, key: Any, start: str, finish: str, *args: Any, **details: Any) -> None:
-        ran = start == "processing" and finish in ("memory", "erred")
-        if not ran or str(key).startswith(KEY_PREFIX):
-            return
-        if task := finished_task(self._scheduler, key, finish, details):
-            self._bus.emit(task)
