@@ -114,6 +114,21 @@ def load(path):
     return zarr.open_array(file, mode="r")[...]
 
 
+def open_labelled(path):
+    """An output with its coordinates, and with NaN for its gaps."""
+    import rioxarray
+    import xarray
+
+    if path.endswith(".tif"):
+        with rioxarray.open_rasterio(path, masked=True) as array:
+            return array.squeeze().load()
+    if ".zarr" in path:
+        store, _, name = path.rpartition("/")
+        return xarray.open_zarr(store, consolidated=False, decode_coords="all")[name].load()
+    file, _, name = path.partition(":/")
+    return xarray.load_dataset(file, engine="netcdf4", decode_coords="all")[name or "data"]
+
+
 def assert_same(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert actual.tobytes() == expected.tobytes()

@@ -187,8 +187,9 @@ class Cluster:
         halo: int | Sequence[int] = 0,
         axes: int | Sequence[int] | None = None,
         shape: Sequence[int] | None = None,
+        decode: bool | None = None,
         overwrite: bool = False,
-        check_seams: bool = False,
+        check_seams: bool = True,
         errors: Literal["raise", "return"] = "raise",
         **options: Unpack[StreamOptions],
     ) -> Any:
@@ -207,9 +208,12 @@ class Cluster:
             size: Of a tile, on all tiled axes or on each. By default it is chosen for you.
             halo: How far `fn` looks around each pixel.
             axes: The tiled axes. By default the last `len(size)` or `len(halo)`, else the last two.
+                Where axes have names, y and x, and never time.
             shape: With no source, the shape to tile. `fn` then gets only the `Tile`.
+            decode: `True` gives `fn` real values, with NaN for gaps, and `False` stored ones. By
+                default, what the format's usual library gives.
             overwrite: Replace an `out` that exists, once the new one is complete.
-            check_seams: First test, on a few windows, that `halo` is large enough.
+            check_seams: First test, on a few windows, that tiling leaves the result as it is.
             errors: With `"return"`, finish every other tile before raising.
             **options: As for `map`.
         """
@@ -225,6 +229,7 @@ class Cluster:
             halo=halo,
             axes=axes,
             shape=shape,
+            decode=decode,
             overwrite=overwrite,
             check_seams=check_seams,
             options=read_options("tiles", {**options, "errors": errors}),

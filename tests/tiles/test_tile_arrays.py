@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from scipy import ndimage
-from tile_files import assert_same, blur, counted, fft_box, field, holes, take_log
+from tile_files import assert_same, blur, field
 
 from daskrig import ConfigError, TaskError
 
@@ -106,7 +105,7 @@ def test_a_function_may_change_its_block_even_if_it_is_then_tried_again(cluster,
         return block
 
     array = field(side, side)
-    result = cluster.tiles(double, array, size=side // 2, halo=1, retries=1)
+    result = cluster.tiles(double, array, size=side // 2, halo=1, retries=1, check_seams=False)
     assert_same(array, field(side, side))
     assert_same(result, array * 2)
 
@@ -126,7 +125,7 @@ def test_masked_and_object_arrays_reach_the_function_as_they_are(cluster):
 def test_the_debug_back_end_gives_the_same_result(in_process):
     array = field(9, 11)
     np.save("a.npy", array)
-    in_process.tiles(blur, "a.npy", "b.npy", halo=1, check_seams=True)
+    in_process.tiles(blur, "a.npy", "b.npy", halo=1)
     assert_same(np.load("b.npy"), blur(array))
 
 
@@ -174,6 +173,12 @@ def test_a_result_that_would_lose_data_is_an_error(cluster, fn, message):
         ({"out": np.zeros((4, 5))}, r"output is \(4, 5\)"),
         ({"out": np.zeros((2, 4, 4))}, r"has shape \(2, 4, 4\)"),
         ({"out": np.zeros((4, 4), int)}, "astype"),
+        ({"source": np.ones((4, 4), "u4"), "out": np.zeros((4, 4), "u2")}, "astype"),
+        ({"source": np.ones((4, 4), "u2"), "out": np.zeros((4, 4), "i2")}, "astype"),
+        ({"source": np.full((4, 4), 2**24 + 1), "out": np.zeros((4, 4), "f4")}, "astype"),
+        ({"source": np.full((4, 4), 1e300), "out": np.zeros((4, 4), "f4")}, "astype"),
+        ({"decode": "yes"}, "True, False or None"),
+        ({"out": "a.vrt"}, "only be read"),
         ({"out": np.broadcast_to(0.0, (4, 4))}, "read-only"),
         ({"out": (None, None)}, "returns 1 result, but `out` has 2"),
         ({"source": None, "shape": (10**6, 10**6), "size": 2}, "the limit is 10,000,000"),
@@ -216,7 +221,9 @@ def test_with_errors_return_every_other_tile_finishes_and_all_failures_are_liste
 
     out = np.zeros((3, 3))
     with pytest.raises(TaskError, match="3 of 9 tiles failed") as caught:
-        cluster.tiles(fn, np.ones((3, 3)), out, size=1, errors="return", timeout=2)
+        cluster.tiles(
+            fn, np.ones((3, 3)), out, size=1, errors="return", timeout=2, check_seams=False
+        )
     failures = [(each.item.index, each.kind) for each in caught.value.failures]
     assert failures == [(1, "exception"), (4, "crash"), (7, "timeout")]
     assert out.tolist() == [[1, 0, 1]] * 3
@@ -232,49 +239,3 @@ def test_affinity_gets_the_tile(cluster):
     seen = []
     cluster.tiles(np.negative, field(4, 4), size=2, affinity=lambda tile: seen.append(tile.index))
     assert sorted(seen) == [0, 1, 2, 3]
-
-
-@pytest.mark.parametrize(
-    ("fn", "halo"),
-    [
-        (blur, 0),
-        (partial(blur, radius=3), (3, 2)),
-        (partial(ndimage.gaussian_filter, sigma=2), 7),
-        (lambda block: ndimage.maximum_filter(block.astype(int), 5), 1),
-        (lambda block: block - block.mean(), 4),
-        (lambda block: (block, np.cumsum(block, axis=1)), 4),
-        (lambda block: blur(holes(block)), 1),
-    ],
-)
-def test_check_seams_finds_a_short_halo_or_a_function_that_is_not_local(in_process, fn, halo):
-    with pytest.raises(ConfigError, match=r"halo is too small.*isn't local"):
-        in_process.tiles(fn, field(90, 70), size=32, halo=halo, check_seams=True)
-
-
-@pytest.mark.parametrize(
-    ("fn", "array"),
-    [
-        (partial(ndimage.uniform_filter, size=7), field(90, 70, dtype="float64")),
-        (
-            lambda b: ndimage.uniform_filter(b * b, 7) - ndimage.uniform_filter(b, 7) ** 2,
-            field(90, 70, dtype="float64") + 1000,
-        ),
-        (lambda b: fft_box(b), field(90, 70)),
-        (lambda b: fft_box(b).astype(float), field(90, 70)),
-        (blur, holes(field(90, 70))),
-        (blur, np.where(field(90, 70) > 98, np.inf, field(90, 70))),
-        (lambda block: blur(block).max(axis=0) > 3000, field(3, 33, 70)),
-    ],
-)
-def test_check_seams_allows_for_rounding_and_nan(in_process, fn, array):
-    result = in_process.tiles(fn, array, size=32, halo=3, check_seams=True)
-    np.testing.assert_allclose(result, fn(array), rtol=1e-4)
-
-
-def test_check_seams_stops_before_the_main_run_and_leaves_no_output(cluster, tmp_path):
-    log = tmp_path / "log"
-    with pytest.raises(ConfigError, match="halo"):
-        fn = counted(blur, log)
-        cluster.tiles(fn, field(80, 80), tmp_path / "a.npy", size=4, check_seams=True)
-    assert len(take_log(log)) <= 25
-    assert not list(tmp_path.glob("a.npy*"))

@@ -1,9 +1,10 @@
 import contextlib
+import json
 import os
 import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import dask.array as da
@@ -12,6 +13,7 @@ import netCDF4
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 import xarray as xr
 import zarr
 from fsspec.implementations.memory import MemoryFileSystem
@@ -20,18 +22,15 @@ from waiting import until
 
 from daskrig import ConfigError, DaskrigError
 from daskrig._tiles import staging
-from daskrig._tiles.formats import hdf5
+from daskrig._tiles.description import Description
 from daskrig._tiles.grid import Grid
 from daskrig._tiles.opening import open_outputs
-from daskrig._tiles.output import Model
 from daskrig._tiles.results import Layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
 ARRAY = field(37, 45)
 BLURRED = blur(ARRAY)
-ZARR_3 = hasattr(zarr, "create_array")
-needs_zarr_3 = pytest.mark.skipif(not ZARR_3, reason="format 3 needs zarr 3")
 
 
 def tiling(cluster):
@@ -59,7 +58,7 @@ def test_workers_read_any_source_for_any_output(cluster, run, source):
         assert run(source, outs, lambda block: (blur(block),) * len(outs)) == outs
     for out in outs:
         assert_same(load(out), BLURRED)
-    assert ["lack the georeferencing" in text for text in texts] == [True] * 3 * (source == "a.tif")
+    assert texts == []
     assert sorted(os.listdir("résumé 1")) == sorted(Path(out.split(":")[0]).name for out in outs)
 
 
@@ -88,7 +87,8 @@ def test_odd_arrays_survive_being_written_and_read(run, array):
     if not array.size:
         with pytest.raises(ConfigError, match="no empty axis"):
             run(array, "a.tif", np.copy)
-    names = tuple(name for name in FILES if array.size or name != "a.tif")
+    refusing = {"a.tif": not array.size, "a.nc:/values": array.dtype.kind == "c"}
+    names = tuple(name for name in FILES if not refusing.get(name))
     run(array, names, lambda block: (block,) * len(names))
     for name, result in zip(names, run(names, fn=lambda *blocks: blocks, size=None), strict=True):
         as_bytes = name == "a.tif" and array.dtype == bool
@@ -100,7 +100,7 @@ def test_a_truncated_or_missing_file_is_named(run, name):
     with pytest.raises(ConfigError, match=r"Can't open .*a\."):
         run(name)
     save(name, ARRAY, chunks=(16, 16))
-    chunk = "a.zarr/c/1/1" if ZARR_3 else "a.zarr/1.1"
+    chunk = "a.zarr/c/1/1"
     victim = chunk if name.endswith("zarr") else name.partition(":")[0]
     os.truncate(victim, os.path.getsize(victim) // 2)
     with pytest.raises(ConfigError, match=r"(?s)Can't read .*a\..*truncated"):
@@ -208,11 +208,10 @@ def test_open_objects_are_outputs(run):
 # Zarr
 
 
-@pytest.mark.parametrize("shards", [None, pytest.param((32, 48), marks=needs_zarr_3)])
+@pytest.mark.parametrize("shards", [None, (32, 48)])
 def test_workers_never_race_on_a_chunk_or_shard(run, shards):
     settings = {"shape": ARRAY.shape, "dtype": "f4", "chunks": (16, 16)}
-    make = partial(zarr.create_array, shards=shards) if ZARR_3 else zarr.open_array
-    out = make(os.path.abspath("a.zarr"), **settings)
+    out = zarr.create_array(os.path.abspath("a.zarr"), shards=shards, **settings)
     run(ARRAY, out, size=(10, 12))
     assert_same(out[...], BLURRED)
     run("a.zarr", "b.zarr", size=(10, 12))
@@ -224,7 +223,7 @@ def test_workers_never_race_on_a_chunk_or_shard(run, shards):
 def test_a_worker_that_outlives_its_call_leaves_no_trace(name, published):
     (output,), grid = open_outputs(name), Grid((64, 64), (64, 64), (0, 0))
     data, window = field(64, 64), grid.tile(0).write
-    layout, model = Layout(data.shape, data.dtype, (0, 1)), Model(None, (0, 1))
+    layout, model = Layout(data.shape, data.dtype, (0, 1)), Description(data.shape, data.dtype)
     output.stage.claim()
     output.stage.use("0" * 32)
     output.start(layout, grid, model)
@@ -266,7 +265,6 @@ def test_workers_cannot_keep_a_stage_from_being_published_by_taking_turns():
         until(turned_away)
 
 
-@needs_zarr_3
 def test_a_zarr_output_is_stored_like_its_source(run_here):
     save("two.zarr", ARRAY, chunks=(8, 10), zarr_format=2)
     zarr.create_array("three.zarr", data=ARRAY, chunks=(8, 10), shards=(16, 10))
@@ -277,7 +275,7 @@ def test_a_zarr_output_is_stored_like_its_source(run_here):
     assert_same(two[...], three[...])
 
 
-@pytest.mark.parametrize("version", [2, pytest.param(3, marks=needs_zarr_3)])
+@pytest.mark.parametrize("version", [2, 3])
 def test_a_result_goes_beside_its_source_in_a_zarr_group_that_xarray_still_opens(run, version):
     data = xr.Dataset({"height": (("y", "x"), ARRAY)}, {"x": np.arange(45)})
     data.to_zarr("a.zarr", zarr_format=version, consolidated=True)
@@ -293,6 +291,20 @@ def test_a_result_goes_beside_its_source_in_a_zarr_group_that_xarray_still_opens
         run(lazy, "a.zarr/height", overwrite=True)
     with pytest.raises(ConfigError, match="is a Zarr group"):
         run(ARRAY, "a.zarr", overwrite=True)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_codec_that_is_missing_is_named_with_its_package(run_here, version):
+    save("a.zarr", ARRAY, zarr_format=version)
+    file = Path("a.zarr", "zarr.json" if version == 3 else ".zarray")
+    metadata = json.loads(file.read_text())
+    if version == 3:
+        metadata["codecs"][-1] = {"name": "imagecodecs_future", "configuration": {}}
+    else:
+        metadata["compressor"] = {"id": "imagecodecs_future"}
+    file.write_text(json.dumps(metadata))
+    with pytest.raises(ConfigError, match=r"imagecodecs_future.*pip install imagecodecs"):
+        run_here("a.zarr")
 
 
 def test_a_folder_that_is_no_zarr_array_is_never_overwritten(run):
@@ -339,6 +351,7 @@ def test_a_copy_to_a_url_that_breaks_off_leaves_nothing_that_opens(run_here, tmp
         run_here(ARRAY, url)
     with pytest.raises((FileNotFoundError, ValueError)):
         zarr.open_array(url, mode="r")
+    assert_same(zarr.open_array(run_here(ARRAY, url), mode="r")[...], BLURRED)
 
 
 # HDF5 and NetCDF
@@ -356,10 +369,8 @@ def test_the_only_dataset_needs_no_name_and_several_are_listed(run_here):
         run_here(ARRAY, "a.h5:/deep", overwrite=True)
 
 
-@pytest.mark.parametrize("largest_copy", [hdf5.LARGEST_COPY, 0])
 @pytest.mark.parametrize("held", [None, "r", "r+"])
-def test_a_result_goes_beside_its_source_in_an_hdf5_file(run, monkeypatch, held, largest_copy):
-    monkeypatch.setattr(hdf5, "LARGEST_COPY", largest_copy)
+def test_a_result_goes_beside_its_source_in_an_hdf5_file(run, held):
     save("a.h5:/x", ARRAY, chunks=(13, 17))
     with h5py.File("a.h5", "a") as file:
         file.attrs["title"] = "survey"
@@ -422,7 +433,7 @@ def test_netcdf_is_decoded_as_xarray_does_it(cluster, run, dtype, attributes):
         expected = data["t"].values
     with notices(cluster) as texts:
         assert_same(run("a.nc", fn=np.copy), expected)
-    assert len(texts) == (dtype != "f4")
+    assert texts == []
 
 
 def test_a_netcdf_result_has_the_dimensions_of_its_source(run_here):
@@ -445,6 +456,51 @@ def test_a_virtual_dataset_is_a_source(run):
     with h5py.File("a.h5", "w") as file:
         file.create_virtual_dataset("x", layout).attrs["missing_value"] = "none"
     assert_same(run("a.h5"), BLURRED)
+
+
+def virtual(path, part):
+    layout = h5py.VirtualLayout(ARRAY.shape, ARRAY.dtype)
+    layout[...] = h5py.VirtualSource(part, "x", ARRAY.shape)
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("x", layout)
+    return path
+
+
+def test_the_parts_of_a_virtual_dataset_are_found_beside_its_link(run):
+    os.mkdir("cache")
+    os.mkdir("data")
+    save("data/part.h5:/x", ARRAY)
+    os.symlink(os.path.abspath(virtual("cache/1f3a", "part.h5")), "data/a.h5")
+    assert_same(run("data/a.h5"), BLURRED)
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_virtual_dataset_is_read_while_the_script_has_a_part_open(run, mode):
+    save("part.h5:/x", ARRAY)
+    with h5py.File("part.h5", mode):
+        assert_same(run(virtual("a.h5", "part.h5")), BLURRED)
+
+
+def test_an_hdf5_file_that_another_process_is_writing_is_refused(run_here):
+    save("a.h5:/x", ARRAY)
+    script = "import h5py; file = h5py.File('a.h5', 'r+'); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as writer:
+        writer.stdout.readline()
+        for source, out in (("a.h5", None), (ARRAY, "a.h5:/y")):
+            with pytest.raises(ConfigError, match="open for writing elsewhere"):
+                run_here(source, out)
+        writer.communicate(b"\n")
+
+
+def test_hdf5_with_a_plugins_filter_is_read(cluster, run):
+    script = "import h5py, hdf5plugin, numpy; h5py.File('a.h5', 'w').create_dataset"
+    script += "('x', data=numpy.load('a.npy'), **hdf5plugin.Bitshuffle())"
+    save("a.npy", ARRAY)
+    subprocess.run([sys.executable, "-c", script], check=True)
+    with notices(cluster) as texts:
+        assert_same(run("a.h5"), BLURRED)
+    assert texts == []
 
 
 def test_netcdf_3_is_told_apart_from_damage(run_here):
@@ -473,6 +529,18 @@ def test_any_source_can_give_a_geotiff_its_place(run_here):
     run_here((ARRAY, save("a.tif", ARRAY)), "b.tif", np.add)
     with rasterio.open("b.tif") as result:
         assert result.crs == "EPSG:32616"
+
+
+def test_other_rasters_and_urls_are_sources(cluster, run, served):
+    image = field(37, 45, dtype="uint8")
+    rasterio.shutil.copy(save("a.tif", image), "a.vrt", driver="VRT")
+    rasterio.shutil.copy("a.tif", "a.jp2", driver="JP2OpenJPEG", reversible=True, quality=100)
+    MemoryFileSystem().put_file("a.tif", "/rasters/a.tif")
+    urls = (f"{served}/a.tif", f"{served}/a.tif?signature=1", "memory://rasters/a.tif")
+    for source in ("a.vrt", "a.jp2", *urls):
+        with notices(cluster) as texts, rasterio.open(run(source, "b.tif", overwrite=True)) as tif:
+            assert_same(tif.read(1), blur(image))
+            assert (tif.crs, texts) == ("EPSG:32616", [])
 
 
 def test_channels_become_bands(run_here):
@@ -506,7 +574,7 @@ def test_a_dask_array_larger_than_memory_is_only_computed_near_each_tile(run):
     folder = os.getcwd()
     lazy = da.map_blocks(chunk, chunks=((200,) * 4, (200,) * 4), meta=np.empty((0, 0)))
     with pytest.raises(ZeroDivisionError):
-        run(lazy, fn=lambda block: 1 / 0, size=100, halo=0)
+        run(lazy, fn=lambda block: 1 / 0, size=100, halo=0, check_seams=False)
     assert 0 < len(os.listdir()) < 16
     assert not any(name.endswith(f"-{os.getpid()}") for name in os.listdir())
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskrig import ConfigError
-from daskrig._tiles import seams
+from daskrig._tiles import seams, trials
 from daskrig._tiles.cache import ChunkCache, Lanes, walk
 from daskrig._tiles.formats.npy import RawFile
 from daskrig._tiles.grid import Grid, lengths, slabs
-from daskrig._tiles.locations import locate
+from daskrig._tiles.paths import locate
 from daskrig._tiles.sizing import MIB, WORKING_COPIES, Load, Room, choose_size
 
 
@@ -170,21 +170,16 @@ def test_a_stuck_lane_holds_back_only_the_tiles_that_it_was_given():
     assert counts == {0: 3, 1: 97}
 
 
-@given(grids())
-def test_seams_are_checked_at_inner_corners(grid):
-    corners = seams.corners(grid)
-    assert bool(corners) == (len(grid) > 1)
-    for index in corners:
-        starts = [part.start for part in grid.tile(index).write]
-        assert index < len(grid)
-        assert [start > 0 for start in starts] == [count > 1 for count in grid.counts]
+@given(st.integers(1, 500))
+def test_the_search_for_data_visits_each_region_once(count):
+    assert sorted(map(seams.scattered(count), range(count))) == list(range(count))
 
 
 @pytest.mark.parametrize(
     ("typed", "parts"),
     [
         ("/d/a.NPY", ("npy", "/d/a.NPY", "")),
-        ("/d/x.zarr/a.tif", ("geotiff", "/d/x.zarr/a.tif", "")),
+        ("/d/x.zarr/a.tif", ("raster", "/d/x.zarr/a.tif", "")),
         ("/d/12:00/a.H5:/g//d/", ("hdf5", "/d/12:00/a.H5", "g/d")),
         ("/d/a.nc:t", ("hdf5", "/d/a.nc", "t")),
         ("/d/a.h5:/shade.tif", ("hdf5", "/d/a.h5", "shade.tif")),
@@ -215,5 +210,5 @@ def test_a_single_precision_result_that_was_widened_may_round_as_such():
     parts, far = whole.copy(), np.arange(50) < 10
     parts[25] = np.nextafter(parts[25], np.float32(2))
     step = float(np.finfo("f4").eps)
-    assert seams.difference(whole.astype(float), parts.astype(float), far, step) is None
-    assert seams.difference(whole / np.float64([3]), parts / np.float64([3]), far, step)
+    assert trials.difference(whole.astype(float), parts.astype(float), far, step) is None
+    assert trials.difference(whole / np.float64([3]), parts / np.float64([3]), far, step)

@@ -1,13 +1,22 @@
-"""What results keep of their sources' metadata, and what is said when they can't."""
+"""Results have the values, gaps, axes and place that the whole-array result has."""
 
+import os
+
+import h5py
+import netCDF4
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
+import rioxarray
+import tifffile
 import xarray as xr
+import zarr
 from rasterio.enums import ColorInterp
-from tile_files import assert_same, field, notices, save
+from tile_files import assert_same, field, load, notices, open_labelled, save
 
-from daskrig._tiles.formats import netcdf
+from daskrig import ConfigError
+from daskrig._tiles import cf
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -16,9 +25,9 @@ ARRAY = field(6, 8)
 
 @pytest.fixture
 def run(in_process):
-    def run(source, out=None, fn=np.copy):
+    def run(source, out=None, fn=np.copy, **options):
         with notices(in_process) as run.said:
-            return in_process.tiles(fn, source, out, size=4)
+            return in_process.tiles(fn, source, out, **{"size": 4, **options})
 
     return run
 
@@ -40,17 +49,46 @@ def test_an_unpacked_result_reads_back_as_it_was_computed(run):
     packing = {"scale_factor": 0.01, "add_offset": 273.15, "_FillValue": np.int16(-9)}
     packed = xr.DataArray(ARRAY.astype("i2"), name="t", attrs={"units": "K", **packing})
     real, same = run(packed, fn=lambda block: (block * 0.01 + 273.15, block))
-    assert ["packed" in text for text in run.said] == [True]
     assert (real.attrs, same.attrs) == ({"units": "K"}, packed.attrs)
     for result in (real, same):
         result.to_netcdf("a.nc")
         np.testing.assert_allclose(xr.load_dataarray("a.nc"), packed.values * 0.01 + 273.15)
 
 
-@pytest.mark.parametrize(("dtype", "count"), [("u1", 1), ("f4", 1), ("u2", 0), ("bool", 0)])
-def test_nodata_that_may_hide_real_values_gets_a_notice(run, dtype, count):
-    run(save("a.tif", ARRAY.astype("u2"), nodata=0), "b.tif", lambda b: (b > 50).astype(dtype))
-    assert ["inherits nodata=0" in text for text in run.said] == [True] * count
+def widen_gaps(block):
+    near = (block == 0) | np.pad(block[:, 1:] == 0, [(0, 0), (1, 0)])
+    return np.where(near, 0, block + 1)
+
+
+@pytest.mark.parametrize("out", ["b.tif", "b.nc", "b.zarr/v", "two.zarr/v"])
+@pytest.mark.parametrize(
+    ("dtype", "nodata", "fn", "marked"),
+    [
+        ("u2", 0, lambda b: (b > 50).astype("u1"), []),
+        ("u2", 0, lambda b: (b > 50).astype("u2"), []),
+        ("u1", 255, lambda b: (b > 50) * np.uint8(255), []),
+        ("u1", 0, lambda b: b // 30, []),
+        ("u2", 0, lambda b: b * 2, [0]),
+        ("u2", 0, lambda b: b * 0.5, [0]),
+        ("u2", 0, lambda b: np.where(b > 50, b, 0), [0]),
+        ("u2", 0, widen_gaps, [0]),
+        ("u2", 0, lambda b: np.where(b == 0, np.nan, b // 30), []),
+        ("i2", -9999, lambda b: np.where(b == -9999, np.nan, b), []),
+        ("i2", -9999, lambda b: np.where(b < 30, -9999, b + 1), [-9999]),
+        ("f4", -9999, lambda b: np.where(b > 80, np.nan, b), [-9999]),
+    ],
+)
+def test_the_missing_pixels_are_marked_and_no_others(run, out, dtype, nodata, fn, marked):
+    zarr.open_group("two.zarr", zarr_format=2)
+    stored = (ARRAY + 1).astype(dtype)
+    stored[1, 4] = stored[5, 0] = nodata
+    run(save("a.tif", stored, nodata=nodata), out, fn, halo=1)
+    expected = fn(stored)
+    expected = np.where(np.isin(expected, marked), np.nan, expected)
+    np.testing.assert_array_equal(open_labelled(out), expected)
+    if out == "b.tif":
+        with rasterio.open(out) as tif:
+            assert np.array_equal(tif.read_masks(1) == 0, np.isnan(expected))
 
 
 @pytest.mark.parametrize("colours", ["red green blue", "red green blue alpha", "blue green red"])
@@ -65,50 +103,300 @@ def test_unchanged_bands_keep_their_colours_and_names(run, colours):
         assert (other.colorinterp[0], other.descriptions[0]) == (ColorInterp.gray, None)
 
 
-def test_a_palette_is_kept_and_a_lost_mask_or_scale_is_named(run):
+def test_a_palette_and_a_mask_band_are_kept(run):
     with rasterio.open(save("a.tif", ARRAY.astype("u1")), "r+") as tif:
         tif.write_colormap(1, {3: (10, 20, 30, 255)})
         tif.write_mask(ARRAY > 50)
-        tif.scales = [0.5]
-    run("a.tif", "b.tif")
-    scale, mask = run.said
-    assert "outputs get no scale" in scale and "mask band" in mask
-    with rasterio.open("b.tif") as result:
+    with rasterio.open(run("a.tif", "b.tif")) as result:
         assert result.colormap(1)[3] == (10, 20, 30, 255)
+        assert np.array_equal(result.read_masks(1) > 0, ARRAY > 50)
+    with pytest.raises(ConfigError, match=r"mask band.*decode=True"):
+        run("a.tif", "b.nc")
+    assert np.array_equal(open_labelled(run("a.tif", "b.nc", decode=True)).notnull(), ARRAY > 50)
 
 
+@pytest.mark.filterwarnings("ignore:.* differ across bands")
+def test_a_scaled_geotiff_needs_a_word_on_decoding(run):
+    stored = field(2, 6, 8, dtype="u1")
+    with rasterio.open(save("a.tif", stored), "r+") as tif:
+        tif.scales = [0.5, 2]
+        tif.offsets = [1, 0]
+    with rasterio.open("a.tif") as tif:
+        for source in ("a.tif", tif):
+            with pytest.raises(ConfigError, match="decode=True"):
+                run(source)
+            assert_same(run(source, decode=False), stored)
+            assert_same(run(source, decode=True), np.stack([stored[0] * 0.5 + 1, stored[1] * 2.0]))
+    with pytest.raises(ConfigError, match="decode=True"):
+        run(rioxarray.open_rasterio("a.tif"))
+    with rasterio.open("a.tif", "r+") as tif:
+        tif.scales = [2, 2]
+        tif.offsets = [0, 0]
+    with pytest.raises(ConfigError, match="decode=True"):
+        run(rioxarray.open_rasterio("a.tif"))
+    assert_same(run(rioxarray.open_rasterio("a.tif"), decode=True).values, stored * 2.0)
+
+
+def test_a_plain_zarr_array_is_unpacked_and_keeps_its_zeros(run):
+    stored = (ARRAY // 30).astype("i2")
+    zarr.open_array(save("a.zarr", stored, zarr_format=2)).attrs["scale_factor"] = 0.5
+    assert_same(run("a.zarr"), stored * 0.5)
+    assert_same(run("a.zarr", decode=False), stored)
+
+
+@pytest.mark.parametrize("suffix", [".tif", ".nc", ".zarr"])
 @pytest.mark.parametrize(
     ("options", "word"),
     [
-        ({"transform": rasterio.Affine(30, 0, 9e5, 0, -30, 4e6)}, "transforms"),
+        ({"transform": rasterio.Affine(30, 0, 5e5 + 300, 0, -30, 4e6)}, "10 pixels apart"),
         ({"transform": rasterio.Affine(10, 0, 5e5, 0, -10, 4e6)}, "transforms"),
-        ({"crs": "EPSG:32617"}, "CRSs"),
+        ({"crs": "EPSG:32617"}, "EPSG:32616 and EPSG:32617"),
         ({"transform": rasterio.Affine(30, 0, 5e5 + 1e-6, 0, -30, 4e6)}, None),
     ],
 )
-def test_rasters_of_different_places_get_a_notice(run, options, word):
-    run((ARRAY, save("a.tif", ARRAY), save("b.tif", ARRAY, **options)), fn=lambda a, b, c: b + c)
-    assert [text.split()[1] for text in run.said] == ([word] if word else [])
+def test_rasters_of_different_places_are_refused(run, options, word, suffix):
+    sources = (ARRAY, save("a.tif", ARRAY), run(save("b.tif", ARRAY, **options), f"c{suffix}"))
+    if word is None:
+        assert_same(run(sources, fn=lambda a, b, c: b + c), 2 * ARRAY)
+    else:
+        with pytest.raises(ConfigError, match=f"(?s){word}.*reproject_match"):
+            run(sources, fn=lambda a, b, c: b + c)
 
 
-def test_arrays_with_different_coordinates_get_a_notice(run):
+def test_arrays_with_different_coordinates_are_refused(run):
     array = curvilinear().v
     array.to_netcdf("a.nc")
-    run(("a.nc", array, array[..., ::-1]), fn=lambda a, b, c: a)
-    assert [text.partition(" differ")[0] for text in run.said] == [
-        "The coordinates of a.nc and source 2"
-    ]
-
-
-def test_georeferencing_that_a_format_loses_is_named(run):
-    curvilinear().to_netcdf("a.nc")
-    for source, out, lost in [
-        (save("a.tif", ARRAY, nodata=0), "b.nc", "georeferencing and nodata"),
-        ("a.nc", "b.tif", "coordinates"),
-        (curvilinear().v, "c.nc", "grid mapping"),
+    run(("a.nc", array), fn=np.add)
+    days = np.arange(6) * np.timedelta64(1, "D") + np.datetime64("2020-01-01", "ns")
+    dated = xr.DataArray(ARRAY, {"day": days}, ("day", "x"))
+    square = xr.DataArray(ARRAY[:, :6], dims=("y", "x"))
+    for pair in [
+        ("a.nc", array[..., ::-1]),
+        ("a.nc", array.assign_coords(lat=array.lat + 90)),
+        (dated, dated.assign_coords(day=days + np.timedelta64(1, "D"))),
+        (square, square.T),
     ]:
-        run(source, out)
-        assert [text.startswith(f"{out} will lack the {lost} of") for text in run.said] == [True]
+        with pytest.raises(ConfigError, match="don't match"):
+            run(pair, fn=np.add)
+
+
+@pytest.mark.parametrize("out", ["b.tif", "b.nc", "b.zarr/v"])
+@pytest.mark.parametrize(
+    ("change", "pixel"),
+    [
+        (lambda a: a[::2, 1::2], (60, 0, 500015, 0, -60, 4000015)),
+        (lambda a: a.coarsen(x=2, y=3).mean(), (60, 0, 500000, 0, -90, 4000000)),
+        (lambda a: a[::-1], (30, 0, 500000, 0, 30, 3999820)),
+        (lambda a: a[2:3], (30, 0, 500000, 0, -30, 3999940)),
+    ],
+)
+def test_a_data_array_lies_where_its_coordinates_say(run, out, change, pixel):
+    source = change(rioxarray.open_rasterio(save("a.tif", ARRAY))[0])
+    run(source, out)
+    if out != "b.tif":
+        assert tuple(open_labelled(out).rio.transform())[:6] == pixel or len(source) == 1
+        out = run(out, "c.tif")
+    with rasterio.open(out) as tif:
+        assert (tif.crs, tuple(tif.transform)[:6]) == ("EPSG:32616", pixel)
+
+
+@pytest.mark.parametrize("between", ["b.tif", "b.nc", "b.h5", "b.zarr", "b.zarr/v"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"crs": "+proj=ob_tran +o_proj=longlat +o_lon_p=0 +o_lat_p=39.25 +lon_0=198 +R=6371229"},
+        {"crs": "+proj=eqearth +lon_0=11 +datum=WGS84"},
+        {"transform": rasterio.Affine(30, 4, 5e5, 3, -30, 4e6)},
+    ],
+)
+def test_an_unusual_place_survives_a_trip_through_any_format(run, between, options):
+    run(run(save("a.tif", ARRAY, **options), between), "c.tif")
+    with rasterio.open("a.tif") as source, rasterio.open("c.tif") as result:
+        assert source.crs
+        assert (result.crs, result.transform) == (source.crs, source.transform)
+    run(ARRAY, "c.tif", overwrite=True)
+    assert not os.path.exists("c.tif.aux.xml")
+
+
+def test_control_points_survive_a_trip_through_netcdf(run):
+    points = [rasterio.control.GroundControlPoint(n, 2 * n, 10 + n, 50 - n, 0) for n in range(3)]
+    run(run(save("a.tif", ARRAY, transform=None, gcps=points), "b.nc"), "c.tif")
+    with rasterio.open("c.tif") as tif:
+        assert [(p.row, p.col, p.x, p.y) for p in tif.gcps[0]][2] == (2, 4, 12, 48)
+        assert tif.gcps[1] == "EPSG:32616"
+
+
+@pytest.mark.parametrize(
+    ("attrs", "units", "crs", "step"),
+    [
+        ({"crs": "+init=epsg:32616"}, ["m", "m"], "EPSG:32616", 2),
+        ({"grid_mapping": "crs"}, ["km", "km"], "EPSG:32616", 2000),
+        ({}, ["degrees_north", "degrees_east"], "EPSG:4326", 2),
+    ],
+)
+def test_a_netcdf_files_place_is_understood_however_it_is_stated(run, attrs, units, crs, step):
+    coordinates = {
+        name: (name, np.arange(length) * 2.0, {"units": unit})
+        for name, length, unit in zip("yx", ARRAY.shape, units, strict=True)
+    }
+    mapping = ((), 0, {"crs_wkt": rasterio.CRS.from_string(crs).to_wkt()})
+    xr.Dataset({"v": (("y", "x"), ARRAY, attrs), "crs": mapping}, coordinates).to_netcdf("a.nc")
+    with xr.open_dataset("a.nc") as data:
+        for source in ("a.nc", data.v):
+            with rasterio.open(run(source, "b.tif", overwrite=True)) as tif:
+                assert (tif.crs, tif.transform.a, tif.transform.c) == (crs, step, -step / 2)
+
+
+def test_coordinates_that_a_format_cannot_hold_are_named(run):
+    curvilinear().to_netcdf("a.nc")
+    for out in ("b.tif", "b.zarr"):
+        run("a.nc", out)
+        assert [text.startswith(f"{out} has no room") for text in run.said] == [True]
+
+
+@pytest.mark.parametrize("dims", [("lat", "lon", "time"), ("lat", "time", "lon"), ("time", "n")])
+@pytest.mark.parametrize("options", [{"size": None}, {"size": 2}, {"size": None, "halo": (1, 1)}])
+def test_time_stays_whole_unless_the_call_asks_to_cut_it(run, dims, options):
+    array = xr.DataArray(field(*[6] * len(dims)), dims=dims)
+
+    def anomaly(block):
+        return block - block.max(axis=dims.index("time"), keepdims=True)
+
+    assert_same(run(array, fn=anomaly, check_seams=False, **options).values, anomaly(array.values))
+    with pytest.raises(ConfigError, match="Tiling changes"):
+        run(array, fn=anomaly, size=(2,) * len(dims))
+
+
+@pytest.mark.parametrize(
+    ("fn", "dims"),
+    [
+        (lambda b: b * 2, ("time", "z")),
+        (lambda b: b - np.ones((3, 1, 1, 1)), ("time", "z")),
+        (lambda b: b.max(axis=0), ("z",)),
+        (lambda b: b.swapaxes(0, 1), ("z", "time")),
+        (lambda b: np.stack([b.min(0), b.max(0), b.sum(0)]), ("dim_0", "z")),
+        (lambda b: np.stack([b.max((0, 1))] * 3), ("dim_0",)),
+    ],
+)
+def test_an_axis_keeps_its_coordinates_only_if_it_remains(run, fn, dims):
+    array = xr.DataArray(
+        field(3, 3, 6, 8), {"time": [1, 2, 3], "z": [7, 8, 9]}, ["time", "z", "y", "x"]
+    )
+    result = run(array, fn=fn)
+    assert result.dims == (*dims, "y", "x")
+    assert set(result.coords) == set(dims) - {"dim_0"}
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_array_with_no_names_goes_into_a_store_that_xarray_still_opens(run, version):
+    curvilinear().to_zarr("a.zarr", zarr_format=version)
+    mask = (ARRAY > 50).astype("u1")
+    run(mask, "a.zarr/u")
+    run(ARRAY[:3], "a.zarr/u", overwrite=True)
+    run(mask, "a.zarr/w")
+    data = xr.open_zarr("a.zarr").load()
+    assert_same(data.u.values, ARRAY[:3])
+    assert_same(data.w.values, mask)
+    assert data.v.identical(curvilinear().v)
+
+
+@pytest.mark.parametrize("fill", [0, np.nan])
+def test_empty_zarr_chunks_are_left_out(run, fill):
+    source = zarr.create_array("a.zarr", shape=(8, 8), chunks=(4, 4), dtype="f4", fill_value=fill)
+    source[5, 5] = 1
+    result = zarr.open_array(run("a.zarr", "b.zarr", checkpoint="ckpt"))
+    assert result.nchunks_initialized == 1
+    assert_same(result[...], source[...])
+
+
+@pytest.mark.parametrize("model", ["NETCDF4", "NETCDF4_CLASSIC"])
+@pytest.mark.parametrize("dtype", ["f2", "c8", "i8", "u1", "u4", "bool", "M8[s]"])
+def test_netcdf_gets_a_type_that_it_has_or_the_call_is_refused(run, model, dtype):
+    xr.Dataset({"v": (("y", "x"), ARRAY)}).to_netcdf("a.nc", format=model)
+    result = xr.DataArray(ARRAY.astype("i4").astype(dtype), {"n": np.arange(6)}, ("n", "x"))
+    if dtype in ("c8", "M8[s]") or (dtype == "i8" and model != "NETCDF4"):
+        with pytest.raises(ConfigError, match=r"NetCDF.*has no"):
+            run(result, "a.nc:/w")
+    else:
+        assert open_labelled(run(result, "a.nc:/w")).equals(result)
+    with netCDF4.Dataset("a.nc", "a") as file:
+        assert file.data_model == model
+        file.createVariable("later", "f4", ("y", "x"))[:] = file["v"][:]
+
+
+def test_a_variable_is_as_long_as_its_unlimited_dimension(run):
+    with netCDF4.Dataset("a.nc", "w") as file:
+        for name, length in {"time": None, "y": 6, "x": 8}.items():
+            file.createDimension(name, length)
+        file.createVariable("long", "f4", ("time", "y", "x"))[:5] = 1
+        file.createVariable("short", "i2", ("time", "y", "x"), fill_value=-1)[:2] = 1
+    expected = xr.load_dataset("a.nc").short
+    assert_same(run("a.nc:/short"), expected.values)
+    assert open_labelled(run("a.nc:/short", "a.nc:/copy")).equals(expected)
+
+
+def test_an_hdf5_file_with_a_broken_link_still_takes_a_result(run):
+    with h5py.File("b.h5", "w") as file:
+        file["gone"] = h5py.SoftLink("/nowhere")
+    assert_same(load(run(save("a.tif", ARRAY), "b.h5:/v")), ARRAY)
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "lzw", "tile": (16, 16)}])
+def test_pages_that_were_written_one_by_one_are_a_stack(cluster, options):
+    stack = field(5, 20, 30)
+    with tifffile.TiffWriter("a.tif") as file:
+        for page in stack:
+            file.write(page, resolution=(50, 25), resolutionunit="centimeter", **options)
+    with tifffile.TiffFile(cluster.tiles(np.negative, "a.tif", "b.tif", size=8)) as file:
+        assert_same(file.asarray(), -stack)
+        assert (len(file.pages), file.pages[0].resolution) == (5, (50, 25))
+
+
+@pytest.mark.parametrize("between", ["b.tif", "b.nc", "b.zarr/v"])
+def test_an_ome_tiff_keeps_its_axes_and_pixel_sizes(run, between):
+    sizes = {"PhysicalSizeX": 0.25, "PhysicalSizeY": 0.5, "PhysicalSizeZ": 2.0}
+    metadata = {"axes": "TZCYX", "Channel": {"Name": ["DAPI", "GFP"]}, **sizes}
+    stack = field(2, 5, 2, 6, 8, dtype="u2")
+    tifffile.imwrite("a.ome.tif", stack, metadata=metadata, compression="zlib")
+    run(run("a.ome.tif", between, lambda block: block.max(axis=0)), "c.ome.tif")
+    with tifffile.TiffFile("c.ome.tif") as file:
+        assert file.series[0].axes == "ZCYX"
+        assert_same(file.asarray(), stack.max(axis=0))
+        pixels = tifffile.xml2dict(file.ome_metadata)["OME"]["Image"]["Pixels"]
+    assert {key: pixels[key] for key in sizes} == sizes
+    assert [channel["Name"] for channel in pixels["Channel"]] == ["DAPI", "GFP"]
+
+
+def test_a_hyperstack_stays_one(run):
+    metadata = {"axes": "ZYX", "spacing": 3.0, "unit": "um"}
+    tifffile.imwrite("a.tif", field(3, 6, 8), imagej=True, resolution=(4, 4), metadata=metadata)
+    with tifffile.TiffFile(run("a.tif", "b.tif")) as file:
+        assert (file.series[0].axes, file.pages[0].resolution) == ("ZYX", (4, 4))
+        assert (file.imagej_metadata["spacing"], file.imagej_metadata["unit"]) == (3, "um")
+
+
+def test_one_of_several_images_must_be_named(run):
+    with tifffile.TiffWriter("a.ome.tif") as file:
+        file.write(ARRAY)
+        file.write(-ARRAY)
+    with pytest.raises(ConfigError, match=r"a\.ome\.tif:/0"):
+        run("a.ome.tif")
+    assert_same(run("a.ome.tif:/1"), -ARRAY)
+
+
+def test_a_stack_on_a_map_keeps_its_place(run):
+    run(save("a.tif", ARRAY), "b.tif", lambda block: block * np.ones((2, 5, 1, 1), "f4"))
+    run("b.tif", "c.tif", lambda block: block[1, 4])
+    with rasterio.open("a.tif") as source, rasterio.open("c.tif") as result:
+        assert (result.crs, result.transform) == (source.crs, source.transform)
+        assert_same(result.read(1), ARRAY)
+
+
+def test_overviews_and_masks_are_not_pages(run):
+    with rasterio.open(save("a.tif", field(600, 600)), "r+") as tif:
+        tif.write_mask(True)
+    rasterio.shutil.copy("a.tif", "cog.tif", driver="COG", blocksize=128)
+    assert_same(run("cog.tif", size=None), field(600, 600))
 
 
 @pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
@@ -121,7 +409,7 @@ def test_coordinates_and_bounds_do_not_count_as_datasets(run, name):
 
 @pytest.mark.parametrize("opened", [False, True])
 def test_a_curvilinear_result_keeps_its_coordinates_and_grid_mapping(run, monkeypatch, opened):
-    monkeypatch.setattr(netcdf, "_SLAB_VALUES", 20)
+    monkeypatch.setattr(cf, "SLAB_VALUES", 20)
     curvilinear().to_netcdf("a.nc")
     curvilinear(shift=1).to_netcdf("other.nc")
     before = xr.load_dataset("a.nc", decode_coords="all")

@@ -7,14 +7,28 @@ import tarfile
 from pathlib import Path
 
 import dask.array as da
+import h5py
 import numpy as np
 import pytest
+import rasterio
+import rasterio.shutil
 import zarr
-from tile_files import FILES, assert_same, blur, counted, field, load, notices, save, take_log
+from tile_files import (
+    FILES,
+    assert_same,
+    blur,
+    counted,
+    field,
+    load,
+    notices,
+    open_labelled,
+    save,
+    take_log,
+)
 from waiting import until
 
 from daskrig import ConfigError, DaskrigError, TaskError
-from daskrig._tiles import staging, stamps
+from daskrig._tiles import identity, staging
 from daskrig._tiles.formats.npy import RawFile
 from daskrig._tiles.resume import Resume
 from daskrig._tiles.staging import Stage
@@ -36,6 +50,7 @@ def resuming(cluster, tmp_path):
 
     def run(source=ARRAY, out=None, stop=False, **options):
         options = {"size": 8, "halo": 1, "checkpoint": "ckpt", "errors": "return", **options}
+        options.setdefault("check_seams", False)
         take_log(log)
         if not stop:
             return cluster.tiles(fn, source, out, **options), take_log(log)
@@ -104,8 +119,8 @@ def test_tiles_are_computed_again_if_their_data_is_gone(in_process, run_here, na
 def test_an_interruption_while_publishing_costs_no_tile(run_here, monkeypatch, name, owner, step):
     save(name, ARRAY)
     run_here(out=name, stop=True, overwrite=True)
-    step = "rename" if owner is os and name.endswith("zarr") else step
-    original, file = getattr(owner, step), name.partition(":")[0]
+    original = getattr(owner, step)
+    file = "a.zarr/zarr.json" if name == "a.zarr" else name.partition(":")[0]
 
     def interrupt(*args, **kwargs):
         if owner is os and not str(args[1]).endswith(file):
@@ -122,10 +137,10 @@ def test_an_interruption_while_publishing_costs_no_tile(run_here, monkeypatch, n
     assert not list(Path().glob("*.partial"))
 
 
-@pytest.mark.parametrize("largest_read", [stamps.LARGEST_READ, 0])
+@pytest.mark.parametrize("largest_read", [identity.LARGEST_READ, 0])
 @pytest.mark.parametrize("name", [*FILES[:4], None])
 def test_a_changed_source_is_noticed(run_here, monkeypatch, name, largest_read):
-    monkeypatch.setattr(stamps, "LARGEST_READ", largest_read)
+    monkeypatch.setattr(identity, "LARGEST_READ", largest_read)
     changed = ARRAY.copy()
     changed[17, 3] += 1
     source = save(name, ARRAY) if name else ARRAY
@@ -138,12 +153,73 @@ def test_a_changed_source_is_noticed(run_here, monkeypatch, name, largest_read):
 
 
 def test_a_change_behind_a_large_dask_array_is_noticed(run_here, monkeypatch):
-    monkeypatch.setattr(stamps, "LARGEST_READ", 0)
+    monkeypatch.setattr(identity, "LARGEST_READ", 0)
     run_here(da.from_zarr(save("a.zarr", ARRAY)), stop=True)
     assert run_here(da.from_zarr("a.zarr"))[1] == [4]
     zarr.open_array("a.zarr")[3, 3] = 0
     with pytest.raises(ConfigError, match="the data of the source changed"):
         run_here(da.from_zarr("a.zarr"))
+
+
+def test_a_change_behind_a_large_hdf5_dataset_or_vrt_is_noticed(run_here, monkeypatch):
+    monkeypatch.setattr(identity, "LARGEST_READ", 0)
+    ARRAY.tofile("raw.bin")
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", ARRAY.shape, "f4", external=os.path.abspath("raw.bin"))
+    rasterio.shutil.copy(save("a.tif", ARRAY), "a.vrt", driver="VRT")
+    sources = {"h5": "a.h5", "vrt": "a.vrt"}
+    for name, source in sources.items():
+        run_here(source, checkpoint=name)
+    (-ARRAY).tofile("raw.bin")
+    save("a.tif", -ARRAY)
+    for name in sources:
+        with pytest.raises(ConfigError, match="the data of the source changed"):
+            run_here(sources[name], checkpoint=name)
+
+
+@pytest.mark.parametrize("name", ["a.zarr", "a.tif"])
+def test_a_change_to_a_large_source_over_http_is_noticed(run_here, monkeypatch, served, name):
+    monkeypatch.setattr(identity, "LARGEST_READ", 0)
+    save(name, ARRAY)
+    assert_same(run_here(f"{served}/{name}")[0], BLURRED)
+    assert run_here(f"{served}/{name}")[1] == []
+    save(name, -ARRAY)
+    assert_same(run_here(f"{served}/{name}", if_changed="restart")[0], -BLURRED)
+
+
+def test_another_decoding_of_a_large_source_is_a_change(run_here, monkeypatch):
+    monkeypatch.setattr(identity, "LARGEST_READ", 0)
+    run_here(save("a.tif", ARRAY, nodata=-1))
+    with pytest.raises(ConfigError, match="the data of the source changed"):
+        run_here("a.tif", decode=True)
+
+
+@pytest.mark.parametrize("stop", [False, True])
+@pytest.mark.parametrize("out", ["b.tif", "b.nc", "b.zarr/v"])
+def test_a_corrected_crs_reaches_the_output(run_here, out, stop):
+    run_here(save("a.tif", ARRAY), out, stop=stop)
+    with rasterio.open("a.tif", "r+") as tif:
+        tif.crs = "EPSG:4326"
+        tif.transform = rasterio.Affine(0.5, 0, 10, 0, -0.5, 50)
+    assert run_here("a.tif", out)[1] == ([4] if stop else ALL)
+    result = open_labelled(out)
+    assert (result.rio.crs, result.rio.transform()) == (tif.crs, tif.transform)
+    assert set(result.coords) - {"band"} == {"x", "y", "spatial_ref"}
+    assert run_here("a.tif", out)[1] == []
+
+
+def test_gaps_in_restored_tiles_are_marked(run_here):
+    source = ARRAY.copy()
+    source[0, 0] = np.nan
+    run_here(source, "a.tif", stop=True)
+    run_here(source, "a.tif")
+    with rasterio.open("a.tif") as tif:
+        assert tif.read(1, masked=True).mask[0, 0]
+
+
+def test_a_resumed_call_does_not_check_the_seams_again(run_here):
+    run_here(stop=True, check_seams=True)
+    assert run_here(check_seams=True)[1] == [4]
 
 
 def test_saving_the_same_small_source_again_is_no_change(run_here):
@@ -152,7 +228,7 @@ def test_saving_the_same_small_source_again_is_no_change(run_here):
 
 
 def test_a_result_beside_its_source_is_no_change_of_the_source(run, monkeypatch):
-    monkeypatch.setattr(stamps, "LARGEST_READ", 0)
+    monkeypatch.setattr(identity, "LARGEST_READ", 0)
     save("a.h5:/x", ARRAY)
     assert [run("a.h5:/x", "a.h5:/y")[1] for _ in range(2)] == [ALL, []]
 
@@ -248,7 +324,7 @@ def slow_blur(block, tile):
 with daskrig.Cluster(workers=2, progress=False) as cluster:
     out = tuple(sys.argv[1:])
     fn = lambda block, tile: (slow_blur(block, tile),) * len(out)
-    cluster.tiles(fn, "source.npy", out, size=4, halo=1, checkpoint="ckpt")
+    cluster.tiles(fn, "source.npy", out, size=4, halo=1, checkpoint="ckpt", check_seams=False)
 """
 
 

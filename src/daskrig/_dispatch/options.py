@@ -39,7 +39,7 @@ def read_options(method: str, given: Mapping[str, Any], without: Collection[str]
     """Check what the user passed to `method`, which takes all options but `without`."""
     known = [field.name for field in fields(Options) if field.name not in without]
     if method == "tiles":
-        known = ["size", "halo", "axes", "shape", "overwrite", "check_seams", *known]
+        known = ["size", "halo", "axes", "shape", "decode", "overwrite", "check_seams", *known]
     for name in given.keys() - known:
         near = nearest(name, known)
         fix = (

@@ -1,1 +1,29 @@
-"""Run a function over the tiles of arrays that may be larger than memory."""
+"""Run a function over the tiles of arrays that may be larger than memory.
+
+Start at `run`, which takes one call of `Cluster.tiles` from its arguments to its result.
+
+What an array is
+    description     its values, gaps, axes and place: readers give one, and writers take one
+    cf              the CF conventions, which NetCDF, Zarr and xarray share
+    place           between a CRS with a transform, and coordinates with a grid mapping
+    inheritance     what a result keeps of its sources' descriptions
+    gaps            which value marks the missing pixels of a result
+    source, output  the two interfaces that each module of `formats` fills in
+    paths, opening  from what the caller passed, to sources and outputs
+
+Before any tile runs
+    axes, sizing, grid   which axes are cut, and where
+    alignment            do several sources lie on the same pixels?
+    seams, trials        does tiling change the result? `trials` is the workers' side
+
+While tiles run
+    sender          hands tiles to the dispatcher, with the blocks that workers can't read
+    work, results   on a worker: read, call the function, check, crop and write
+    cache           decodes each chunk once
+    pickling, shared_memory   how readers and blocks reach workers
+
+Keeping the results
+    assembly           takes finished tiles, and publishes the outputs
+    staging            the folder in which an output is built, and the locks
+    resume, identity   what a checkpoint holds, and how it knows its sources again
+"""

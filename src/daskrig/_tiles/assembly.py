@@ -1,18 +1,23 @@
 """The outputs of one call, from the first check to the last rename."""
 
 import contextlib
+import dataclasses
 import math
+import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 
 from daskrig._errors import ConfigError, DaskrigError
+from daskrig._tiles.description import Array, Description
 from daskrig._tiles.formats.arrays import NewArray
+from daskrig._tiles.gaps import Seen, choose_nodata
 from daskrig._tiles.grid import Grid, Tile, Window
-from daskrig._tiles.locations import public
-from daskrig._tiles.output import FileOutput, Model, Output, Writer
-from daskrig._tiles.parcels import unpack
-from daskrig._tiles.results import Array, Form, Layout, disagreement
+from daskrig._tiles.inheritance import Followers, Inheritance
+from daskrig._tiles.output import FileOutput, Output, Writer
+from daskrig._tiles.paths import public
+from daskrig._tiles.results import Form, Layout, disagreement
 from daskrig._tiles.resume import Recorder, Resume, State
+from daskrig._tiles.shared_memory import unpack
 from daskrig._tiles.work import Finished
 from daskrig._units import count_text, size_text
 
@@ -30,19 +35,22 @@ class Assembly:
         self,
         outputs: Sequence[Output] | None,
         grid: Grid,
-        model: Model,
+        inheritance: Inheritance,
         overwrite: bool,
         resume: Resume | None,
         notify: Callable[[str], None],
+        inform: Callable[[str], None],
     ) -> None:
         self.outputs = list(outputs or [])
         self.form: Form | None = None
         self._counted = outputs is not None
         self._files = {n: o for n, o in enumerate(self.outputs) if isinstance(o, FileOutput)}
         self._grid = grid
-        self._model = model
+        self._inheritance = inheritance
+        self._seen: dict[int, Seen] = {}
         self._resume = resume
         self._notify = notify
+        self._inform = inform
         self._token = secrets.token_hex(16)
         self._states: dict[int, State] = {}
         self._replaceable = set(self._files) if overwrite else set()
@@ -62,6 +70,23 @@ class Assembly:
         if self._resume is not None:
             self._recorder = Recorder(self._resume.checkpoint, self._flush_files)
         return range(len(self._grid)) if left is None else left
+
+    @property
+    def is_resumed(self) -> bool:
+        """Until the first tile comes in, only a checkpoint can tell the results' form."""
+        return self.form is not None
+
+    def use_followers(self, followers: Followers) -> None:
+        self._inheritance = dataclasses.replace(self._inheritance, followers=followers)
+        if self._resume is not None:
+            self._resume.note_followers(followers)
+
+    def description(self, number: int) -> Description:
+        """A result's, once every tile is in."""
+        result = self._describe(number)
+        seen = self._seen.get(number, Seen(0))
+        nodata = choose_nodata(result.nodata, self._inheritance.source.dtype, result.dtype, seen)
+        return dataclasses.replace(result, nodata=nodata)
 
     def writers(self, local: bool) -> list[Writer | None]:
         durable = self._resume is not None
@@ -83,6 +108,8 @@ class Assembly:
                     output.write(layout.window(tile.write), data)
                 if number not in self._files:
                     kept.append(data)
+        for number, seen in finished.seen.items():
+            self._note_seen(number, seen)
         if self._resume is not None and self._recorder is not None:
             self._recorder.add(*self._resume.record(tile.index, kept))
 
@@ -110,19 +137,36 @@ class Assembly:
         for number, output in self._files.items():
             output.stage.release(keep=resumable and self._states.get(number) != "published")
 
+    def _describe(self, number: int) -> Description:
+        assert self.form is not None
+        return self._inheritance.describe(self.form, number)
+
+    def _note_seen(self, number: int, seen: Seen) -> None:
+        known = self._seen.get(number, Seen(0))
+        self._seen[number] = known | seen
+        if self._resume is not None and self._recorder is not None:
+            # Before the tile's own record, so that no kill keeps the tile and loses this.
+            for flag in seen & ~known:
+                key = self._resume.seen_key(number, self._inheritance.source.nodata, flag)
+                self._recorder.add(key, b"")
+
     def _publish(self, number: int, output: FileOutput, layout: Layout) -> None:
         state = self._states.get(number)
         if state not in ("moved", "published"):
             size = math.prod(layout.shape) * layout.dtype.itemsize
-            if size > SLOW_TO_ASSEMBLE and not output.stage.is_renamed:
-                self._notify(f"Assembling {output.name} from {size_text(size)} of tiles.")
+            is_copied = output.location.format == "hdf5" and os.path.exists(output.location.path)
+            copied = os.path.getsize(output.location.path) if is_copied else 0
+            if size + copied > SLOW_TO_ASSEMBLE and not output.stage.is_renamed:
+                self._inform(f"Assembling {output.name}: {size_text(size + copied)} to write.")
             if self._resume is not None:
                 self._resume.note_publishing(number)
-            output.publish(layout, self._model, durable=self._resume is not None)
+            durable = self._resume is not None
+            if lost := output.publish(layout, self.description(number), durable):
+                self._inform(f"{output.name} has no room for the source's {lost}.")
         if state != "published":
             output.tidy()
             if self._resume is not None:
-                self._resume.note_published(number, output)
+                self._resume.note_published(number, output, self._describe(number))
         self._states[number] = "published"
 
     def _take_up(self, resume: Resume) -> list[int] | None:
@@ -145,12 +189,23 @@ class Assembly:
             self._start_again(f"what was written for {lost[0]} has been removed or changed")
             return None
         self._refuse_existing()
-        self._token, self._states = plan.token, states
+        inheritance = dataclasses.replace(self._inheritance, followers=resume.followers())
+        for number in states:
+            if resume.is_outdated(number, inheritance.describe(plan.form, number)):
+                self._start_again("the source's place, coordinates or nodata have changed")
+                return None
+        self._inheritance = inheritance
+        self._seen = {n: resume.seen(n, inheritance.source.nodata) for n in range(count)}
+        self._token = plan.token
+        self._states = states
         self._start(plan.form)
         left = resume.restore(self._replay)
         if left and {"moved", "published"} & set(states.values()):
             self._start_again("some are missing, and the rest are no longer staged")
-            self._token, self._states, self.form = secrets.token_hex(16), {}, None
+            self._token = secrets.token_hex(16)
+            self._states = {}
+            self._seen = {}
+            self.form = None
             return None
         return left
 
@@ -171,15 +226,16 @@ class Assembly:
                 "a None there returns that result in memory."
             )
         self.form = form
-        for _, output, layout in self._results():
-            output.check(layout)
-        for number, output, layout in self._results():
-            if self._states.get(number) not in ("moved", "published"):
-                with self._writing(output):
-                    output.start(layout, self._grid, self._model)
-                if isinstance(output, FileOutput) and self._model.source:
-                    for text in output.caveats(layout, self._model.source):
-                        self._notify(text)
+        unpublished = [
+            (output, layout, self._describe(number))
+            for number, output, layout in self._results()
+            if self._states.get(number) not in ("moved", "published")
+        ]
+        for output, layout, result in unpublished:
+            output.check(layout, result)
+        for output, layout, result in unpublished:
+            with self._writing(output):
+                output.start(layout, self._grid, result)
         if self._resume is not None:
             self._resume.begin(self._token, self._paths(len(self.outputs)), form)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskrig._errors import ConfigError
+from daskrig._tiles.description import Description
 from daskrig._tiles.grid import Shape
 
 
@@ -17,6 +18,7 @@ class Axes:
     ndim: int
     from_end: bool  # how the caller counted them
     explicit: bool
+    uncut: Shape = ()  # which of `places` are time, which nobody asked to cut
 
     def find(self, shape: Shape, wanted: Shape) -> Shape | None:
         """Where an array of this shape has the tiled axes, if their lengths are `wanted`.
@@ -37,9 +39,10 @@ class Axes:
 
 
 def read_arguments(
-    shape: Shape, axes: Any, size: Any, halo: Any
+    array: Description, axes: Any, size: Any, halo: Any
 ) -> tuple[Axes, Shape | None, Shape]:
     """Check the caller's `axes`, `size` and `halo`, and give each one value per tiled axis."""
+    shape = array.shape
     if not shape:
         raise ConfigError("The source is a single value, with no axis to tile. Pass an array.")
     sizes = None if size is None else whole_numbers("size", size, least=1)
@@ -52,7 +55,7 @@ def read_arguments(
                 f"`size` or `halo` has {count} values, but the shape {shape} has only "
                 f"{len(shape)} axes. Give one value for each tiled axis."
             )
-        given = tuple(range(-count, 0))
+        given = _default_axes(array, count)
     else:
         numbers = whole_numbers("axes", axes, least=None)
         given = numbers if isinstance(numbers, tuple) else (numbers,)
@@ -62,11 +65,28 @@ def read_arguments(
             f"axes={axes!r} does not fit the shape {shape}. "
             f"Give different axes, from 0 to {len(shape) - 1}."
         )
+    is_last = given == tuple(range(-len(given), 0))
+    uncut: Shape = ()
+    sizes_given = len(sizes) if isinstance(sizes, tuple) else int(sizes is not None)
+    if axes is None and sizes_given < len(shape):
+        uncut = tuple(n for n, place in enumerate(places) if place in array.axes_of("time"))
     return (
-        Axes(places, len(shape), from_end=given[0] < 0, explicit=axes is not None),
+        Axes(
+            places, len(shape), given[0] < 0, explicit=axes is not None or not is_last, uncut=uncut
+        ),
         None if sizes is None else _one_each("size", sizes, places),
         _one_each("halo", halos, places),
     )
+
+
+def _default_axes(array: Description, count: int) -> Shape:
+    """The last axes. Where axes have names, y and x come first, and time only if it must."""
+    ndim = len(array.shape)
+    spatial = array.axes_of("y") + array.axes_of("x")
+    time = array.axes_of("time")
+    ranked = sorted(range(ndim), key=lambda axis: (axis in spatial, axis not in time, axis))
+    chosen = tuple(sorted(ranked[-count:]))
+    return tuple(range(-count, 0)) if chosen[0] == ndim - count else chosen
 
 
 def whole_numbers(name: str, value: Any, least: int | None) -> int | Shape:

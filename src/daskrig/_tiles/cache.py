@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from daskrig._tiles.description import Array, Reader
 from daskrig._tiles.grid import Grid, Shape, Window, cells, lengths, overlap, within
-from daskrig._tiles.results import Array, native
+from daskrig._tiles.results import native
 from daskrig._tiles.sizing import Load
-from daskrig._tiles.source import Reader, Source
+from daskrig._tiles.source import Source
 
 SMALLEST_CELL = 16384  # elements; tiny chunks are kept in groups
 LARGEST_READ = 1 << 20  # elements; libraries hold several copies of what they are asked for
@@ -173,12 +174,14 @@ class Lanes:
             if self._hungry:
                 lane = self._hungry.popleft()
             else:
-                lane, turn = turn, (turn + 1) % len(self._left)
+                lane = turn
+                turn = (turn + 1) % len(self._left)
             if not self._left[lane]:
                 longest = max(range(len(self._left)), key=lambda each: len(self._left[each]))
                 stretch = self._left[longest]
                 half = len(stretch) // 2
-                self._left[longest], self._left[lane] = stretch[:half], stretch[half:]
+                self._left[longest] = stretch[:half]
+                self._left[lane] = stretch[half:]
             index = self._order[self._left[lane][0]]
             self._left[lane] = self._left[lane][1:]
             self._lane_of[index] = lane

@@ -59,7 +59,8 @@ class Grid:
         return math.prod(self.counts)
 
     def tile(self, index: int) -> Tile:
-        write, rest = [], index
+        write = []
+        rest = index
         for n, step in zip(reversed(self.extent), reversed(self.size), strict=True):
             rest, position = divmod(rest, max(1, -(-n // step)))
             write.append(slice(position * step, min(n, (position + 1) * step)))
@@ -75,7 +76,8 @@ class Grid:
 
     def after(self, tile: Tile) -> list[Window]:
         """Windows that hold all that is read by the tiles which follow `tile` in C order."""
-        windows, rest = [], whole(self.extent)
+        windows = []
+        rest = whole(self.extent)
         for axis, part in enumerate(tile.write):
             if part.stop < self.extent[axis]:
                 beyond = slice(part.stop - self.halo[axis], self.extent[axis])
@@ -95,9 +97,6 @@ class Grid:
         """Whether each chunk of this shape lies in only one tile."""
         sides = zip(self.extent, self.size, unit, strict=True)
         return all(step >= n or step % chunk == 0 for n, step, chunk in sides)
-
-    def label(self, index: int) -> str:
-        return tile_text(self.tile(index))
 
 
 def tile_text(tile: Tile) -> str:

@@ -10,59 +10,71 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles.formats import arrays, geotiff, hdf5, lazy, npy, zarr_output, zarr_source
+from daskrig._tiles.formats import (
+    arrays,
+    hdf5_output,
+    hdf5_source,
+    lazy,
+    npy,
+    raster_source,
+    tiff_output,
+    zarr_output,
+    zarr_source,
+)
 from daskrig._tiles.formats.arrays import is_like
-from daskrig._tiles.locations import Format, Location, locate
 from daskrig._tiles.output import FileOutput, Output
-from daskrig._tiles.shipping import zarr_arrays_in
-from daskrig._tiles.source import Place, Source
+from daskrig._tiles.paths import Format, Location, locate
+from daskrig._tiles.pickling import zarr_arrays_in
+from daskrig._tiles.source import Address, Source
 
-_READERS: dict[Format, Callable[[Location], Source]] = {
+_READERS: dict[Format, Callable[[Location, bool | None], Source]] = {
     "npy": npy.open_path,
     "zarr": zarr_source.open_path,
-    "geotiff": geotiff.open_path,
-    "hdf5": hdf5.open_path,
+    "raster": raster_source.open_path,
+    "hdf5": hdf5_source.open_path,
 }
 _WRITERS: dict[Format, Callable[[Location], FileOutput]] = {
     "npy": npy.NpyOutput,
     "zarr": zarr_output.ZarrOutput,
-    "geotiff": geotiff.GeoTiffOutput,
-    "hdf5": hdf5.Hdf5Output,
+    "raster": tiff_output.TiffOutput,
+    "hdf5": hdf5_output.Hdf5Output,
 }
-_RASTERS = ("DatasetBase",)
 
 
-def open_sources(given: Any) -> list[Source]:
+def open_sources(given: Any, decode: bool | None) -> list[Source]:
+    if decode not in (None, True, False):
+        raise ConfigError(f"`decode` is True, False or None, not {decode!r}.")
     if given is None:
         return []
     if isinstance(given, list) and not all(map(_is_path, given)):
         raise ConfigError(
             "`source` is a list. Pass a tuple for several sources, or numpy.asarray(it) for one."
         )
-    return [open_source(value, name) for name, value in _named(given, "source")]
+    return [open_source(value, name, decode) for name, value in _named(given, "source")]
 
 
-def open_location(location: Location) -> Source:
-    return _READERS[location.format](location)
+def open_location(location: Location, decode: bool | None) -> Source:
+    return _READERS[location.format](location, decode)
 
 
-def open_source(value: Any, name: str) -> Source:
+def open_source(value: Any, name: str, decode: bool | None) -> Source:
     if _is_path(value):
-        return open_location(locate(value))
+        return open_location(locate(value), decode)
     if isinstance(value, np.ndarray):
-        return npy.open_memmap(value, name) or arrays.open_array(value, name, _mapped(value))
+        mapped = npy.open_memmap(value, name)
+        return mapped or arrays.open_array(value, name, decode, _mapped(value))
     if is_like(value, "zarr", "Array"):
-        return zarr_source.open_array(value, name)
+        return zarr_source.open_array(value, name, decode)
     if is_like(value, "h5py", "Dataset"):
-        return hdf5.open_dataset(value, name)
-    if is_like(value, "rasterio", *_RASTERS):
-        return geotiff.open_dataset(value, name)
+        return hdf5_source.open_dataset(value, name, decode)
+    if is_like(value, "rasterio", "DatasetBase"):
+        return raster_source.open_dataset(value, name, decode)
     if is_like(value, "xarray", "DataArray"):
-        return lazy.open_xarray(value, name, open_source)
+        return lazy.open_xarray(value, name, decode, lambda data: open_source(data, name, False))
     if is_like(value, "dask", "Array"):
         return lazy.open_dask(value, name)
     if _is_array(value, "__getitem__"):
-        return arrays.open_array(value, name)
+        return arrays.open_array(value, name, decode, None)
     raise _not_an_array(value, name)
 
 
@@ -90,9 +102,9 @@ def _open_output(value: Any, name: str) -> Output:
     if is_like(value, "zarr", "Array"):
         return zarr_output.given_output(value, name)
     if is_like(value, "h5py", "Dataset"):
-        return hdf5.given_output(value, name)
-    if is_like(value, "rasterio", *_RASTERS):
-        return geotiff.given_output(value, name)
+        return hdf5_output.given_output(value, name)
+    if is_like(value, "rasterio", "DatasetBase"):
+        return tiff_output.given_output(value, name)
     if is_like(value, "dask", "Array"):
         raise ConfigError(f"{name} is a Dask array, which can't be filled. Give a path.")
     if _is_array(value, "__setitem__"):
@@ -102,7 +114,7 @@ def _open_output(value: Any, name: str) -> Output:
 
 def refuse_overlaps(sources: Sequence[Source], outputs: Sequence[Output]) -> None:
     for source, output in itertools.product(sources, outputs):
-        if any(_overlap(each, output) for each in (source, *_behind(source))):
+        if any(_overlap(each, output) for each in (source, *behind(source))):
             raise ConfigError(
                 f"The output would overwrite its own source: other tiles still need {source.name}. "
                 "Write the result somewhere else."
@@ -112,13 +124,13 @@ def refuse_overlaps(sources: Sequence[Source], outputs: Sequence[Output]) -> Non
             raise ConfigError(f"Two results would go to {first.name}. Give each its own output.")
 
 
-def _behind(source: Source) -> list[Source]:
+def behind(source: Source) -> list[Source]:
     """What a lazy array reads from."""
     values = lazy.wrapped(source.holder) if is_like(source.holder, "dask", "Array") else []
     found = []
     for value in (*values, *zarr_arrays_in(source.remote)):
         with contextlib.suppress(ConfigError):
-            found.append(dataclasses.replace(open_source(value, source.name), holder=value))
+            found.append(dataclasses.replace(open_source(value, source.name, False), holder=value))
     return found
 
 
@@ -130,10 +142,10 @@ def _overlap(a: Source | Output, b: Output) -> bool:
             return False
     elif a.holder is not None and a.holder is b.holder:
         return True
-    return a.place is not None and a.place == b.place
+    return a.address is not None and a.address == b.address
 
 
-def _mapped(array: Any) -> Place | None:
+def _mapped(array: Any) -> Address | None:
     root = npy.mapped_root(array)
     return None if root is None else (os.path.realpath(str(root.filename)), "")
 

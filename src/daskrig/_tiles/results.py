@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from daskrig._errors import TaskError
 from daskrig._tiles.axes import Axes
+from daskrig._tiles.description import Array
 from daskrig._tiles.grid import Shape, Tile, Window, lengths, tile_text, widen
-
-Array = NDArray[Any]
 
 
 class ResultError(TaskError, ValueError):

@@ -15,10 +15,13 @@ import numpy as np
 
 from daskrig._checkpoint import Checkpoint, digest
 from daskrig._errors import ConfigError
+from daskrig._tiles.description import Array, Description
+from daskrig._tiles.gaps import Seen
 from daskrig._tiles.grid import Grid, Shape, Tile, Window
+from daskrig._tiles.identity import description_digest, output_digest
+from daskrig._tiles.inheritance import Followers
 from daskrig._tiles.output import FileOutput
-from daskrig._tiles.results import Array, Form, Layout
-from daskrig._tiles.stamps import output_stamp
+from daskrig._tiles.results import Form, Layout
 
 # Where an earlier call left a file: on its stage, there with publishing begun, renamed into
 # place, finished, or nowhere.
@@ -26,6 +29,7 @@ State = Literal["staged", "publishing", "moved", "published", "lost"]
 
 VERSION = 1
 PLAN_KEY = b"daskrig:tileplan"
+AXES_KEY = b"daskrig:tileaxes"
 PAUSE_SECONDS = 0.2
 MOST_PENDING_BYTES = 32 << 20
 
@@ -53,10 +57,10 @@ class Resume:
         self._user_key = key
 
     def state(self, number: int, output: FileOutput, layout: Layout) -> State:
-        stamp = self.checkpoint.get(self._key("published", number))
-        if stamp is not None:
+        expected = self.checkpoint.get(self._key("published", number))
+        if expected is not None:
             with contextlib.suppress(ConfigError):
-                if output_stamp(output) == stamp:
+                if output_digest(output) == expected:
                     return "published"
             return "lost"
         begun = self.checkpoint.get(self._key("publishing", number)) is not None
@@ -109,8 +113,29 @@ class Resume:
     def note_publishing(self, number: int) -> None:
         self.checkpoint.add([self._key("publishing", number)], [b""])
 
-    def note_published(self, number: int, output: FileOutput) -> None:
-        self.checkpoint.add([self._key("published", number)], [output_stamp(output)])
+    def followers(self) -> Followers:
+        stored = json.loads(self.checkpoint.get(AXES_KEY) or "{}")
+        return {int(axis): results for axis, results in stored.items()}
+
+    def note_followers(self, followers: Followers) -> None:
+        self.checkpoint.add([AXES_KEY], [json.dumps(followers).encode()])
+
+    def seen(self, number: int, nodata: object) -> Seen:
+        keys = {flag: self.seen_key(number, nodata, flag) for flag in Seen}
+        return Seen(sum(flag for flag in Seen if self.checkpoint.get(keys[flag]) is not None))
+
+    def seen_key(self, number: int, nodata: object, flag: Seen) -> bytes:
+        return self._key("seen", number, None if flag is Seen.NAN else nodata, flag.value)
+
+    def is_outdated(self, number: int, result: Description) -> bool:
+        """Whether a published result has, say, a CRS that its source no longer has."""
+        stored = self.checkpoint.get(self._key("described", number))
+        return stored is not None and stored != description_digest(result)
+
+    def note_published(self, number: int, output: FileOutput, result: Description) -> None:
+        if output.is_described:
+            self.checkpoint.add([self._key("described", number)], [description_digest(result)])
+        self.checkpoint.add([self._key("published", number)], [output_digest(output)])
 
     def _key(self, *parts: object) -> bytes:
         assert self.plan is not None
@@ -165,7 +190,8 @@ def _read_plan(checkpoint: Checkpoint) -> Plan | None:
 
 
 def _decode_arrays(payload: bytes) -> list[Array]:
-    stream, arrays = io.BytesIO(payload), []
+    stream = io.BytesIO(payload)
+    arrays = []
     while stream.tell() < len(payload):
         arrays.append(np.load(stream, allow_pickle=True))
     return arrays
@@ -204,7 +230,9 @@ class Recorder:
             if self._error is not None:
                 raise self._error
             with self._changing:
-                records, self._pending, self._pending_bytes = self._pending, {}, 0
+                records = self._pending
+                self._pending = {}
+                self._pending_bytes = 0
             try:
                 if records:
                     self._flush()

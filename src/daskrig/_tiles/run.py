@@ -9,28 +9,33 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from daskrig._checkpoint import Checkpoint
-from daskrig._dispatch.dispatcher import Dispatcher
+import numpy as np
+
+from daskrig._checkpoint import Checkpoint, fingerprint
+from daskrig._dispatch.dispatcher import Dispatcher, name_of
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError, TaskError
 from daskrig._events import Notice
-from daskrig._tiles import seams, stamps
+from daskrig._tiles import identity, seams, trials
+from daskrig._tiles.alignment import refuse_misaligned
 from daskrig._tiles.assembly import Assembly
 from daskrig._tiles.axes import Axes, read_arguments, whole_numbers
-from daskrig._tiles.feed import Feed
+from daskrig._tiles.description import Description
+from daskrig._tiles.formats import lazy
 from daskrig._tiles.formats.arrays import NewArray
-from daskrig._tiles.formats.lazy import labelled
 from daskrig._tiles.formats.npy import NpyOutput
-from daskrig._tiles.grid import Grid, Shape
+from daskrig._tiles.gaps import Survey
+from daskrig._tiles.grid import Grid, Shape, whole
+from daskrig._tiles.inheritance import Inheritance
 from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
-from daskrig._tiles.output import Model, Output, Writer
-from daskrig._tiles.parcels import discard
-from daskrig._tiles.placement import misplaced
+from daskrig._tiles.output import Output, Writer
 from daskrig._tiles.results import ResultError
 from daskrig._tiles.resume import Resume
-from daskrig._tiles.sizing import Load, Room, choose_size, smaller_size
+from daskrig._tiles.sender import TileSender
+from daskrig._tiles.shared_memory import discard
+from daskrig._tiles.sizing import Load, Room, choose_size, largest_block, smaller_size
 from daskrig._tiles.source import Source
 from daskrig._tiles.work import Work, wants_tile
 
@@ -49,6 +54,7 @@ def run_tiles(
     halo: Any,
     axes: Any,
     shape: Any,
+    decode: bool | None,
     overwrite: bool,
     check_seams: bool,
     options: Options,
@@ -64,46 +70,90 @@ def run_tiles(
             f"The first argument of `tiles` is a function, not {type(fn).__name__}. "
             "Call it as tiles(fn, source)."
         )
-    sources = open_sources(source)
-    first_shape = _first_shape(sources, shape)
-    tiled, size, halo = read_arguments(first_shape, axes, size, halo)
-    extent = tuple(first_shape[axis] for axis in tiled.places)
-    placed = [(each, _places(tiled, extent, each.name, each.shape)) for each in sources]
+    sources = open_sources(source, decode)
+    first = _first_description(sources, shape)
+    tiled, size, halo = read_arguments(first, axes, size, halo)
+    extent = tuple(first.shape[axis] for axis in tiled.places)
+    placed = [(each, _source_places(each, first, tiled, extent)) for each in sources]
+    refuse_misaligned(placed)
     outputs = open_outputs(out)
     refuse_overlaps(sources, outputs or [])
-    load, room = _load(placed, outputs or [], tiled, extent), _room(dispatcher)
+
+    load = _load(placed, outputs or [], tiled, extent)
+    room = _room(dispatcher)
     if size is None and options.checkpoint is not None:
-        size = stamps.stored_size(options.checkpoint, extent)
-    grid = _grid(extent, size or choose_size(extent, halo, load, room), halo)
-    model = Model.of(sources, tiled.places)
-    for text in (*(text for each in sources for text in each.notices), *misplaced(placed)):
-        warn(text)
+        size = identity.stored_size(options.checkpoint, extent)
+    elif size is not None:
+        size = tuple(extent[n] if n in tiled.uncut else side for n, side in enumerate(size))
+    grid = _grid(extent, size or choose_size(extent, halo, load, room, tiled.uncut), halo)
+    inheritance = Inheritance.of(placed, first.shape, tiled.places)
+    data_array = sources[0].data_array if sources else None
+    survey = _survey(outputs, data_array is not None, inheritance, halo)
 
     with contextlib.ExitStack() as stack:
-        earlier = None
+        resume = None
         if options.checkpoint is not None:
-            identity = stamps.identity(fn, grid, tiled.places, sources, outputs or [], inform)
-            checkpoint = Checkpoint(options.checkpoint, identity, options.if_changed, warn)
-            earlier = Resume(stack.enter_context(checkpoint), grid, options.key)
-        assembly = Assembly(outputs, grid, model, overwrite, earlier, warn)
+            data = identity.data_identity(grid, tiled.places, sources, outputs or [], inform)
+            checkpoint = stack.enter_context(_open_checkpoint(fn, data, options, warn))
+            resume = Resume(checkpoint, grid, options.key)
+        assembly = Assembly(outputs, grid, inheritance, overwrite, resume, warn, inform)
         stack.callback(assembly.close)
         left = assembly.open()
         if left:
-            feed = Feed(dispatcher, options, placed, grid, load, room, warn)
-            tile_by = wants_tile(fn, len(sources)) or (None if sources else "position")
+            sender = TileSender(dispatcher, options, placed, grid, load, room, warn)
             writers = assembly.writers(local=dispatcher.shared_folder is not None)
-            sent = tuple(None if dispatcher.in_process else _pickled(each) for each in writers)
-            parts = (fn, tile_by, grid, tiled, feed.inputs, sent, _parcel_folder(dispatcher, stack))
-            if check_seams:
-                # While jobs are queued, only a call's progress says what it is waiting for.
-                _check_seams(feed, seams.SeamCheck(*parts), options, bool(dispatcher.workers()))
-            _compute(feed, Work(*parts), left, assembly, options)
+            work = Work(
+                fn=fn,
+                tile_by=wants_tile(fn, len(sources)) or (None if sources else "position"),
+                grid=grid,
+                axes=tiled,
+                inputs=sender.inputs,
+                writers=tuple(None if dispatcher.in_process else _pickled(w) for w in writers),
+                shared_folder=_shared_folder(dispatcher, stack),
+                survey=survey,
+            )
+            if check_seams and not assembly.is_resumed:
+                _try_function(sender, work, assembly, inheritance, largest_block(load, room))
+            _compute(sender, work, left, assembly, options)
         assembly.publish()
-    return _returned(out, assembly, model)
+    return _returned(out, assembly, data_array)
+
+
+def _open_checkpoint(
+    fn: Callable[..., Any], data: dict[str, str], options: Options, warn: Callable[[str], None]
+) -> Checkpoint:
+    assert options.checkpoint is not None
+    return Checkpoint(options.checkpoint, data | fingerprint(fn), options.if_changed, warn)
+
+
+def _survey(
+    outputs: Sequence[Output] | None, is_data_array: bool, inheritance: Inheritance, halo: Shape
+) -> Survey:
+    """Only results that will carry a description need their gaps looked for."""
+    described = None
+    if outputs is not None or not is_data_array:
+        described = frozenset(
+            number
+            for number, output in enumerate(outputs or ())
+            if output.is_described or (is_data_array and isinstance(output, NewArray))
+        )
+    return Survey(described, halo, inheritance.nodata_from, inheritance.source.nodata)
+
+
+def _try_function(
+    sender: TileSender, work: Work, assembly: Assembly, inheritance: Inheritance, largest: int
+) -> None:
+    """Check the seams, and find out which of the source's untiled axes the results keep."""
+    name = name_of(work.fn)
+    ask = functools.partial(sender.ask, work, name=f"seams of {name}")
+    seams.check_seams(ask, name, work.grid, work.axes.places, largest)
+    if inheritance.has_named_untiled_axes and work.survey.outputs != frozenset():
+        window = whole(tuple(map(min, seams.window_sides(work.grid, largest), work.grid.block)))
+        assembly.use_followers(ask([(window, trials.follow_axes)])[0] or {})
 
 
 def _compute(
-    feed: Feed, work: Work, left: Sequence[int], assembly: Assembly, options: Options
+    sender: TileSender, work: Work, left: Sequence[int], assembly: Assembly, options: Options
 ) -> None:
     grid = work.grid
     failures: list[TaskError] = []
@@ -122,25 +172,10 @@ def _compute(
             if options.errors == "raise":
                 raise _raised(error)
 
-    feed.run(
-        work, left, take, name=_name(work.fn), grid=grid.counts, restored=len(grid) - len(left)
-    )
+    restored = len(grid) - len(left)
+    sender.run(work, left, take, name=name_of(work.fn), grid=grid.counts, restored=restored)
     if failures:
         raise _summary(failures, grid, options) from failures[0].__cause__
-
-
-def _check_seams(feed: Feed, check: seams.SeamCheck, options: Options, quiet: bool) -> None:
-    name = _name(check.fn)
-
-    def take(outcome: Outcome[Any]) -> None:
-        if outcome.error is not None and options.errors == "raise":
-            error = _raised(_explained(outcome.error, check.grid, options))
-            error.add_note("This was in `check_seams`, on a window around that tile's corner.")
-            raise error
-        if outcome.value is not None:
-            raise seams.seam_error(name, check.grid, outcome.value)
-
-    feed.run(check, seams.corners(check.grid), take, name=f"seams of {name}", quiet=quiet)
 
 
 def _explained(error: TaskError, grid: Grid, options: Options) -> TaskError:
@@ -148,7 +183,9 @@ def _explained(error: TaskError, grid: Grid, options: Options) -> TaskError:
     error.item = grid.tile(error.index)
     cause = error.__cause__
     if isinstance(cause, ResultError):
-        cause.index, cause.item, cause.attempts = error.index, error.item, error.attempts
+        cause.index = error.index
+        cause.item = error.item
+        cause.attempts = error.attempts
     if _out_of_memory(error):
         smaller = smaller_size(grid)
         advice = f"Tiles are {grid.size} with a halo of {grid.halo}. Try size={smaller}"
@@ -193,27 +230,29 @@ def _summary(failures: list[TaskError], grid: Grid, options: Options) -> TaskErr
     )
 
 
-def _returned(out: Any, assembly: Assembly, model: Model) -> Any:
+def _returned(out: Any, assembly: Assembly, data_array: Any) -> Any:
     assert assembly.form is not None
     if out is not None and not any(isinstance(each, NewArray) for each in assembly.outputs):
         return out
     values = []
     for number, layout in enumerate(assembly.form.layouts):
         output = assembly.outputs[number]
-        if isinstance(output, NewArray):
-            values.append(layout and labelled(output.holder, layout, model))
-        else:
+        if not isinstance(output, NewArray):
             values.append(out[number])
+        elif layout is None or data_array is None:
+            values.append(output.holder)
+        else:
+            values.append(lazy.like(data_array, output.holder, assembly.description(number)))
     return tuple(values) if assembly.form.is_tuple or out is not None else values[0]
 
 
-def _first_shape(sources: Sequence[Source], shape: Any) -> Shape:
+def _first_description(sources: Sequence[Source], shape: Any) -> Description:
     if shape is None:
         if not sources:
             raise ConfigError(
                 "`tiles` needs a source. Pass one, or `shape=` if the function reads for itself."
             )
-        return sources[0].shape
+        return sources[0].description
     numbers = whole_numbers("shape", shape, least=0)
     numbers = numbers if isinstance(numbers, tuple) else (numbers,)
     if sources and numbers != sources[0].shape:
@@ -221,7 +260,19 @@ def _first_shape(sources: Sequence[Source], shape: Any) -> Shape:
             f"shape={numbers} is not the shape of {sources[0].name}, {sources[0].shape}. "
             "With a source, leave `shape` out."
         )
-    return numbers
+    return sources[0].description if sources else Description(numbers, np.dtype(float))
+
+
+def _source_places(source: Source, first: Description, tiled: Axes, extent: Shape) -> Shape:
+    """Where a source has the tiled axes: by their names if it has those, in the same order."""
+    dims = source.description.dims or ()
+    names = [first.dim(axis) for axis in tiled.places]
+    if all(name is not None and dims.count(name) == 1 for name in names):
+        places = tuple(map(dims.index, names))
+        same_order = np.array_equal(np.argsort(places), np.argsort(tiled.places))
+        if same_order and tuple(source.shape[axis] for axis in places) == extent:
+            return places
+    return _places(tiled, extent, source.name, source.shape)
 
 
 def _places(tiled: Axes, extent: Shape, name: str, shape: Shape) -> Shape:
@@ -237,14 +288,18 @@ def _places(tiled: Axes, extent: Shape, name: str, shape: Shape) -> Shape:
 def _load(
     sources: Sequence[tuple[Source, Shape]], outputs: Sequence[Output], tiled: Axes, extent: Shape
 ) -> Load:
-    units, rows, values, size = [], [], 0, 0
+    units = []
+    rows = []
+    values = 0
+    size = 0
     for output in outputs:
         if output.shape is not None:
             places = _places(tiled, extent, output.name, output.shape)
             units += [tuple(output.unit[axis] for axis in places)] if output.unit else []
     for source, places in sources:
         depth = math.prod(n for axis, n in enumerate(source.shape) if axis not in places)
-        values, size = values + depth, size + depth * source.dtype.itemsize
+        values += depth
+        size += depth * source.dtype.itemsize
         units += [tuple(source.chunks[axis] for axis in places)] if source.chunks else []
         rows += [places.index(source.rows_along)] if source.rows_along in places else []
     # Results that are staged in a plain file will most likely keep the source's last axis.
@@ -277,7 +332,7 @@ def _grid(extent: Shape, size: Shape, halo: Shape) -> Grid:
     return grid
 
 
-def _parcel_folder(dispatcher: Dispatcher, stack: contextlib.ExitStack) -> str | None:
+def _shared_folder(dispatcher: Dispatcher, stack: contextlib.ExitStack) -> str | None:
     if dispatcher.shared_folder is None or dispatcher.in_process:
         return None
     try:
@@ -293,9 +348,3 @@ def _pickled(writer: Writer | None) -> bytes | None:
         return None if writer is None else pickle.dumps(writer)
     except Exception:  # a store that holds an open connection; the driver writes instead
         return None
-
-
-def _name(fn: Callable[..., Any]) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return str(getattr(fn, "__name__", type(fn).__name__))

@@ -1,129 +1,191 @@
-"""`check_seams`: computing a window whole and in pieces, to see whether the halo is enough."""
+"""The seam check: would tiling change the result? This is the driver's side of `trials`.
 
-import itertools
+It has to be cheap, and must never stop a correct call. So it goes in steps:
+
+1. Small windows are cut in two where they hold data. For most functions nothing differs: done.
+2. Otherwise the function's reach is measured. A reach beyond the halo settles it.
+3. A function with no such reach may still be right on the real grid, as one is that averages
+   cells of 2 by 2. So real tiles are computed apart and together, and only that counts.
+"""
+
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
-import numpy as np
-
 from daskrig._errors import ConfigError
-from daskrig._tiles.grid import Grid, Tile, Window, lengths, widen, window_text, within
-from daskrig._tiles.results import Array, Layout
-from daskrig._tiles.work import Work
+from daskrig._tiles import trials
+from daskrig._tiles.grid import Grid, Shape, Window, lengths, whole
+from daskrig._tiles.trials import Question, Reach, Sample, centred
 
-CORNERS = 5
-ROUNDING_STEPS = 32
-NOISE_FACTOR = 16
-NODATA_FROM = 1e30  # larger values mark missing data, and say nothing of the data's scale
-_SPREAD = (math.sqrt(2), math.sqrt(3), math.sqrt(5), math.sqrt(7))
+# How many regions each round reads. A further round is only for sources that are mostly flat.
+ROUNDS = (4, 16, 64, 256)
+SHARE = 1024  # a window has about this fraction of the array, within the next two bounds
+SMALLEST_WINDOW = 96 * 96
+LARGEST_WINDOW = 512 * 512
+LARGEST_MEASURED = 1024 * 1024
+LEAST_CONTEXT = 32  # pixels on each side of a real seam
+_GOLDEN = 0.618
+
+# Gives each question's answer, or None if its worker raised or died.
+Ask = Callable[[Sequence[Question]], list[Any]]
 
 
-def corners(grid: Grid) -> list[int]:
-    """A few tiles, spread over the array, whose first corner lies on every seam there is."""
+def check_seams(ask: Ask, name: str, grid: Grid, axes: Shape, largest: int) -> None:
+    """Raise if tiling changes the result. `largest` is how many positions a block may have."""
     if len(grid) == 1:
-        return []
-    found: dict[int, None] = {}
-    for step in range(4 * CORNERS):
-        index = 0
-        for count, stride in zip(grid.counts, itertools.cycle(_SPREAD)):
-            index = index * count + (count > 1) + int((0.5 + step * stride) % 1 * (count - 1))
-        found[index] = None
-    return list(found)[:CORNERS]
+        return
+    sides = window_sides(grid, largest)
+    samples = _sample(ask, grid, sides)
+    if any(each.is_random for each in samples):
+        return
+    suspects = [each for each in samples if each.evidence]
+    refused = [each for each in samples if each.is_refused]
+    if not suspects and not (refused and not any(each.is_telling for each in samples)):
+        return
 
-
-@dataclass(frozen=True)
-class SeamCheck(Work):
-    """Each item is a window around a tile's first corner. It returns what differs, or None."""
-
-    def tile(self, index: int) -> Tile:
-        window = []
-        corner = self.grid.tile(index).write
-        for part, step, n in zip(corner, self.grid.size, self.grid.extent, strict=True):
-            reach = max(1, step // 2)
-            window.append(
-                slice(part.start - reach, min(n, part.start + reach)) if part.start else part
-            )
-        return self.grid.around(tuple(window), index)
-
-    def process(self, tile: Tile, blocks: list[Array]) -> str | None:
-        form, results = self._part(tile, tile, blocks)
-        # The function may use the same buffer again.
-        expected = [None if result is None else result.copy() for result in results]
-        pieced = [None if result is None else np.empty_like(result) for result in results]
-        seams = [part.start for part in self.grid.tile(tile.index).write]
-        sides = [
-            [slice(part.start, seam), slice(seam, part.stop)] if seam else [part]
-            for part, seam in zip(tile.write, seams, strict=True)
-        ]
-        for window in itertools.product(*sides):
-            piece = self.grid.around(window, next(self.grid.touching(window), 0))
-            piece_form, results = self._part(piece, tile, blocks)
-            if piece_form != form:
-                return f"it returns part of {form} for one window, and of {piece_form} for another"
-            for layout, target, result in zip(form.layouts, pieced, results, strict=True):
-                if layout is not None and target is not None:
-                    target[widen(within(window, tile.write), layout.axes, target.shape)] = result
-        steps = [np.finfo(block.dtype).eps for block in blocks if block.dtype.kind in "fc"]
-        for layout, whole, parts in zip(form.layouts, expected, pieced, strict=True):
-            if layout is not None and whole is not None and parts is not None:
-                far = _far_from(seams, tile.write, layout)
-                if text := difference(whole, parts, far, float(max(steps, default=0))):
-                    return f"in the window {window_text(tile.write)}, {text}"
-        return None
-
-    def _part(self, piece: Tile, tile: Tile, blocks: list[Array]) -> Any:
-        window = within(piece.read, tile.read)
-        cut = zip(blocks, self.inputs, strict=True)
-        return self.compute(
-            piece, [block[widen(window, source.axes, block.shape)].copy() for block, source in cut]
+    evidence = None
+    reach: list[Reach] = []
+    if suspects:
+        reach = _measure(ask, grid, suspects[0].spot, sides, largest)
+        if "labels" in reach or _too_small(grid, reach):
+            evidence = suspects[0].evidence
+    spots = [each.spot for each in suspects[:2] or refused[:1]]
+    if "wraps" in reach:
+        spots = [(0,) * len(axes), tuple(n - 1 for n in grid.extent)]
+    for spot in spots:
+        evidence = evidence or next(filter(None, ask(_real_seams(grid, spot))), None)
+    if evidence:
+        advice = _advice(grid, axes, reach)
+        raise ConfigError(
+            f"Tiling changes the result of {name}: at a seam, {evidence}.\n  {advice}\n"
+            "  If it is meant to depend on its tile, pass check_seams=False."
         )
 
 
-def _far_from(seams: list[int], window: Window, layout: Layout) -> Array:
-    """Which values of a window lie in its outer half."""
-    far = np.ones([1] * len(layout.shape), bool)
-    for seam, part, length, axis in zip(seams, window, lengths(window), layout.axes, strict=True):
-        if seam:
-            distance = np.abs(np.arange(part.start, part.stop) + 0.5 - seam)
-            shape = [length if other == axis else 1 for other in range(far.ndim)]
-            far = far & (distance > max(1, (seam - part.start) / 2)).reshape(shape)
-    return far
+def window_sides(grid: Grid, largest: int, wanted: int | None = None) -> Shape:
+    """The shape of a window of about `wanted` positions, apart from the halo."""
+    wanted = wanted or min(max(math.prod(grid.extent) // SHARE, SMALLEST_WINDOW), LARGEST_WINDOW)
+    side = max(32, round(wanted ** (1 / len(grid.extent))))
+    while True:
+        pairs = zip(grid.extent, grid.halo, strict=True)
+        sides = tuple(min(n, side + 2 * halo) for n, halo in pairs)
+        if side <= 4 or math.prod(map(max, sides, grid.size)) <= max(
+            largest, math.prod(grid.block)
+        ):
+            return sides
+        side = side * 3 // 4
 
 
-def difference(whole: Array, parts: Array, far: Array, input_step: float) -> str | None:
-    """Describe how two results differ, unless it is only by rounding.
-
-    Running sums and FFTs round differently everywhere, but a short halo shows only at the seams.
-    So a small difference passes if the values far from the seams are about as noisy.
-    """
-    with np.errstate(all="ignore"):
-        wrong = (whole != parts) & ~((whole != whole) & (parts != parts))
-        if whole.dtype.kind not in "fc":
-            return f"{wrong.sum():,} of {wrong.size:,} values differ" if wrong.any() else None
-        gap = np.where(wrong, np.abs(whole - parts), 0)
-        size = np.nan_to_num(np.abs(whole), nan=0, posinf=0)
-        step = float(np.finfo(whole.dtype).eps)
-        single = whole.astype("complex64" if whole.dtype.kind == "c" else "float32")
-        if input_step > step and np.array_equal(single, whole, equal_nan=True):
-            step = max(step, float(np.finfo(single.dtype).eps))  # it was only widened at the end
-        scale = float(np.max(size, where=size < np.float64(NODATA_FROM), initial=0))
-        noise = float(np.max(gap, where=far & np.isfinite(gap), initial=0))
-        allowed = min(NOISE_FACTOR * noise, math.sqrt(max(step, input_step)) * scale)
-        allowed = max(allowed, ROUNDING_STEPS * step * scale)
-        wrong = ~((gap <= allowed) | (gap <= ROUNDING_STEPS * step * size))
-    if not wrong.any():
-        return None
-    largest = float(gap[wrong].max())
-    by = f"by up to {largest:.3g}" if math.isfinite(largest) else "some by being NaN or infinite"
-    return f"{wrong.sum():,} of {wrong.size:,} values differ, {by} (the values reach {scale:.3g})"
+def scattered(count: int) -> Callable[[int], int]:
+    """A walk through `range(count)` that visits each number once, in long strides."""
+    stride = max(1, round(count * _GOLDEN))
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return lambda step: (count // 2 + step * stride) % count
 
 
-def seam_error(name: str, grid: Grid, evidence: str) -> ConfigError:
-    halo = grid.halo[0] if len(set(grid.halo)) == 1 else grid.halo
-    return ConfigError(
-        f"Tiling changes the result of {name}: {evidence}.\n"
-        f"  Either the halo is too small (halo={halo}), or the function isn't local. Raise `halo` "
-        "to the distance from which it reads. If it uses anything of the whole block, such as "
-        "its mean, compute that first and bind it with functools.partial."
+def _sample(ask: Ask, grid: Grid, sides: Shape) -> list[Sample]:
+    regions = Grid(grid.extent, tuple(map(max, sides, grid.size)), (0,) * len(sides))
+    walk = scattered(len(regions))
+    samples: list[Sample] = []
+    start = 0
+    for count in ROUNDS:
+        questions: list[Question] = []
+        for step in range(start, min(start + count, len(regions))):
+            window = regions.tile(walk(step)).write
+            middle = tuple((part.start + part.stop) // 2 for part in window)
+            # At first a region keeps to its own chunks. Later it overlaps its neighbours, in case
+            # the data changes only from one to the next.
+            shape = tuple(n + (8 if start else 0) for n in map(max, sides, lengths(window)))
+            question = partial(trials.sample, sides=sides, even_if_flat=not start)
+            questions.append((centred(middle, shape, whole(grid.extent)), question))
+        answers = ask(questions) if questions else []
+        samples += filter(None, answers)
+        start += count
+        with_data = [each for each in samples if each.has_data]
+        is_settled = any(each.evidence or each.is_random for each in samples)
+        is_settled |= any(each.is_telling or each.is_refused for each in with_data)
+        if is_settled or None in answers or len(with_data) > ROUNDS[0]:
+            break
+    return sorted(samples, key=lambda each: not each.has_data)
+
+
+def _measure(ask: Ask, grid: Grid, spot: Shape, small: Shape, largest: int) -> list[Reach]:
+    reach: list[Reach] = []
+    for sides in dict.fromkeys([small, window_sides(grid, largest, LARGEST_MEASURED)]):
+        window = centred(spot, sides, whole(grid.extent))
+        reach = ask([(window, partial(trials.measure_reach, spot=spot))])[0] or reach
+        if all(
+            each is not None for each, count in zip(reach, grid.counts, strict=False) if count > 1
+        ):
+            break
+    return reach
+
+
+def _too_small(grid: Grid, reach: Sequence[Reach]) -> bool:
+    along = zip(reach, grid.halo, grid.counts, strict=False)
+    return any(isinstance(each, int) and each > halo and count > 1 for each, halo, count in along)
+
+
+def _real_seams(grid: Grid, spot: Shape) -> list[Question]:
+    """For each axis that is cut, the tile at `spot` and a neighbour."""
+    tile = grid.tile(next(grid.touching(tuple(slice(n, n + 1) for n in spot)))).write
+    questions: list[Question] = []
+    for axis, (part, step, length) in enumerate(zip(tile, grid.size, grid.extent, strict=True)):
+        if step >= length:
+            continue
+
+        def span(start: int, stop: int, axis: int = axis, length: int = length) -> Window:
+            return (*tile[:axis], slice(max(0, start), min(length, stop)), *tile[axis + 1 :])
+
+        seam = part.stop if part.stop < length else part.start
+        # Whole tiles, so that the window starts where a real block does.
+        context = step * math.ceil(LEAST_CONTEXT / step)
+        window = grid.around(span(seam - context, seam + context), 0).read
+        pieces = [span(seam - step, seam), span(seam, seam + step)]
+        questions.append((window, partial(trials.compare_real_tiles, pieces=pieces)))
+    return questions
+
+
+def _advice(grid: Grid, axes: Shape, reach: Sequence[Reach]) -> str:
+    if all(isinstance(each, int) for each in reach) and not _too_small(grid, reach):
+        return (
+            f"Either the halo is too small ({_halo_text(grid.halo)}), or the function isn't local. "
+            "Raise `halo` to the distance from which it reads."
+        )
+    if "labels" in reach:
+        return (
+            "It numbers objects, and each tile starts again from 1, whatever the halo. Let `tiles` "
+            "compute the mask, and label that as a whole, with scipy.ndimage.label or, if it is "
+            "too large for memory, dask_image.ndmeasure.label."
+        )
+    cut = [number for number, count in enumerate(grid.counts) if count > 1]
+    unbounded = [number for number in cut if not isinstance(reach[number], int)]
+    pairs = zip(reach, grid.halo, strict=True)
+    halo = [max(each, old) if isinstance(each, int) else old for each, old in pairs]
+    if not unbounded:
+        return f"It reads farther than the halo reaches. Pass {_halo_text(halo)}."
+    names = " and ".join(f"axis {axes[number]}" for number in unbounded)
+    others = [number for number in range(len(axes)) if number not in unbounded]
+    keep_whole = ""
+    if others:
+        keep_whole = (
+            f"Keep that whole, with axes={tuple(axes[number] for number in others)} and "
+            f"{_halo_text([halo[number] for number in others])}. "
+        )
+    if "wraps" in reach:
+        return (
+            f"It wraps around the edges of {names}, and a halo stops at the array's edge. "
+            f"{keep_whole}To tile it, first pad the source with numpy.pad(mode='wrap'), use "
+            "another mode in the function, and crop the result."
+        )
+    return (
+        f"The function isn't local: along {names}, it reads farther than any halo that was tried. "
+        f"{keep_whole}If it uses something of the whole block, such as its mean, compute that "
+        "first and bind it with functools.partial."
     )
+
+
+def _halo_text(halo: Sequence[int]) -> str:
+    return f"halo={halo[0] if len(set(halo)) == 1 else tuple(halo)}"

@@ -42,10 +42,15 @@ class Room:
         return max(free, self.memory // 8) // self.threads // WORKING_COPIES
 
 
-def choose_size(extent: Shape, halo: Shape, load: Load, room: Room) -> Shape:
+def largest_block(load: Load, room: Room) -> int:
+    """How many positions on the tiled axes a block may have."""
+    return room.block_bytes // max(8 * load.values, load.bytes)
+
+
+def choose_size(extent: Shape, halo: Shape, load: Load, room: Room, uncut: Shape = ()) -> Shape:
     """Halve the whole array until its tiles fit in memory, are many enough, and run fast.
 
-    Chunks are cut only for the first two reasons.
+    Chunks are cut only for the first two reasons. The tiled axes `uncut` never are.
     """
     size = [max(1, n) for n in extent]
     if not all(extent):
@@ -56,19 +61,23 @@ def choose_size(extent: Shape, halo: Shape, load: Load, room: Room) -> Shape:
         costs[load.rows_along] += ROW_BYTES / max(1, load.bytes)
     while True:
         grid = Grid(extent, tuple(size), halo)
-        if math.prod(grid.block) * max(8 * load.values, load.bytes) > room.block_bytes:
-            floors, cut_chunks = [width // 2 for width in halo], True
+        cut_chunks = True
+        if math.prod(grid.block) > largest_block(load, room):
+            floors = [width // 2 for width in halo]
         elif len(grid) < TILES_PER_THREAD * room.slots:
-            floors, cut_chunks = list(halo), True
+            floors = list(halo)
         elif math.prod(size) * max(4 * load.values, load.bytes) > TILE_BYTES:
-            floors, cut_chunks = [int(CUTS_PER_TILE * cost) for cost in costs], False
+            floors = [int(CUTS_PER_TILE * cost) for cost in costs]
+            cut_chunks = False
         else:
             return grid.size
         halves = [_half(n, chunk) for n, chunk in zip(size, load.unit, strict=True)]
         choices = [
             (size[axis] > load.unit[axis], size[axis] / costs[axis], -axis)
             for axis, half in enumerate(halves)
-            if floors[axis] <= half < size[axis] and (cut_chunks or size[axis] > load.unit[axis])
+            if axis not in uncut
+            and floors[axis] <= half < size[axis]
+            and (cut_chunks or size[axis] > load.unit[axis])
         ]
         if not choices:
             return grid.size

@@ -3,72 +3,51 @@
 import contextlib
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from daskrig._errors import ConfigError, DaskrigError
-from daskrig._tiles.grid import Shape, Window
-from daskrig._tiles.locations import public
-from daskrig._tiles.results import Array
+from daskrig._tiles.description import Description, Reader
+from daskrig._tiles.grid import Shape
+from daskrig._tiles.paths import public
 
-Reader = Callable[[Window], Array]
 Appearance = tuple[int, int, int]
-Place = tuple[str, str]  # a file, and a name within it
-
-
-@dataclass(frozen=True, slots=True)
-class Coordinate:
-    values: Array
-    attributes: Mapping[str, Any]
-
-
-@dataclass(frozen=True, slots=True)
-class Auxiliary:
-    """A coordinate that is no dimension, or a grid mapping. It may be as large as the source."""
-
-    attributes: Mapping[str, Any]
-    dimensions: tuple[str, ...] = ()
-    shape: Shape = ()
-    read: Reader = lambda window: np.zeros((), "i4")  # a grid mapping has only attributes
-
-
-@dataclass(frozen=True, slots=True)
-class Labels:
-    """What a source says about its values and axes, for outputs that can keep it."""
-
-    dimensions: tuple[str, ...] | None = None
-    coordinates: Callable[[], Mapping[str, Coordinate]] = dict
-    auxiliaries: Callable[[], Mapping[str, Auxiliary]] = dict
-    grid_mapping: str = ""
-    georeference: Mapping[str, Any] = field(default_factory=dict)  # arguments for rasterio
-    tags: Mapping[str, str] = field(default_factory=dict)
-    bands: Mapping[str, Any] = field(default_factory=dict)  # attributes for rasterio
-    palette: Mapping[int, Any] | None = None
-    nodata: float | None = None
-    zarr_format: int | None = None
-    sharded: bool = False
-    xarray: Any = None
+Address = tuple[str, str]  # a file, and a name within it
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
     name: str
-    shape: Shape
-    dtype: np.dtype[Any]
+    description: Description  # of the values as the function gets them
     read: Reader  # in the driver; may return a view
     remote: Reader | None = None  # for a worker: can be pickled, and returns an array of its own
     witness: str | None = None  # a file that a worker must see as the driver does
-    chunks: Shape | None = None
     rows_along: int | None = None  # the axis along which a plain file is contiguous
-    place: Place | None = None
+    address: Address | None = None
     holder: Any = None  # the caller's object
     version: Callable[[], object] | None = None  # cheap, and changes when the data does
     costly: bool = False  # reading it is a computation in itself
-    labels: Labels = field(default_factory=Labels)
-    notices: tuple[str, ...] = ()
+    data_array: Any = None  # xarray's, if results in memory are to be like it
+
+    @property
+    def shape(self) -> Shape:
+        return self.description.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.description.dtype
+
+    @property
+    def chunks(self) -> Shape | None:
+        return self.description.storage.chunks
+
+    def read_as(self, manner: object) -> "Source":
+        """Tell a checkpoint that this is not the format's usual reading of the same files."""
+        version = self.version
+        return replace(self, version=version and (lambda: (version(), manner)))
 
 
 def file_version(path: str) -> tuple[int, int]:
@@ -89,6 +68,13 @@ def appearance(path: str) -> Appearance:
 def check_appearance(path: str, expected: Appearance) -> None:
     if appearance(path) != expected:
         raise FileNotFoundError(f"it has a different file at {path}")
+
+
+def ask_for_decode(name: str, reason: str) -> ConfigError:
+    return ConfigError(
+        f"{name} has {reason}. Pass decode=True to give the function real values, with NaN for "
+        "gaps, or decode=False to give it the stored values alone."
+    )
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
     shade.tif.partial/lock           held while a driver uses the folder
     shade.tif.partial/<token>/data   the tiles so far
     shade.tif.partial/<token>/busy   shared by workers while they write there
+    stack.h5.daskrig-lock            held for a moment, by runs that add to one file or group
 
 The token is new for each run that doesn't resume. A worker left over from another run therefore
 can't write here, and a worker that finds the path has found this very output.
@@ -16,13 +17,16 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 
-from daskrig._errors import ConfigError
-from daskrig._tiles.locations import Location, library
+from daskrig._errors import ConfigError, DaskrigError
+from daskrig._tiles.paths import Location, file_system
 
-LOCK_SECONDS = 5
+LOCK_SECONDS = 30
+# Lustre and NFS may be mounted without locks.
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _TOKEN = re.compile(r"[0-9a-f]{32}")
 
 
@@ -122,7 +126,10 @@ class Stage:
         # Renamed first, so that workers which are still writing lose their way to it, and so
         # that a stage which is half removed can't be resumed.
         doomed = f"{self.folder}/{os.urandom(16).hex()}"
-        with contextlib.suppress(OSError), undisturbed(path):
+        # A writer that never lets go can't harm what is being thrown away.
+        with contextlib.suppress(DaskrigError, OSError), undisturbed(path):
+            pass
+        with contextlib.suppress(OSError):
             os.rename(path, doomed)
         shutil.rmtree(doomed, ignore_errors=True)
 
@@ -136,29 +143,57 @@ def writing_in(stage: str) -> Iterator[None]:
         yield
 
 
-def undisturbed(stage: str) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def undisturbed(stage: str) -> Iterator[None]:
     """Turn new writers away from a stage, and wait for those in the middle of a tile."""
     # Locks are not fair: while writers can find the file, they can keep it locked.
     with contextlib.suppress(OSError):
         os.rename(f"{stage}/busy", f"{stage}/closed")
-    return locked(f"{stage}/closed", os.O_RDWR)
+    descriptor = None
+    with contextlib.suppress(FileNotFoundError):
+        if os.path.exists(f"{stage}/closed"):
+            descriptor = _wait_for(lambda: _lock(f"{stage}/closed"), f"{stage}/closed")
+    try:
+        yield
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
 
 
 @contextlib.contextmanager
-def locked(path: str, flags: int = os.O_RDONLY) -> Iterator[None]:
-    """Hold a file or folder alone, if its file system has locks and the wait isn't long."""
+def exclusive(path: str) -> Iterator[None]:
+    """Keep other runs from changing the file or group at `path`, on any file system."""
+    lock = f"{path}.daskrig-lock"
+    descriptor = _wait_for(lambda: _lock(lock), lock)
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            descriptor = os.open(path, flags)
-            stack.callback(os.close, descriptor)
-            deadline = time.monotonic() + LOCK_SECONDS
-            while time.monotonic() < deadline:
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    time.sleep(0.01)
+        stack.callback(os.close, descriptor)
+        stack.callback(Path(lock).unlink, missing_ok=True)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            # There are no locks, but only one run can make a folder. A kill would leave it
+            # behind, which is why it is the second choice.
+            _wait_for(partial(_make_folder, f"{lock}ed"), f"{lock}ed")
+            stack.callback(os.rmdir, f"{lock}ed")
         yield
+
+
+def _make_folder(path: str) -> bool:
+    os.mkdir(path)
+    return True
+
+
+def _wait_for(take: Callable[[], int | None], name: str) -> int:
+    deadline = time.monotonic() + LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(BlockingIOError, FileExistsError):
+            if (taken := take()) is not None:
+                return taken
+        time.sleep(0.01)
+    raise DaskrigError(
+        f"Another process has held {name} for {LOCK_SECONDS} s, so the output was left as it "
+        "was. Run again when that process has ended. If there is none, remove that lock first."
+    )
 
 
 def _lock(path: str) -> int | None:
@@ -171,8 +206,7 @@ def _lock(path: str) -> int | None:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            # Lustre and NFS may be mounted without locks. Tokens still keep runs apart.
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            if error.errno not in _NO_LOCKS:  # Without locks, tokens still keep runs apart.
                 raise
         with contextlib.suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), os.stat(path)):
@@ -182,12 +216,6 @@ def _lock(path: str) -> int | None:
         raise
     os.close(descriptor)
     return None
-
-
-def file_system(url: str) -> tuple[Any, str]:
-    files, path = library("fsspec", "A URL").core.url_to_fs(url)
-    files.invalidate_cache()
-    return files, path
 
 
 def sync(path: str) -> None:

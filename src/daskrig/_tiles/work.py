@@ -12,17 +12,19 @@ import numpy as np
 
 from daskrig._tiles.axes import Axes
 from daskrig._tiles.cache import ChunkCache
+from daskrig._tiles.description import Array, Reader
+from daskrig._tiles.gaps import Seen, Survey
 from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, widen
 from daskrig._tiles.output import Writer
-from daskrig._tiles.parcels import Parcel, pack, unpack
-from daskrig._tiles.results import Array, Form, Layout, crop_results, plain
+from daskrig._tiles.results import Form, Layout, crop_results, plain
+from daskrig._tiles.shared_memory import SharedArray, pack, unpack
 from daskrig._tiles.sizing import WORKING_COPIES
-from daskrig._tiles.source import Appearance, Reader, check_appearance
+from daskrig._tiles.source import Appearance, check_appearance
 
 LARGEST_THRESHOLD = 31 << 20  # glibc takes no notice of 32 MiB or more
 
 # What the driver sends for each source: the block, why it can't be read, or None to read it here.
-Sent = Array | Parcel | Exception | None
+Sent = Array | SharedArray | Exception | None
 TileBy = Literal["position", "keyword"] | None
 
 
@@ -51,7 +53,7 @@ class Input:
 
 
 @dataclass(frozen=True, slots=True)
-class Unseen:
+class Unreadable:
     """The worker can't read a source, so the driver must."""
 
     source: int
@@ -61,7 +63,8 @@ class Unseen:
 @dataclass(frozen=True, slots=True)
 class Finished:
     form: Form
-    unwritten: list[Array | Parcel | None]
+    unwritten: list[Array | SharedArray | None]  # for each result, what the driver must write
+    seen: dict[int, Seen]  # for the results whose gaps are to be marked
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,8 @@ class Work:
     axes: Axes
     inputs: tuple[Input, ...]
     writers: tuple[bytes | None, ...]
-    parcel_folder: str | None
+    shared_folder: str | None
+    survey: Survey
     _readers: dict[int, Callable[[Tile], Array]] = field(default_factory=dict, init=False)
     _writers: dict[int, Writer | None] = field(default_factory=dict, init=False)
 
@@ -83,26 +87,39 @@ class Work:
 
     def __call__(self, index: int, sent: Sequence[Sent]) -> Any:
         tile = self.tile(index)
+        blocks = self.blocks(tile, sent)
+        if isinstance(blocks, Unreadable):
+            return blocks
+        _reuse_freed_memory(sum(block.size for block in blocks) or math.prod(self.grid.block))
+        original = None
+        original_axes: Shape = ()
+        if self.survey.needs_block:
+            original = blocks[self.survey.source].copy()  # The function may change its block.
+            original_axes = self.inputs[self.survey.source].axes
+
+        form, results = self.compute(tile, blocks)
+        finished = Finished(form, [None] * len(results), {})
+        for number, (layout, result) in enumerate(zip(form.layouts, results, strict=True)):
+            if layout is None or result is None:
+                continue
+            if self.survey.covers(number):
+                seen = self.survey.of(result, layout.axes, original, original_axes, tile)
+                finished.seen[number] = seen
+            if not self._write(number, layout, tile, result):
+                packed = pack(result, self.shared_folder)
+                # The function may use the same buffer again before the batch is sent.
+                is_shared = isinstance(packed, SharedArray)
+                finished.unwritten[number] = packed if is_shared else np.array(packed)
+        return finished
+
+    def blocks(self, tile: Tile, sent: Sequence[Sent]) -> list[Array] | Unreadable:
         blocks = []
         for number, given in enumerate(sent):
             block = self._read(number, tile) if given is None else _receive(given)
-            if isinstance(block, Unseen):
+            if isinstance(block, Unreadable):
                 return block
             blocks.append(block)
-        _reuse_freed_memory(sum(block.size for block in blocks) or math.prod(self.grid.block))
-        return self.process(tile, blocks)
-
-    def process(self, tile: Tile, blocks: list[Array]) -> Any:
-        form, results = self.compute(tile, blocks)
-        unwritten: list[Array | Parcel | None] = []
-        for number, (layout, result) in enumerate(zip(form.layouts, results, strict=True)):
-            if layout is None or result is None or self._write(number, layout, tile, result):
-                unwritten.append(None)
-            else:
-                # The function may use the same buffer again before the batch is sent.
-                packed = pack(result, self.parcel_folder)
-                unwritten.append(packed if isinstance(packed, Parcel) else packed.copy())
-        return Finished(form, unwritten)
+        return blocks
 
     def compute(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
         block_shape = blocks[0].shape if blocks else lengths(tile.read)
@@ -112,7 +129,7 @@ class Work:
             value = self.fn(*blocks, tile) if self.tile_by else self.fn(*blocks)
         return crop_results(value, tile, self.axes, self.grid.extent, block_shape)
 
-    def _read(self, number: int, tile: Tile) -> Array | Unseen:
+    def _read(self, number: int, tile: Tile) -> Array | Unreadable:
         if read := self._readers.get(number):
             return read(tile)
         source = self.inputs[number]
@@ -126,7 +143,7 @@ class Work:
             raise
         except Exception as error:
             # If the fault is the file's, the driver will meet it too, and report it.
-            return Unseen(number, str(error).partition("\n")[0] or type(error).__name__)
+            return Unreadable(number, str(error).partition("\n")[0] or type(error).__name__)
         self._readers.setdefault(number, read)
         return block
 
@@ -147,11 +164,11 @@ class Work:
             return False
 
 
-def _receive(given: Array | Parcel | Exception) -> Array:
+def _receive(given: Array | SharedArray | Exception) -> Array:
     if isinstance(given, Exception):
         raise given
     # Copied, because the function may change its block, and then be tried again.
-    return unpack(given) if isinstance(given, Parcel) else given.copy()
+    return unpack(given) if isinstance(given, SharedArray) else given.copy()
 
 
 def _reuse_freed_memory(values: int) -> None:
@@ -174,7 +191,8 @@ def wants_tile(fn: Callable[..., Any], blocks: int) -> TileBy:
         return None
     if "tile" not in parameters:
         return None
-    kind, place = parameters["tile"].kind, list(parameters).index("tile")
+    kind = parameters["tile"].kind
+    place = list(parameters).index("tile")
     if kind is inspect.Parameter.KEYWORD_ONLY:
         return "keyword"
     if kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD) or place < blocks:

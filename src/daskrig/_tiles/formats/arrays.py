@@ -1,14 +1,16 @@
 """Arrays in memory, and any other object that can be sliced like one."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from daskrig._errors import ConfigError
+from daskrig._tiles.description import Array, Description, Storage
 from daskrig._tiles.grid import Grid, Shape, Window
-from daskrig._tiles.output import Model, Output
-from daskrig._tiles.results import Array, Layout
-from daskrig._tiles.source import Place, Source
+from daskrig._tiles.output import Output
+from daskrig._tiles.results import Layout
+from daskrig._tiles.source import Address, Source
 
 
 def is_like(value: Any, library: str, *names: str) -> bool:
@@ -26,22 +28,26 @@ def regular_chunks(array: Any) -> Shape | None:
     return None
 
 
-def open_array(array: Any, name: str, place: Place | None = None) -> Source:
+def open_array(array: Any, name: str, decode: bool | None, address: Address | None) -> Source:
     """A source that only the driver can read."""
+    dtype = np.dtype(array.dtype)
+    fills = decode and isinstance(array, np.ma.MaskedArray) and dtype.kind in "iuf"
+    if fills:
+        dtype = np.result_type(dtype, "float32")
 
     def read(window: Window) -> Array:
         block = array[window]
+        if fills:
+            return np.asarray(block.astype(dtype).filled(np.nan))
         return block if isinstance(block, np.ma.MaskedArray) else np.asarray(block)
 
-    return Source(
-        name,
+    description = Description(
         tuple(int(n) for n in array.shape),
-        np.dtype(array.dtype),
-        read,
-        chunks=regular_chunks(array),
-        place=place,
-        holder=array,
+        dtype,
+        nodata=math.nan if fills else None,
+        storage=Storage(regular_chunks(array)),
     )
+    return Source(name, description, read, address=address, holder=array)
 
 
 class NewArray(Output):
@@ -49,7 +55,7 @@ class NewArray(Output):
 
     name = "the result"
 
-    def start(self, layout: Layout, grid: Grid, model: Model) -> None:
+    def start(self, layout: Layout, grid: Grid, result: Description) -> None:
         self.holder = np.empty(layout.shape, layout.dtype)
 
     def write(self, window: Window, data: Array) -> None:
@@ -59,36 +65,57 @@ class NewArray(Output):
 class GivenArray(Output):
     """The caller's own array, filled in place."""
 
-    def __init__(self, array: Any, name: str, place: Place | None = None) -> None:
+    def __init__(self, array: Any, name: str, address: Address | None = None) -> None:
         self.holder = array
         self.name = name
-        self.place = place
+        self.address = address
         self.shape = tuple(array.shape)
         self.dtype = np.dtype(array.dtype)
         self.unit = regular_chunks(array)
 
-    def check(self, layout: Layout) -> None:
+    def check(self, layout: Layout, result: Description) -> None:
         if layout.shape != self.shape:
             raise ConfigError(
                 f"The result has shape {layout.shape}, but {self.name} has shape {self.shape}. "
                 "Give an output of the result's shape, or a path."
             )
-        if not np.can_cast(layout.dtype, self.dtype, "same_kind"):
-            raise ConfigError(
-                f"The function returns {layout.dtype}, but {self.name} holds {self.dtype}. If you "
-                f"mean to lose the difference, return `result.astype({self.dtype.name!r})`."
-            )
-
-    def start(self, layout: Layout, grid: Grid, model: Model) -> None:
-        pass
+        # Floats may round to fewer digits, as with NumPy's own `out`. `write` checks the values.
+        if not np.can_cast(layout.dtype, self.dtype, "same_kind" if self._is_float else "safe"):
+            raise self._too_narrow(layout.dtype)
 
     def write(self, window: Window, data: Array) -> None:
+        if self._is_float and data.dtype != self.dtype:
+            with np.errstate(all="ignore"):
+                stored = data.astype(self.dtype)
+                if data.dtype.kind in "fc":
+                    intact = np.array_equal(np.isinf(stored), np.isinf(data))
+                else:
+                    intact = np.array_equal(stored.real.astype(data.dtype), data)
+            if not intact:
+                raise self._too_narrow(data.dtype)
         self.holder[window] = data
 
     def flush(self) -> None:
         if flush := getattr(self.holder, "flush", None):
             flush()
 
+    @property
+    def _is_float(self) -> bool:
+        return self.dtype.kind in "fc"
+
+    def _too_narrow(self, dtype: np.dtype[Any]) -> ConfigError:
+        return ConfigError(
+            f"The function returns {dtype}, but {self.name} holds {self.dtype}. If you "
+            f"mean to lose the difference, return `result.astype({self.dtype.name!r})`."
+        )
+
 
 def read_only(name: str) -> ConfigError:
     return ConfigError(f"{name} is read-only. Open it for writing, or give a path.")
+
+
+def packed_output(name: str) -> ConfigError:
+    return ConfigError(
+        f"{name} is packed with a scale or offset, and results are written as they are. "
+        "Give a path, or an output without a scale and offset."
+    )

@@ -1,20 +1,24 @@
 """Dask arrays and xarray's `DataArray`s, which are only ever loaded a window at a time."""
 
-import dataclasses
+import contextlib
+import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles.formats import netcdf
+from daskrig._tiles import cf
+from daskrig._tiles.description import Array, Description, Storage, Variable
 from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.grid import Window
-from daskrig._tiles.output import Model
-from daskrig._tiles.results import Array, Layout, native
-from daskrig._tiles.source import Auxiliary, Coordinate, Labels, Source, file_version
+from daskrig._tiles.results import native
+from daskrig._tiles.source import Source, ask_for_decode, file_version
+
+_ABOUT_STORED_VALUES = (*cf.PACKING, "valid_range", "valid_min", "valid_max")
 
 
 def _compute(array: Any, scheduler: Any, window: Window) -> Array:
@@ -34,13 +38,12 @@ def open_dask(array: Any, name: str) -> Source:
     # Only their own client can fetch the chunks of a persisted array.
     futures = futures_of(array)
     read = partial(_compute, array, futures[0].client.get if futures else "synchronous")
+    chunks = tuple(max(1, n) for n in array.chunksize)
     return Source(
         name,
-        tuple(array.shape),
-        array.dtype,
+        Description(tuple(array.shape), array.dtype, storage=Storage(chunks)),
         read,
         remote=None if futures else read,
-        chunks=tuple(max(1, n) for n in array.chunksize),
         holder=array,
         version=lambda: array.name,
         costly=len(array.dask) > 8 * array.npartitions,
@@ -55,45 +58,76 @@ def wrapped(array: Any) -> list[Any]:
     ]
 
 
-def open_xarray(array: Any, name: str, open_data: Callable[[Any, str], Source]) -> Source:
+def open_xarray(
+    array: Any, name: str, decode: bool | None, open_data: Callable[[Any], Source]
+) -> Source:
+    """Its values are taken as xarray holds them, unless `decode` says otherwise."""
+    source = _open_values(array, name, open_data)
+    attrs = dict(array.attrs)
+    attrs.setdefault("grid_mapping", array.encoding.get("grid_mapping"))
+    attrs["coordinates"] = " ".join(str(each) for each in array.coords if each not in array.dims)
+    if "nodatavals" in attrs:  # from xarray's old `open_rasterio`
+        attrs.setdefault("_FillValue", attrs["nodatavals"])
+    description = replace(source.description, dims=tuple(map(str, array.dims)))
+    description = cf.describe(description, attrs, partial(_find, array))
+    if description.nodata is None and array.encoding.keys() & set(cf.FILLS):
+        description = replace(description, nodata=math.nan if array.dtype.kind == "f" else None)
+    source = replace(source, description=description, data_array=array)
+
+    # rioxarray names these only where they differ from band to band.
+    if decode is not False and attrs.keys() & {"scales", "offsets"} and "band" in array.dims:
+        raise ConfigError(
+            f"The bands of {name} have different scales or offsets. Pass decode=False for the "
+            "stored values. For real ones, pass the file's path and decode=True."
+        )
+    if decode is None and "rasterio_dtype" in array.encoding and cf.is_scaled(attrs):
+        raise ask_for_decode(name.capitalize(), "a scale or offset")
+    if decode is False and cf.is_scaled(array.encoding):
+        raise ConfigError(
+            f"decode=False asks for stored values, but xarray has decoded {name} already. "
+            "Open it with mask_and_scale=False."
+        )
+    if decode:
+        if not cf.is_scaled(attrs):  # rioxarray gives every raster a scale of 1
+            attrs = {key: attrs[key] for key in attrs.keys() - {"scale_factor", "add_offset"}}
+        unpacked = array.copy(deep=False)
+        unpacked.attrs = _without_packing(array.attrs)
+        source = replace(cf.decoded(source, attrs).read_as("decoded"), data_array=unpacked)
+    return source
+
+
+def _open_values(array: Any, name: str, open_data: Callable[[Any], Source]) -> Source:
     variable = array.variable
     # xarray has no public way to tell whether `data` would load the file.
     if variable.chunks is not None or getattr(variable, "_in_memory", False):
-        source = open_data(variable.data, name)
-        lazy = is_like(variable.data, "dask", "Array")
+        source = open_data(variable.data)
+        if not is_like(variable.data, "dask", "Array"):
+            return source
     else:
-        lazy = True
         read = partial(_load, variable)
         preferred = array.encoding.get("preferred_chunks") or {}
-        chunks = tuple(preferred.get(dimension) for dimension in array.dims)
-        source = Source(
-            name,
-            array.shape,
-            array.dtype,
-            read,
-            remote=read,
-            chunks=chunks if all(isinstance(n, int) and n > 0 for n in chunks) else None,  # type: ignore[arg-type]
-        )
+        chunks: Any = tuple(preferred.get(dimension) for dimension in array.dims)
+        regular = all(isinstance(n, int) and n > 0 for n in chunks)
+        storage = Storage(chunks if regular else None)
+        source = Source(name, Description(array.shape, array.dtype, storage=storage), read, read)
+
     path = array.encoding.get("source")
-    if lazy and isinstance(path, str) and os.path.isfile(path):
-        path, graph = os.path.realpath(path), source.version
+    if not (isinstance(path, str) and os.path.isfile(path)):
+        return source
+    path = os.path.realpath(path)
+    graph_version = source.version
 
-        def version() -> object:
-            return file_version(path), graph() if graph else _describe(array)
+    def version() -> object:
+        return file_version(path), graph_version() if graph_version else _selection(array)
 
-        place = (path, "" if path.lower().endswith((".tif", ".tiff")) else str(array.name))
-        source = dataclasses.replace(source, witness=path, version=version, place=place)
-    packing = netcdf.read_packing(array.dtype, array.attrs)
-    if packing and (packing.scale not in (None, 1) or packing.offset not in (None, 0)):
-        notice = (
-            f"The values of {name} are packed ({packing}), and the function gets them as stored. "
-            f"Only a returned DataArray of {native(array.dtype)} keeps the packing attributes."
-        )
-        source = dataclasses.replace(source, notices=(*source.notices, notice))
-    return dataclasses.replace(source, labels=_labels(array))
+    member = "" if path.lower().endswith((".tif", ".tiff")) else str(array.name)
+    holds_the_data = not path.lower().endswith(".vrt")
+    return replace(
+        source, witness=path, version=version if holds_the_data else None, address=(path, member)
+    )
 
 
-def _describe(array: Any) -> object:
+def _selection(array: Any) -> object:
     """Which part of its file a lazy array shows, as far as that can be seen."""
     corner = array.variable[tuple(slice(0, 64) for _ in array.dims)].values
     coordinates = {
@@ -102,58 +136,54 @@ def _describe(array: Any) -> object:
     return str(array.name), array.dims, corner, coordinates
 
 
-def _labels(array: Any) -> Labels:
-    from xarray.conventions import encode_cf_variable
+def _find(array: Any, name: str) -> Variable | None:
+    import xarray
 
-    mapping = netcdf.words(array.attrs.get("grid_mapping", array.encoding.get("grid_mapping")))
-
-    def coordinates() -> dict[str, Coordinate]:
-        stacked = [name for name, index in array.indexes.items() if index.nlevels > 1]
-        named = [name for name in array.dims if name in array.coords and name not in stacked]
-        encoded = {name: encode_cf_variable(array[name].variable) for name in named}
-        return {str(name): Coordinate(value.values, value.attrs) for name, value in encoded.items()}
-
-    def auxiliaries() -> dict[str, Auxiliary]:
-        found = {}
-        for name, value in array.coords.variables.items():
-            if name in netcdf.mappings(mapping):
-                found[name] = Auxiliary(value.attrs)
-            elif name not in array.dims and value.dtype.kind in "iufMm":
-                each = value if value.dtype.kind in "iuf" else encode_cf_variable(value)
-                found[str(name)] = Auxiliary(
-                    each.attrs, tuple(map(str, each.dims)), each.shape, partial(_load, each)
-                )
-        return found
-
-    dimensions = tuple(map(str, array.dims))
-    labels = Labels(dimensions, coordinates, auxiliaries, " ".join(mapping), xarray=array)
-    rio = getattr(array, "rio", None)  # there if the caller has imported rioxarray
-    if rio is None or rio.crs is None:
-        return labels
-    georeference = {"crs": rio.crs, "transform": rio.transform()}
-    return dataclasses.replace(labels, georeference=georeference, nodata=rio.nodata)
+    if name not in array.coords:
+        # xarray leaves a grid mapping behind in the file, unless it is told otherwise.
+        if name not in array.dims and "source" in array.encoding:
+            with (
+                contextlib.suppress(OSError, ValueError, KeyError),
+                xarray.open_dataset(array.encoding["source"], decode_cf=False) as file,
+            ):
+                return Variable.of((), 0, file[name].attrs)
+        return None
+    variable = array.coords.variables[name]
+    if variable.dtype.kind == "O" and all(isinstance(each, str) for each in variable.values.flat):
+        return Variable.of(variable.dims, variable.values.astype(str), variable.attrs)
+    if variable.dtype.kind in "MmO":
+        variable = variable.to_base_variable()
+        for coder in (xarray.coders.CFDatetimeCoder(), xarray.coders.CFTimedeltaCoder()):
+            variable = coder.encode(variable)
+    dims = tuple(map(str, variable.dims))
+    return Variable(dims, variable.shape, variable.dtype, variable.attrs, partial(_load, variable))
 
 
-def labelled(data: Array, layout: Layout, model: Model) -> Any:
-    """Give a result the coordinates and attributes of the source, if that was a `DataArray`."""
-    original = model.labels.xarray
-    if original is None:
-        return data
-    origins = model.origins(layout)
-    kept = {original.dims[origin] for origin in origins if origin is not None}
-    dimensions = []
-    for axis, origin in enumerate(origins):
-        name = f"dim_{axis}" if origin is None else original.dims[origin]
-        while origin is None and name in kept:
-            name += "_"
-        dimensions.append(name)
+def _without_packing(attrs: cf.Attributes) -> dict[str, Any]:
+    return {key: value for key, value in attrs.items() if key not in _ABOUT_STORED_VALUES}
+
+
+def like(original: Any, data: Array, result: Description) -> Any:
+    """A result as a `DataArray`, with the name, attributes and coordinates of its source."""
+    kept = {dim for dim in original.dims if str(dim) in (result.dims or ())}
+    by_name = {str(dim): dim for dim in kept}
+    dims = []
+    for axis in range(data.ndim):
+        unnamed = f"dim_{axis}"
+        while unnamed in by_name:
+            unnamed += "_"
+        dims.append(by_name.get(result.dim(axis) or "", unnamed))
     dropped = [name for name, value in original.coords.items() if not kept >= set(value.dims)]
-    # On another dtype, they would make a saved result read back as other numbers.
-    stale = () if data.dtype == native(original.dtype) else netcdf.ABOUT_STORED_VALUES
-    return type(original)(
-        data,
-        coords=original.drop_vars(dropped).coords,
-        dims=dimensions,
-        name=original.name,
-        attrs={key: value for key, value in original.attrs.items() if key not in stale},
-    )
+
+    # On another dtype, the packing would make a saved result read back as other numbers.
+    same = data.dtype == native(original.dtype)
+    attrs = dict(original.attrs) if same else _without_packing(original.attrs)
+    if result.nodata is None or math.isnan(result.nodata):
+        attrs = {key: value for key, value in attrs.items() if key not in cf.FILLS}
+    elif not same and (data == result.nodata).any():
+        attrs["_FillValue"] = data.dtype.type(result.nodata)
+    coords = original.drop_vars(dropped).coords
+    labelled = type(original)(data, coords=coords, dims=dims, name=original.name, attrs=attrs)
+    if original.encoding.get("grid_mapping") in coords:
+        labelled.encoding["grid_mapping"] = original.encoding["grid_mapping"]
+    return labelled

@@ -10,10 +10,11 @@ import numpy as np
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import staging
+from daskrig._tiles.description import Array, Description
 from daskrig._tiles.grid import Grid, Shape, Window, lengths
-from daskrig._tiles.locations import Location
-from daskrig._tiles.output import FileOutput, Model, Writer
-from daskrig._tiles.results import Array, Layout, native, plain
+from daskrig._tiles.output import FileOutput, Writer
+from daskrig._tiles.paths import Location
+from daskrig._tiles.results import Layout, native, plain
 from daskrig._tiles.source import Source, file_version, reading
 
 
@@ -31,6 +32,11 @@ class RawFile:
     def of_npy(cls, path: str) -> "RawFile":
         array = np.lib.format.open_memmap(path, mode="r")
         return cls(path, array.offset, array.shape, array.strides, array.dtype)
+
+    @classmethod
+    def in_c_order(cls, path: str, offset: int, shape: Shape, dtype: np.dtype[Any]) -> "RawFile":
+        strides = (dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(path, offset, tuple(shape), tuple(strides), dtype)
 
     def __call__(self, window: Window) -> Array:
         shape = lengths(window)
@@ -77,7 +83,7 @@ class RawFile:
         return self.offset + sum(int(part.start) * stride for part, stride in steps)
 
 
-def open_path(location: Location) -> Source:
+def open_path(location: Location, decode: bool | None) -> Source:
     with reading(location.text):
         return _source(location.text, RawFile.of_npy(location.path), None)
 
@@ -119,13 +125,12 @@ def _source(name: str, file: RawFile, holder: Any) -> Source:
     contiguous = [axis for axis, step in enumerate(file.strides) if step == file.dtype.itemsize]
     return Source(
         name,
-        file.shape,
-        file.dtype,
+        Description(file.shape, file.dtype),
         read=file,
         remote=file,
         witness=file.path,
         rows_along=max(contiguous, key=file.shape.__getitem__, default=None),
-        place=(file.path, ""),
+        address=(file.path, ""),
         holder=holder,
         version=lambda: (file_version(file.path), file.offset, file.strides),
     )
@@ -149,7 +154,7 @@ class NpyOutput(FileOutput):
 
     file: RawFile | None = None
 
-    def start(self, layout: Layout, grid: Grid, model: Model) -> None:
+    def start(self, layout: Layout, grid: Grid, result: Description) -> None:
         if not os.path.exists(self.stage.data):
             self.stage.create()
             empty = self.stage.data + ".new"
@@ -183,5 +188,6 @@ class NpyOutput(FileOutput):
         if self.file is not None:
             staging.sync(self.file.path)
 
-    def publish(self, layout: Layout, model: Model, durable: bool) -> None:
+    def publish(self, layout: Layout, result: Description, durable: bool) -> str | None:
         staging.replace(self.stage.data, self.location.path, durable)
+        return None

@@ -13,21 +13,22 @@ from typing import Any
 
 import numpy as np
 
+from daskrig._tiles.description import Array
 from daskrig._tiles.grid import Shape
-from daskrig._tiles.results import Array, plain
+from daskrig._tiles.results import plain
 
 SMALLEST = 64 << 10
 SPARE_BYTES = 16 << 20  # left free for the folder's other users
 
 
 @dataclass(frozen=True, slots=True)
-class Parcel:
+class SharedArray:
     path: str
     shape: Shape
     dtype: np.dtype[Any]
 
 
-def pack(array: Array, folder: str | None) -> Array | Parcel:
+def pack(array: Array, folder: str | None) -> Array | SharedArray:
     """Put an array in `folder`, or return it if it is small or there is no room."""
     array = plain(array)
     if folder is None or array.nbytes < SMALLEST or array.dtype.hasobject:
@@ -47,12 +48,12 @@ def pack(array: Array, folder: str | None) -> Array | Parcel:
         if path is not None:
             _remove(path)
         return array
-    return Parcel(path, array.shape, array.dtype)
+    return SharedArray(path, array.shape, array.dtype)
 
 
-def unpack(packed: Array | Parcel) -> Array:
-    """Return the array. Changes to one from a parcel stay private."""
-    if not isinstance(packed, Parcel):
+def unpack(packed: Array | SharedArray) -> Array:
+    """Return the array. Changes to a shared one stay private."""
+    if not isinstance(packed, SharedArray):
         return packed
     with open(packed.path, "rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -60,7 +61,7 @@ def unpack(packed: Array | Parcel) -> Array:
 
 
 def discard(packed: object) -> None:
-    if isinstance(packed, Parcel):
+    if isinstance(packed, SharedArray):
         _remove(packed.path)
 
 

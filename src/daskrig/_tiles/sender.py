@@ -13,21 +13,23 @@ from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError
 from daskrig._tiles.cache import Lanes, cache_capacity, walk
-from daskrig._tiles.grid import Grid, Shape, Tile
-from daskrig._tiles.locations import public
-from daskrig._tiles.parcels import discard, pack
-from daskrig._tiles.results import Array
-from daskrig._tiles.shipping import ship
+from daskrig._tiles.description import Array
+from daskrig._tiles.grid import Grid, Shape, Tile, tile_text
+from daskrig._tiles.paths import public
+from daskrig._tiles.pickling import pickle_reader
+from daskrig._tiles.shared_memory import discard, pack
 from daskrig._tiles.sizing import MIB, Load, Room
 from daskrig._tiles.source import Source, appearance
-from daskrig._tiles.work import Input, Sent, Unseen, Work
+from daskrig._tiles.trials import Question, Trials
+from daskrig._tiles.work import Input, Sent, Unreadable, Work
 
 AHEAD_BYTES = 512 * MIB
-PARCEL_BYTES = 96 * MIB
+SHARED_BYTES = 96 * MIB
 DRIVER_CACHE_BYTES = 128 * MIB
+TRIAL_CALLS = 8  # a trial calls the function several times, though mostly on less than a tile
 
 
-class Feed:
+class TileSender:
     """Runs tiles. If a worker can't read a source, the driver reads it from then on."""
 
     def __init__(
@@ -55,6 +57,18 @@ class Feed:
             if each.reader is None:
                 self._read_here(number)
 
+    def ask(self, work: Work, questions: Sequence[Question], name: str) -> list[Any]:
+        """Put questions to workers. One that fails has the answer None: the real run will tell."""
+        answers: list[Any] = [None] * len(questions)
+
+        def take(outcome: Outcome[Any]) -> None:
+            answers[outcome.index] = outcome.value if outcome.error is None else None
+
+        # While jobs are queued, only a call's progress says what it is waiting for.
+        quiet = bool(self._dispatcher.workers())
+        self.run(Trials.of(work, questions), range(len(questions)), take, name=name, quiet=quiet)
+        return answers
+
     def run(
         self,
         work: Work,
@@ -62,23 +76,24 @@ class Feed:
         take: Callable[[Outcome[Any]], None],
         **display: Any,
     ) -> None:
-        """Give `take` each tile's outcome, never an `Unseen`. `display` is for the dispatcher."""
+        """Give `take` each outcome that isn't `Unreadable`. `display` is for the dispatcher."""
         while len(indices):
             returned = []
-            lanes, apart = self._lanes(indices)
+            is_trial = isinstance(work, Trials)
+            lanes, apart = (Lanes(indices, 1), False) if is_trial else self._lanes(indices)
             with self._stream(work, lanes, len(indices), apart, display) as outcomes:
                 for outcome in outcomes:
                     lanes.finished(outcome.index)
                     for block in outcome.args[1]:
                         discard(block)
-                    if not isinstance(outcome.value, Unseen):
+                    if not isinstance(outcome.value, Unreadable):
                         take(outcome)
                         continue
                     returned.append(outcome.index)
-                    number, reason = outcome.value.source, outcome.value.reason
+                    number = outcome.value.source
                     if number not in self._readers:
                         self._read_here(number)
-                        self._unreported[number] = f"{outcome.worker}: {reason}"
+                        self._unreported[number] = f"{outcome.worker}: {outcome.value.reason}"
             if "restored" in display:
                 display["restored"] += len(indices) - len(returned)
             indices = sorted(returned)
@@ -86,13 +101,18 @@ class Feed:
     def _stream(
         self, work: Work, lanes: Lanes, total: int, apart: bool, display: dict[str, Any]
     ) -> Any:
-        chosen, call = self._options.affinity, secrets.token_hex(4)
+        options = self._options
+        if isinstance(work, Trials):
+            timeout = options.timeout and TRIAL_CALLS * options.timeout
+            options = dataclasses.replace(options, retries=0, timeout=timeout, affinity=None)
+        chosen = options.affinity
+        call = secrets.token_hex(4)
 
         def affinity(index: int, _: object) -> Any:
             return (call, lanes.lane_of(index)) if chosen is None else chosen(work.tile(index))
 
         options = dataclasses.replace(
-            self._options, checkpoint=None, key=None, affinity=affinity if apart or chosen else None
+            options, checkpoint=None, key=None, affinity=affinity if apart or chosen else None
         )
         names, arguments, wanted = itertools.tee(lanes, 3)
         return self._dispatcher.stream(
@@ -102,16 +122,18 @@ class Feed:
             kind="tiles",
             total=total,
             indices=names,
-            label=self._grid.label,
+            label=lambda index: tile_text(work.tile(index)),
             ahead=self._ahead(work, total, apart),
             **display,
         )
 
     def _ahead(self, work: Work, total: int, apart: bool) -> int:
         """How many tiles may be under way. More make longer batches, which cost less."""
+        if isinstance(work, Trials):
+            return 2 * self._room.slots
         direct = not self._readers and bool(work.writers) and all(work.writers)
-        # The dispatcher bounds what it carries itself, but can't see how large a parcel is.
-        budget = PARCEL_BYTES if work.parcel_folder and not direct else AHEAD_BYTES
+        # The dispatcher bounds what it carries itself, but can't see how large a shared array is.
+        budget = SHARED_BYTES if work.shared_folder and not direct else AHEAD_BYTES
         fitting = budget // max(1, math.prod(self._grid.block) * max(self._load.bytes, 4))
         # Lanes stay level only by the tiles that are still to be handed out.
         return max(3 * self._room.slots, min(fitting, total // 8 if apart else total))
@@ -131,15 +153,18 @@ class Feed:
         for index in indices:
             if self._readers:
                 tile = work.tile(index)
-                yield tuple(self._block(n, tile, work.parcel_folder) for n in range(len(nothing)))
+                yield tuple(self._block(work, number, tile) for number in range(len(nothing)))
             else:
                 yield nothing
 
-    def _block(self, number: int, tile: Tile, folder: str | None) -> Sent:
+    def _block(self, work: Work, number: int, tile: Tile) -> Sent:
         if number not in self._readers:
             return None
+        read = self._readers[number]
+        if isinstance(work, Trials):  # which have no use for the cache
+            read = work.inputs[number].blocks(self._sources[number].read, self._grid)
         try:
-            block = self._readers[number](tile)
+            block = read(tile)
         except ConfigError as error:
             return ConfigError(str(error))  # It fails only this tile, like any other fault.
         if reason := self._unreported.pop(number, None):
@@ -147,7 +172,7 @@ class Feed:
                 f"A worker can't read {self._sources[number].name} ({public(reason)}), so its "
                 "data goes through the driver. That is slower than a path which all can see."
             )
-        return pack(block, folder)
+        return pack(block, work.shared_folder)
 
     def _read_here(self, number: int) -> None:
         source = self._sources[number]
@@ -157,10 +182,11 @@ class Feed:
         self._readers[number] = here.blocks(source.read, self._grid)
 
     def _input(self, source: Source, axes: Shape) -> Input:
-        reader = witness = None
+        reader = None
+        witness = None
         if source.remote is not None and not self._dispatcher.in_process:
             with contextlib.suppress(OSError):
                 witness = (source.witness, appearance(source.witness)) if source.witness else None
-                reader = ship(source.remote)
+                reader = pickle_reader(source.remote)
         capacity = cache_capacity(source, axes, self._grid, self._room.cache_bytes // self._chunked)
         return Input(source.shape, axes, reader, witness, source.chunks, capacity)

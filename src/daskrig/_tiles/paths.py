@@ -4,33 +4,49 @@ import importlib
 import os
 import re
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import unquote
 
 from daskrig._errors import ConfigError
 
-Format = Literal["npy", "zarr", "geotiff", "hdf5"]
+Format = Literal["npy", "zarr", "raster", "hdf5"]
 
 _FORMATS: dict[str, Format] = {
     "npy": "npy",
     "zarr": "zarr",
-    "tif": "geotiff",
-    "tiff": "geotiff",
+    "tif": "raster",
+    "tiff": "raster",
+    "vrt": "raster",
+    "jp2": "raster",
     "h5": "hdf5",
     "hdf5": "hdf5",
     "nc": "hdf5",
 }
-_NAMED = re.compile(r"(?P<path>.*\.(?P<suffix>h5|hdf5|nc|zarr)):(?P<member>.*)", re.I | re.S)
-_PLAIN = re.compile(rf"(?P<path>.*\.(?P<suffix>{'|'.join(_FORMATS)}))/*", re.I | re.S)
-_IN_GROUP = re.compile(r"(?P<path>.*\.(?P<suffix>zarr))/(?P<member>.*)", re.I | re.S)
-_EXTRAS = {"zarr": "zarr", "fsspec": "zarr", "h5py": "hdf5", "rasterio": "geotiff"}
+_PATTERNS = (
+    r"(?P<path>.*\.(?P<suffix>h5|hdf5|nc|zarr)):(?P<member>.*)",
+    rf"(?P<path>.*\.(?P<suffix>{'|'.join(_FORMATS)}))/*",
+    r"(?P<path>.*\.(?P<suffix>zarr))/(?P<member>.*)",
+    r"(?P<path>.*\.(?P<suffix>tiff?)):/?(?P<member>\d+)",  # one image of several
+    r"(?P<path>https?://[^?]*\.(?P<suffix>tiff?|vrt|jp2)\?.*)",  # a signed URL
+)
+_EXTRAS = {
+    "h5netcdf": "hdf5",
+    "h5py": "hdf5",
+    "hdf5plugin": "hdf5",
+    "imagecodecs": "stacks",
+    "rasterio": "geotiff",
+    "rioxarray": "geotiff",
+    "tifffile": "geotiff",
+    "xarray": "xarray",
+    "zarr": "zarr",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Location:
     format: Format
     path: str  # absolute and without links, or a URL
+    link: str  # absolute, with its links: libraries look for a file's companions beside this
     member: str  # with no slash at either end; empty for none
     suffix: str
     text: str  # for messages
@@ -43,28 +59,41 @@ class Location:
 def locate(given: str | os.PathLike[str]) -> Location:
     typed = os.fspath(given)
     text = public(typed)
-    match = _NAMED.fullmatch(typed) or _PLAIN.fullmatch(typed) or _IN_GROUP.fullmatch(typed)
+    matches = (re.fullmatch(pattern, typed, re.I | re.S) for pattern in _PATTERNS)
+    match = next(filter(None, matches), None)
     if match is None:
         raise ConfigError(
-            f"The suffix of {text!r} names no format. Use .npy, .zarr, .tif or .tiff, or .h5, "
-            ".hdf5 or .nc as in 'file.h5:/group/dataset'. Or open it yourself, and pass the array."
+            f"The suffix of {text!r} names no format. Use .npy, .zarr, .tif, .tiff, .vrt or .jp2, "
+            "or .h5, .hdf5 or .nc as in 'file.h5:/group/dataset'. Or open it yourself, and pass "
+            "the array."
         )
-    path, suffix = match["path"], match["suffix"].lower()
+    path = match["path"]
+    suffix = match["suffix"].lower()
     parts = [part for part in match.groupdict().get("member", "").split("/") if part]
     if {".", ".."} & set(parts):
         raise ConfigError(f"{text!r} has '.' or '..' in the name of its dataset. Spell it out.")
     if path.startswith(("file://", "local://")):
         path = path.partition("://")[2]
         path = path if os.path.exists(os.path.dirname(path)) else unquote(path)
+    link = path
     if not is_url(path):
-        path = os.path.realpath(os.path.expanduser(path))
-    elif suffix != "zarr":
-        raise ConfigError(f"{text!r} is a URL, and only Zarr can be. Download the file first.")
-    return Location(_FORMATS[suffix], path, "/".join(parts), suffix, text)
+        folder, name = os.path.split(os.path.expanduser(path))
+        link = os.path.join(os.path.realpath(folder), name)
+        path = os.path.realpath(link)
+    elif _FORMATS[suffix] not in ("zarr", "raster"):
+        raise ConfigError(
+            f"{text!r} is a URL, and only Zarr and rasters can be. Download the file first."
+        )
+    return Location(_FORMATS[suffix], path, link, "/".join(parts), suffix, text)
 
 
 def is_url(path: str) -> bool:
     return re.match(r"(\w+::)*[a-zA-Z][\w+.-]*://", path) is not None
+
+
+def is_shared(path: str) -> bool:
+    """Whether other processes may see the same data there."""
+    return not path.startswith("memory://")
 
 
 def public(text: str) -> str:
@@ -73,15 +102,25 @@ def public(text: str) -> str:
     return re.sub(r"(://[^?\s]*\?)[^\s'\"]+", r"\1***", text)
 
 
-def library(name: str, needed_for: str) -> ModuleType:
+def library(name: str, needed_for: str) -> Any:
     """Import a format's library, or name the extra that brings it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
+        extra = _EXTRAS[name.partition(".")[0]]
         raise ConfigError(
             f"{needed_for} needs {name}, which can't be imported ({error}). "
-            f"Run: pip install 'daskrig[{_EXTRAS[name]}]'"
+            f"Run: pip install 'daskrig[{extra}]'"
         ) from error
+
+
+def file_system(url: str) -> tuple[Any, str]:
+    """fsspec's file system for a URL or a path, with nothing cached, and the name within it."""
+    import fsspec
+
+    files, name = fsspec.core.url_to_fs(url)
+    files.invalidate_cache()
+    return files, name
 
 
 def only_member(location: Location, names: list[str], noun: str) -> str:

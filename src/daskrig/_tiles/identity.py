@@ -5,47 +5,50 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from daskrig._checkpoint import digest, fingerprint, hashed, stored_identity
+from daskrig._checkpoint import digest, hashed, stored_identity
+from daskrig._tiles import cf
+from daskrig._tiles.description import Description
+from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.formats.zarr_stores import version_of
 from daskrig._tiles.grid import SLAB_BYTES, Grid, Shape, Window, slab_grid, slabs
-from daskrig._tiles.opening import open_location
+from daskrig._tiles.opening import behind, open_location
 from daskrig._tiles.output import FileOutput, Output
+from daskrig._tiles.pickling import zarr_arrays_in
 from daskrig._tiles.results import native, plain
-from daskrig._tiles.shipping import zarr_arrays_in
 from daskrig._tiles.source import Source
 from daskrig._units import size_text
 
 LARGEST_READ = 256 << 20
 SAMPLES = 64
 SAMPLE_ELEMENTS = 1 << 15
-_EXTENT, _SIZE = "the tiled shape", "the tile size"
+_EXTENT = "the tiled shape"
+_SIZE = "the tile size"
 
 
-def identity(
-    fn: Callable[..., Any],
+def data_identity(
     grid: Grid,
     axes: Shape,
     sources: Sequence[Source],
     outputs: Sequence[Output],
     notify: Callable[[str], None],
 ) -> dict[str, str]:
+    """All that the tiles in a checkpoint depend on, apart from the function."""
     parts = {
         _EXTENT: str(grid.extent),
         _SIZE: str(grid.size),
         "the halo": str(grid.halo),
         "the tiled axes": str(axes),
     }
-    written = {output.place[0] for output in outputs if output.place}
+    written = {output.address[0] for output in outputs if output.address}
     for number, source in enumerate(sources):
         name = f"source {number}" if len(sources) > 1 else "the source"
-        shares_file = source.place is not None and source.place[0] in written
+        shares_file = source.address is not None and source.address[0] in written
         parts[name] = f"{native(source.dtype)} of shape {source.shape}"
-        parts[f"the data of {name}"] = hashed(_source_stamp(source, shares_file, notify))
-    return parts | fingerprint(fn)
+        parts[f"the data of {name}"] = hashed(_source_digest(source, shares_file, notify))
+    return parts
 
 
 def stored_size(folder: Path, extent: Shape) -> Shape | None:
@@ -56,7 +59,7 @@ def stored_size(folder: Path, extent: Shape) -> Shape | None:
     return tuple(ast.literal_eval(stored[_SIZE]))
 
 
-def _source_stamp(source: Source, file_changes: bool, notify: Callable[[str], None]) -> bytes:
+def _source_digest(source: Source, file_changes: bool, notify: Callable[[str], None]) -> bytes:
     """By content where that is quick, so that a copied file is no change; else by file times.
 
     `file_changes` says that the call itself writes to the source's file.
@@ -64,21 +67,39 @@ def _source_stamp(source: Source, file_changes: bool, notify: Callable[[str], No
     elements = math.prod(source.shape)
     size = elements * source.dtype.itemsize
     if source.version and not file_changes and (size > LARGEST_READ or source.costly):
-        stores = [version_of(array) for array in zarr_arrays_in(source.remote)]
-        return digest((source.version(), stores))
+        versions = [version_of(array) for array in zarr_arrays_in(source.remote)]
+        for each in behind(source):
+            if each.address and not is_like(each.holder, "zarr", "Array"):
+                versions.append(each.version() if each.version else None)
+        if None not in versions:
+            return digest((source.version(), versions))
     if size > 8 * LARGEST_READ:
         notify(f"Reading {source.name} ({size_text(size)}), so that the checkpoint can know it.")
     step = min(SLAB_BYTES // max(1, source.dtype.itemsize), elements // 16)
     return _content(source, slabs(source.shape, source.chunks, step))
 
 
-def output_stamp(file: FileOutput) -> bytes:
+def output_digest(file: FileOutput) -> bytes:
     """From samples all over the array. Checkpoints store it, so it must never change."""
-    output = open_location(file.location)
+    output = open_location(file.location, decode=False)
     grid = slab_grid(output.shape, None, SAMPLE_ELEMENTS)
     count = len(grid) if math.prod(output.shape) else 0
     chosen = {number * (count - 1) // (SAMPLES - 1) for number in range(SAMPLES if count else 0)}
     return _content(output, (grid.tile(index).write for index in sorted(chosen)))
+
+
+def description_digest(array: Description) -> bytes:
+    """Changes when an output would have to say something else about its gaps, axes or place."""
+    parts: list[object] = [array.dims, str(array.nodata), array.grid_mapping]
+    if (place := array.place) is not None:
+        points = [(point.row, point.col, point.x, point.y) for point in place.gcps]
+        parts += [place.crs, place.transform, points, place.rpcs and place.rpcs.to_dict()]
+    content = hashlib.sha256(repr(parts).encode())
+    for name, coordinate in sorted(array.coordinates.items()):
+        content.update(f"{name} {cf.as_text(coordinate.attrs)}".encode())
+        for window in cf.windows(coordinate.shape):
+            content.update(coordinate.read(window).tobytes())
+    return content.digest()[:16]
 
 
 def _content(source: Source, windows: Iterable[Window]) -> bytes:

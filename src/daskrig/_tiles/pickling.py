@@ -33,7 +33,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def ship(reader: object) -> bytes | None:
+def pickle_reader(reader: object) -> bytes | None:
     """None if it can't be sent, like a Dask graph around an open file or a large array."""
     pickler = _Pickler()
     try:

@@ -1,0 +1,258 @@
+"""Writing TIFF: a GeoTIFF through rasterio, or a stack of pages through tifffile."""
+
+import contextlib
+import io
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from daskrig._errors import ConfigError
+from daskrig._tiles import staging
+from daskrig._tiles.description import Array, Description, Place
+from daskrig._tiles.formats import raster_source, tiff_stack
+from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
+from daskrig._tiles.formats.npy import NpyOutput
+from daskrig._tiles.formats.raster_source import bands, bounds, gdal
+from daskrig._tiles.grid import SLAB_BYTES, Shape, Window, lengths, slabs
+from daskrig._tiles.output import Output
+from daskrig._tiles.paths import Location, library
+from daskrig._tiles.place import place_of
+from daskrig._tiles.results import Layout
+from daskrig._tiles.source import ask_for_decode
+
+BLOCK = 256
+_STORED_AS = {"bool": "uint8", "float16": "float32"}
+# The pixel scale, tie points, transform, three for the CRS, GDAL's nodata, and RPCs.
+_GEOTIFF_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 42113, 50844)
+
+
+class TiffOutput(NpyOutput):
+    """A half-written TIFF can't be resumed, so it is assembled from the stage at the end."""
+
+    is_described = True
+
+    def __init__(self, location: Location) -> None:
+        if location.is_url or location.member or not location.suffix.startswith("tif"):
+            raise ConfigError(
+                f"{location.text} can only be read. Write a .tif file on a disk, or Zarr to a URL."
+            )
+        library("rasterio", location.text)
+        super().__init__(location)
+        self._is_ome = location.link.lower().endswith((".ome.tif", ".ome.tiff"))
+
+    def check(self, layout: Layout, result: Description) -> None:
+        dtype = _stored_dtype(layout)
+        if (
+            len(layout.shape) < 2
+            or not math.prod(layout.shape)
+            or not (library("rasterio", self.name).dtypes.check_dtype(dtype.name))
+        ):
+            raise ConfigError(
+                f"The TIFF {self.name} can't hold {layout}. It takes numbers on two axes or "
+                "more, with no empty axis. Write .zarr, .h5 or .npy instead."
+            )
+        if self._is_ome and not tiff_stack.fits_ome(result, dtype, layout.axes):
+            raise ConfigError(
+                f"The OME-TIFF {self.name} can't hold {layout}. It takes up to five axes, and "
+                "integers of up to 32 bits. Return `result.astype('int32')`, or write a plain .tif."
+            )
+        if self._is_stack(result) and result.valid is not None:
+            raise ask_for_decode("The source", f"a mask band, which {self.name} can't hold")
+        place_of(result)  # to name a missing library now, and not after the last tile
+
+    def publish(self, layout: Layout, result: Description, durable: bool) -> str | None:
+        assert self.file is not None
+        finished = f"{self.stage.path}/finished"
+        is_stack = self._is_stack(result)
+        place = place_of(result)
+        if is_stack and place is not None and place.crs is None and result.place is None:
+            place = None  # Its coordinates are pixel sizes, and on no map.
+        order = tuple(range(len(layout.shape))) if is_stack else _order(layout, place)
+        if place is not None and place.axes != order[-2:]:
+            place = None
+
+        if is_stack:
+            dtype = _stored_dtype(layout)
+            tags = _geotiff_tags(place, result.nodata, dtype)
+            tiff_stack.write(finished, self.file, result, dtype, layout.axes, self._is_ome, tags)
+        else:
+            self._write_geotiff(finished, layout, result, order, place)
+            _check_written(finished, self.name)
+        self._move_into_place(finished, durable)
+        if (
+            place is None
+            and not is_stack
+            and any(each.dims for each in result.coordinates.values())
+        ):
+            return "coordinates that are no regular grid of y and x. A .nc file has"
+        return None
+
+    def _is_stack(self, result: Description) -> bool:
+        return self._is_ome or result.storage.stack is not None or len(result.shape) > 3
+
+    def _write_geotiff(
+        self, path: str, layout: Layout, result: Description, order: Shape, place: Place | None
+    ) -> None:
+        assert self.file is not None
+        shape = tuple(layout.shape[axis] for axis in order)
+        dtype = _stored_dtype(layout)
+        storage = result.storage
+        profile = {
+            "driver": "GTiff",
+            "count": shape[0] if len(shape) == 3 else 1,
+            "height": shape[-2],
+            "width": shape[-1],
+            "dtype": dtype.name,
+            "nodata": result.nodata,
+            "tiled": True,
+            "blockxsize": BLOCK,
+            "blockysize": BLOCK,
+            "interleave": "band",
+            "compress": "deflate",
+            "zlevel": 1,
+            "bigtiff": "if_safer",
+            "num_threads": min(4, os.cpu_count() or 1),
+            **_georeference(place),
+        }
+        colours = [each.name for each in storage.bands.get("colorinterp", ())]
+        if colours[:3] == ["red", "green", "blue"]:
+            profile["photometric"] = "rgb"
+        elif order[0] == 0:
+            # GDAL would take the fourth band of any bytes for transparency.
+            profile["photometric"] = "minisblack"
+
+        def read(window: Window) -> Array:
+            assert self.file is not None
+            staged = tuple(window[order.index(axis)] for axis in range(len(shape)))
+            data = self.file(staged).transpose(order).astype(dtype, order="C", copy=False)
+            if dtype.kind == "f" and result.nodata is not None and not math.isnan(result.nodata):
+                data[np.isnan(data)] = result.nodata  # A GeoTIFF has only one value for gaps.
+            return data
+
+        with (
+            gdal(self.name, GDAL_TIFF_INTERNAL_MASK=True) as rasterio,
+            rasterio.open(path, "w", **profile) as dataset,
+        ):
+            dataset.update_tags(**storage.tags)
+            if storage.palette:
+                dataset.write_colormap(1, storage.palette)
+            for key, value in storage.bands.items():
+                setattr(dataset, key, value)
+            unit = (1, BLOCK, BLOCK)[-len(shape) :]
+            for window in slabs(shape, unit, SLAB_BYTES // dtype.itemsize):
+                dataset.write(read(window), bands(window), window=bounds(window))
+            if result.valid is not None:
+                _write_mask(dataset, result, shape, read)
+
+    def _move_into_place(self, finished: str, durable: bool) -> None:
+        """GDAL keeps a CRS that a TIFF can't state, such as a rotated pole, in PATH.aux.xml."""
+        # Beside the name as it was typed, where GDAL will look.
+        sidecar = Path(f"{self.location.link}.aux.xml")
+        ours = f"{finished}.aux.xml"
+        is_new = not os.path.exists(self.location.path)
+        if is_new and os.path.exists(ours):
+            staging.replace(ours, str(sidecar), durable)
+            staging.replace(finished, self.location.path, durable)
+            return
+        # The old file keeps its companions for as long as it is there.
+        staging.replace(finished, self.location.path, durable)
+        if os.path.exists(ours):
+            staging.replace(ours, str(sidecar), durable)
+        else:
+            sidecar.unlink(missing_ok=True)
+        # GDAL would apply the old file's overviews and mask to the new one.
+        for suffix in (".ovr", ".msk"):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self.location.link + suffix)
+
+
+def _stored_dtype(layout: Layout) -> np.dtype[Any]:
+    return np.dtype(_STORED_AS.get(layout.dtype.name, layout.dtype))
+
+
+def _order(layout: Layout, place: Place | None) -> Shape:
+    """A result's axes as the file has them, with any bands first."""
+    pixels = place.axes if place else sorted(layout.axes)
+    if len(layout.shape) == 3 and len(pixels) == 2:
+        return (*{0, 1, 2}.difference(pixels), *pixels)
+    return tuple(range(len(layout.shape)))
+
+
+def _georeference(place: Place | None) -> dict[str, Any]:
+    if place is None:
+        return {}
+    transform = place.transform and library("rasterio", "A CRS").Affine(*place.transform)
+    return {
+        "crs": place.crs,
+        "transform": transform,
+        "gcps": place.gcps or None,
+        "rpcs": place.rpcs,
+    }
+
+
+def _geotiff_tags(place: Place | None, nodata: Any, dtype: np.dtype[Any]) -> list[Any]:
+    """The tags in which GDAL would state a place and a nodata, for tifffile to copy."""
+    if place is None and nodata is None:
+        return []
+    with gdal("A stack") as rasterio, rasterio.MemoryFile() as memory:
+        profile = {"width": 1, "height": 1, "count": 1, "dtype": dtype.name, "nodata": nodata}
+        memory.open(driver="GTiff", **profile, **_georeference(place)).close()
+        content = memory.read()
+    with library("tifffile", "A stack").TiffFile(io.BytesIO(content)) as file:
+        tags = [tag for tag in file.pages[0].tags if tag.code in _GEOTIFF_TAGS]
+        return [(tag.code, tag.dtype, tag.count, tag.value, False) for tag in tags]
+
+
+def _write_mask(
+    dataset: Any, result: Description, shape: Shape, read: Callable[[Window], Array]
+) -> None:
+    """Copy the source's mask band. It hides nodata from readers, so it must mark that too."""
+    assert result.valid is not None
+    depth = shape[0] if len(shape) == 3 else 1
+    every_band = (slice(0, depth),) * (len(shape) - 2)
+    for window in slabs(shape[-2:], (BLOCK, BLOCK), SLAB_BYTES // 8 // depth):
+        valid = result.valid(window)
+        if result.nodata is not None:
+            data = read((*every_band, *window)).reshape(depth, *valid.shape)
+            valid &= ~(np.isnan(data) | (data == result.nodata)).all(axis=0)
+        dataset.write_mask(valid, window=bounds(window))
+
+
+def _check_written(path: str, name: str) -> None:
+    """GDAL writes its last blocks as it closes, and only logs it if the disk is then full."""
+    size = os.path.getsize(path)
+    with gdal(name) as rasterio, rasterio.open(path) as dataset:
+        for band in dataset.indexes:
+            for (row, column), _ in dataset.block_windows(band):
+                offset, length = raster_source.block_bytes(dataset, band, row, column)
+                if not length or offset + length > size:
+                    raise OSError("GDAL could not write every block")
+
+
+class _Sliced:
+    """An open rasterio dataset, to be written like an array."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self.shape = raster_source.shape_of(dataset)
+        self.dtype = raster_source.dtype_of(dataset)
+        self.chunks = (*self.shape[:-2], *dataset.block_shapes[0])
+
+    def __setitem__(self, window: Window, data: Array) -> None:
+        if math.prod(lengths(window)):
+            data = data.astype(self.dtype)
+            if self.dtype.kind == "f" and self._dataset.nodata is not None:
+                data[np.isnan(data)] = self._dataset.nodata
+            self._dataset.write(data, bands(window), window=bounds(window))
+
+
+def given_output(dataset: Any, name: str) -> Output:
+    if dataset.closed or dataset.mode == "r":
+        raise read_only(dataset.name)
+    if raster_source.is_scaled(dataset):
+        raise packed_output(dataset.name)
+    return GivenArray(_Sliced(dataset), name, raster_source.address_of(dataset))

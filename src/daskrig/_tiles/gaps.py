@@ -1,0 +1,127 @@
+"""Which value marks the missing pixels of a result.
+
+NaN always does. The source's nodata does only if the function treats it as a gap: the zeros of a
+0/1 mask are data, though the source's zeros were not. No single tile can tell, so each reports
+what it has `Seen`, and the driver decides at the end.
+"""
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskrig._tiles.description import Array
+from daskrig._tiles.grid import Shape, Tile, widen
+
+
+class Seen(enum.IntFlag):
+    """What a result holds. Checkpoints store these numbers."""
+
+    NAN = 1
+    NODATA = 2  # the source's nodata
+    ON_DATA = 4  # nodata, where the source had data
+    FAR_FROM_GAPS = 8  # nodata, where the source had no gap within the halo either
+    CHANGED = 16  # other values than the source's
+    VARIED = 32  # two values or more, apart from nodata
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """What workers look for in results."""
+
+    outputs: frozenset[int] | None  # those that have to mark their gaps; None for all
+    halo: Shape
+    source: int = 0  # the one that has the nodata
+    nodata: Any = None
+
+    @property
+    def needs_block(self) -> bool:
+        return self.outputs != frozenset() and is_ordinary(self.nodata)
+
+    def covers(self, number: int) -> bool:
+        return self.outputs is None or number in self.outputs
+
+    def of(
+        self, result: Array, axes: Shape, block: Array | None, block_axes: Shape, tile: Tile
+    ) -> Seen:
+        """Look at a cropped result. `block` is as the function got it, if `needs_block`."""
+        seen = Seen(0)
+        if result.dtype.kind == "f" and np.isnan(result).any():
+            seen |= Seen.NAN
+        if not can_hold(result.dtype, self.nodata) or math.isnan(self.nodata):
+            return seen
+        marked = result == result.dtype.type(self.nodata)
+        if marked.any():
+            seen |= Seen.NODATA
+        if block is None:
+            return seen
+
+        others = result[~marked]
+        if others.size and others.min() != others.max():
+            seen |= Seen.VARIED
+        source = block[widen(tile.crop, block_axes, block.shape)]
+        alike = source.shape == result.shape
+        if not alike or not (marked | (result == source)).all():
+            seen |= Seen.CHANGED
+        if Seen.NODATA not in seen:
+            return seen
+
+        gaps = any_on_axes(block == self.nodata, block_axes)
+        flat = any_on_axes(marked, axes)
+        if (marked & (source != self.nodata) if alike else flat & ~gaps[tile.crop]).any():
+            seen |= Seen.ON_DATA
+            if (flat & ~_near(gaps, tile, self.halo)).any():
+                seen |= Seen.FAR_FROM_GAPS
+        return seen
+
+
+def choose_nodata(nodata: Any, source: np.dtype[Any], result: np.dtype[Any], seen: Seen) -> Any:
+    """The value that marks a result's gaps, given the source's. None if it has none."""
+    is_gap = can_hold(result, nodata)
+    if is_gap and is_ordinary(nodata):
+        if Seen.ON_DATA in seen:
+            # It either masks pixels and leaves the rest alone, or widens the gaps by its reach.
+            is_gap = Seen.VARIED in seen and not (
+                Seen.CHANGED in seen and Seen.FAR_FROM_GAPS in seen
+            )
+        else:
+            is_gap = Seen.NODATA in seen or result == source
+    if Seen.NAN in seen and not (is_gap and Seen.NODATA in seen):
+        return math.nan
+    return result.type(nodata).real.item() if is_gap else None
+
+
+def is_ordinary(nodata: Any) -> bool:
+    """Whether arithmetic gives this value by chance, as it does 0 or 255, and not -9999."""
+    return nodata is not None and bool(-1 <= nodata <= 255)
+
+
+def can_hold(dtype: np.dtype[Any], value: Any) -> bool:
+    if value is None:
+        return False
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return float(value).is_integer() and bool(limits.min <= int(value) <= limits.max)
+    if dtype.kind in "fc":
+        return not math.isfinite(value) or abs(float(value)) <= float(np.finfo(dtype).max)
+    return False
+
+
+def any_on_axes(mask: Array, axes: Shape) -> Array:
+    """For each position on `axes`, whether the mask is true anywhere along the others."""
+    moved = np.moveaxis(mask, axes, range(len(axes)))
+    return np.asarray(moved.any(axis=tuple(range(len(axes), mask.ndim))))
+
+
+def _near(gaps: Array, tile: Tile, halos: Shape) -> Array:
+    """Which of a tile's pixels have a gap within the halo."""
+    for axis, (crop, halo) in enumerate(zip(tile.crop, halos, strict=True)):
+        length = gaps.shape[axis]
+        before = np.insert(gaps.cumsum(axis, dtype="i4"), 0, 0, axis)
+        positions = np.arange(crop.start, crop.stop)
+        first = np.maximum(positions - halo, 0)
+        last = np.minimum(positions + halo + 1, length)
+        gaps = before.take(last, axis) > before.take(first, axis)
+    return gaps

@@ -1,0 +1,104 @@
+"""What a result inherits from the sources: the axes that remain, and what belongs to them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from daskrig._tiles.description import Description, Origins, Place
+from daskrig._tiles.grid import Shape
+from daskrig._tiles.results import Form, Layout
+from daskrig._tiles.source import Source
+
+# For an untiled axis of the source, and each result that isn't None: its axes that grow with it.
+Followers = Mapping[int, Sequence[Sequence[int]]]
+
+
+@dataclass(frozen=True, slots=True)
+class Inheritance:
+    source: Description  # the first source's, with what it lacks taken from the others
+    axes: Shape  # its tiled axes
+    nodata_from: int = 0  # the source whose nodata that is
+    followers: Followers = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, placed: Sequence[tuple[Source, Shape]], shape: Shape, axes: Shape) -> "Inheritance":
+        """`placed` has each source with its tiled axes."""
+        if not placed:
+            return cls(Description(shape, np.dtype(float)), axes)
+        merged = placed[0][0].description
+        nodata_from = 0
+        for number, (other, other_axes) in enumerate(placed[1:], 1):
+            origins = _origins(Layout(shape, merged.dtype, axes), other.shape, other_axes, {})
+            theirs = other.description.for_result(shape, merged.dtype, origins)
+            if _has_place(theirs) and not _has_place(merged):
+                merged = _with_place_of(theirs, merged)
+            if merged.nodata is None and theirs.nodata is not None:
+                merged = replace(merged, nodata=theirs.nodata)
+                nodata_from = number
+            if theirs.valid is not None:
+                merged = _with_mask_of(theirs, merged)
+        return cls(merged, axes, nodata_from)
+
+    @property
+    def has_named_untiled_axes(self) -> bool:
+        """Whether it matters which of them remain. A GeoTIFF's bands have nothing to pass on."""
+        untiled = set(range(len(self.source.shape))) - set(self.axes)
+        return any(
+            self.source.dim(n) not in (None, "band") or self.source.coordinate(n) for n in untiled
+        )
+
+    def describe(self, form: Form, number: int) -> Description:
+        """One of the results. Its `nodata` is still the source's."""
+        layout = form.layouts[number]
+        assert layout is not None
+        position = sum(each is not None for each in form.layouts[:number])
+        followers = {axis: results[position] for axis, results in self.followers.items()}
+        origins = _origins(layout, self.source.shape, self.axes, followers)
+        return self.source.for_result(layout.shape, layout.dtype, origins)
+
+
+def _origins(
+    layout: Layout, shape: Shape, axes: Shape, followers: Mapping[int, Sequence[int]]
+) -> Origins:
+    """An equal length alone proves nothing: three statistics are not three time steps."""
+    found: dict[int, int] = dict(zip(layout.axes, axes, strict=True))
+    ours = [axis for axis in range(len(layout.shape)) if axis not in layout.axes]
+    theirs = [axis for axis in range(len(shape)) if axis not in axes]
+    for axis, grown in followers.items():
+        if len(grown) == 1 and grown[0] in ours and layout.shape[grown[0]] == shape[axis]:
+            found[grown[0]] = axis
+    # Where the function couldn't be asked, only a result of the very same shape keeps its axes.
+    if [layout.shape[axis] for axis in ours] == [shape[axis] for axis in theirs]:
+        for axis, origin in zip(ours, theirs, strict=True):
+            if origin not in followers:
+                found.setdefault(axis, origin)
+    return [found.get(axis) for axis in range(len(layout.shape))]
+
+
+def _has_place(array: Description) -> bool:
+    place = array.place
+    if place is not None and place != Place(place.axes):
+        return True
+    return bool(array.grid_mapping or any(map(array.coordinate, array.axes_of("x"))))
+
+
+def _with_place_of(other: Description, array: Description) -> Description:
+    dims = [other.dim(axis) or array.dim(axis) for axis in range(len(array.shape))]
+    kept = {name: each for name, each in array.coordinates.items() if set(each.dims) <= set(dims)}
+    return replace(
+        array,
+        dims=tuple(dims) if any(dims) else None,
+        coordinates={**kept, **other.coordinates},
+        grid_mapping=other.grid_mapping,
+        place=other.place,
+        storage=replace(array.storage, tags=other.storage.tags),
+    )
+
+
+def _with_mask_of(other: Description, array: Description) -> Description:
+    ours = array.valid
+    theirs = other.valid
+    if ours is None or theirs is None:
+        return replace(array, valid=ours or theirs, place=array.place or other.place)
+    return replace(array, valid=lambda window: ours(window) & theirs(window))

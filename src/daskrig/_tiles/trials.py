@@ -1,0 +1,348 @@
+"""Calling the function on a few windows before the real run, to learn how it behaves.
+
+This is the workers' side. Each question gets a `Region`, and nothing that it computes is kept.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from daskrig._tiles.description import Array
+from daskrig._tiles.gaps import any_on_axes
+from daskrig._tiles.grid import Shape, Tile, Window, lengths, overlap, whole, widen, within
+from daskrig._tiles.work import Work
+
+ROUNDING_STEPS = 32
+NOISE_FACTOR = 16
+NODATA_FROM = 1e30  # larger values mark missing data, and say nothing of the data's scale
+FEW_VALUES = 16
+
+Results = list[tuple[Array, Shape]]  # each with its tiled axes
+Question = tuple[Window, Callable[["Region"], Any]]
+# How far a function reads along an axis: so many pixels, around the edge, or without limit.
+Reach = int | Literal["wraps", "labels"] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trials(Work):
+    """Each item is a question."""
+
+    questions: Sequence[Question]
+
+    @classmethod
+    def of(cls, work: Work, questions: Sequence[Question]) -> "Trials":
+        settings = {each.name: getattr(work, each.name) for each in fields(work) if each.init}
+        # The windows are far apart, so no chunk is worth keeping.
+        settings["inputs"] = tuple(replace(each, cache_capacity=0) for each in work.inputs)
+        return cls(**settings, questions=questions)
+
+    def tile(self, index: int) -> Tile:
+        window = self.questions[index][0]
+        number = next(self.grid.touching(window), 0)
+        return Tile(number, window, window, whole(lengths(window)))
+
+    def __call__(self, index: int, sent: Any) -> Any:
+        blocks = self.blocks(self.tile(index), sent)
+        if not isinstance(blocks, list):
+            return blocks
+        window, ask = self.questions[index]
+        return ask(Region(self, window, blocks))
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """The sources' blocks for one window, which is treated as if it were the whole array."""
+
+    work: Work
+    window: Window
+    blocks: list[Array]
+
+    def part(self, window: Window) -> "Region":
+        inner = within(window, self.window)
+        pairs = zip(self.blocks, self.work.inputs, strict=True)
+        blocks = [block[widen(inner, source.axes, block.shape)] for block, source in pairs]
+        return Region(self.work, window, blocks)
+
+    def compute(self, write: Window | None = None, halo: Shape = (), shift: int = 0) -> Results:
+        """The results for the whole region, or for a tile in it."""
+        grid = self.work.grid
+        write = write or self.window
+        read = overlap(replace(grid, halo=halo or grid.halo).around(write, 0).read, self.window)
+        index = (next(grid.touching(write), 0) + shift) % len(grid)
+        # Copies, because the function may change its blocks, and use its result's buffer again.
+        blocks = [block.copy() for block in self.part(read).blocks]
+        form, results = self.work.compute(Tile(index, read, write, within(write, read)), blocks)
+        pairs = zip(results, form.layouts, strict=True)
+        return [(np.array(result), layout.axes) for result, layout in pairs if layout]
+
+    def is_repeatable(self, expected: Results) -> bool:
+        """If not, the function is random or goes by `tile.index`, and has no whole-array result."""
+        for shift in (1, -1):
+            for (first, _), (again, _) in zip(expected, self.compute(shift=shift), strict=True):
+                if difference(first, again, np.ones((), bool), 0):
+                    return False
+        return True
+
+    def compare(
+        self, expected: Results, pieces: Sequence[Window], halo: Shape, exact: bool = False
+    ) -> str | None:
+        """How the results of tiles differ from `expected`, which is for the whole region."""
+        steps = [np.finfo(block.dtype).eps for block in self.blocks if block.dtype.kind in "fc"]
+        for piece in pieces:
+            inner = within(piece, self.window)
+            for (full, axes), (tiled, _) in zip(expected, self.compute(piece, halo), strict=True):
+                reference = full[widen(inner, axes, full.shape)]
+                if (reference.shape, reference.dtype) != (tiled.shape, tiled.dtype):
+                    return "the result's shape or dtype depends on the tile"
+                if exact and _unequal(reference, tiled).any():
+                    return "some bits differ"
+                far = _far_from_cuts(inner, lengths(self.window), axes, full.ndim)
+                if text := difference(reference, tiled, far, float(max(steps, default=0)), full):
+                    return text
+        return None
+
+    def halves(self, seam: Sequence[int | None]) -> list[Window]:
+        """The two tiles that meet at a point, corner to corner. None leaves an axis whole."""
+        before = []
+        after = []
+        for part, cut in zip(self.window, seam, strict=True):
+            if cut is not None:
+                cut = min(max(cut, part.start + 1), part.stop - 1)
+            before.append(part if cut is None else slice(part.start, cut))
+            after.append(part if cut is None else slice(cut, part.stop))
+        return [tuple(before), tuple(after)]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """What a first look at one region showed."""
+
+    spot: Shape  # where it was cut
+    has_data: bool
+    is_telling: bool = False  # the result varies there, so that a seam would have shown
+    evidence: str | None = None  # of a seam
+    is_refused: bool = False  # the function raised, perhaps at the window's size
+    is_random: bool = False
+
+
+def sample(region: Region, sides: Shape, even_if_flat: bool) -> Sample:
+    """Cut a small window where the region has data, and compare the pieces with the whole."""
+    spot = _spot_with_data(region)
+    has_data = spot is not None
+    spot = spot or tuple((part.start + part.stop) // 2 for part in region.window)
+    if not has_data and not even_if_flat:
+        return Sample(spot, has_data)
+    grid = region.work.grid
+    small = region.part(centred(spot, sides, region.window))
+    seam = [place if count > 1 else None for place, count in zip(spot, grid.counts, strict=True)]
+    try:
+        expected = small.compute()
+        evidence = small.compare(expected, small.halves(seam), grid.halo)
+        if evidence and not small.is_repeatable(expected):
+            return Sample(spot, has_data, is_random=True)
+    except Exception:
+        return Sample(spot, has_data, is_refused=True)
+    is_telling = any(_varies(result, axes).any() for result, axes in expected)
+    return Sample(spot, has_data, is_telling, evidence)
+
+
+def compare_real_tiles(region: Region, pieces: Sequence[Window]) -> str | None:
+    expected = region.compute()
+    evidence = region.compare(expected, pieces, region.work.grid.halo)
+    return evidence if evidence and region.is_repeatable(expected) else None
+
+
+def measure_reach(region: Region, spot: Shape) -> list[Reach]:
+    """For each tiled axis, the least halo with which a cut across it changes nothing."""
+    trials = [(region, region.compute(), spot)]
+    # Flat stretches hide how far a function reads. Noise made of the same values doesn't.
+    noise = replace(region, blocks=[_noise_like(block) for block in region.blocks])
+    middle = tuple((part.start + part.stop) // 2 for part in region.window)
+    try:
+        trials.append((noise, noise.compute(), middle))
+    except Exception:  # the function takes only real data
+        trials.append((region, trials[0][1], middle))
+    return [_reach_along(axis, trials) for axis in range(len(spot))]
+
+
+def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> Reach:
+    def cut(region: Region, spot: Shape) -> list[Window]:
+        return region.halves([place if n == axis else None for n, place in enumerate(spot)])
+
+    def works(width: int, exact: bool = False) -> bool:
+        return not any(
+            region.compare(expected, cut(region, spot), (width,) * len(spot), exact)
+            for region, expected, spot in trials
+        )
+
+    region, expected, middle = trials[-1]
+    length = lengths(region.window)[axis]
+    widest = length // 2 - 2
+    if widest < 1:
+        return None
+    # Two widths, because a function that works on cells of pixels passes at some by luck.
+    if not (works(widest) and works(widest - 1)):
+        if any(_renumbers(each, full, cut(each, spot)[1]) for each, full, spot in trials):
+            return "labels"
+        return "wraps" if _is_right_inside(region, expected, cut(region, middle), axis) else None
+
+    too_small = -1
+    enough = widest
+    while enough - too_small > 1:
+        width = (too_small + enough) // 2
+        if works(width):
+            enough = width
+        else:
+            too_small = width
+    # A Gaussian's last pixels change less than rounding does. Go on to where no bit differs.
+    wider = range(enough, min(widest, enough * 3 // 2) + 1)
+    if len(wider) > 1 and works(wider[-1], exact=True):
+        enough = next(width for width in wider if works(width, exact=True))
+    # The faint edge of a filter seldom changes a rounded result, so a sample can miss it.
+    is_rounded = any(
+        result.dtype.kind not in "fc" or len(np.unique(result)) <= FEW_VALUES
+        for result, _ in expected
+    )
+    return 2 * enough if is_rounded and enough > region.work.grid.halo[axis] else enough
+
+
+def _is_right_inside(region: Region, expected: Results, halves: list[Window], axis: int) -> bool:
+    """Whether only the pixels near the region's own edges are wrong."""
+    quarter = lengths(region.window)[axis] // 4
+    inside = list(region.window)
+    inside[axis] = slice(inside[axis].start + quarter, inside[axis].stop - quarter)
+    pieces = [overlap(half, tuple(inside)) for half in halves]
+    return quarter > 2 and not any(
+        region.compare(expected, pieces, (width,) * len(inside))
+        for width in (quarter - 1, quarter - 2)
+    )
+
+
+def _renumbers(region: Region, expected: Results, piece: Window) -> bool:
+    """Whether a tile finds the same objects as the whole region, and gives them other numbers."""
+    for (full, axes), (tiled, _) in zip(expected, region.compute(piece), strict=True):
+        reference = full[widen(within(piece, region.window), axes, full.shape)]
+        if (
+            tiled.dtype.kind in "iu"
+            and not tiled.all()
+            and np.array_equal(reference == 0, tiled == 0)
+        ):
+            pairs = np.unique(np.stack([tiled.ravel(), reference.ravel()]), axis=1)
+            if pairs.shape[1] == len(np.unique(tiled)) and (pairs[0] != pairs[1]).any():
+                return True
+    return False
+
+
+def follow_axes(region: Region) -> dict[int, list[list[int]]]:
+    """For each untiled axis of the first source, the axes of each result that grow with it."""
+    before = region.compute()
+    first = region.blocks[0]
+    followers = {}
+    for axis in sorted(set(range(first.ndim)) - set(region.work.inputs[0].axes)):
+        longer = [*range(first.shape[axis]), 0]
+        blocks = [b.take(longer, axis) if b.shape == first.shape else b for b in region.blocks]
+        try:
+            after = replace(region, blocks=blocks).compute()
+            followers[axis] = [
+                np.flatnonzero(np.subtract(new.shape, old.shape) == 1).tolist()
+                for (old, _), (new, _) in zip(before, after, strict=True)
+            ]
+        except Exception:  # the function takes only the real length
+            continue
+    return followers
+
+
+def centred(spot: Shape, sides: Shape, bounds: Window) -> Window:
+    """A window around a point, moved or cut to fit within `bounds`."""
+    window = []
+    for place, side, bound in zip(spot, sides, bounds, strict=True):
+        start = max(bound.start, min(place - side // 2, bound.stop - side))
+        window.append(slice(start, min(bound.stop, start + side)))
+    return tuple(window)
+
+
+def _unequal(first: Array, second: Array) -> Array:
+    """NaN equals NaN."""
+    return np.asarray((first != second) & ((first == first) | (second == second)))
+
+
+def _varies(array: Array, axes: Shape) -> Array:
+    """Which positions on the tiled axes differ from the one before."""
+    found = np.zeros([array.shape[axis] for axis in axes], bool)
+    array = np.asarray(array)
+    for number, axis in enumerate(axes):
+        lines = np.moveaxis(array, axis, 0)
+        steps = np.moveaxis(_unequal(lines[1:], lines[:-1]), 0, axis)
+        found[(slice(None),) * number + (slice(1, None),)] |= any_on_axes(steps, axes)
+    return found
+
+
+def _spot_with_data(region: Region) -> Shape | None:
+    """A point in the middle of where the sources vary. None if they are flat."""
+    pairs = zip(region.blocks, region.work.inputs, strict=True)
+    masks = [mask for block, source in pairs if (mask := _varies(block, source.axes)).any()]
+    if not masks:
+        return None
+    everywhere = np.logical_and.reduce(masks)
+    mask = everywhere if everywhere.any() else masks[0]
+    spot = []
+    for part in region.window:
+        counts = np.count_nonzero(mask.reshape(len(mask), -1), axis=1).cumsum()
+        median = int(np.searchsorted(counts, counts[-1] / 2))
+        spot.append(part.start + median)
+        mask = mask[median]
+    return tuple(spot)
+
+
+def _noise_like(block: Array) -> Array:
+    values = np.unique(np.asarray(block))
+    finite = values[np.isfinite(values)] if block.dtype.kind == "f" else values
+    return np.random.default_rng(0).choice(finite if len(finite) else values, block.shape)
+
+
+def _far_from_cuts(piece: Window, extent: Shape, axes: Shape, ndim: int) -> Array:
+    """Which values of a piece lie in the half that is farthest from where it was cut out."""
+    far = np.ones([1] * ndim, bool)
+    for part, length, axis in zip(piece, extent, axes, strict=True):
+        places = np.arange(part.start, part.stop) + 0.5
+        cuts = [edge for edge in (part.start, part.stop) if 0 < edge < length]
+        if cuts:
+            distance = np.min([np.abs(places - cut) for cut in cuts], axis=0)
+            shape = [len(places) if other == axis else 1 for other in range(ndim)]
+            far = far & (distance > max(1, distance.max() / 2)).reshape(shape)
+    return far
+
+
+def difference(
+    expected: Array, tiled: Array, far: Array, input_step: float, around: Array | None = None
+) -> str | None:
+    """Describe how two results differ, unless it is only by rounding.
+
+    Running sums and FFTs round differently everywhere, but a short halo shows only at the seams.
+    So a small difference passes if the values far from the seams are about as noisy. Rounding
+    goes by the largest values `around`, of which `expected` is a part.
+    """
+    with np.errstate(all="ignore"):
+        wrong = _unequal(expected, tiled)
+        if expected.dtype.kind not in "fc":
+            return f"{wrong.sum():,} of {wrong.size:,} values differ" if wrong.any() else None
+        gap = np.where(wrong, np.abs(expected - tiled), 0)
+        size = np.nan_to_num(np.abs(expected), nan=0, posinf=0)
+        step = float(np.finfo(expected.dtype).eps)
+        single = expected.astype("complex64" if expected.dtype.kind == "c" else "float32")
+        if input_step > step and np.array_equal(single, expected, equal_nan=True):
+            step = max(step, float(np.finfo(single.dtype).eps))  # it was only widened at the end
+        sizes = size if around is None else np.abs(around)
+        scale = float(np.max(sizes, where=sizes < np.float64(NODATA_FROM), initial=0))
+        noise = float(np.max(gap, where=far & np.isfinite(gap), initial=0))
+        allowed = min(NOISE_FACTOR * noise, math.sqrt(max(step, input_step)) * scale)
+        allowed = max(allowed, ROUNDING_STEPS * step * scale)
+        wrong = ~((gap <= allowed) | (gap <= ROUNDING_STEPS * step * size))
+    if not wrong.any():
+        return None
+    largest = float(gap[wrong].max())
+    by = f"by up to {largest:.3g}" if math.isfinite(largest) else "some by being NaN or infinite"
+    return f"{wrong.sum():,} of {wrong.size:,} values differ, {by} (the values reach {scale:.3g})"
