@@ -303,7 +303,7 @@ def test_a_worker_that_runs_a_step_is_not_released_as_idle(tmp_path):
         until(lambda: not scaling.busy)
         adding = pool.submit(cluster.setup, *held_step(tmp_path))
         until(lambda: scaling.busy)
-        scaling.low, scaling.idle_timeout, scaling.patience = 0, 0, 0
+        scaling.low, scaling.idle_timeout, scaling.shrink_delay = 0, 0, 0
         since = time.time()
         until(lambda: scaling.last_busy > since + 1.5)
         assert is_running(pid) and not adding.done()

@@ -49,8 +49,8 @@ def test_many_jobs_go_in_together_and_each_knows_its_name(desk):
     ids = provider.submit(Submission("a", 3, MEMORY))
     assert list(ids) == ["a-1", "a-2", "a-3"]
     assert len(desk.names()) == (1 if desk.site.arrays else 3)
-    for status in settle(provider, ids.values(), running):
-        assert status.node
+    # HTCondor may call a job running a moment before it names the node.
+    for status in settle(provider, ids.values(), lambda status: running(status) and status.node):
         assert status.seconds_left is None or 200 < status.seconds_left <= 300
     for job in ids:
         said = f"I am {job} in {desk.folder} with /tmp/a b/hello hello, since 1"

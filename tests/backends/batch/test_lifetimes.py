@@ -117,7 +117,7 @@ def test_an_item_that_needs_more_memory_gets_a_larger_job_of_its_own(desk):
 
 @on("slurm")
 def test_a_range_grows_from_zero_and_shrinks_back_without_thrashing(desk, monkeypatch):
-    monkeypatch.setattr(BatchBackend, "patience", 2.0)
+    monkeypatch.setattr(BatchBackend, "shrink_delay", 2.0)
     with Cluster(**desk.settings(workers=(0, 4), workers_per_job=2)) as cluster:
         assert not desk.names()
         assert cluster.map(abs, [-1]) == [1]
