@@ -21,6 +21,7 @@ from daskrig._events import Bus, Notice, Waiting
 from daskrig._observe.observer import Observer
 from daskrig._observe.progress.notebook import when_replaced
 from daskrig._setup.state import ADVICE
+from daskrig._snapshot.context import CallContext
 from daskrig._spec import Spec, notices, parse_duration, parse_workers
 from daskrig._spec.values import parse_setup
 from daskrig._units import count_text
@@ -334,6 +335,7 @@ class Cluster:
         on_close(self._observer.close)
         for text in (*notices(spec), *problems):
             bus.emit(Notice(text))
+        self._context = CallContext()
         prepared = self._prepare(spec.setup)  # first, so that a mistake costs no job
         self._backend = backend = backend_class(spec.backend)(spec, bus, self._run.path, target)
         on_close(backend.close)
@@ -343,6 +345,7 @@ class Cluster:
         exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
         self._spec = spec = backend.spec
         self._workers = spec.workers
+        self._context.is_private = backend.private or spec.tls is False
         self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr, arg-type]
 
         from daskrig._setup.driver import Setup
@@ -363,6 +366,7 @@ class Cluster:
             backend.direct,
             backend.shared_folder,
             setup.as_worker,
+            self._context,
         )
         self._submissions = Submissions(self._dispatcher)
         on_close(self._submissions.close)
@@ -384,7 +388,9 @@ class Cluster:
             return []
         from daskrig._setup.prepare import prepare
 
-        return [prepare(step, in_process=self._spec.backend == "debug") for step in steps]
+        return [
+            prepare(step, self._context, in_process=self._spec.backend == "debug") for step in steps
+        ]
 
     def _wait(self, workers: int, seconds: float | None) -> None:
         self._registry.raise_unreported_failure()

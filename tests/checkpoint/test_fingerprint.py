@@ -7,7 +7,18 @@ import textwrap
 
 import pytest
 
-from daskrig._checkpoint import changes, fingerprint
+from daskrig import _checkpoint
+from daskrig._checkpoint import changes
+from daskrig._snapshot.context import CallContext
+from daskrig._snapshot.snapshot import Snapshot, Unsendable
+
+
+def fingerprint(fn):
+    try:
+        return _checkpoint.fingerprint(Snapshot(fn, CallContext())).parts
+    except Unsendable:  # as in a module, whose import makes the lock or the generator again
+        return _checkpoint.fingerprint(Snapshot(abs, CallContext()), fn).parts
+
 
 IMPORTS = "import argparse, collections, dataclasses, enum, functools, logging, threading, typing\n"
 IMPORTS += "import numpy as np\n"
@@ -98,6 +109,15 @@ NOTICED = [
     ("the global lib.K changed", "import lib\nfn = lambda: lib.K\n# lib.py\nK = «1|2»"),
     ("the module lib changed", "def fn():\n from lib import K\n# lib.py\nK = «1|2»"),
     ("the module lib changed", "import lib\nfn = lambda x: getattr(lib, x)\n# lib.py\nK = «1|2»"),
+    ("the global N changed", "N = 0\ndef fn():\n global N\n N += 1\n return N\n«|fn()»"),
+    ("the global L changed", "L = [«1|2»]\ndef fn(x):\n L.append(x)\n return sum(L)"),
+    ("is assigned in", "P = {'dt': «1|2»}\ndef fn():\n P['dt'] *= 2\n return P['dt']"),
+    ("M.k", "@dataclasses.dataclass\nclass M:\n k: int = 1\nM.k = «2|3»\nfn = lambda: M.k"),
+    ("fn._k", "def fn(): return fn._k\nfn._k = «1|2»"),
+    (
+        "the code of B.run changed",
+        "class A: pass\nclass B(A):\n def run(): return «1|2»\nfn = lambda: A.__subclasses__()",
+    ),
     ("the function changed", "fn = np.«mean|median»"),
 ]
 
@@ -121,8 +141,11 @@ IGNORED = [
     "C = {}\ndef fn(x):\n try: return C[x]\n except KeyError: C[x] = x\n«|fn(1)»",
     "C = collections.Counter()\ndef fn(x): C[x] += 1\n«|fn(1)»",
     "C = {'calls': 0}\ndef fn(x): C['calls'] += 1\n«|fn(1)»",
-    "N = 0\ndef count():\n global N\n N += 1\ndef fn(x): return count(), N\n«|fn(1)»",
-    "M = None\ndef load():\n global M\n M = argparse.Namespace(k=1)\n"
+    "N = 0\ndef count():\n global N\n N += 1\ndef fn(x): return count()\n«|fn(1)»",
+    "def memo(f):\n seen = {}\n def g(x):\n  if x not in seen: seen[x] = f(x)\n  return seen[x]\n"
+    " return g\nfn = memo(abs)\n«|fn(1)»",
+    "T = dict.fromkeys('«ab|ba»')\ndef fn(x): return T[x], sorted(T), [y for y in x]",
+    "M = None\ndef load():\n global M\n if M is None: M = argparse.Namespace(k=1)\n"
     "def fn(x): return load(), M.k\n«|fn(1)»",
     "def make(seen): return lambda x: seen.append(x)\nfn = make([])\n«|fn(1)»",
     "@functools.lru_cache\ndef g(x): return x\ndef fn(x): return g(x)\n«|fn(1)»",

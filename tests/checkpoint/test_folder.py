@@ -274,7 +274,7 @@ def test_a_checkpoint_with_no_results_takes_any_function(folder):
 
 def test_a_newer_format_is_refused_even_with_restart(folder):
     fill(folder, [b"a"])
-    (folder / COPIES[0]).write_text(json.dumps({"format": 2}))
+    (folder / COPIES[0]).write_text(json.dumps({"format": 3}))
     with pytest.raises(ConfigError, match="newer daskrig"):
         opened(folder, if_changed="restart")
     assert (folder / RESULTS).stat().st_size == HEAD + 1

@@ -151,7 +151,7 @@ def test_failed_items_are_run_again(cluster, tmp_path, errors):
     else:
         results = cluster.map(Path.read_text, paths, checkpoint=folder, errors="return")
         assert [type(result) for result in results] == [str, TaskError, TaskError]
-    for path in paths:
+    for path in paths[1:]:
         path.write_text(path.name)
     assert rerun(cluster, Path.read_text, paths, folder) == (list("abc"), paths[1:])
 

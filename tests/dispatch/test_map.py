@@ -104,14 +104,6 @@ def test_a_file_that_was_loaded_by_its_path_works_like_the_script(cluster, tmp_p
     assert (type(box), box.size) == (plugin.Box, 2)
 
 
-def test_a_random_generator_that_would_be_copied_is_pointed_out(cluster, capsys):
-    rng = np.random.default_rng(0)
-    cluster.map(lambda seed: np.random.default_rng(seed).random(), range(2))
-    assert capsys.readouterr().err == ""
-    cluster.map(lambda _: rng.random(), range(2))
-    assert "uses the random generator `rng`" in capsys.readouterr().err
-
-
 def test_items_never_see_each_others_changes(cluster):
     buffer = np.zeros(1)
 

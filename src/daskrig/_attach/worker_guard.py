@@ -11,6 +11,7 @@ from distributed import Worker, WorkerPlugin
 
 from daskrig._dask import internals
 from daskrig._dask.check import check_object
+from daskrig._snapshot import modules
 from daskrig._worker import batch
 from daskrig._worker.marker import CLOSING, Marker
 from daskrig._worker.monitor import record_stacks
@@ -24,6 +25,7 @@ async def install(key: str, threads: int, dask_worker: Worker) -> list[str]:
     check_object(dask_worker)
     if not dask_worker.nanny:
         return [socket.gethostname()]
+    modules.install()
     guard = _Guard(key, threads)
     await internals.add_plugin(dask_worker, _GUARD_PLUGIN, guard)
     return [socket.gethostname(), *guard.paths]

@@ -1,12 +1,17 @@
-"""Checkpoints: a folder of finished items, and the names by which a later call finds them.
+"""Checkpoints: a folder of finished items, each kept for as long as the loop would still give it.
 
-The folder:  `folder` ties together `manifest`, `records` and the lock in `store.lock`.
-The names:   `names` uses `content` and `arrays` for values, and `reach`, `compiled` and `sources`
-             for code. `identity` compares what they give.
+Start at `results`, which is what a `map` uses. It ties together:
+
+    store/         the folder on disk
+    fingerprint/   what the function is, and by which key a later call knows an item
+    inputs         the files that items read
+
+docs/stored-formats.md describes what is stored.
 """
 
-from daskrig._checkpoint.identity import changes, hashed
-from daskrig._checkpoint.names import Keys, digest, fingerprint
+from daskrig._checkpoint.fingerprint.function import fingerprint
+from daskrig._checkpoint.fingerprint.identity import changes, hashed
+from daskrig._checkpoint.fingerprint.keys import Keys, digest
 from daskrig._checkpoint.store.folder import Checkpoint, stored_identity
 
 __all__ = ["Checkpoint", "Keys", "changes", "digest", "fingerprint", "hashed", "stored_identity"]

@@ -31,6 +31,7 @@ IN_MODULES = {
     "protocol.pickle": "dumps",
     "protocol.serialize": "Serialized deserialize",
     "scheduler": "ClientState.wants_what TaskGroup.states WorkerState.last_seen",
+    "threadpoolexecutor": "_worker.work_queue thread_state",
     "utils": "get_ip",
     "versions": "VersionMismatchWarning get_versions",
     "worker": "Worker.close.executor_wait _worker_cvar get_data_from_worker",
@@ -70,6 +71,8 @@ def check_modules() -> None:
         except ImportError:
             raise _unsupported(f"distributed.{name}") from None
         _check(module, module.__name__, paths)
+    pool = distributed.threadpoolexecutor.ThreadPoolExecutor(1)
+    _check(pool, "ThreadPoolExecutor", "_shutdown _threads _work_queue")
     check_object(distributed.Future("daskrig-check", None))
 
 

@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import logging
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import distributed.gc
+import distributed.threadpoolexecutor
 import distributed.worker
 import tornado.tcpserver
 from distributed import Client, Future, Nanny, Scheduler, Worker, WorkerPlugin
@@ -54,6 +56,28 @@ class QuietWorker(Worker):
 
     async def close(self, *args: Any, **kwargs: Any) -> Any:
         return await super().close(*args, **{**kwargs, "executor_wait": False})
+
+
+def task_threads(count: int) -> Any:
+    """A worker's pool of threads. If it has only one, that is the caller: see `run_tasks`."""
+    pool: Any = distributed.threadpoolexecutor.ThreadPoolExecutor(
+        count, thread_name_prefix="Dask-Default-Threads"
+    )
+    if count == 1:
+        pool._threads.add(threading.current_thread())
+    return pool
+
+
+def run_tasks(pool: Any) -> None:
+    """Be the pool's one thread, until it is shut down."""
+    module = distributed.threadpoolexecutor
+    while not pool._shutdown:
+        # An item may leave a signal's handler behind, which then raises while this thread idles.
+        with suppress(BaseException):
+            if threading.current_thread() not in pool._threads:  # A task has seceded on it.
+                module.thread_state.executor = pool
+                module.rejoin()
+            module._worker(pool, pool._work_queue)
 
 
 def skip_system_certificates() -> None:

@@ -16,10 +16,10 @@ from daskrig._dispatch.outcome import Outcome
 from daskrig._dispatch.reading import Item, Portion, Reader, ReaderThread
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
 from daskrig._errors import TaskError
-from daskrig._events import Bus, CallEnded, ItemsRestored, Notice
+from daskrig._events import Bus, CallEnded, ItemsRestored
+from daskrig._snapshot.pickling import ATOMS
 from daskrig._worker import batch as worker_side
 from daskrig._worker.exceptions import Failure, summary
-from daskrig._worker.packing import ATOMS
 
 T = TypeVar("T")
 Ending = Literal["finished", "failed", "cancelled"]
@@ -71,7 +71,7 @@ class Call:
         self._ready: deque[ItemError | Restored] = deque()
         self._read = self._handed_on = self._restored_last = 0
         self._item_bytes = 1.0
-        self._exhausted = self._ended = self._eager = self._told_unloadable = False
+        self._exhausted = self._ended = self._eager = False
         self._input_error: BaseException | None = None
 
     def read_ahead(self) -> bool:
@@ -90,10 +90,8 @@ class Call:
         if len(portion) or portion.last:
             unread = 0 if portion.last else max(0, (self._total or 0) - self._read)
             self._loop.add(self.work, portion.indices, portion.labels or None, portion.size, unread)
-        if portion.unloadable and not self._told_unloadable:
-            self._told_unloadable = True
-            what = f"A result in the checkpoint {self.work.options.checkpoint} can't be loaded"
-            self._bus.emit(Notice(f"{what} ({portion.unloadable}). Such items are run again."))
+        if portion.last and (kept := self.work.kept):
+            kept.tell_of_changes()
         if portion.restored:
             self._ready.append(portion.restored)
             self._bus.emit(ItemsRestored(self.work.id, len(portion.restored)))
@@ -110,7 +108,7 @@ class Call:
                 ready = self._ready.popleft()
                 self._handed_on += len(ready) if isinstance(ready, list) else 1
                 return ready
-            if self._input_error and self.work.halt and not self.work.checkpoint:
+            if self._input_error and self.work.halt and not self.work.kept:
                 raise self._input_error
             if self._exhausted and self._handed_on == self._read:
                 if self._input_error:
@@ -193,6 +191,8 @@ class Call:
         self._ended = True
         if isinstance(self._reader, ReaderThread):
             self._reader.stop()
+        if wait and (kept := self.work.kept):
+            kept.tell_of_changes()
         ended = None if self.work.quiet else CallEnded(self.work.id, ending)
         self._loop.cancel(self.work, None if wait else ended)
         self.work.inbox.put(Aborted(self.work, StopIteration()))  # for a thread that is waiting

@@ -1,31 +1,39 @@
 """Begin calls."""
 
 import os
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from distributed import Client
 
 from daskrig._dispatch.call import Call, Stream
-from daskrig._dispatch.generators import carried_generator
 from daskrig._dispatch.loop import NO_GUARD, DispatchLoop
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.work import Message, Work
 from daskrig._dispatch.worker_registry import WorkerRegistry
 from daskrig._errors import ConfigError, DaskrigError, TaskError
 from daskrig._events import Bus, CallStarted, ItemsRestored, Notice, WorkerReady
+from daskrig._snapshot import sources
+from daskrig._snapshot.context import CallContext
+from daskrig._snapshot.generators import SeenGenerators
+from daskrig._snapshot.pickling import ATOMS
+from daskrig._snapshot.restore import Place
+from daskrig._snapshot.snapshot import Snapshot, Unsendable
 from daskrig._spec import Spec
 from daskrig._worker import payloads
 from daskrig._worker.batch import Columns, Function
 from daskrig._worker.exceptions import summary
-from daskrig._worker.packing import ATOMS, Packer
 from daskrig._worker.protocol import own_import_path
+
+if TYPE_CHECKING:
+    from daskrig._checkpoint.inputs import Inputs
 
 Kind = Literal["map", "stream", "tiles", "submit"]
 
@@ -48,9 +56,16 @@ class Dispatcher:
         direct: bool,
         shared_folder: Path | None,
         as_worker: Callable[[], AbstractContextManager[None]],
+        context: CallContext,
     ) -> None:
-        self.spec, self.bus, self.registry, self.client = spec, bus, registry, client
-        self.shared_folder, self._as_worker = shared_folder, as_worker
+        self.spec = spec
+        self.bus = bus
+        self.registry = registry
+        self.client = client
+        self.shared_folder = shared_folder
+        self._as_worker = as_worker
+        self._context = context
+        sources.read_all()
         self.id = uuid.uuid4().hex[:12]
         self.in_process = spec.backend == "debug"
         self.loop = DispatchLoop(spec, bus, registry, self.id, client, direct, shared_folder)
@@ -84,46 +99,47 @@ class Dispatcher:
         call.read_ahead()
         return stream
 
-    def pack(self, fn: Callable[..., Any], name: str) -> tuple[Packer, list[memoryview]]:
-        packer = Packer(self.in_process)
+    def snapshot(self, fn: Any, name: str, seen: SeenGenerators | None = None) -> Snapshot:
+        """Take the account of a call's code and state."""
         try:
-            return packer, packer.function(fn)
-        except Exception as error:
+            return Snapshot(fn, self._context, seen=seen)
+        except Unsendable as error:
+            cause = error.__cause__ or error
+            if isinstance(cause, ConfigError):
+                raise cause from None
+            culprit = f"`{error.name}`" if error.name else "Something that it carries or refers to"
             raise TaskError(
-                f"The function {name} can't be pickled ({summary(error)}).\n"
-                "  Something that it carries or refers to can't be sent to workers. Open files, "
-                "locks and connections inside the function, or build them with `Preload`.",
+                f"The function {name} can't be pickled ({summary(cause)}).\n"
+                f"  {culprit} can't be sent to workers. Open files, locks and connections inside "
+                "the function, or build them with `Preload`.",
                 kind="pickle",
                 attempts=0,
-            ) from error
+            ) from cause
 
     def make_work(
         self,
         name: str,
-        packer: Packer,
-        frames: list[memoryview],
+        snapshot: Snapshot,
         options: Options,
         inbox: SimpleQueue[Message],
+        notes_files: bool = False,
     ) -> Work:
         number = next(self._calls)
         id = f"{self.id}-function-{number}"
-        code: bytes | payloads.LargePayload
+        frames = snapshot.take_frames()
+        sent: tuple[bytes, ...] | payloads.LargePayload
         pieces: list[bytes] = []
-        if len(frames) == 1 and len(frames[0]) <= _INLINE_BYTES:
-            code = bytes(frames[0])
+        if sum(map(len, frames)) <= _INLINE_BYTES:
+            sent = tuple(map(bytes, frames))
         else:
-            code = payloads.make(id, frames, self.shared_folder)
+            sent = payloads.make(id, frames, self.shared_folder)
             if self.in_process:
-                for frame, offset in zip(frames, code.offsets, strict=False):
-                    payloads.receive(id, code.offsets[-1], offset, frame)
-            elif not code.path:
+                for frame, offset in zip(frames, sent.offsets, strict=False):
+                    payloads.receive(id, sent.offsets[-1], offset, frame)
+            elif not sent.path:
                 pieces = [bytes(frame) for frame in frames]
-        try:
-            folder = os.getcwd()
-        except OSError:
-            folder = ""
-        function = Function(id, code, self.id, folder, own_import_path(), self.shared_folder)
-        return Work(number, name, options, packer, function, pieces, inbox)
+        function = Function(id, sent, self.id, current_place(), notes_files, self.shared_folder)
+        return Work(number, name, options, snapshot, function, pieces, inbox)
 
     def check(self, fn: Any, options: Options) -> None:
         """Raise whatever stands in the way of a call."""
@@ -139,14 +155,6 @@ class Dispatcher:
             options.timeout and (workers := self.workers()) and not any(w.guarded for w in workers)
         ):
             raise ConfigError(NO_GUARD)
-
-    def warn_of_generators(self, fn: Any) -> None:
-        if name := carried_generator(fn):
-            text = (
-                f"{name_of(fn)} uses the random generator `{name}`. Each worker gets a copy, so "
-                "they draw the same numbers. Make one inside it, from a seed for each item."
-            )
-            self._say(text)
 
     def check_open(self) -> None:
         if not self._open:
@@ -181,30 +189,35 @@ class Dispatcher:
         label: Callable[[int], str] | None = None,  # names an item in messages
         quiet: bool = False,  # keep it out of progress and the record
         ahead: int | None = None,  # the most items to have read and not yet yielded
+        inputs: "Inputs | None" = None,  # of a checkpoint that the caller keeps
+        seen: SeenGenerators | None = None,  # generators that earlier calls' items were given
     ) -> Call:
         self.check(fn, options)
-        self.warn_of_generators(fn)
         total = _length(kind, iterables) if total is None else total
         rows: Iterator[tuple[Any, ...]] = zip(*iterables, strict=True)
         if total is None and len(iterables) > 1:
             rows = _checked(kind, rows)
         items = enumerate(rows) if indices is None else zip(indices, rows, strict=True)
         name = name or name_of(fn)
-        packer, frames = self.pack(fn, name)
-        checkpoint = None
+        snapshot = self.snapshot(fn, name, seen)
+        kept = None
         if options.checkpoint:
-            from daskrig._checkpoint import Checkpoint, fingerprint
+            from daskrig._checkpoint.results import KeptResults
 
             self.loop.settle()
-            checkpoint = Checkpoint(
-                options.checkpoint, fingerprint(fn), options.if_changed, self._say
+            ours = [str(self.spec.runs_dir)]
+            kept = KeptResults(
+                options.checkpoint, snapshot, options.key, options.if_changed, ours, self._say
             )
-        work = self.make_work(name, packer, frames, options, SimpleQueue())
-        work.checkpoint, work.label, work.quiet = checkpoint, label, quiet
+        work = self.make_work(name, snapshot, options, SimpleQueue(), bool(kept or inputs))
+        work.kept = kept
+        work.inputs = inputs
+        work.label = label
+        work.quiet = quiet
         work.steals_at_once = kind == "tiles"
         work.halt = kind == "map" and options.errors == "raise"
         work.in_memory = all(type(iterable) in (range, list, tuple) for iterable in iterables)
-        if total and work.in_memory and not (checkpoint is not None or options.affinity or indices):
+        if total and work.in_memory and not (kept or options.affinity or indices):
             work.columns = _as_columns(iterables, lazily=kind != "map")
         may_block = kind == "stream" and total is None and not self.in_process
         call = Call(
@@ -223,8 +236,20 @@ class Dispatcher:
             )
             if restored:
                 self.bus.emit(ItemsRestored(work.id, restored))
-        self.loop.open(work, resumed=bool(restored or (checkpoint and checkpoint.kept)))
+        self.loop.open(work, resumed=bool(restored or (kept and kept.checkpoint.kept)))
         return call
+
+
+def current_place() -> Place:
+    try:
+        return _place(os.getcwd(), *sys.path)
+    except OSError:  # The folder has been deleted.
+        return _place("", *sys.path)
+
+
+@lru_cache(1)
+def _place(folder: str, *_import_path: str) -> Place:
+    return Place(folder, own_import_path())
 
 
 def _as_columns(inputs: Sequence[Any], lazily: bool) -> Columns | None:

@@ -1,6 +1,6 @@
 """Standard futures, on the same dispatcher as `map`."""
 
-import hashlib
+import pickle
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,13 +14,15 @@ from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from daskrig._dispatch.call import unpack
-from daskrig._dispatch.dispatcher import Dispatcher, name_of
+from daskrig._dispatch.dispatcher import Dispatcher, current_place, name_of
 from daskrig._dispatch.failures import short_repr, to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.reading import pickle_failure
 from daskrig._dispatch.work import Aborted, ItemError, Message, Results, Work
 from daskrig._errors import TaskError
 from daskrig._events import CallEnded, CallStarted
+from daskrig._snapshot.generators import SeenGenerators
+from daskrig._snapshot.restore import Place
 from daskrig._worker.batch import apply
 
 P = ParamSpec("P")
@@ -28,13 +30,16 @@ T = TypeVar("T")
 
 _IDLE_SECONDS = 30.0  # a function stays on the workers this long after its last item
 _MOST_IDLE = 16
+_CANCELLED = pickle.dumps((None, None))
+
+_Identity = tuple[bytes, Place, Options]  # The bytes are the snapshot's digest.
 
 
 @dataclass(eq=False)
-class _Line:
-    """The submissions of one function. They are one call, so they are batched together."""
+class _Group:
+    """The submissions with one snapshot. They are one call, so they are batched together."""
 
-    identity: tuple[bytes, Options]
+    identity: _Identity
     work: Work
     numbers: "count[int]" = field(default_factory=count)
     futures: dict[int, Future[Any]] = field(default_factory=dict)
@@ -46,9 +51,10 @@ class Submissions:
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._bus = dispatcher, dispatcher.bus
-        self._lines: dict[tuple[bytes, Options], _Line] = {}
-        self._by_work: dict[Work, _Line] = {}
-        self._idle: dict[_Line, float] = {}
+        self._groups: dict[_Identity, _Group] = {}
+        self._by_work: dict[Work, _Group] = {}
+        self._idle: dict[_Group, float] = {}
+        self._generators = SeenGenerators()
         self._lock = threading.RLock()
         self._inbox: SimpleQueue[Message] = SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -62,32 +68,39 @@ class Submissions:
         try:
             if dispatcher.in_process:
                 return self._run_here(fn, args, kwargs, options)
-            packer, frames = dispatcher.pack(partial(apply, fn), name)
+            snapshot = dispatcher.snapshot(partial(apply, fn), name, self._generators)
         except TaskError as error:
             future.set_exception(error)
             return future
+        failure = None
+        try:
+            packed = snapshot.arguments((args, kwargs))
+        except Exception as error:
+            failure = pickle_failure(snapshot, (*args, *kwargs.values()), error)
         # By content, because the same function may carry other values than it did a moment ago.
-        digest = hashlib.sha1(usedforsecurity=False)
-        for frame in frames:
-            digest.update(frame)
+        identity = (snapshot.digest(), current_place(), options)
+        snapshot.release()
         with self._lock:
-            identity = (digest.digest(), options)
-            line = self._lines.get(identity) or self._open(
-                identity, dispatcher.make_work(name, packer, frames, options, self._inbox)
+            group = self._groups.get(identity)
+            if group and group in self._idle and snapshot.reach.changes_state:
+                # Workers hold what its items left, which the script has never seen.
+                self._end(group)
+                group = None
+            group = group or self._open(
+                identity, dispatcher.make_work(name, snapshot, options, self._inbox)
             )
-            work, index = line.work, next(line.numbers)
-            self._idle.pop(line, None)
-            line.futures[index], work.args[index] = future, args
-            line.unclaimed.add(index)
-            try:
-                work.packed[index] = packed = work.packer.arguments((args, kwargs))
-            except Exception as error:
-                failed = ItemError(
-                    work, index, pickle_failure(work, (*args, *kwargs.values()), error)
-                )
+            work = group.work
+            index = next(group.numbers)
+            self._idle.pop(group, None)
+            group.futures[index] = future
+            group.unclaimed.add(index)
+            work.args[index] = args
+            if failure:
+                failed = ItemError(work, index, failure)
                 failed.announce(self._bus)
                 self._inbox.put(failed)
                 return future
+            work.packed[index] = packed
         future.add_done_callback(
             lambda done: self._claim(work, [index] if done.cancelled() else [])
         )
@@ -112,6 +125,7 @@ class Submissions:
             [[args], [kwargs]],
             options,
             kind="submit",
+            seen=self._generators,
             name=name,
             label=lambda _: f"the call {label}",
         )
@@ -122,25 +136,25 @@ class Submissions:
             future.set_result(outcome.value)
         return future
 
-    def _open(self, identity: tuple[bytes, Options], work: Work) -> _Line:
-        self._lines[identity] = self._by_work[work] = line = _Line(identity, work)
+    def _open(self, identity: _Identity, work: Work) -> _Group:
+        self._groups[identity] = self._by_work[work] = group = _Group(identity, work)
         work.claim = self._claim
         self._bus.emit(CallStarted(work.id, "submit", work.name, None))
         self._dispatcher.loop.open(work)
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="daskrig-futures", daemon=True)
             self._thread.start()
-        return line
+        return group
 
     def _claim(self, work: Work, indices: Sequence[int]) -> None:
         """From here on these can't be cancelled. Those that were become empty items."""
         with self._lock:
-            line = self._by_work.get(work)
-            for index in line.unclaimed.intersection(indices) if line else ():
-                assert line is not None
-                line.unclaimed.remove(index)
-                if not line.futures[index].set_running_or_notify_cancel() and index in work.packed:
-                    work.packed[index] = work.packer.arguments((None, None))
+            group = self._by_work.get(work)
+            for index in group.unclaimed.intersection(indices) if group else ():
+                assert group is not None
+                group.unclaimed.remove(index)
+                if not group.futures[index].set_running_or_notify_cancel() and index in work.packed:
+                    work.packed[index] = _CANCELLED
 
     def _run(self) -> None:
         while True:
@@ -150,10 +164,10 @@ class Submissions:
                 self._settle(message)
                 del message
             with self._lock:
-                for line, since in list(self._idle.items()):
+                for group, since in list(self._idle.items()):
                     if len(self._idle) <= _MOST_IDLE and time.monotonic() - since < _IDLE_SECONDS:
                         break
-                    self._end(line)
+                    self._end(group)
 
     def _settle(self, message: Message) -> None:
         match message:
@@ -167,33 +181,33 @@ class Submissions:
                 self._finish(work, message.index, message)
             case Aborted(work, error) if work in self._by_work:
                 with self._lock:
-                    line = self._by_work[work]
-                    self._claim(work, list(line.unclaimed))
-                    self._end(line)
-                for future in line.futures.values():
+                    group = self._by_work[work]
+                    self._claim(work, list(group.unclaimed))
+                    self._end(group)
+                for future in group.futures.values():
                     if not future.cancelled():
                         future.set_exception(error)
 
     def _finish(self, work: Work, index: int, value: Any) -> None:
         error = to_raise(work.error(value)) if isinstance(value, ItemError) else None
         with self._lock:
-            if (line := self._by_work.get(work)) is None:
+            if (group := self._by_work.get(work)) is None:
                 return
             self._claim(work, [index])
-            future = line.futures.pop(index)
+            future = group.futures.pop(index)
             del work.args[index]
-            if not line.futures:
-                self._idle[line] = time.monotonic()
+            if not group.futures:
+                self._idle[group] = time.monotonic()
         if error is not None and not future.cancelled():
             future.set_exception(error)
         elif not future.cancelled():
             future.set_result(value)
 
-    def _end(self, line: _Line) -> None:
-        del self._lines[line.identity], self._by_work[line.work]
-        self._idle.pop(line, None)
-        self._dispatcher.loop.cancel(line.work)
-        self._bus.emit(CallEnded(line.work.id, "failed" if line.futures else "finished"))
+    def _end(self, group: _Group) -> None:
+        del self._groups[group.identity], self._by_work[group.work]
+        self._idle.pop(group, None)
+        self._dispatcher.loop.cancel(group.work)
+        self._bus.emit(CallEnded(group.work.id, "failed" if group.futures else "finished"))
 
 
 class ClusterExecutor(Executor):

@@ -1,7 +1,6 @@
 """The dispatcher's thread: feed the planner, and carry out its commands."""
 
 import os
-import pickle
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
@@ -36,7 +35,6 @@ from daskrig._spec import Spec
 from daskrig._worker import batch as worker_side
 from daskrig._worker.batch import Batch, Report
 from daskrig._worker.exceptions import summary
-from daskrig._worker.packing import ATOMS
 from daskrig._worker.payloads import LargePayload
 
 UNCONSUMED_BYTES = 64 * 2**20  # of one call's results; beyond this it is sent no more batches
@@ -257,6 +255,14 @@ class DispatchLoop:
             self._planner.reported(id, Report(end=0, final=True), time.time())
 
     def _reported(self, batch: int, report: Report) -> None:
+        failed = [report.opened[at] for at in report.failures if at in report.opened]
+        if failed and (sent := self._planner.batches.get(batch)):
+            work = self._works[sent.call.id]
+            with suppress(DaskrigError):  # The next result meets the same trouble, and reports it.
+                if work.kept:
+                    work.kept.note_failures(failed)
+                elif work.inputs:
+                    work.inputs.note(failed)
         self._planner.reported(batch, report, time.time())
         self._obey(report)
 
@@ -294,7 +300,7 @@ class DispatchLoop:
         batch = Batch(
             send.batch,
             work.function,
-            work.packer.definitions,
+            work.snapshot.additions,
             work.to_send(send.indices),
             send.budget,
             timeout,
@@ -309,10 +315,14 @@ class DispatchLoop:
         span = slice(done.start, done.start + len(done.indices))
         values, seconds = report.values[span], report.seconds[span]
         work.drop_packed(done.indices)
-        if work.checkpoint is not None:
-            payloads = [pickle.dumps(v, 5) if type(v) in ATOMS else bytes(v) for v in values]
+        if work.kept or work.inputs:
+            positions = enumerate(done.indices, done.start) if report.opened else ()
+            opened = {index: report.opened[at] for at, index in positions if at in report.opened}
             try:
-                work.checkpoint.add(list(map(work.keys.pop, done.indices)), payloads)
+                if work.kept:
+                    work.kept.keep(done.indices, values, opened)
+                elif work.inputs:
+                    work.inputs.note(list(opened.values()))
             except DaskrigError as error:
                 self._abort(work, error)
                 self._release(work)
@@ -340,7 +350,8 @@ class DispatchLoop:
         error.announce(self._bus, failed.final)
         if failed.final:
             work.drop_packed([failed.index])
-            work.keys.pop(failed.index, None)
+            if work.kept:
+                work.kept.forget(failed.index)
             self._last_failure[work.id] = error
             if call := self._planner.calls.get(work.id):
                 work.batch_items = call.sizer.full_batch(self.slots)
@@ -359,15 +370,16 @@ class DispatchLoop:
 
     def _release(self, work: Work) -> None:
         self._closing.pop(work, None)
-        checkpoint, work.checkpoint = work.checkpoint, None
+        kept = work.kept
+        work.kept = work.inputs = None
         try:
-            if checkpoint is not None:
-                checkpoint.close()
+            if kept:
+                kept.checkpoint.close()
         except DaskrigError as error:
             self._bus.emit(Notice(str(error)))
         if (
             work.id not in self._works
-            and isinstance(code := work.function.code, LargePayload)
+            and isinstance(code := work.function.frames, LargePayload)
             and code.path
         ):
             with suppress(OSError):

@@ -1,6 +1,5 @@
 """Read a call's input: pickle each item, and look it up in the checkpoint."""
 
-import pickle
 import threading
 import time
 from collections import deque
@@ -13,6 +12,8 @@ from typing import Any
 from daskrig._dispatch.batch_size import MOST_BYTES
 from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
+from daskrig._snapshot.snapshot import Snapshot
+from daskrig._snapshot.variables import MISSING
 from daskrig._worker.exceptions import Failure, summary
 
 Item = tuple[int, tuple[Any, ...]]
@@ -29,7 +30,6 @@ class Portion:
     size: int = 0
     restored: list[tuple[int, Any]] = field(default_factory=list)
     failed: list[ItemError] = field(default_factory=list)
-    unloadable: str = ""  # why a result in the checkpoint could not be used
     last: bool = False
     error: BaseException | None = None  # raised by the input
 
@@ -44,18 +44,17 @@ class Portion:
             sum(part.size for part in parts),
             [pair for part in parts for pair in part.restored],
             [error for part in parts for error in part.failed],
-            next((part.unloadable for part in parts if part.unloadable), ""),
             bool(parts and parts[-1].last),
             parts[-1].error if parts else None,
         )
 
 
-def pickle_failure(work: Work, args: tuple[Any, ...], error: Exception) -> Failure:
+def pickle_failure(snapshot: Snapshot, args: tuple[Any, ...], error: Exception) -> Failure:
     """Say which argument is at fault."""
     which = "an argument that"
     for number, arg in reversed(list(enumerate(args, 1))):
         try:
-            work.packer.arguments((arg,))
+            snapshot.arguments((arg,))
         except Exception:
             which = f"argument {number}, of type {type(arg).__name__}, which"
     return Failure("pickle", f"has {which} can't be pickled ({summary(error)})")
@@ -64,11 +63,7 @@ def pickle_failure(work: Work, args: tuple[Any, ...], error: Exception) -> Failu
 class Reader:
     def __init__(self, work: Work, items: Iterator[Item]) -> None:
         self._work, self._items = work, items
-        self._checkpoint, self._keys = work.checkpoint, None
-        if work.checkpoint is not None:
-            from daskrig._checkpoint import Keys
-
-            self._keys = Keys(work.options.key)
+        self._kept = work.kept  # The dispatcher's thread takes it from the work when it closes it.
         self._position = 0  # in the columns
 
     def read(self, most: int) -> Portion:
@@ -78,7 +73,7 @@ class Reader:
             return Portion(span, size=16 * len(span), last=span.stop == len(columns))
         indices: list[int] = []
         work, portion = self._work, Portion(indices)
-        pack, affinity, clock = work.packer.arguments, work.options.affinity, time.monotonic
+        pack, affinity, clock = work.snapshot.arguments, work.options.affinity, time.monotonic
         stop_at = clock() + _READ_SECONDS
         try:
             for index, args in islice(self._items, most):
@@ -86,9 +81,13 @@ class Reader:
                 try:
                     packed = pack(args)
                 except Exception as error:
-                    portion.failed.append(ItemError(work, index, pickle_failure(work, args, error)))
+                    portion.failed.append(
+                        ItemError(work, index, pickle_failure(work.snapshot, args, error))
+                    )
                     continue
-                if not (self._keys and self._restore(index, args, portion)):
+                if self._kept and (value := self._kept.find(index, args)) is not MISSING:
+                    portion.restored.append((index, value))
+                else:
                     if affinity:
                         portion.labels.append(_hashable(affinity(*args)))
                     work.packed[index] = packed
@@ -100,18 +99,6 @@ class Reader:
         except (Exception, SystemExit) as error:
             portion.last, portion.error = True, error
         return portion
-
-    def _restore(self, index: int, args: tuple[Any, ...], portion: Portion) -> bool:
-        assert self._keys is not None and self._checkpoint is not None
-        key = self._keys(args)
-        if (payload := self._checkpoint.get(key)) is not None:
-            try:
-                portion.restored.append((index, pickle.loads(payload)))
-                return True
-            except Exception as error:
-                portion.unloadable = summary(error)
-        self._work.keys[index] = key
-        return False
 
 
 class ReaderThread:

@@ -134,7 +134,7 @@ class Transport:
     ) -> None:
         future = None
         try:
-            code = work.function.code
+            code = work.function.frames
             if isinstance(code, LargePayload) and not code.path:
                 shipments = self._shipments.setdefault(code.name, {})
                 if worker.worker not in shipments:

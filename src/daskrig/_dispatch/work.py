@@ -10,12 +10,13 @@ from daskrig._dispatch.failures import short_repr, task_error
 from daskrig._dispatch.options import Options
 from daskrig._errors import TaskError
 from daskrig._events import Bus, ItemFailed
+from daskrig._snapshot.snapshot import Snapshot
 from daskrig._worker.batch import Batch, Columns, Function
 from daskrig._worker.exceptions import Failure
-from daskrig._worker.packing import Packer
 
 if TYPE_CHECKING:
-    from daskrig._checkpoint import Checkpoint
+    from daskrig._checkpoint.inputs import Inputs
+    from daskrig._checkpoint.results import KeptResults
 
 
 @dataclass(eq=False)
@@ -25,7 +26,7 @@ class Work:
     id: int
     name: str
     options: Options
-    packer: Packer
+    snapshot: Snapshot
     function: Function
     frames: list[bytes]  # of a function that goes to each worker in pieces
     inbox: SimpleQueue["Message"]
@@ -35,11 +36,13 @@ class Work:
     in_memory: bool = False  # the input is, so reading it early has no effects
     label: Callable[[int], str] | None = None
     claim: Callable[["Work", Sequence[int]], None] | None = None  # told of items as they are sent
-    checkpoint: "Checkpoint | None" = None
+    kept: "KeptResults | None" = None
+    inputs: "Inputs | None" = (
+        None  # told of the files that items open, where the caller keeps results
+    )
     columns: Columns | None = None  # an input of atoms, which then stands in for the next two
     args: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     packed: dict[int, bytes] = field(default_factory=dict)
-    keys: dict[int, bytes] = field(default_factory=dict)
     closed: threading.Event = field(default_factory=threading.Event)
     # Written by the dispatcher.
     batch_items: int = 1

@@ -1,5 +1,6 @@
 """Collect what tasks print, log and warn, for the driver. All of it reaches the log file too."""
 
+import asyncio
 import logging
 import os
 import sys
@@ -216,7 +217,7 @@ def _hook() -> None:
     def forward_warning(message: Any, category: type, filename: str, line: int, *more: Any) -> None:
         outbox = _destination()[0]
         text = _shortened(str(message))
-        from_dask = _task.get() is None and threading.current_thread() is threading.main_thread()
+        from_dask = _task.get() is None and _is_dasks_thread()
         if outbox and not from_dask and outbox.admits(len(text), urgent=True):
             lineage = [(cls.__module__, cls.__qualname__) for cls in category.__mro__]
             outbox.add("warning", (text, lineage, filename, line))
@@ -230,6 +231,13 @@ def _hook() -> None:
     for name in ("stdout", "stderr"):
         if (stream := getattr(sys, name)) is not None:
             replace(sys, name, _Tee(stream, name))
+
+
+def _is_dasks_thread() -> bool:
+    """Whether this thread runs an event loop, or is the main one. Any other may be an item's."""
+    with suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    return threading.current_thread() is threading.main_thread()
 
 
 def _reaches_a_stream(logger: logging.Logger | None) -> bool:

@@ -13,10 +13,11 @@ from distributed import NannyPlugin, Worker, WorkerPlugin
 from daskrig._dask import internals
 from daskrig._setup import archives
 from daskrig._setup.context import StepContext
+from daskrig._snapshot import modules
+from daskrig._snapshot.restore import Restored
 from daskrig._steps import Preload
 from daskrig._system.files import write_private
-from daskrig._worker import batch, edits
-from daskrig._worker.packing import load_definition
+from daskrig._worker import batch
 
 
 class Action(Protocol):
@@ -91,9 +92,13 @@ class RunCode:
 
     def apply(self, context: StepContext) -> None:
         if batch.guard and batch.guard.follows_driver:
-            edits.follow(self.import_path)
-        step, classes = load_definition(self.frames)
-        context.kept.append(classes)
+            modules.follow(self.import_path)
+        restored = Restored(self.frames, None, for_step=True)
+        context.kept.append(restored)  # Its classes answer to their tokens for as long as it lives.
+        with restored.in_place():
+            self._run(restored.fn, context)
+
+    def _run(self, step: Any, context: StepContext) -> None:
         if isinstance(step, Preload):
             context.preloads.add(step, now=True)
         elif isinstance(step, WorkerPlugin | NannyPlugin):

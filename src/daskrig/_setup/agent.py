@@ -32,8 +32,9 @@ from daskrig._setup.protocol import (
     Progress,
     terminal,
 )
+from daskrig._snapshot import modules
 from daskrig._steps import preloads
-from daskrig._worker import batch, edits
+from daskrig._worker import batch
 from daskrig._worker.marker import DRAINING, STALE, STEPS
 
 if TYPE_CHECKING:
@@ -95,7 +96,6 @@ class Agent:
         self.failure = ""
         # False while the worker has not registered: then a failed step ends it.
         self.stays = True
-        self.import_path: tuple[str, ...] = ()  # of an attached script, if the worker follows it
         self._worker = worker
         self._driver = driver
         self._run = run or self._run_in_pool
@@ -188,9 +188,9 @@ class Agent:
     def _follow_imports(self, folders: tuple[str, ...]) -> None:
         """Dask unpickles a task as it arrives, so a script's modules must be in reach before."""
         if folders and batch.guard and batch.guard.follows_driver:
-            self.import_path = folders
-            edits.follow(folders)
-            if edits.any_outdated(folders):
+            modules.follow(folders)
+            is_edited = modules.current.is_outdated() or modules.has_rebuilt_extension()
+            if is_edited or modules.is_shadowed(folders):
                 header = batch.guard.marker.header
                 header[DRAINING] = header[DRAINING] or STALE
                 internals.pause(self._worker)
@@ -328,8 +328,6 @@ class _TaskGate:
             self.enter(agents[0])  # it may have had no outbox yet
         yield
         capture.end_task()
-        if agents and agents[0].import_path:
-            edits.note_imports(agents[0].import_path)
         if agents:  # before the result, so that the driver shows it before the call returns
             await agents[0].send_output()
 

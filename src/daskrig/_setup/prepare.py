@@ -3,25 +3,31 @@
 import fnmatch
 import io
 import os
+import re
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 from distributed import NannyPlugin, SchedulerPlugin, WorkerPlugin
 
+from daskrig._checkpoint.fingerprint.content import hash_of
+from daskrig._checkpoint.fingerprint.function import step_facts
+from daskrig._checkpoint.fingerprint.identity import hashed
 from daskrig._errors import ConfigError, SetupError
 from daskrig._setup import actions, archives
 from daskrig._setup.aws import AwsVariables
 from daskrig._setup.install import PipInstall
+from daskrig._snapshot.context import CallContext, StepFacts
+from daskrig._snapshot.snapshot import Snapshot, Unsendable
 from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload
 from daskrig._steps.steps import Step, name_of
 from daskrig._units import size_text
 from daskrig._worker.exceptions import summary
-from daskrig._worker.packing import Packer
 from daskrig._worker.protocol import own_import_path
 
 MOST_SECRET_BYTES = 2**20
@@ -48,9 +54,46 @@ class PreparedStep:
     key: str = field(default_factory=new_key)
 
 
-def prepare(step: Any, in_process: bool) -> PreparedStep:
-    """`in_process`: the worker is in the driver, as under `debug`."""
+def prepare(step: Any, context: CallContext, in_process: bool) -> PreparedStep:
+    """Also tell `context` of it. `in_process`: the worker is in the driver, as under `debug`."""
     label = repr(step) if isinstance(step, Step) else name_of(step)
+    if not isinstance(step, Env | Upload | Install | Secret | Aws):
+        return _code(label, step, context, in_process)
+    prepared = _data(label, step)
+    context.add(_facts(step, prepared))
+    return prepared
+
+
+def _facts(step: Step, prepared: PreparedStep) -> StepFacts:
+    """What calls and checkpoints need to know of a step that is not code."""
+    action: Any = prepared.action
+    if isinstance(step, Env):
+        return StepFacts(prepared.label, "variables", values=action.values)
+    if isinstance(step, Secret | Aws):
+        names = [step.env] if isinstance(step, Secret) else action.values
+        return StepFacts(prepared.label, "credentials", frozenset(names))
+    if isinstance(step, Install):
+        content = hash_of(b"".join([repr(step.requirements).encode(), *prepared.files.values()]))
+        names = {
+            re.split(r"[^\w-]", line)[0].lower().replace("-", "_") for line in step.requirements
+        }
+        return StepFacts(
+            prepared.label, "install", frozenset(names), parts={"a package": hashed(content)}
+        )
+    assert isinstance(step, Upload)
+    # A zip holds its files' times too, but its index has a checksum of each one's content.
+    with zipfile.ZipFile(io.BytesIO(*prepared.files.values())) as archive:
+        files = sorted((each.filename, each.CRC, each.file_size) for each in archive.infolist())
+    tops = {part for name, *_ in files for part in name.split("/")[:2]}
+    return StepFacts(
+        f"Upload({os.path.basename(step.path)!r})",  # The project's folder may move.
+        "upload",
+        frozenset(tops | {name.partition(".")[0] for name in tops}),
+        parts={"a file": hashed(hash_of(repr(files).encode()))},
+    )
+
+
+def _data(label: str, step: Env | Upload | Install | Secret | Aws) -> PreparedStep:
     try:
         match step:
             case Env():
@@ -69,7 +112,6 @@ def prepare(step: Any, in_process: bool) -> PreparedStep:
             f"The setup step {label} can't read {error.filename or 'its file'}: {error.strerror}. "
             "Paths are the driver's, and count from its current folder."
         ) from None
-    return _code(label, step, in_process)
 
 
 def _renewable(label: str, read: Callable[[], actions.Action]) -> PreparedStep:
@@ -173,7 +215,7 @@ def _install(label: str, step: Install) -> PreparedStep:
     return PreparedStep(label, PipInstall(tuple(lines), names), files=files, is_secret=has_login)
 
 
-def _code(label: str, step: Any, in_process: bool) -> PreparedStep:
+def _code(label: str, step: Any, context: CallContext, in_process: bool) -> PreparedStep:
     plugins = (WorkerPlugin, NannyPlugin, SchedulerPlugin)
     if isinstance(step, type) and issubclass(step, (Step, *plugins)):
         raise ConfigError(f"The setup step {label} is a class. Write {label}(...).")
@@ -185,11 +227,20 @@ def _code(label: str, step: Any, in_process: bool) -> PreparedStep:
     try:
         if isinstance(step, SchedulerPlugin):
             return PreparedStep(label, scheduler_plugin=cloudpickle.dumps(step))
-        frames = Packer(in_process).function(step)
+        snapshot = Snapshot(step, context, step="shared" if in_process else "copied")
     except Exception as error:
+        name = error.name if isinstance(error, Unsendable) else None
+        cause = error.__cause__ if isinstance(error, Unsendable) else error
         raise SetupError(
-            f"The setup step {label} can't be pickled ({summary(error)}).\n"
+            f"The setup step {label} can't be pickled{f', because of `{name}`' if name else ''} "
+            f"({summary(cause or error)}).\n"
             "  Let the step open files, locks and connections itself, on the worker."
-        ) from error
-    action = actions.RunCode(list(map(bytearray, frames)), own_import_path())
+        ) from cause
+    if isinstance(step, Preload):
+        build = partial(step.factory, *step.args, **step.kwargs)
+        title = f"Preload({step.name!r})"
+        context.add(step_facts(title, "preload", frozenset([step.name]), snapshot, build))
+    else:
+        context.add(step_facts(label, "code", frozenset(), snapshot, step))
+    action = actions.RunCode(list(map(bytearray, snapshot.take_frames())), own_import_path())
     return PreparedStep(label, action, preload=step if isinstance(step, Preload) else None)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from daskrig._checkpoint import Checkpoint, fingerprint
+from daskrig._checkpoint.inputs import Inputs
 from daskrig._dispatch.dispatcher import Dispatcher, name_of
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
@@ -91,16 +92,18 @@ def run_tiles(
     survey = _survey(outputs, data_array is not None, inheritance, halo)
 
     with contextlib.ExitStack() as stack:
-        resume = None
+        resume = inputs = None
         if options.checkpoint is not None:
             data = identity.data_identity(grid, tiled.places, sources, outputs or [], inform)
-            checkpoint = stack.enter_context(_open_checkpoint(fn, data, options, warn))
+            checkpoint, inputs = _open_checkpoint(
+                dispatcher, fn, data, outputs or [], options, stack
+            )
             resume = Resume(checkpoint, grid, options.key)
         assembly = Assembly(outputs, grid, inheritance, overwrite, resume, warn, inform)
         stack.callback(assembly.close)
         left = assembly.open()
         if left:
-            sender = TileSender(dispatcher, options, placed, grid, load, room, warn)
+            sender = TileSender(dispatcher, options, placed, grid, load, room, inputs, warn)
             writers = assembly.writers(local=dispatcher.shared_folder is not None)
             work = Work(
                 fn=fn,
@@ -120,10 +123,34 @@ def run_tiles(
 
 
 def _open_checkpoint(
-    fn: Callable[..., Any], data: dict[str, str], options: Options, warn: Callable[[str], None]
-) -> Checkpoint:
+    dispatcher: Dispatcher,
+    fn: Callable[..., Any],
+    data: dict[str, str],
+    outputs: Sequence[Output],
+    options: Options,
+    stack: contextlib.ExitStack,
+) -> tuple[Checkpoint, Inputs]:
+    """Its tiles are dropped together if a file that the function read has changed."""
+
+    def warn(text: str) -> None:
+        dispatcher.bus.emit(Notice(text))
+
     assert options.checkpoint is not None
-    return Checkpoint(options.checkpoint, data | fingerprint(fn), options.if_changed, warn)
+    function = fingerprint(dispatcher.snapshot(fn, name_of(fn)))
+    checkpoint = Checkpoint(options.checkpoint, data | function.parts, options.if_changed, warn)
+    stack.enter_context(checkpoint)
+    written = [
+        str(dispatcher.spec.runs_dir),
+        *(each.address[0] for each in outputs if each.address),
+    ]
+    inputs = Inputs(checkpoint, function, options.if_changed == "keep", written, warn)
+    if file := inputs.changed_in_any_run():
+        warn(
+            f"All tiles in the checkpoint {checkpoint.folder} will be run again, because {file} "
+            'has changed. To use such results anyway, pass if_changed="keep".'
+        )
+        checkpoint.clear()
+    return checkpoint, inputs
 
 
 def _survey(

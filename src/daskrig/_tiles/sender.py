@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from daskrig._checkpoint.inputs import Inputs
 from daskrig._dispatch.dispatcher import Dispatcher
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
@@ -40,6 +41,7 @@ class TileSender:
         grid: Grid,
         load: Load,
         room: Room,
+        files: Inputs | None,
         notify: Callable[[str], None],
     ) -> None:
         self._dispatcher = dispatcher
@@ -48,6 +50,7 @@ class TileSender:
         self._grid = grid
         self._load = load
         self._room = room
+        self._files = files  # A checkpoint is told of those that the function opens.
         self._notify = notify
         self._readers: dict[int, Callable[[Tile], Array]] = {}  # for what the driver reads
         self._unreported: dict[int, str] = {}
@@ -120,6 +123,7 @@ class TileSender:
             (arguments, self._blocks(work, wanted)),
             options,
             kind="tiles",
+            inputs=self._files,
             total=total,
             indices=names,
             label=lambda index: tile_text(work.tile(index)),

@@ -1,6 +1,5 @@
 """Run a batch of items on one thread of a worker."""
 
-import os
 import pickle
 import threading
 import time
@@ -8,13 +7,18 @@ import zlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from daskrig._worker import edits, payloads
+from daskrig._snapshot import generators, modules, opened_files, restore
+from daskrig._snapshot.opened_files import Opened
+from daskrig._snapshot.pickling import ATOMS, pack_result
+from daskrig._snapshot.restore import Addition, Place, Restored
+from daskrig._worker import payloads
 from daskrig._worker.exceptions import Failure, capture, summary
 from daskrig._worker.marker import (
     BATCH,
@@ -26,7 +30,6 @@ from daskrig._worker.marker import (
     TIMEOUT,
     Marker,
 )
-from daskrig._worker.packing import ATOMS, load_definition, pack
 from daskrig._worker.payloads import LargePayload
 
 KEY_PREFIX = "daskrig-batch"
@@ -34,6 +37,17 @@ MOST_RESULT_BYTES = 16 * 2**20
 _SPOOL_BYTES = 256 * 1024
 _KEPT_FUNCTIONS = 64
 _KEPT_BATCH_IDS = 4096
+
+_HINTS = {
+    "signal only works in main thread": (
+        "Items run on their worker's main thread only where daskrig starts the worker, with "
+        "`threads=1`. Use such workers, or run this code in a subprocess."
+    ),
+    "destination is read-only": (
+        "If this is a mapped array: only workers on the driver's machine can write to one, and "
+        "only while its file has a name. Return the values, and store them in the driver."
+    ),
+}
 
 current_driver: ContextVar[str | None] = ContextVar("current_driver", default=None)
 
@@ -43,10 +57,10 @@ class Function:
     """What the batches of one call have in common."""
 
     id: str
-    code: bytes | LargePayload
+    frames: tuple[bytes, ...] | LargePayload  # of its snapshot
     driver: str
-    folder: str
-    import_path: tuple[str, ...]
+    place: Place
+    notes_files: bool = False  # for a checkpoint
     shared_folder: Path | None = None
 
 
@@ -75,7 +89,7 @@ class Columns:
 class Batch:
     id: int
     function: Function
-    definitions: dict[str, bytes]
+    additions: Sequence[Addition]  # to the snapshot, for what the items bring
     items: list[bytes] | Columns
     budget: float  # seconds, after which the rest is handed back
     timeout: float  # per item; 0 for none
@@ -92,6 +106,7 @@ class Report:
     seconds: "array[float]" = field(default_factory=lambda: array("d"))
     failures: dict[int, Failure] = field(default_factory=dict)  # by position
     size: int = 0  # of the pickles
+    opened: dict[int, Opened] = field(default_factory=dict)  # by position
     spooled: tuple[list[int], LargePayload] | None = None  # large values, and their positions
 
 
@@ -107,16 +122,9 @@ class Guard:
         self.free = list(self.marker.slots)
 
 
-@dataclass
-class _Loaded:
-    fn: Any = None
-    classes: dict[str, type] = field(default_factory=dict)
-    lock: threading.Lock = field(default_factory=threading.Lock)
-
-
 guard: Guard | None = None
 _lock = threading.Lock()
-_functions: OrderedDict[str, _Loaded] = OrderedDict()
+_functions: OrderedDict[str, Restored] = OrderedDict()
 _running: dict[int, Report] = {}
 _closed: OrderedDict[int, None] = OrderedDict()  # batches that have finished or been recalled
 _dismissed: set[str] = set()  # drivers that have gone, whose batches may still be on the way
@@ -165,16 +173,14 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
     token = current_driver.set(batch.function.driver)
     try:
         with _slot(batch) as (header, slot):
-            follows = guard is not None and guard.follows_driver
             is_new = batch.function.id not in _functions
-            if follows and is_new and edits.any_outdated(batch.function.import_path):
-                header[DRAINING] = header[DRAINING] or STALE  # a new call gets the new code
+            if is_new and guard and guard.follows_driver and modules.has_rebuilt_extension():
+                header[DRAINING] = header[DRAINING] or STALE
             if not header[DRAINING]:
-                _load_and_run(batch, report, header, slot, escapes)
+                # A context of its own, so that what items set there ends with the batch.
+                copy_context().run(_load_and_run, batch, report, header, slot, escapes)
             while header[DOOMED]:  # what its last item gave can't be trusted
                 time.sleep(1)
-            if follows:
-                edits.note_imports(batch.function.import_path)
     finally:
         current_driver.reset(token)
         with _lock:
@@ -200,9 +206,13 @@ def recall(batch: int) -> Report | None:
         report.end = min(end, done + 1)
     if guard and guard.marker.header[DOOMED]:
         return None
-    failures = {at: failure for at, failure in report.failures.copy().items() if at < done}
     return Report(
-        report.end, False, report.values[:done], report.seconds[:done], failures, report.size
+        end=report.end,
+        values=report.values[:done],
+        seconds=report.seconds[:done],
+        failures={at: failure for at, failure in report.failures.copy().items() if at < done},
+        size=report.size,
+        opened={at: opened for at, opened in report.opened.copy().items() if at < done},
     )
 
 
@@ -259,43 +269,63 @@ def _slot(batch: Batch) -> Iterator[tuple[Any, Any]]:
 def _load_and_run(
     batch: Batch, report: Report, header: Any, slot: Any, escapes: tuple[type[BaseException], ...]
 ) -> None:
-    try:
-        loaded = _load(batch)
-    except escapes:
-        raise
-    except BaseException as error:
-        message = f"could not be run: the function can't be loaded on the worker ({summary(error)})"
-        if isinstance(error, ImportError):
-            message += ". Install the module there, or send it with `Upload`"
-        report.failures[0] = Failure("pickle", message, capture(error).text)
-        report.seconds.append(0.0)
-        report.values.append(None)
-        return
-    slot[STARTED] = time.monotonic()
-    slot[TIMEOUT] = batch.timeout
-    _run_items(loaded.fn, batch, report, header, slot, escapes)
+    with ExitStack() as stack:
+        try:
+            restored = _restored(batch.function, on_callers_thread=bool(escapes))
+            stack.enter_context(restored.in_place(batch.additions, batch.function.notes_files))
+        except escapes:
+            raise
+        except BaseException as error:
+            report.failures[0] = _load_failure(error)
+            report.seconds.append(0.0)
+            report.values.append(None)
+            return
+        fn = _checked(restored, report, batch.function.notes_files)
+        slot[STARTED] = time.monotonic()
+        slot[TIMEOUT] = batch.timeout
+        try:
+            _run_items(fn, batch, report, header, slot, escapes)
+        finally:
+            slot[TIMEOUT] = 0
 
 
-def _load(batch: Batch) -> _Loaded:
-    function = batch.function
-    if guard and guard.follows_driver:
-        edits.follow(function.import_path)
-        with suppress(OSError):
-            os.chdir(function.folder)
+def _restored(function: Function, on_callers_thread: bool) -> Restored:
     with _lock:
-        loaded = _functions.setdefault(function.id, _Loaded())
+        if function.id not in _functions:
+            frames = function.frames
+            place = function.place if guard and guard.follows_driver else None
+            opened = frames.open() if isinstance(frames, LargePayload) else frames
+            _functions[function.id] = Restored(opened, place, on_callers_thread=on_callers_thread)
         _functions.move_to_end(function.id)
         if len(_functions) > _KEPT_FUNCTIONS:
             _functions.popitem(last=False)
-    with loaded.lock:
-        if loaded.fn is None:
-            code = function.code
-            frames = code.open() if isinstance(code, LargePayload) else [code]
-            loaded.fn, loaded.classes = load_definition(frames)
-        for token, definition in batch.definitions.items():
-            if token not in loaded.classes:
-                loaded.classes.update(load_definition([definition])[1])
-    return loaded
+        return _functions[function.id]
+
+
+def _load_failure(error: BaseException) -> Failure:
+    message = f"could not be run: the function can't be loaded on the worker ({summary(error)})"
+    if isinstance(error, ImportError):
+        message += ". Install the module there, or send it with `Upload`"
+    return Failure("pickle", message, capture(error).text)
+
+
+def _checked(restored: Restored, report: Report, notes_files: bool) -> Callable[..., Any]:
+    """The function, inside only those checks that this call needs."""
+    fn: Callable[..., Any] = restored.fn
+    if restored.is_beside_script and restored.variables:
+        fn = partial(restored.check_unchanged, fn)
+    if restored.draw_check:
+        generators.expect_arguments()
+        roots = [("", restored.fn), *((str(each.name), each.value) for each in restored.variables)]
+        fn = partial(restored.draw_check.run, fn, roots)
+
+    def add_to_report(opened: Opened) -> None:
+        if notes_files:
+            report.opened[len(report.values)] = opened
+
+    if notes_files or restore.has_caches():
+        fn = partial(opened_files.run_watched, fn, restored.cached_names, add_to_report)
+    return fn
 
 
 def _run_items(
@@ -325,7 +355,7 @@ def _run_items(
             value = fn(*args)
             stage = "result"
             if type(value) not in ATOMS:
-                value = pack(value)
+                value = pack_result(value)
                 report.size += len(value)
                 if report.size > MOST_RESULT_BYTES:
                     stop_at = 0
@@ -353,6 +383,9 @@ def _run_items(
 
 def _failure(stage: str, error: BaseException, value: object) -> Failure:
     if stage == "call":
+        for symptom, hint in _HINTS.items():
+            if type(error) is ValueError and symptom in str(error):
+                error.add_note(hint)
         return capture(error)
     if stage == "argument":
         message = f"has an argument that can't be unpickled on the worker ({summary(error)})"

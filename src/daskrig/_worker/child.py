@@ -6,15 +6,19 @@ import gc
 import logging
 import os
 import random
+import signal
 import sys
+import threading
 import time
 import traceback
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
+from os import _exit
 from types import FunctionType
-from typing import Any
+from typing import Any, NoReturn
 
 import cloudpickle
 import psutil
@@ -24,11 +28,12 @@ from distributed.comm import CommClosedError, get_address_host
 from daskrig._dask import internals
 from daskrig._dask.internals import get_ip
 from daskrig._errors import SetupError, StartupError
+from daskrig._snapshot import modules
+from daskrig._snapshot.pickling import pack_whole
+from daskrig._snapshot.user_code import CACHED_FUNCTION
 from daskrig._system import processes
-from daskrig._worker import batch, edits, node_folder
-from daskrig._worker.decorators import CACHED
+from daskrig._worker import batch, node_folder
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
-from daskrig._worker.packing import pack_thoroughly
 from daskrig._worker.protocol import Configure
 
 _FETCH_SECONDS = 120  # for the driver to fetch a draining worker's last results
@@ -73,18 +78,46 @@ def interface_address(name: str, setting: str) -> str:
     return known[name]
 
 
-def serve(settings: Configure, seat: Seat, marker: Marker, parent: Connection) -> None:
-    """Run until the worker is told to end. `parent` hears ("ready" | "idle" | "failed", ...)."""
+def serve(settings: Configure, seat: Seat, marker: Marker, parent: Connection) -> NoReturn:
+    """Run until the worker is told to end. `parent` hears ("ready" | "idle" | "failed", ...).
+
+    Dask's event loop gets a thread of its own. That leaves the main thread to the items, as in the
+    serial loop: only there can code set a signal's handler, or be interrupted by one.
+    """
     atexit._clear()
     if "numpy.random" in sys.modules:  # else every fork would draw the same numbers
         sys.modules["numpy.random"].seed()
     ForkingPickler.reducer_override = _script_code_travels_whole  # type: ignore[method-assign]
     for handler in logging.getLogger("distributed").handlers:
         handler.addFilter(_shorten_lost_connections)
+    pool = internals.task_threads(settings.threads)
+
+    def run_loop_and_exit() -> None:
+        status = 1
+        try:
+            _run_loop(settings, seat, marker, parent, pool)
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with suppress(Exception):
+                sys.stdout.flush()
+            _exit(status)  # The main thread may be in an item that never ends.
+
+    threading.Thread(target=run_loop_and_exit, name="daskrig-event-loop", daemon=True).start()
+    if settings.threads == 1:
+        internals.run_tasks(pool)
+    while True:
+        signal.pause()
+
+
+def _run_loop(
+    settings: Configure, seat: Seat, marker: Marker, parent: Connection, pool: Executor
+) -> None:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
-        worker = loop.run_until_complete(_register(settings, seat, marker))
+        worker = loop.run_until_complete(_register(settings, seat, marker, pool))
     except BaseException as error:
         ours = isinstance(error, SetupError | StartupError)
         traceback.print_exc()
@@ -96,14 +129,15 @@ def serve(settings: Configure, seat: Seat, marker: Marker, parent: Connection) -
     atexit._run_exitfuncs()
 
 
-async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
+async def _register(settings: Configure, seat: Seat, marker: Marker, pool: Executor) -> Worker:
     if settings.interface:
         host = interface_address(settings.interface, "worker_interface")
     else:
         host = get_ip(get_address_host(settings.scheduler))
     leaks = _Leaks(seat.memory, marker)
     batch.guard = batch.Guard(marker, leaks.is_full if seat.memory else None, follows_driver=True)
-    edits.start_from(settings.import_path)
+    modules.start_from(settings.import_path)
+    modules.install()
     ports = [0]
     if settings.ports:
         ports = list(range(settings.ports[0], settings.ports[1] + 1))
@@ -114,6 +148,7 @@ async def _register(settings: Configure, seat: Seat, marker: Marker) -> Worker:
         settings.scheduler,
         name=seat.name,
         nthreads=settings.threads,
+        executor=pool,
         memory_limit=seat.memory,
         resources=settings.resources or None,
         local_directory=seat.scratch,
@@ -234,6 +269,6 @@ def _shorten_lost_connections(record: logging.LogRecord) -> bool:
 
 def _script_code_travels_whole(_: Any, obj: Any) -> Any:
     """Let an item give `multiprocessing` the script's functions, which it can't import here."""
-    if isinstance(obj, FunctionType | type | CACHED) and obj.__module__ == "__main__":
-        return cloudpickle.loads, (pack_thoroughly(obj, lambda cls: None),)
+    if isinstance(obj, FunctionType | type | CACHED_FUNCTION) and obj.__module__ == "__main__":
+        return cloudpickle.loads, (pack_whole(obj),)
     return NotImplemented

@@ -8,10 +8,17 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
-from daskrig._worker.packing import pack
+from daskrig._snapshot.pickling import pack_result
 
 _MOST_CAUSES = 10
 _MOST_FRAMES = 100
+# The modules whose frames come before the item's own.
+_CALLERS = {
+    "daskrig._worker.batch",
+    "daskrig._snapshot.generators",
+    "daskrig._snapshot.opened_files",
+    "daskrig._snapshot.restore",
+}
 
 _Frame = tuple[str, str, str, int, int]  # module, file, function, its first line, the line
 
@@ -47,8 +54,8 @@ def summary(error: BaseException) -> str:
 
 def capture(error: BaseException) -> Failure:
     """Describe an exception that an item raised."""
-    if error.__traceback__ is not None:
-        error.__traceback__ = error.__traceback__.tb_next  # the first frame is ours
+    while (entry := error.__traceback__) and entry.tb_frame.f_globals.get("__name__") in _CALLERS:
+        error.__traceback__ = entry.tb_next
     text = "".join(traceback.format_exception(error))[-20_000:]
     chain: list[_Link] = []
     link: BaseException | None = error
@@ -119,11 +126,11 @@ def _pickled(error: BaseException) -> bytes:
     # Pickle calls the constructor with `args`, which fails or changes the message
     # when the constructor takes other arguments than it stores.
     with suppress(Exception):
-        data = pack(_ByItsOwnRule(error))
+        data = pack_result(_ByItsOwnRule(error))
         copy = pickle.loads(data)
         if type(copy) is type(error) and str(copy) == str(error):
             return data
-    data = pack(_WithoutConstructor(error))
+    data = pack_result(_WithoutConstructor(error))
     pickle.loads(data)
     return data
 

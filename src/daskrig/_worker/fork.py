@@ -93,7 +93,6 @@ def fork_worker(
             os.setpgid(pid, pid)
         monitor = WorkerMonitor(seat.name, pid, marker, stacks.fileno(), seat.memory)
         return WorkerProcess(seat.name, pid, monitor, ours, stacks, log, seat.scratch)
-    status = 1
     try:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -107,13 +106,12 @@ def fork_worker(
         record_stacks(stacks.fileno())
         gc.enable()
         child.serve(settings, seat, marker, theirs)
-        status = 0
     except BaseException:
         traceback.print_exc()
     finally:
         with suppress(Exception):
             sys.stdout.flush()
-        _exit(status)
+        _exit(1)
 
 
 def _write_output_to(log: str) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from daskrig._checkpoint.identity import changes
+from daskrig._checkpoint.fingerprint.identity import changes
 from daskrig._checkpoint.store import manifest, records
 from daskrig._checkpoint.store.lock import Lock
 from daskrig._checkpoint.store.manifest import Manifest
@@ -87,21 +87,28 @@ class Checkpoint:
         return self._index.count
 
     def get(self, key: bytes) -> bytes | None:
+        """The newest record with this key."""
+        found = self.get_all(key, most=1)
+        return found[0] if found else None
+
+    def get_all(self, key: bytes, most: int | None = None) -> list[bytes]:
+        found: list[bytes] = []
         with self._reading:
-            if not self._index.count:
-                return None
-            for start, end in self._index.places(key):
+            for start, end in self._index.places(key) if self._index.count else ():
                 try:
                     payload = self._reader.payload(start, end, key)
                 except OSError as error:
                     raise self._failure("read", error) from error
-                if payload is not None:
-                    return payload
-                self._notify(
-                    f"The checkpoint {self.folder} was damaged at byte {start:,} while in use. "
-                    "The item there will be run again."
-                )
-        return None
+                if payload is None:
+                    self._notify(
+                        f"The checkpoint {self.folder} was damaged at byte {start:,} while in "
+                        "use. The item there will be run again."
+                    )
+                    continue
+                found.append(payload)
+                if len(found) == most:
+                    break
+        return found
 
     def add(self, keys: Sequence[bytes], payloads: Sequence[bytes]) -> None:
         """Keep results. Once this returns, they survive the death of this process."""
@@ -139,7 +146,7 @@ class Checkpoint:
         if size:
             if stored:
                 self._marker = stored.marker
-                differences = changes(stored.identity, identity)
+                differences = changes(stored.identity, identity, stored.format)
             else:
                 self._marker = os.pread(self._fd, records.MARKER_SIZE, 0)
                 differences = [f"{manifest.COPIES[0]} and its copy are damaged or missing"]
@@ -213,7 +220,7 @@ class Checkpoint:
     def _changing(self) -> Iterator[None]:
         with self._writing:
             if self._closed.is_set():
-                raise ValueError(f"The checkpoint {self.folder} is closed.")
+                raise DaskrigError(f"The checkpoint {self.folder} is closed.")
             try:
                 self._lock.confirm()
                 if self._sync_error:

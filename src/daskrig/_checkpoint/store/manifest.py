@@ -12,7 +12,7 @@ from pathlib import Path
 from daskrig._checkpoint.store import lock, records
 from daskrig._errors import ConfigError
 
-FORMAT = 1
+FORMAT = 2
 RESULTS = "daskrig-results.bin"
 # Two copies, so that damage to one costs no item.
 COPIES = ("daskrig-checkpoint.json", "daskrig-checkpoint.copy.json")
@@ -23,6 +23,7 @@ _DRAFT = "daskrig-checkpoint.tmp"
 class Manifest:
     marker: bytes
     identity: dict[str, str]
+    format: int = FORMAT
 
 
 def check_folder(folder: Path) -> None:
@@ -87,7 +88,9 @@ def _read_copy(path: Path) -> Manifest | None:
     try:
         fields = json.loads(text)
         if fields["format"] <= FORMAT:
-            manifest = Manifest(bytes.fromhex(fields["marker"]), fields["identity"])
+            manifest = Manifest(
+                bytes.fromhex(fields["marker"]), fields["identity"], fields["format"]
+            )
             is_sound = (
                 fields["checksum"] == _checksum(manifest)
                 and len(manifest.marker) == records.MARKER_SIZE

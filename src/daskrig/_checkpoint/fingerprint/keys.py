@@ -1,26 +1,23 @@
-"""Names for functions and items, by which a later process knows them again."""
+"""Names for items, by which a later process knows them again."""
 
 import types
 from collections.abc import Callable
 from typing import Any
 
-from daskrig._checkpoint.content import ATOMS, Speller, Unnameable, hash_of, public_name
-from daskrig._checkpoint.reach import Reach
+from daskrig._checkpoint.fingerprint.content import ATOMS, Speller, Unnameable, hash_of, public_name
+from daskrig._checkpoint.fingerprint.identity import first_forms
+from daskrig._checkpoint.fingerprint.parts import Parts
 from daskrig._errors import ConfigError
+from daskrig._snapshot.ownership import Ownership
+from daskrig._snapshot.script import Script
 
-
-def fingerprint(fn: Callable[..., Any]) -> dict[str, str]:
-    """Everything that a function's results depend on, as far as can be seen, in named parts.
-
-    Compare two with `identity.changes`: equal code may differ in text between versions of Python.
-    """
-    return Reach(fn).parts
+_MOST_FUNCTIONS = 256
 
 
 def digest(value: Any) -> bytes:
     """16 bytes that depend on content alone. Raises `ConfigError` if there is none to go by."""
     try:
-        return hash_of(_spell(value, {}))
+        return hash_of(_ItemSpeller({}, Ownership(Script(), ())).whole(value))
     except Unnameable as error:
         raise ConfigError(
             f"A checkpoint can't know this value again: {error}.\n"
@@ -31,8 +28,16 @@ def digest(value: Any) -> bytes:
 class Keys:
     """Names successive items. The second of two equal items gets another name than the first."""
 
-    def __init__(self, key: Callable[..., Any] | None) -> None:
+    def __init__(
+        self,
+        key: Callable[..., Any] | None,
+        ownership: Ownership | None = None,
+        is_ordered: bool = False,
+    ) -> None:
+        self.details = b""  # of the last item: what its name leaves out
         self._key = key
+        self._ownership = ownership or Ownership(Script(), ())
+        self._is_ordered = is_ordered
         self._count = 0
         self._occurrences: dict[bytes, int] = {}
         self._functions: dict[Any, bytes] = {}
@@ -40,6 +45,7 @@ class Keys:
     def __call__(self, args: tuple[Any, ...]) -> bytes:
         if self._key is not None:
             args = (self._key(*args),)
+        self.details = b""
         try:
             text = b""
             for arg in args:
@@ -53,10 +59,10 @@ class Keys:
         return hash_of(b"*%d:%b" % (earlier, name)) if earlier else name
 
     def _spell_all(self, args: tuple[Any, ...]) -> bytes:
-        if len(self._functions) > 256:
+        if len(self._functions) > _MOST_FUNCTIONS:
             self._functions.clear()
         try:
-            return b"".join([_spell(arg, self._functions) for arg in args])
+            return b"".join(map(self._spell, args))
         except Unnameable as error:
             by = "what `key=` returned" if self._key else "its content"
             reason = str(error)
@@ -66,27 +72,33 @@ class Keys:
             "for it, such as a string, a number or a tuple of them."
         )
 
+    def _spell(self, arg: Any) -> bytes:
+        speller = _ItemSpeller(self._functions, self._ownership)
+        speller.is_ordered = self._is_ordered and self._key is None
+        text = speller.whole(arg)
+        self.details += speller.spell_details()
+        return text
 
-def _spell(value: Any, functions: dict[Any, bytes]) -> bytes:
-    try:
-        return _Items(functions).spell(value)
-    except RecursionError:
-        raise Unnameable("it is nested too deeply") from None
 
-
-class _Items(Speller):
+class _ItemSpeller(Speller):
     """Spells classes by name, and functions by what they do: two lambdas share a name."""
 
-    def __init__(self, functions: dict[Any, bytes]) -> None:
+    def __init__(self, functions: dict[Any, bytes], ownership: Ownership) -> None:
         super().__init__()
+        self.is_assigned = ownership.script.may_assign
         self._functions = functions
+        self._ownership = ownership
+
+    def whole(self, value: Any) -> bytes:
+        try:
+            return self.spell(value)
+        except RecursionError:
+            raise Unnameable("it is nested too deeply") from None
 
     def code(self, value: Any) -> bytes:
         if not isinstance(value, types.FunctionType):
             return self.tagged("name", public_name(value))
         if value not in self._functions:
-            parts = Reach(value).parts
-            # Of a part's digests, the first is the one that holds across versions of Python.
-            first = {n: t.split()[0] if t.startswith("#") else t for n, t in parts.items()}
-            self._functions[value] = self.tagged("function", first)
+            parts = Parts(value, self._ownership).parts
+            self._functions[value] = Speller().tagged("function", first_forms(parts))
         return self._functions[value]

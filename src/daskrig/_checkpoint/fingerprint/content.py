@@ -3,6 +3,9 @@
 Pickles won't do: they differ with the order of sets, with which strings happen to be one object,
 and with the versions of libraries. Checkpoints' keys are made from this spelling, so it is a stored
 format: the frozen sample in the tests holds it still.
+
+So what the spelling leaves out, and a function could still tell apart, is collected beside it, as
+`details`.
 """
 
 import copyreg
@@ -19,7 +22,7 @@ from fractions import Fraction
 from pathlib import PurePath
 from typing import Any
 
-from daskrig._checkpoint import arrays
+from daskrig._checkpoint.fingerprint import arrays
 
 _FLOAT = struct.Struct("<cd")
 _LONG = 256
@@ -60,10 +63,19 @@ def public_name(thing: Any) -> str:
     return ".".join((first, *public, getattr(thing, "__qualname__", None) or thing.__name__))
 
 
+class _Fields(dict[Any, Any]):
+    """An object's attributes, whose order no function sees."""
+
+
 class Speller:
     """Spells one value. Subclasses say what to make of code, and of what has no content."""
 
     def __init__(self) -> None:
+        self.details: list[tuple[bytes, Any]] = []  # each with the spelling of its object
+        self.is_ordered = False  # The order of each dict's keys is a detail.
+        self.is_assigned: Callable[[str], bool] = lambda attribute: False
+        self.without_bookkeeping = False
+        self.has_bookkeeping = False
         # Both keep their objects alive, so that no id is used twice.
         self._done: dict[int, tuple[bytes, object]] = {}
         self._open: dict[int, tuple[int, object]] = {}
@@ -89,6 +101,14 @@ class Speller:
             self._done[id(value)] = (text, value)
         return text
 
+    def spell_details(self) -> bytes:
+        """Empty if there are none."""
+        texts = []
+        while self.details:  # Spelling one may add more.
+            text, detail = self.details.pop()
+            texts.append(hash_of(text + self.spell(detail)))
+        return b"".join(sorted(texts))
+
     def tagged(self, tag: str, *parts: Any) -> bytes:
         return b"<%b:%b>" % (tag.encode(), b"".join(map(self.spell, parts)))
 
@@ -105,8 +125,11 @@ class Speller:
             return b"(%b)" % b"".join(map(self.spell, value))
         if kind is list:
             return b"[%b]" % b"".join(map(self.spell, value))
-        if kind is dict or kind is types.MappingProxyType:
-            return self._mapping(value.items())
+        if kind is dict or kind is types.MappingProxyType or kind is _Fields:
+            text = self._mapping(value.items())
+            if self.is_ordered and len(value) > 1 and kind is not _Fields:
+                self.details.append((text, list(value)))
+            return text
         if kind is set or kind is frozenset:
             return self._set(value)
         if issubclass(kind, type | types.FunctionType | types.ModuleType):
@@ -116,14 +139,47 @@ class Speller:
         if kind is types.MethodType:
             return self.tagged("method", value.__func__, value.__self__)
         if kind is functools.partial:
-            return self.tagged("partial", value.func, value.args, value.keywords)
+            return self.tagged("partial", value.func, value.args, _Fields(value.keywords))
+        details: list[Any] = []
         try:
-            parts = _standard_parts(value) or arrays.parts(value) or _pickled_parts(value)
+            parts = (
+                _standard_parts(value)
+                or arrays.parts(value, details)
+                or self._pickled_parts(value, details)
+            )
         except (RecursionError, MemoryError):
             raise
         except Exception as error:
             return self.opaque(value, f"it holds a {public_name(kind)} ({error})")
-        return self.tagged(*parts)
+        text = self.tagged(*parts)
+        if details:
+            self.details.append((text, details))
+        return text
+
+    def _pickled_parts(self, value: Any, details: list[Any]) -> tuple[Any, ...]:
+        """What pickle would store of an object."""
+        reducer = copyreg.dispatch_table.get(type(value))
+        reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            wrapped = getattr(value, "__wrapped__", None)
+            module = (getattr(value, "__module__", None) or "").partition(".")[0]
+            if isinstance(wrapped, types.FunctionType):
+                return "wrapper", wrapped
+            # NumPy's ufuncs have a module only in some versions.
+            return "named", "" if module == "numpy" else module, reduced
+        padded: list[Any] = [*reduced, None, None, None]
+        build, arguments, state, members, entries = padded[:5]
+        if build is getattr(copyreg, "__newobj__", None):
+            build, *arguments = arguments
+        if (lasting := arrays.without_bookkeeping(value, state)) is not state:
+            self.has_bookkeeping = True
+            state = lasting if self.without_bookkeeping else state
+        if type(state) is dict:
+            cached = [name for name in state if _is_cached_property(type(value), name)]
+            details += [(name, state[name]) for name in cached if self.is_assigned(name)]
+            state = _Fields({k: v for k, v in state.items() if k not in cached}) or None
+        entries = (list if isinstance(value, OrderedDict) else dict)(entries or ())
+        return "object", build, tuple(arguments), state, list(members or ()), entries
 
     def _mapping(self, items: Iterable[tuple[Any, Any]]) -> bytes:
         pairs = sorted(((self._alone(key), value) for key, value in items), key=lambda p: p[0])
@@ -167,30 +223,8 @@ def _standard_parts(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def _pickled_parts(value: Any) -> tuple[Any, ...]:
-    """What pickle would store of an object."""
-    reducer = copyreg.dispatch_table.get(type(value))
-    reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
-    if isinstance(reduced, str):
-        wrapped = getattr(value, "__wrapped__", None)
-        module = (getattr(value, "__module__", None) or "").partition(".")[0]
-        if isinstance(wrapped, types.FunctionType):
-            return "wrapper", wrapped
-        # NumPy's ufuncs have a module only in some versions.
-        return "named", "" if module == "numpy" else module, reduced
-    padded: list[Any] = [*reduced, None, None, None]
-    build, arguments, state, members, entries = padded[:5]
-    if build is getattr(copyreg, "__newobj__", None):
-        build, *arguments = arguments
-    if type(state) is dict:
-        kind = type(value)
-        state = {
-            name: field
-            for name, field in state.items()
-            if not isinstance(getattr(kind, str(name), None), functools.cached_property)
-        } or None
-    entries = (list if isinstance(value, OrderedDict) else dict)(entries or ())
-    return "object", build, tuple(arguments), state, list(members or ()), entries
+def _is_cached_property(kind: type, name: Any) -> bool:
+    return isinstance(getattr(kind, str(name), None), functools.cached_property)
 
 
 def is_module_function(value: Any) -> bool:

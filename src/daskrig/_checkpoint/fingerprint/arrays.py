@@ -1,4 +1,4 @@
-"""The content of NumPy, pandas and xarray objects, apart from their layout and library version."""
+"""The content of scientific libraries' objects, apart from their layout and library version."""
 
 import hashlib
 import sys
@@ -6,15 +6,58 @@ from typing import Any
 
 _BLOCK = 1 << 20
 _MOST_LOADED = 256 << 20
+_WORKED_OUT = {"_transform", "_vertex_to_simplex", "_vertex_neighbor_vertices", "_vertices"}
 
 
-def parts(value: Any) -> tuple[Any, ...] | None:
+def parts(value: Any, details: list[Any]) -> tuple[Any, ...] | None:
     """A tag and plainer values that stand for `value`, if it is from one of these libraries."""
-    for name, split in (("numpy", _numpy), ("pandas", _pandas), ("xarray", _xarray)):
+    for name, split in _LIBRARIES.items():
         # An object can't be from a library that isn't imported.
         if (library := sys.modules.get(name)) and (found := split(library, value)):
+            details += _details(name, library, value)
             return found
     return None
+
+
+def without_bookkeeping(value: Any, state: Any) -> Any:
+    """An object's state without the timings and counters that using it changes."""
+    module = type(value).__module__
+    if module.startswith("scipy.spatial") and type(state) is dict:
+        # A triangulation works these out when it is first asked.
+        return {name: part for name, part in state.items() if name not in _WORKED_OUT}
+    if not module.startswith("sklearn"):
+        return state
+    if type(value).__name__.startswith(("KDTree", "BallTree")):
+        return state[:7], state[11:]
+    if type(state) is dict and "cv_results_" in state:
+        results = state["cv_results_"]
+        untimed = {name: results[name] for name in results if not name.endswith("_time")}
+        return state | {"cv_results_": untimed, "refit_time_": None}
+    return state
+
+
+def _details(name: str, library: Any, value: Any) -> list[Any]:
+    found: list[Any] = []
+    if not type(value).__module__.startswith(
+        name.partition(".")[0]
+    ):  # a subclass, with its methods
+        found += [
+            type(value),
+            [getattr(value, each, None) for each in getattr(value, "_metadata", ())],
+        ]
+    if name == "numpy" and isinstance(value, library.ma.MaskedArray) and value.ndim:
+        found.append(value.fill_value)
+    if name != "pandas":
+        return found
+    if isinstance(value, library.DataFrame | library.MultiIndex):
+        found.append([str(dtype) for dtype in value.dtypes])
+    else:  # The unit of time is in one of these.
+        found += [
+            str(getattr(value, each, None))
+            for each in ("dtype", "unit", "freq")
+            if hasattr(type(value), each)
+        ]
+    return found
 
 
 def _numpy(np: Any, value: Any) -> tuple[Any, ...] | None:
@@ -123,3 +166,27 @@ def _xarray(xr: Any, value: Any) -> tuple[Any, ...] | None:
         raise ValueError(f"it would have to be read from {value.encoding['source']}")
     # Reading through a copy leaves a lazy original lazy, and cheap to send.
     return "variable", value.dims, value.copy(deep=False).values, value.attrs
+
+
+def _scipy(spatial: Any, value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, spatial.cKDTree):  # Its pickle holds addresses in memory.
+        return "kdtree", type(value), value.data, value.indices, value.leafsize, value.boxsize
+    return None
+
+
+def _torch(torch: Any, value: Any) -> tuple[Any, ...] | None:
+    if not isinstance(value, torch.Tensor):  # A tensor's pickle holds an address too.
+        return None
+    plain = value.detach().cpu()
+    plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
+    content = plain.resolve_conj().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return "tensor", str(value.dtype), tuple(value.shape), value.requires_grad, content
+
+
+_LIBRARIES = {
+    "numpy": _numpy,
+    "pandas": _pandas,
+    "xarray": _xarray,
+    "scipy.spatial": _scipy,
+    "torch": _torch,
+}

@@ -1,0 +1,106 @@
+"""The texts in a value that may name files or variables, and the user's code in it."""
+
+import argparse
+import functools
+import gc
+import sys
+import types
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from daskrig._snapshot import mapped_arrays
+from daskrig._snapshot.user_code import is_users, wrapped_by
+
+# Objects from these packages differ from run to run, and are no input.
+PLUMBING = {
+    *("_io", "_thread", "asyncio", "concurrent", "io", "logging", "multiprocessing", "queue"),
+    *("socket", "subprocess", "tempfile", "threading", "weakref"),
+    *("distributed", "loguru", "rich", "structlog", "tqdm"),
+}
+_NUMBERS = frozenset({int, float, bool, complex, bytes, type(None)})
+_CONTAINERS = (
+    list,
+    tuple,
+    set,
+    frozenset,
+    argparse.Namespace,
+    types.SimpleNamespace,
+    functools.partial,
+)
+_LONGEST_PATH = 4096
+
+
+@dataclass
+class Names:
+    texts: set[str] = field(default_factory=set)  # the user's values
+    # Constants in code, keys of dicts, and a library's own texts. There, "data" names no folder.
+    words: set[str] = field(default_factory=set)
+    erased: set[str] = field(default_factory=set)  # files that a mapping has just made anew
+    code: list[Any] = field(default_factory=list)
+
+    def add(self, other: "Names") -> None:
+        self.texts |= other.texts
+        self.words |= other.words
+        self.erased |= other.erased
+
+    def collect(self, value: Any) -> None:
+        """It reads no array's numbers, and runs none of the objects' own code."""
+        todo = [(value, self.texts)]
+        seen: dict[int, Any] = {}
+        while todo:
+            value, found = todo.pop()
+            kind = _kind_of(type(value))  # type: ignore[arg-type]
+            if kind == "text":
+                if len(value) < _LONGEST_PATH:
+                    found.add(str(value))
+            elif kind == "path":
+                self.texts.add(str(value))
+            elif kind != "nothing" and id(value) not in seen:
+                seen[id(value)] = value
+                if kind == "dict":
+                    todo += [(key, self.words) for key in dict.keys(value)]
+                inner = self.words if kind == "library" else found
+                todo += [
+                    (each, inner) for each in self._parts(value, kind) if type(each) not in _NUMBERS
+                ]
+
+    def _parts(self, value: Any, kind: str) -> Iterable[Any]:
+        if kind == "code":
+            if is_users(value):
+                self.code.append(value)
+            return [wrapped_by(value)] if type(value) is types.FunctionType else []
+        if kind == "dict":
+            own = [] if type(value) is dict else [type(value), getattr(value, "__dict__", None)]
+            return [*dict.values(value), *own]
+        if kind == "array":
+            whole = mapped_arrays.mapping_of(value)
+            if whole is not None and whole.filename:
+                (self.erased if whole.mode == "w+" else self.words).add(str(whole.filename))
+            return [type(value), *(value.ravel().tolist() if value.dtype.kind in "OUT" else ())]
+        return value.tolist() if kind == "strings" else gc.get_referents(value)
+
+
+@functools.lru_cache(1024)
+def _kind_of(kind: type) -> str:
+    package = str(kind.__module__).partition(".")[0]
+    np = sys.modules.get("numpy")
+    if issubclass(kind, str):
+        return "text"
+    if issubclass(kind, PurePath):
+        return "path"
+    if issubclass(kind, type | types.FunctionType):
+        return "code"
+    if kind in _NUMBERS or package in {*PLUMBING, "daskrig", "os"}:
+        return "nothing"
+    if issubclass(kind, types.ModuleType | types.FrameType):
+        return "nothing"
+    if issubclass(kind, dict):
+        return "dict"
+    if np and issubclass(kind, np.ndarray):
+        return "array"
+    if package == "pandas" and "String" in kind.__name__ and hasattr(kind, "tolist"):
+        return "strings"
+    is_plain = issubclass(kind, _CONTAINERS) or is_users(kind) or package == "pandas"
+    return "container" if is_plain else "library"

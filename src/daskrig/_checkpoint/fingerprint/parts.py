@@ -1,0 +1,483 @@
+"""Follows a function to the user's code and the values that it reaches, naming each."""
+
+import argparse
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import io
+import itertools
+import os
+import pickle
+import sys
+import threading
+import types
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from daskrig._checkpoint.fingerprint.content import (
+    ATOMS,
+    Speller,
+    Unnameable,
+    hash_of,
+    is_module_function,
+    public_name,
+)
+from daskrig._checkpoint.fingerprint.identity import OPTIONAL, hashed
+from daskrig._checkpoint.fingerprint.names import PLUMBING, Names
+from daskrig._checkpoint.fingerprint.syntax import code_digest, source_digest, tree_digest
+from daskrig._snapshot import mapped_arrays
+from daskrig._snapshot.bytecode import Does, Reads, Use, reads
+from daskrig._snapshot.generators import is_generator_type
+from daskrig._snapshot.ownership import Depends, Ownership, is_blank, is_immutable, is_write_only
+from daskrig._snapshot.reach import NAMING_GLOBALS, dynamic_globals
+from daskrig._snapshot.sources import imported, source_of
+from daskrig._snapshot.user_code import (
+    cells_of,
+    functions_in,
+    is_generated,
+    is_library_function,
+    is_users,
+    is_users_module,
+    module_of,
+)
+from daskrig._snapshot.variables import NullFile
+
+_BY_KEY = Does.PROBE | Does.LOOK_UP | Does.READ_FIELD | Does.MEASURE | Does.COUNT | Does.CHANGE
+_BY_KEY |= Does.SUM_UP | Does.STORE
+_ANY_USE = Use(Does.PASS_ON, {()})
+
+
+class Parts:
+    """The named parts of one function or class.
+
+    The names are stored. An item that is a function is known by its `parts`, so whatever is added
+    to the comparison in future belongs in `details`.
+    """
+
+    def __init__(self, fn: Any, ownership: Ownership, is_ordered: bool = False) -> None:
+        self.parts: dict[str, str] = {}
+        self.details: dict[str, str] = {}
+        self.names = Names()
+        self.words: set[str] = set()
+        self.libraries: set[str] = set()  # and imports that the driver can't find
+        self.ownership = ownership
+        self._is_ordered = is_ordered  # Some function goes through a dict that it is given.
+        self._found = self.parts
+        self._suffix = ""
+        self._labels: dict[int, tuple[str, object]] = {}
+        self._taken: Counter[str] = Counter()
+        self._seen: set[Hashable] = set()
+        self._classes: list[type] = []
+        self._todo: deque[Callable[[], object]] = deque()
+        self._for_details: deque[Callable[[], object]] = deque()
+        self._optional: deque[Callable[[], object]] = deque()
+        self._root(fn)
+        self._work_off(deque())
+        self._found = self.details
+        self._work_off(self._for_details)
+        self._suffix = f" {OPTIONAL}"
+        self._work_off(self._optional)
+
+    def label(self, thing: Any) -> str:
+        """What to call one of the user's functions or classes, whose parts will be added."""
+        if id(thing) not in self._labels:
+            is_class = isinstance(thing, type)
+            name = thing.__qualname__ if is_class else thing.__code__.co_qualname
+            label = self._unique(name.rpartition("<locals>.")[2])
+            self._labels[id(thing)] = (label, thing)
+            visit = self._class if is_class else self._function
+            self._todo.append(functools.partial(visit, thing, label))
+        return self._labels[id(thing)][0]
+
+    def module(self, name: str) -> None:
+        """Add a whole module, where there's no telling which of its parts are used."""
+        if name == "__main__" or name in self._seen:
+            return
+        self._seen.add(name)
+        source = source_of(name)
+        if source is None:
+            self.libraries.add(name)
+            return
+        with contextlib.suppress(SyntaxError, ValueError):
+            self._put(f"the module {name}", hashed(tree_digest(source.tree)))
+            self._note_words(reads(source.code))
+            self._todo.extend(functools.partial(self.module, other) for other in source.imports())
+        if name in sys.modules:
+            self._for_details.append(functools.partial(self._module_variables, sys.modules[name]))
+
+    def _work_off(self, queue: deque[Callable[[], object]]) -> None:
+        while self._todo or queue:
+            (self._todo or queue).popleft()()
+            if self._suffix:
+                queue += self._for_details
+                self._for_details.clear()
+
+    def _unique(self, name: str) -> str:
+        self._taken[name] += 1
+        return name if self._taken[name] == 1 else f"{name} ({self._taken[name]})"
+
+    def _put(self, name: str, text: str) -> None:
+        self._found[name] = text + self._suffix
+
+    def _note_words(self, found: Reads) -> None:
+        self.words |= found.words
+        self.names.words |= found.texts
+
+    def _add(self, name: str, value: Any, use: Use = _ANY_USE, also: str = "") -> None:
+        """`also` is another form of the part, which shows that it is unchanged just as well."""
+        name = self._unique(name)
+        # Only numbers are shown: a string may be a password.
+        is_number = type(value) in (bool, float) or (type(value) is int and abs(value) < 1e15)
+        if value is None or is_number:
+            self._put(name, f"{value!r} {also}".strip())
+            return
+        speller = _Values(self)
+        speller.is_ordered = bool(use.does & Does.ITERATE) or self._is_ordered
+        try:
+            digests = [hash_of(speller.spell(value))]
+            if speller.has_bookkeeping:
+                speller = _Values(self)
+                speller.without_bookkeeping = True
+                digests.append(hash_of(speller.spell(value)))
+        except (RecursionError, Unnameable):
+            self._put(name, self._by_pickle(value))
+            return
+        self._put(name, f"{hashed(*digests)} {also}".strip())
+        if use.only(_BY_KEY) and type(value) is dict and speller.is_ordered and len(value) > 1:
+            speller.details.pop()  # Only the order of the dicts within it can matter.
+        if speller.details and not also:
+            self._for_details.append(
+                lambda: self._put(
+                    f"the types or order in {name}", hashed(hash_of(speller.spell_details()))
+                )
+            )
+
+    def _by_pickle(self, value: Any) -> str:
+        """It is too intricate to spell. Its pickle may differ between runs: the safe side."""
+        self._for_details.append(
+            lambda: self._put(
+                self._unique(f"a large {type(value).__name__}"), hashed(_pickle_digest(value))
+            )
+        )
+        return f"a {type(value).__name__} too intricate to compare"
+
+    def _value(self, name: str, value: Any, use: Use = _ANY_USE, also: str = "") -> None:
+        self.names.collect(value)
+        self._add(name, value, use, also)
+
+    def _root(self, fn: Any) -> None:
+        arguments: tuple[Any, ...] = ()
+        keywords: dict[str, Any] = {}
+        while type(fn) is functools.partial:
+            arguments = fn.args + arguments
+            keywords = fn.keywords | keywords
+            fn = fn.func
+        positional = [(name, value) for value, name in zip(arguments, _positions(fn), strict=False)]
+        for name, value in [*positional, *sorted(keywords.items())]:
+            self._value(f"the bound argument {name}", value)
+        if isinstance(fn, types.MethodType) and not is_module_function(fn):
+            self._value(
+                f"the {type(fn.__self__).__name__} that the method is bound to", fn.__self__
+            )
+            fn = fn.__func__
+        if is_users(fn):
+            self.parts["the function"] = self.label(fn)
+        else:
+            self._value("the function" if inspect.isroutine(fn) else "the callable object", fn)
+
+    def _function(self, fn: types.FunctionType, label: str) -> None:
+        code = fn.__code__
+        digests = filter(None, (source_digest(code), code_digest(code)))
+        self._put(f"the code of {label}", hashed(*digests))
+        positional = reversed(code.co_varnames[: code.co_argcount])
+        defaults = dict(zip(positional, reversed(fn.__defaults__ or ()), strict=False))
+        for name, value in sorted((defaults | (fn.__kwdefaults__ or {})).items()):
+            self._value(f"the default {name} of {label}", value)
+        for name, value in sorted(vars(fn).items()):
+            add = functools.partial(self._value, f"the attribute {label}.{name}", value)
+            if not name.startswith("_"):
+                add()
+            elif not name.startswith("__"):
+                self._for_details.append(add)
+        found = reads(code)
+        values = cells_of(fn)
+        cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+        for name, use in sorted(found.cells.items()):
+            if name in values and not self.ownership.is_cache(fn.__globals__, name, fn):
+                title = f"the variable {{}} that {label} closes over"
+                self._variable(title, name, id(cells[name]), values[name], use, None)
+        self._code(fn.__globals__, found)
+        for name in dynamic_globals(fn) if module_of(fn.__globals__) is None else ():
+            self._for_details.append(
+                functools.partial(self._global, fn.__globals__, name, _ANY_USE)
+            )
+
+    def _code(self, namespace: dict[str, Any], found: Reads) -> None:
+        self._note_words(found)
+        for name, use in sorted(found.globals.items()):
+            visit = functools.partial(self._global, namespace, name, use)
+            if not self.ownership.is_cache(namespace, name):
+                visit()
+            elif not is_blank(namespace.get(name)) and use.does & (Does.ASSIGN | Does.READ):
+                self._optional.append(visit)  # loaded on first use, which has been
+        for statement in sorted(found.imports):
+            for name in imported(namespace.get("__package__") or "", *statement):
+                self.module(name)
+        whole = self.ownership.script.modules_for(found)
+        for module in [*whole, module_of(namespace) if found.words & NAMING_GLOBALS else None]:
+            if module:
+                self._for_details.append(functools.partial(self.module, module.__name__))
+        if "__subclasses__" in found.words:
+            self._for_details.append(self._subclasses)
+
+    def _global(self, namespace: dict[str, Any], name: str, use: Use) -> None:
+        if name in namespace and not (name.startswith("__") and name.endswith("__")):
+            place = (id(namespace), name)
+            self._variable("the global {}", name, place, namespace[name], use, module_of(namespace))
+
+    def _variable(
+        self, title: str, name: str, place: Hashable, value: Any, use: Use, module: Any
+    ) -> None:
+        if is_write_only(use, value):
+            return
+        if use.fields_written and isinstance(value, dict | list):
+            entries = dict(value.items() if isinstance(value, dict) else enumerate(value))
+            value = {key: entry for key, entry in entries.items() if key not in use.fields_written}
+            is_by_field = use.only(Does.READ_FIELD | Does.CHANGE | Does.COUNT)
+            read_back = use.fields_written & use.fields_read if is_by_field else use.fields_written
+            if written := {key: entries[key] for key in read_back if key in entries}:
+                what = f"what is assigned in {title.format(name)}"
+                self._for_details.append(functools.partial(self._value, what, written))
+        for path in sorted(use.paths):
+            followed, owner, target = _follow(value, path, module)
+            names = (name, *followed)
+            seen = (place, followed, frozenset(use.fields_written))
+            if (place, followed, frozenset()) in self._seen or seen in self._seen:
+                if use.does & Does.ITERATE and (seen, "order") not in self._seen:
+                    self._seen.add((seen, "order"))
+                    what = f"the order of {title.format('.'.join(names))}"
+                    if type(target) is dict:
+                        self._for_details.append(functools.partial(self._add, what, list(target)))
+                continue
+            # The first use has the part's name. One that sees more of the value adds a detail.
+            is_first = (place, followed) not in self._seen
+            self._seen |= {seen, (place, followed)}
+            # A function under its own name needs no second mention.
+            if is_users(target) and self.label(target) == names[-1]:
+                continue
+            add = functools.partial(
+                self._owned, title.format(".".join(names)), owner, names[-1], target, use
+            )
+            add() if is_first else self._for_details.append(add)
+
+    def _owned(self, title: str, module: Any, name: str, value: Any, use: Use) -> None:
+        """Add a variable, which is `module`'s if that is not `None`."""
+        source = module and source_of(module.__name__)
+        statements = source.statements_for(name) if source else []
+        if not statements or isinstance(value, types.ModuleType):
+            self._value(title, value, use)
+            return
+        made = hashed(tree_digest([node for node, _ in statements]))
+        # A process id, say, is each worker's own. Only the statements that make it can matter.
+        varies = (
+            (is_immutable(value) or is_generator_type(type(value)))
+            and self.ownership.depends(module, name, value) is Depends.PROCESS
+            and not self.ownership.may_have_changed(module, name, value)
+        )
+        if varies:
+            self._add(title, value, use, also=made)
+        else:
+            self._value(title, value, use)
+        is_made_by_library = not is_users(value) and not is_users(type(value))
+        if varies or (is_made_by_library and not _shows_its_content(value)):
+            for _, code in statements:
+                self._for_details.append(functools.partial(self._code, vars(module), reads(code)))
+            self._for_details.append(functools.partial(self._put, f"what makes {title}", made))
+
+    def _module_variables(self, module: types.ModuleType) -> None:
+        """The text shows the others, but a run that has not imported the module has only that."""
+        for name, value in sorted(vars(module).items()):
+            if name.startswith("__") or isinstance(value, types.ModuleType):
+                continue
+            add = functools.partial(
+                self._owned, f"the global {module.__name__}.{name}", module, name, value, _ANY_USE
+            )
+            if (module, name) in self.ownership.script.assigned:
+                add()
+            elif not self.ownership.is_cache(vars(module), name):
+                self._optional.append(add)
+
+    def _subclasses(self) -> None:
+        for cls in self._classes:  # Labelling one adds it, in time.
+            if type.__subclasses__(cls):
+                self._add(f"the subclasses of {self.label(cls)}", type.__subclasses__(cls))
+
+    def _class(self, cls: type, label: str) -> None:
+        self._classes.append(cls)
+        fields: dict[str, Any] = dict(getattr(cls, "__pydantic_fields__", {}))
+        if dataclasses.is_dataclass(cls):
+            fields = {field.name: field for field in dataclasses.fields(cls)}
+        outline: list[Any] = [cls.__bases__, type(cls)]
+        for name, field in fields.items():
+            given = (field.default, field.default_factory)
+            # cloudpickle replaces MISSING with a copy when a class comes back from a worker.
+            missing = type(dataclasses.MISSING)
+            outline.append((name, [part for part in given if type(part) is not missing]))
+            self.names.collect(field.default)
+        if issubclass(cls, enum.Enum):
+            outline.append({name: member.value for name, member in cls.__members__.items()})
+            self.names.collect(outline[-1])
+        module = module_of(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
+        methods = {}
+        for name, value in sorted(vars(cls).items()):
+            title = f"the attribute {label}.{name}"
+            add = functools.partial(
+                self._owned, title, module, f"{cls.__qualname__}.{name}", value, _ANY_USE
+            )
+            if name.startswith(("__annotate", "_abc_")):
+                continue
+            if name in fields:
+                if value is not fields[name].default and not inspect.isdatadescriptor(value):
+                    self._for_details.append(add)  # The script has assigned to it.
+            elif functions := functions_in(value):
+                if written := [fn for fn in functions if not is_generated(fn)]:
+                    methods[name] = written
+            elif cls in type(value).__mro__:  # A Protocol refuses `isinstance`.
+                if not issubclass(cls, enum.Enum) or name not in cls.__members__:
+                    self._for_details.append(add)
+            elif not (name.startswith("_") and name.endswith("_")) and (
+                is_users(type(value)) or not inspect.isdatadescriptor(value)
+            ):
+                add()
+        self._add(f"the class {label}", (outline, methods), Use())
+
+
+class _Values(Speller):
+    """Spells the user's code by its label, and libraries' by name."""
+
+    def __init__(self, parts: Parts) -> None:
+        super().__init__()
+        self.is_assigned = parts.ownership.script.may_assign
+        self._parts = parts
+
+    def code(self, value: Any) -> bytes:
+        if isinstance(value, types.ModuleType):
+            self._parts.module(value.__name__)
+            return self.tagged("module", value.__name__)
+        if is_users(value):
+            return self.tagged("own", self._parts.label(value))
+        self._parts.libraries.add(str(value.__module__))
+        if isinstance(value, type):
+            return self.tagged("library", public_name(value))
+        wrapped = getattr(value, "__wrapped__", None)
+        if "<locals>" not in value.__code__.co_qualname or is_library_function(value):
+            return self.tagged("library", public_name(value))
+        # A library made this function, perhaps around one of the user's.
+        held = []
+        for cell in value.__closure__ or ():
+            with contextlib.suppress(ValueError):
+                held.append(cell.cell_contents)
+        if registry := getattr(value, "registry", None):  # functools.singledispatch
+            held = [registry]
+        elif wrapped:  # Its containers are likely to be caches.
+            held = [x for x in held if type(x) in (*ATOMS, tuple) or inspect.isfunction(x)]
+        return self.tagged("made", value.__code__.co_qualname, wrapped, held)
+
+    def opaque(self, value: Any, reason: str) -> bytes:
+        fields = getattr(value, "__dict__", None) if is_users(type(value)) else None
+        return self.tagged("opaque", type(value), fields)
+
+    def compound(self, value: Any) -> bytes:
+        kind = type(value)
+        if kind is io.BytesIO and not value.closed:
+            return self.tagged("buffer", value.getvalue())
+        if str(kind.__module__).partition(".")[0] in PLUMBING or value is os.environ:
+            if value is os.environ:
+                self._parts.words.add("environ")
+            return self._plumbing(value)
+        if not is_users(kind):
+            home = getattr(value, "__module__", None) if inspect.isroutine(value) else None
+            self._parts.libraries.add(str(home or kind.__module__))
+        whole = mapped_arrays.mapping_of(value) if kind.__name__ == "memmap" else None
+        if whole is not None and whole.filename:
+            # As with any file, its name counts here, and its size and time among the inputs.
+            layout = (
+                mapped_arrays.offset_of(value, whole),
+                value.shape,
+                value.strides,
+                value.dtype,
+            )
+            text = self.tagged("memmap", str(value.filename), layout)
+            if whole.mode == "c":  # The script's changes are in no file.
+                self.details.append((text, value.view(kind.__base__)))
+            return text
+        if not (inspect.isfunction(value) or isinstance(value, type) or is_users(kind)):
+            # Numba's dispatchers, `lru_cache` and the like: their own state is a cache.
+            wrapped = inspect.getattr_static(value, "__wrapped__", None)
+            if inspect.isfunction(wrapped) and is_users(inspect.unwrap(wrapped)):
+                return self.tagged("wrapper", wrapped)
+        if kind is ContextVar:
+            self.details.append((b"", value.get(None)))
+        return super().compound(value)
+
+    def _plumbing(self, value: Any) -> bytes:
+        if isinstance(value, threading.local) and vars(value):
+            self.details.append((b"", dict(vars(value))))
+        return self.tagged("plumbing")
+
+
+def _shows_its_content(value: Any) -> bool:
+    """Not so an open file, a connection, or what `np.frompyfunc` makes."""
+    if is_immutable(value) or issubclass(type(value), dict | list | tuple | set):
+        return True
+    if type(value).__module__.partition(".")[0] in PLUMBING - {"_io"}:
+        return True  # There is none to show.
+    try:
+        pickle.Pickler(NullFile(1 << 16), 5).dump(value)
+    except OverflowError:
+        return True
+    except Exception:
+        return False
+    return True
+
+
+def _pickle_digest(value: Any) -> bytes:
+    try:
+        return hash_of(pickle.dumps(value, 5))
+    except Exception:
+        return os.urandom(16)  # Nothing can be said of it, so it counts as changed.
+
+
+def _follow(value: Any, path: tuple[str, ...], module: Any) -> tuple[tuple[str, ...], Any, Any]:
+    """Narrow `settings.dt` to that attribute, so that the rest of `settings` is free to change.
+
+    Returns the part of the path that was followed, the module that has the value, and the value.
+    """
+    for depth, name in enumerate(path):
+        kind = type(value)
+        if issubclass(kind, types.ModuleType):
+            narrow = is_users_module(value)
+        else:
+            plain = kind in (argparse.Namespace, types.SimpleNamespace) or is_users(kind)
+            narrow = plain and not inspect.isdatadescriptor(getattr(kind, name, None))
+            narrow &= not isinstance(getattr(kind, name, None), functools.cached_property)
+        if not narrow or name not in getattr(value, "__dict__", ()):
+            return path[:depth], module, value
+        module = value if issubclass(kind, types.ModuleType) else None
+        value = vars(value)[name]
+    return path, module, value
+
+
+def _positions(fn: Any) -> Iterator[str]:
+    """The names of a function's positional parameters, and then numbers."""
+    try:
+        parameters = inspect.signature(fn).parameters.values() if not inspect.isbuiltin(fn) else ()
+    except (TypeError, ValueError):
+        parameters = ()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    yield from names
+    yield from map(str, itertools.count(len(names) + 1))

@@ -1,0 +1,74 @@
+"""A mapped array travels as its place in its file, so that what items write reaches the file."""
+
+import mmap
+import os
+import pickle
+import socket
+import sys
+from typing import Any
+
+from daskrig._snapshot import opened_files
+
+
+def mapping_of(array: Any) -> Any:
+    """The `np.memmap` that holds the whole mapping of which an array is a part, or `None`."""
+    np = sys.modules["numpy"]
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
+
+
+def is_writable(whole: Any) -> bool:
+    return whole.mode in ("r+", "w+")
+
+
+def offset_of(array: Any, whole: Any) -> int:
+    """Where in the file the array's first element is."""
+    return int(whole.offset + array.ctypes.data - whole.ctypes.data)
+
+
+def reduce(array: Any, whole: Any) -> tuple[Any, ...]:
+    np = sys.modules["numpy"]
+    if whole.filename is None or not os.path.isfile(whole.filename):
+        # No worker can open the file. Better that a write fails than that it is lost.
+        return _read_only, (np.array(array),)
+    host = socket.gethostname() if is_writable(whole) and array.flags.writeable else None
+    place = (offset_of(array, whole), array.shape, array.strides, array.dtype)
+    is_memmap = isinstance(array, np.memmap)
+    return _open, (os.fspath(whole.filename), whole.base.size(), host, is_memmap, *place)
+
+
+def _read_only(array: Any) -> Any:
+    array.flags.writeable = False
+    return array
+
+
+def _open(
+    file: str,
+    size: int,
+    host: str | None,
+    is_memmap: bool,
+    offset: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    dtype: Any,
+) -> Any:
+    import numpy as np
+
+    if not os.path.isfile(file) or os.path.getsize(file) != size:
+        raise pickle.UnpicklingError(
+            f"it holds a mapped array, but {socket.gethostname()} doesn't see the driver's {file}. "
+            "Put the file on a shared disk, or pass a copy: `np.array(mapped)`"
+        )
+    # Machines write whole pages of a shared file back, each over the others' elements.
+    mode: Any = "r+" if host == socket.gethostname() else "r"
+    with opened_files.unnoticed():
+        whole = np.memmap(file, np.uint8, mode)
+    if mode == "r+":
+        opened_files.note_mapped(file)
+    array: Any = np.ndarray.__new__(
+        np.memmap if is_memmap else np.ndarray, shape, dtype, whole, offset, strides
+    )
+    if is_memmap:  # so that `flush` works
+        vars(array).update(vars(whole))
+    return array

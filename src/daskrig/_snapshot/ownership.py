@@ -1,0 +1,309 @@
+"""Which variables stand for the worker's own things, and which hold only a cache.
+
+The driver's value always gives the serial answer. So each question here is answered "no" unless
+the code shows that nothing but the module's import, or the cache's own function, sets the value.
+"""
+
+import ast
+import enum
+import functools
+import inspect
+import os
+import sys
+import types
+from collections.abc import Collection, Iterator
+from pathlib import PurePath
+from typing import Any
+
+from daskrig._snapshot.bytecode import (
+    CHANGES,
+    CHANGING_NAME,
+    Does,
+    Reads,
+    Use,
+    nested,
+    own_reads,
+    reads,
+)
+from daskrig._snapshot.context import belongs_to_node
+from daskrig._snapshot.script import Script
+from daskrig._snapshot.sources import source_of
+from daskrig._snapshot.user_code import cells_of, is_users, is_users_module, layers_of, module_of
+
+_IMMUTABLE = (type(None), int, float, complex, str, bytes, frozenset, PurePath, enum.Enum)
+# Names in libraries whose answer is another on each machine or in each process.
+_MACHINE_WORDS = {
+    *("getpid", "getppid", "uname", "gethostname", "getfqdn", "platform", "current_process"),
+    *("cpu_count", "process_cpu_count", "sched_getaffinity", "psutil", "mpi4py"),
+    *("cuda", "mps", "devices", "device_count", "list_physical_devices", "pynvml"),
+    *("get_worker", "preloaded", "tempfile"),
+}
+# These count only in the statement itself, since a function may just be timing its work.
+_MOMENT_WORDS = {"time", "now", "utcnow", "today", "uuid1", "uuid4", "urandom", "secrets"}
+_UNSEEDED_WORDS = {"default_rng", "Random", "RandomState", "SeedSequence"}
+_PLACE_WORDS = {"home", "expanduser", "which", "__file__"}
+_CACHE_USES = (
+    Does.BLANK | Does.PROBE | Does.LOOK_UP | Does.STORE | Does.MEASURE | Does.CALL_BARE | Does.TEST
+)
+
+
+class Depends(enum.IntEnum):
+    """What the value that a module's import gives a variable depends on, beside its code."""
+
+    NOTHING = 0
+    PLACE = 1  # its folder, the libraries, or the environment: one run's value is the next's
+    PROCESS = 2  # it may be another in each run
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (issubclass(type(value), dict | list | set) and not value)
+
+
+def is_immutable(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(is_immutable, value))
+    return issubclass(type(value), _IMMUTABLE)
+
+
+def is_write_only(use: Use, value: Any) -> bool:
+    """Whether the code only adds to a counter or a log, and so can't depend on it."""
+    is_plain = type(value).__module__ in ("builtins", "collections")
+    is_container = issubclass(type(value), int | float | Collection)
+    return is_plain and is_container and use.only(Does.COUNT | Does.BLANK | Does.CALL_BARE)
+
+
+class Ownership:
+    """Answers for one call. `step_variables` are the environment variables that setup sets."""
+
+    def __init__(self, script: Script, step_variables: Collection[str]) -> None:
+        self.script = script
+        self._step_variables = step_variables
+        self._depends: dict[tuple[str, str], Depends] = {}
+
+    def is_workers(self, module: types.ModuleType, name: str, value: Any) -> bool:
+        """Whether each worker's import makes its own, which the driver's must not replace."""
+        return bool(self.depends(module, name, value)) and not self.may_have_changed(
+            module, name, value
+        )
+
+    def depends(self, module: types.ModuleType, name: str, value: Any) -> Depends:
+        key = (module.__name__, name)
+        if key not in self._depends:
+            self._depends[key] = Depends.NOTHING  # `X = X + 1` asks again.
+            source = source_of(module.__name__)
+            found = [
+                self._statement_depends(module, node, code, value)
+                for node, code in (source.statements_for(name) if source else ())
+            ]
+            self._depends[key] = max(found, default=Depends.NOTHING)
+        return self._depends[key]
+
+    def may_have_changed(self, module: types.ModuleType, name: str, value: Any) -> bool:
+        """Whether any of the user's code may have changed the variable since the import."""
+        source = source_of(module.__name__)
+        if source and source.first_seen.get(name, id(value)) != id(value):
+            return True
+        in_class, _, name = name.rpartition(".")
+        if in_class and self.script.may_assign_in_class(name, in_class.rpartition(".")[2]):
+            return True
+        if not in_class and self.script.may_assign(name, module):
+            return True
+        immutable = is_immutable(value)
+        for namespace, outer in self.script.everything:
+            if namespace is not vars(module):
+                found = reads(outer)
+                is_named = name in found.attributes or any(
+                    use.paths and namespace.get(alias) is value
+                    for alias, use in found.globals.items()
+                )
+                if is_named and not immutable:
+                    return True
+                continue
+            for code in nested(outer):
+                is_function = code.co_flags & inspect.CO_NEWLOCALS  # The rest runs on import.
+                if is_function and _may_change(own_reads(code), name, immutable):
+                    return True
+        return False
+
+    def was_replaced(self, module: types.ModuleType, name: str) -> bool:
+        """Whether the script seems to have put another object in the variable."""
+        if (module, name) in self.script.assigned:
+            return True
+        source = source_of(module.__name__)
+        for code in nested(source.code) if source else ():
+            use = own_reads(code).globals.get(name)
+            is_setter = use and use.does & Does.ASSIGN and not use.does & Does.TEST
+            if is_setter and code.co_name in self.script.main.words:
+                return True
+        return False
+
+    def is_cache(self, namespace: dict[str, Any], name: str, closure: Any = None) -> bool:
+        """Whether the variable starts empty, and is filled only by code that looks there first.
+
+        It is a global, or else one that the function `closure` closes over.
+        """
+        value = cells_of(closure).get(name) if closure else namespace.get(name)
+        if issubclass(type(value), types.ModuleType | types.FunctionType | type):
+            return False
+        outers = tuple(code for space, code in self.script.running if space is namespace)
+        if (module := module_of(namespace)) and (source := source_of(module.__name__)):
+            outers += (source.code,)
+        if not _is_used_as_cache(outers, name, closure and closure.__code__):
+            return False
+        return closure is not None or not self._is_named_elsewhere(namespace, name)
+
+    def _is_named_elsewhere(self, namespace: dict[str, Any], name: str) -> bool:
+        if module_of(namespace) is None:  # Nothing imports the script.
+            return not self.script.is_known
+        return not self.script.is_known or any(
+            name in reads(code).attributes or name in reads(code).texts
+            for _, code in self.script.everything
+        )
+
+    def _statement_depends(
+        self, module: types.ModuleType, node: ast.stmt, code: types.CodeType, value: Any
+    ) -> Depends:
+        # Of a `def`, only the decorators and defaults run on import.
+        found = own_reads(code) if isinstance(node, ast.FunctionDef) else reads(code)
+        level = Depends.NOTHING
+        if isinstance(node, ast.Try) and found.imports:  # try: import cupy
+            level = Depends.PLACE
+        if isinstance(node, ast.ImportFrom):
+            return self._import_depends(module, node, value)
+        for words, use, other in _references(vars(module), found):
+            is_unseeded = words & _UNSEEDED_WORDS and use.does & Does.CALL_BARE
+            if words & _MOMENT_WORDS or is_unseeded:
+                return Depends.PROCESS
+            if words & _PLACE_WORDS and issubclass(type(value), str | PurePath):
+                level = max(level, Depends.PLACE)
+            if other:
+                other_level = self.depends(*other)
+                # A number read from a file beside the module is no more the worker's than any.
+                is_read = issubclass(type(other[2]), str | PurePath) and not issubclass(
+                    type(value), str | PurePath
+                )
+                if other_level is Depends.PROCESS or not is_read:
+                    level = max(level, other_level)
+        return max(level, self._machine_depends(vars(module), found, set()))
+
+    def _import_depends(
+        self, module: types.ModuleType, node: ast.ImportFrom, value: Any
+    ) -> Depends:
+        """`from hardware import DEVICE` is as much the worker's as `hardware.DEVICE` is."""
+        base = (module.__package__ or "").rsplit(".", node.level - 1)[0] if node.level else ""
+        origin = sys.modules.get(".".join(filter(None, [base, node.module])))
+        if origin is None or not is_users_module(origin):
+            return Depends.NOTHING
+        names = [each.name for each in node.names if vars(origin).get(each.name, node) is value]
+        return max((self.depends(origin, name, value) for name in names), default=Depends.NOTHING)
+
+    def _machine_depends(self, namespace: dict[str, Any], found: Reads, seen: set[int]) -> Depends:
+        """Whether the code, or a function of the user's that it calls, asks about the machine."""
+        level = Depends.NOTHING
+        if found.imports and found.words & _MACHINE_WORDS:
+            return Depends.PROCESS
+        for words, _, other in _references(namespace, found):
+            if words & _MACHINE_WORDS:
+                return Depends.PROCESS
+            if words & {"environ", "getenv"}:
+                level = max(level, self._environment_depends(found.texts))
+            for fn in layers_of(other[2]) if other else ():
+                if is_users(fn) and id(fn) not in seen:
+                    seen.add(id(fn))
+                    inner = self._machine_depends(fn.__globals__, reads(fn.__code__), seen)
+                    level = max(level, inner)
+        return level
+
+    def _environment_depends(self, texts: set[str]) -> Depends:
+        if any(map(belongs_to_node, texts)):
+            return Depends.PROCESS
+        # Where the driver has none of the variables, a job's prologue may set one.
+        if texts.isdisjoint(os.environ) or not texts.isdisjoint(self._step_variables):
+            return Depends.PLACE
+        return Depends.NOTHING
+
+
+def _references(
+    namespace: dict[str, Any], found: Reads
+) -> Iterator[tuple[set[str], Use, tuple[types.ModuleType, str, Any] | None]]:
+    """For each global that is read: the words of a library's name, or the user's variable."""
+    for first, use in found.globals.items():
+        for path in use.paths:
+            owner = sys.modules.get(str(namespace.get("__name__")))
+            names = [first, *path]
+            value = namespace.get(first)
+            while isinstance(value, types.ModuleType) and is_users_module(value) and names[1:]:
+                owner = value
+                del names[0]
+                value = vars(owner).get(names[0])
+            is_code = isinstance(value, types.ModuleType | type) or callable(value)
+            is_own = any(map(is_users, [value, *layers_of(value)]))
+            if (is_code and not is_own) or value is os.environ or first == "__file__":
+                yield {*names, *str(getattr(value, "__name__", "")).split(".")}, use, None
+            elif owner is not None and names[0] in vars(owner):
+                yield set(), use, (owner, names[0], value)
+
+
+def _may_change(found: Reads, name: str, immutable: bool) -> bool:
+    """Whether a function of the variable's own module may change it."""
+    if "globals" in found.words:
+        return True
+    if not immutable and name in found.attributes:  # A class's attribute, by `self.name`.
+        return True
+    if (use := found.globals.get(name)) is None:
+        return False
+    if immutable:
+        return bool(use.does & (Does.BLANK | Does.ASSIGN | Does.COUNT))
+    if use.does & (CHANGES | Does.RETURN):
+        return True
+    # It may be changed under another name, or as in `np.add(a, b, out=X)`.
+    changes_something = "out" in found.texts or any(map(CHANGING_NAME.match, found.attributes))
+    return bool(use.does & Does.PASS_ON) and changes_something
+
+
+@functools.lru_cache(4096)
+def _is_used_as_cache(
+    outers: tuple[types.CodeType, ...], name: str, closure: types.CodeType | None
+) -> bool:
+    codes = [code for outer in outers for code in nested(outer)]
+    if closure:
+        found = [(code, own_reads(code).cells) for code in _sharing_a_cell(codes, closure, name)]
+    else:
+        found = [(code, own_reads(code).globals) for code in codes if name in code.co_names]
+    uses = [(code, variables[name]) for code, variables in found if name in variables]
+    starts_blank = any(use.does & Does.BLANK for _, use in uses)
+    return starts_blank and (_is_table_of_results(uses) or _is_loaded_on_first_use(uses))
+
+
+def _sharing_a_cell(
+    codes: list[types.CodeType], inner: types.CodeType, name: str
+) -> list[types.CodeType]:
+    """The function that makes the variable `name` for `inner`, and all the code within it."""
+    for code in codes:
+        if name in code.co_cellvars and inner.co_qualname.startswith(f"{code.co_qualname}."):
+            is_argument = name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            return [] if is_argument else list(nested(code))
+    return []
+
+
+def _is_table_of_results(uses: list[tuple[types.CodeType, Use]]) -> bool:
+    """`if x not in cache: cache[x] = ...`, in a function."""
+    fillers = [(code, use) for code, use in uses if use.does & Does.STORE]
+    return (
+        bool(fillers)
+        and all(use.only(_CACHE_USES) for _, use in uses)
+        # A function that looks up nothing is a setter, and one that the script can call.
+        and all(use.does & Does.PROBE and use.does & Does.LOOK_UP for _, use in fillers)
+        and all(code.co_name != "<module>" for code, _ in fillers)
+    )
+
+
+def _is_loaded_on_first_use(uses: list[tuple[types.CodeType, Use]]) -> bool:
+    """`if model is None: model = ...`, in a function whose caller has no say in the value."""
+    fillers = [(code, use) for code, use in uses if use.does & Does.ASSIGN]
+    return (
+        bool(fillers)
+        and not any(use.does & (Does.STORE | Does.CHANGE | Does.COUNT) for _, use in uses)
+        and all(use.does & Does.TEST and code.co_name != "<module>" for code, use in fillers)
+        and not any(code.co_argcount + code.co_kwonlyargcount for code, _ in fillers)
+    )

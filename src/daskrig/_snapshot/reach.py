@@ -1,0 +1,507 @@
+"""What a function depends on outside its own pickle: the user's modules, and their variables.
+
+The pickler tells `Reach` of each function, class and module that it meets. `Reach` answers with
+variables to pickle, in whose values the pickler meets more, until there are none.
+"""
+
+import ast
+import dataclasses
+import enum
+import importlib
+import inspect
+import operator
+import pickle
+import re
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from daskrig._snapshot.bytecode import CHANGES, Reads, Use, reads
+from daskrig._snapshot.modules import entries_of
+from daskrig._snapshot.ownership import Ownership, is_blank, is_immutable
+from daskrig._snapshot.pickling import ATOMS, DISPATCH_CODE
+from daskrig._snapshot.sources import Source, imported, source_of
+from daskrig._snapshot.user_code import (
+    CACHED_FUNCTION,
+    cells_of,
+    functions_in,
+    is_importable,
+    is_users,
+    layers_of,
+    module_of,
+    wrapped_by,
+)
+from daskrig._snapshot.variables import MISSING, Reference, Unsent, Variable
+
+LARGE_BYTES = 4 * 2**20  # A larger value that only the import has set is not worth sending.
+NAMING_GLOBALS = {"globals", "eval", "exec"}
+_large: dict[tuple[str, str], int] = {}  # the ids of values that were found to be
+
+
+class Reach:
+    """`try_pickle(value, limit)` meets what a value holds, and raises if it can't be sent."""
+
+    def __init__(self, ownership: Ownership, try_pickle: Callable[[Any, float], None]) -> None:
+        self.sources: dict[str, Source] = {}
+        self.libraries: set[str] = set()
+        self.words: set[str] = set()
+        self.texts: set[str] = set()
+        self.reseeded: set[str] = set()
+        self.cached_names: set[str] = set()
+        self.changes_state = False  # so an item may see what an earlier one has left
+        self.iterates_argument = False
+        self.classes: list[type] = []
+        self.found: list[Any] = []  # variables, cached functions and outlines, not yet pickled
+        self._ownership = ownership
+        self._try_pickle = try_pickle
+        self._seen: dict[Hashable, object] = {}  # The values keep ids from being used twice.
+        self._todo: deque[Callable[[], None]] = deque()
+
+    @property
+    def is_done(self) -> bool:
+        return not (self._todo or self.found)
+
+    def take(self) -> list[Any]:
+        """Visit all that has been met, and return what is to be pickled next."""
+        while self._todo:
+            self._todo.popleft()()
+        found = self.found
+        self.found = []
+        return found
+
+    def release(self) -> None:
+        self._seen.clear()
+        self.classes.clear()
+
+    def function(self, fn: types.FunctionType) -> None:
+        self._once(id(fn), self._function, fn)
+
+    def definition(self, member: Any) -> None:
+        """A function that workers import, with its decorators."""
+        self._once(("definition", id(member)), self._definition, member)
+
+    def cls(self, cls: type, is_imported: bool) -> None:
+        self._once(id(cls), self._imported_class if is_imported else self.classes.append, cls)
+
+    def whole_module(self, module: types.ModuleType) -> None:
+        self._once(id(module), self._whole_module, module)
+
+    def library(self, name: Any) -> None:
+        self.libraries.add(str(name).partition(".")[0])
+
+    def reference_to(self, layer: Any) -> Reference | None:
+        """How a worker finds its own copy of a function, if its import makes one."""
+        qualname = getattr(layer, "__qualname__", None)
+        module = sys.modules.get(getattr(layer, "__module__", None) or "")
+        if not isinstance(qualname, str) or "<" in qualname or not is_importable(module):
+            return None
+        assert module is not None
+        if getattr(layer, "__code__", None) is DISPATCH_CODE and "." not in qualname:
+            return None  # The script may have registered more types.
+        source = self.source(module.__name__)
+        layers = list(layers_of(_member(module, qualname)))
+        depth = next((n for n, each in enumerate(reversed(layers)) if each is layer), None)
+        if depth is None:
+            return None
+        if source is not None:  # else it is in a zip file, which doesn't change
+            code = getattr(layers[-1], "__code__", None)
+            known = source.codes.get(qualname, ())
+            if depth > source.decorators.get(qualname, -1) or code is None:
+                return None
+            if all(each.co_freevars != code.co_freevars for each in known):
+                return None
+        return Reference(find_function, (module.__name__, qualname, depth))
+
+    def _once(self, key: Hashable, visit: Callable[..., None], *arguments: Any) -> None:
+        if key not in self._seen:
+            self._seen[key] = arguments
+            self._todo.append(partial(visit, *arguments))
+
+    def source(self, name: str) -> Source | None:
+        """Send the module's text, if it is one of the user's."""
+        if name not in self.sources and (source := source_of(name)):
+            try:
+                source.code  # noqa: B018
+            except (SyntaxError, ValueError) as error:
+                if source.reloads is None:  # The item's import will raise it, as the loop's would.
+                    return None
+                raise pickle.PicklingError(
+                    f"{source.file} was edited after it was imported, and no longer compiles: "
+                    f"{error}. Correct it, and reload it with `importlib.reload`"
+                ) from None
+            self.sources[name] = source
+        return self.sources.get(name)
+
+    # Code.
+
+    def _function(self, fn: types.FunctionType) -> None:
+        found = reads(fn.__code__)
+        self._code(fn.__globals__, found)
+        for name, value in cells_of(fn).items():
+            use = found.cells.get(name)
+            if (
+                use
+                and _changes(use, value)
+                and not self._ownership.is_cache(fn.__globals__, name, fn)
+            ):
+                self.changes_state = True
+
+    def _code(self, namespace: dict[str, Any], found: Reads) -> None:
+        self.words |= found.words
+        self.texts |= found.texts
+        self.reseeded |= found.seeded
+        self.iterates_argument |= found.iterates_argument
+        module = module_of(namespace)
+        for name, use in sorted(found.globals.items()):
+            value = namespace.get(name, MISSING)
+            if _is_dunder(name) or (value is MISSING and not use.does & CHANGES):
+                continue
+            may_be_cache = is_blank(value) or _changes(use, value)
+            is_cache = may_be_cache and self._ownership.is_cache(namespace, name)
+            self.changes_state |= _changes(use, value) and not is_cache
+            if module:
+                self._global(module, name, is_cache and is_blank(value))
+            if issubclass(type(value), types.ModuleType):
+                for path in sorted(use.paths_read | use.paths_assigned):
+                    self._follow(value, path, use)
+        if module and found.words & NAMING_GLOBALS:
+            self.whole_module(module)
+        for other in self._ownership.script.modules_for(found):
+            self.whole_module(other)
+        for level, origin, names in sorted(found.imports):
+            self._import(list(imported(namespace.get("__package__") or "", level, origin, names)))
+
+    def _follow(self, module: Any, path: tuple[str, ...], use: Use) -> None:
+        """Follow `package.module.name` to the variable that it names."""
+        if not is_importable(module):
+            self.library(module.__name__)
+        elif not path or path[0] == "__dict__":
+            self.whole_module(module)
+        elif not _is_dunder(path[0]):
+            self._global(module, path[0])
+            value = vars(module).get(path[0], MISSING)
+            if issubclass(type(value), types.ModuleType):
+                self._follow(value, path[1:], use)
+            elif value is MISSING and "__getattr__" in vars(module):
+                self.whole_module(module)
+            else:
+                self.changes_state |= _changes(use, value)
+
+    def _import(self, names: list[str]) -> None:
+        """An import inside a function. The driver need not have made it."""
+        for name in names:
+            if is_importable(sys.modules.get(name)):
+                self.whole_module(sys.modules[name])
+            elif name not in self.sources and (source := self.source(name)):
+                self._import(source.imports())
+            if name not in self.sources:
+                self.library(name)
+
+    def _whole_module(self, module: types.ModuleType) -> None:
+        if not is_importable(module):
+            return
+        source = self.source(module.__name__)
+        deleted: dict[str, Any] = dict.fromkeys(sorted(source.names()) if source else (), MISSING)
+        for name, value in (deleted | vars(module)).items():
+            if not _is_dunder(name) or name == "__getattr__":
+                self._global(module, name)
+                is_module = issubclass(type(value), types.ModuleType)
+                if is_module and value.__name__.startswith(f"{module.__name__}."):
+                    self.whole_module(value)
+
+    def _definition(self, member: Any) -> None:
+        for layer in layers_of(member):
+            reference = self.reference_to(layer)
+            if type(layer) is CACHED_FUNCTION and reference:
+                self.found.append(reference)
+                self.cached_names.add(layer.__name__)
+            for registered in (
+                getattr(layer, "registry", {}).values() if _is_dispatcher(layer) else ()
+            ):
+                self._meet(registered)
+            if type(layer) is types.FunctionType and is_users(layer):
+                self.function(layer)
+                if reference:
+                    self._function_parts(layer, reference)
+
+    def _function_parts(self, fn: types.FunctionType, reference: Reference) -> None:
+        code = fn.__code__
+        module = module_of(fn.__globals__)
+        source = module and self.source(module.__name__)
+        if source and code not in source.codes.get(code.co_qualname, ()):
+            # The file was edited after its import, and the driver still runs the old code.
+            self.found.append(Variable(reference, "__code__", code))
+        if not (module and self._ownership.depends(module, code.co_qualname, fn)):
+            for name in ("__defaults__", "__kwdefaults__"):
+                if getattr(fn, name) or (source and source.may_be_newer):
+                    self._offer(reference, name, getattr(fn, name))
+        for name, value in vars(fn).items():
+            if not _is_dunder(name):
+                self._offer(reference, name, value)
+        for name, value in cells_of(fn).items():
+            if name != "__class__" and value is not wrapped_by(fn):
+                cell = Reference(_cell, (reference, code.co_freevars.index(name)))
+                is_cache = is_blank(value) and self._ownership.is_cache(fn.__globals__, name, fn)
+                self._offer(cell, "cell_contents", value, is_cache)
+
+    def _imported_class(self, cls: type) -> None:
+        self.classes.append(cls)
+        for other in (*cls.__bases__, type(cls)):
+            self._meet(other)
+        module = sys.modules[cls.__module__]
+        source = self.source(module.__name__)
+        if source and source.may_be_newer:
+            self.found.append(Outline.of(cls, partial(self._ownership.depends, module)))
+        for name, member in list(vars(cls).items()):
+            title = f"{cls.__qualname__}.{name}"
+            if functions := functions_in(member):
+                self._method(cls, name, functions, source)
+            elif name in ("__dataclass_fields__", "__pydantic_fields__"):
+                for field in member.values():
+                    self._meet(field.default_factory)
+            elif _is_machinery(cls, name, member):
+                if is_users(type(member)):
+                    self._meet(member)
+            elif not self._is_workers(module, title, member):
+                self._offer(cls, name, member)
+
+    def _method(self, cls: type, name: str, functions: list[Any], source: Source | None) -> None:
+        member = vars(cls)[name]
+        layers = list(layers_of(member))
+        own = [fn for fn in layers if is_users(fn) and not fn.__code__.co_filename.startswith("<")]
+        is_in_place = f"{cls.__qualname__}.{name}" == getattr(layers[-1], "__qualname__", None)
+        if is_in_place and all(map(self.reference_to, functions)):
+            self.definition(member)
+            return
+        # It may be the script's, put there in place of the module's own.
+        was_defined = source is not None and f"{cls.__qualname__}.{name}" in source.decorators
+        if own or was_defined or any(is_users(fn) and _is_scripts(fn) for fn in layers):
+            self._offer(cls, name, member)
+
+    # Values.
+
+    def _global(self, module: types.ModuleType, name: str, is_cache: bool = False) -> None:
+        self._once((id(module), name), self._visit_global, module, name, is_cache)
+
+    def _visit_global(self, module: types.ModuleType, name: str, is_cache: bool) -> None:
+        source = self.source(module.__name__)
+        value = vars(module).get(name, MISSING)
+        statements = source.statements_for(name) if source else []
+        if not any(_imports_it(node, name, value) for node, _ in statements):
+            owner = Reference(module_globals, (module.__name__,))
+            if not self._is_workers(module, name, value):
+                if self._offer(owner, name, value, is_cache):
+                    return
+                self._keep_on_workers(module, name, value)
+            self._meet(type(value))
+            if callable(value):
+                self._meet(value)
+            # Whatever made the value may have put functions in it.
+            for _, code in statements:
+                self._code(vars(module), reads(code))
+
+    def _is_workers(self, module: types.ModuleType, name: str, value: Any) -> bool:
+        if self._ownership.is_workers(module, name, value):
+            return True
+        if type(value) in ATOMS or issubclass(
+            type(value), type | types.FunctionType | types.ModuleType
+        ):
+            return False
+        if _large.get((module.__name__, name)) != id(value):
+            try:
+                self._try_pickle(value, LARGE_BYTES)
+                return False
+            except OverflowError:
+                _large[module.__name__, name] = id(value)
+            except Exception:
+                return False
+        return not self._ownership.may_have_changed(module, name, value)
+
+    def _offer(self, owner: Any, name: Any, value: Any, is_cache: bool = False) -> bool:
+        """Add a variable if its value can be sent. Else workers keep their own."""
+        if issubclass(type(value), types.ModuleType):
+            value = reference_to_module(value)
+        elif type(value) not in ATOMS and type(value) is not str and not self._meet(value):
+            return False
+        self.found.append(Variable(owner, name, value, is_cache))
+        return True
+
+    def _meet(self, value: Any) -> bool:
+        try:
+            self._try_pickle(value, float("inf"))
+        except Exception:
+            if issubclass(type(value), list | tuple | set | frozenset | dict):
+                for member in value.values() if isinstance(value, dict) else value:
+                    self._once(("part", id(member)), lambda each: self._meet(each) and None, member)  # type: ignore[arg-type]
+            return False
+        return True
+
+    def _keep_on_workers(self, module: types.ModuleType, name: str, value: Any) -> None:
+        """The value can't be sent, but changes to those of its parts that can be are."""
+        owner = Reference(module_globals, (module.__name__,))
+        source = self.sources.get(module.__name__)
+        if self._ownership.was_replaced(module, name):
+            title = f"{module.__name__}.{name}"
+            self.found.append(Variable(owner, name, Unsent(title, type(value).__name__)))
+        elif source and not all(map(_is_placeholder, source.statements_for(name))):
+            is_per_thread = isinstance(value, threading.local | ContextVar)
+            if is_per_thread or self._ownership.may_have_changed(module, name, value):
+                self._offer_parts(Reference(operator.getitem, (owner, name)), value)
+
+    def _offer_parts(self, reference: Reference, value: Any) -> None:
+        if ("parts", id(value)) in self._seen:
+            return
+        self._seen["parts", id(value)] = value
+        self._meet(type(value))
+        if isinstance(value, ContextVar):
+            self._offer(reference, "", value.get(MISSING))
+        elif isinstance(value, threading.local):
+            for name, part in vars(value).items():
+                self._offer(reference, name, part)
+        elif (entries := entries_of(value)) is not None:
+            owner = reference if entries is value else Reference(vars, (reference,))
+            for name, part in list(entries.items()):
+                if is_immutable(name) and not self._offer(owner, name, part):
+                    self._offer_parts(Reference(operator.getitem, (owner, name)), part)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What no variable can set right, if a class's file was edited after the driver imported it."""
+
+    cls: type
+    parts: dict[str, str]
+    methods: frozenset[str] | tuple[str, ...]
+
+    @staticmethod
+    def of(cls: type, is_workers: Callable[[str, Any], Any] = lambda *_: False) -> "Outline":
+        values: dict[str, Any] = dict(getattr(cls, "_field_defaults", {}))
+        if dataclasses.is_dataclass(cls):
+            values = {field.name: field.default for field in dataclasses.fields(cls)}
+        if issubclass(cls, enum.Enum):
+            values = {name: member.value for name, member in cls.__members__.items()}
+        parts = {
+            name: repr(value)
+            for name, value in values.items()
+            if type(value) in (*ATOMS, str) and not is_workers(f"{cls.__qualname__}.{name}", value)
+        }
+        parts[""] = str([[base.__name__ for base in cls.__bases__], list(values)])
+        own = [name for name, member in vars(cls).items() if any(map(is_users, layers_of(member)))]
+        return Outline(cls, parts, tuple(own))
+
+    def check(self) -> None:
+        """On a worker, where `cls` is the worker's own."""
+        here = Outline.of(self.cls)
+        if not (
+            self.parts.items() <= here.parts.items() and set(here.methods) <= set(self.methods)
+        ):
+            raise pickle.UnpicklingError(
+                f"the class {self.cls.__qualname__} was edited after the script imported "
+                f"{self.cls.__module__}. Reload that with `importlib.reload`, or start again"
+            )
+
+
+def dynamic_globals(fn: types.FunctionType) -> list[str]:
+    """The script's globals that a function may name through `globals()` or `eval`."""
+    found = reads(fn.__code__)
+    if not found.words & NAMING_GLOBALS:
+        return []
+    namespace = fn.__globals__
+    texts = [*found.texts, *(namespace.get(name) for name in found.globals)]
+    named = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)}
+    return [
+        name
+        for name, value in sorted(namespace.items())
+        if not name.startswith("_") and name not in found.globals
+        if name in named or is_users(value) or is_immutable(value) or inspect.ismodule(value)
+    ]
+
+
+def accessors(words: set[str]) -> Iterator[tuple[type, str]]:
+    """Attributes such as `array.rio`, which an import in the script has added to a library."""
+    for library, names in _HAVE_ACCESSORS.items():
+        for cls in filter(None, (getattr(sys.modules.get(library), name, None) for name in names)):
+            for word in sorted(words & vars(cls).keys()):
+                added = getattr(vars(cls)[word], "_accessor", None)
+                if added and not added.__module__.startswith(f"{library}."):
+                    yield cls, word
+
+
+_HAVE_ACCESSORS = {"xarray": ("DataArray", "Dataset"), "pandas": ("DataFrame", "Series", "Index")}
+
+
+def reference_to_module(module: types.ModuleType) -> Any:
+    """A module, without all of its variables."""
+    is_plain = sys.modules.get(module.__name__) is module and is_importable(module)
+    return Reference(importlib.import_module, (module.__name__,)) if is_plain else module
+
+
+def module_globals(name: str) -> dict[str, Any]:
+    return vars(importlib.import_module(name))
+
+
+def find_function(module: str, qualname: str, depth: int) -> Any:
+    layers = list(layers_of(_member(importlib.import_module(module), qualname)))
+    if depth >= len(layers):
+        raise pickle.UnpicklingError(f"the worker's import of {module} makes no {qualname}")
+    return layers[-1 - depth]
+
+
+def _member(module: types.ModuleType, qualname: str) -> Any:
+    found: Any = module
+    for name in qualname.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found
+
+
+def _cell(fn: types.FunctionType, index: int) -> Any:
+    return (fn.__closure__ or ())[index]
+
+
+def _is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _is_dispatcher(layer: Any) -> bool:
+    return getattr(layer, "__code__", None) is DISPATCH_CODE
+
+
+def _is_scripts(fn: types.FunctionType) -> bool:
+    return fn.__globals__.get("__name__") == "__main__"
+
+
+def _changes(use: Use, value: Any) -> bool:
+    """`np.sort` and `np.load` change nothing, though their names say so."""
+    is_code = issubclass(type(value), types.ModuleType | types.FunctionType)
+    return bool(use.paths_assigned) or (bool(use.does & CHANGES) and not is_code)
+
+
+def _is_machinery(cls: type, name: str, member: Any) -> bool:
+    """Whether Python or a base class has put this in the class, and manages it."""
+    if name.startswith(("__", "_abc_")) or (name.startswith("_") and name.endswith("_")):
+        return True
+    is_enum_member = issubclass(cls, enum.Enum) and name in cls.__members__
+    return is_enum_member or hasattr(type(member), "__get__")
+
+
+def _is_placeholder(statement: tuple[ast.stmt, types.CodeType]) -> bool:
+    return isinstance(getattr(statement[0], "value", None), ast.Constant)
+
+
+def _imports_it(node: ast.stmt, name: str, value: Any) -> bool:
+    """Whether the value is still a library's object that the statement imports."""
+    if not isinstance(node, ast.ImportFrom) or node.level:
+        return False
+    library = sys.modules.get(node.module or "")
+    if library is None or is_importable(library) or is_users(value):
+        return False
+    with suppress(StopIteration):
+        original = next(each.name for each in node.names if (each.asname or each.name) == name)
+        return vars(library).get(original, node) is value
+    return False

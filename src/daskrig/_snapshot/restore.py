@@ -1,0 +1,395 @@
+"""Put a call's account in place on a worker while a batch runs, and take it away afterwards.
+
+Between batches the user's modules are at rest: they hold what their import and setup steps built.
+A batch lays the driver's values over them, and items change only those copies.
+
+With several threads, batches of different calls run together only if they need the same values.
+Otherwise the later one waits, and so does every batch after it, or it could wait for ever.
+"""
+
+import contextlib
+import copy
+import importlib
+import io
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from daskrig._errors import ConfigError
+from daskrig._snapshot import classes, generators, modules, opened_files, settings
+from daskrig._snapshot.ownership import is_immutable
+from daskrig._snapshot.reach import Outline
+from daskrig._snapshot.snapshot import Carried, Header, process_id
+from daskrig._snapshot.user_code import CACHED_FUNCTION
+from daskrig._snapshot.variables import MISSING, Digest, Key, Unsent, Variable, key_of, read, write
+
+Addition = tuple[bytes, bytes]
+
+
+@dataclass(frozen=True)
+class Place:
+    """The driver's folder and import path, for a worker that follows them."""
+
+    folder: str
+    import_path: tuple[str, ...]
+
+
+@dataclass
+class _Laid:
+    variable: Variable
+    resting: Any
+    users: int = 0
+
+
+_turn = threading.Lock()  # held by the one thread that is waiting or loading
+_changed = threading.Condition()  # guards the next three
+_running: list[tuple[int, "Restored"]] = []  # with each batch's thread
+_laid: dict[Key, _Laid] = {}
+_process_settings = contextlib.ExitStack()  # entered by the first batch, and left by the last
+
+
+class _Stream(io.RawIOBase):
+    """Lets one unpickler, and so one memo, read part after part."""
+
+    def __init__(self) -> None:
+        self.part = io.BytesIO()
+
+    def readinto(self, buffer: Any, /) -> int:
+        return self.part.readinto(buffer)
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return self.part.read(size)
+
+
+class Restored:
+    """One call's account, or one step's. Any of a worker's threads may enter `in_place`."""
+
+    def __init__(
+        self,
+        frames: Sequence[Any],
+        place: Place | None,
+        for_step: bool = False,
+        on_callers_thread: bool = False,
+    ) -> None:
+        self._frames = frames
+        self._place = place
+        self._for_step = for_step
+        self.header: Header = pickle.loads(frames[0])
+        self._in_driver = self.header.driver == process_id()
+        # A foreign cluster's workers may be threads beside the script, whose variables it goes on
+        # using. Nothing is laid over those, and `check_unchanged` stands in for that.
+        self.is_beside_script = self._in_driver and not (for_step or on_callers_thread)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.fn: Any = None
+        self.variables: list[Variable] = []
+        self.draw_check: generators.DrawCheck | None = None
+        self._headers = [self.header]
+        self._loaded_parts = 0
+        self._generation: modules.Generation | None = None
+        self._copies = classes.Copies(self._for_step)
+        self._carried: list[Any] = []
+        self._digests: dict[Key, bytes] = {}
+        self._stream = _Stream()
+        self._unpickler = pickle.Unpickler(self._stream, buffers=self._frames[2:])
+
+    @property
+    def cached_names(self) -> frozenset[str]:
+        return frozenset(self._headers[-1].cached_names)
+
+    @contextlib.contextmanager
+    def in_place(self, additions: Sequence[Addition] = (), afresh: bool = False) -> Iterator[None]:
+        """With `afresh`, the call starts with empty caches, so all its files are seen opened."""
+        this_thread = threading.get_ident()
+        with contextlib.ExitStack() as stack:
+            # Under `debug`, an item may make a call of its own, which can't wait for it.
+            is_nested = any(thread == this_thread for thread, _ in list(_running))
+            with contextlib.nullcontext() if is_nested else _turn:
+                self._enter(stack, additions, afresh)
+            if not self._for_step:
+                settings.apply(self.header.settings, stack, per_thread=True)
+            yield
+
+    def check_unchanged(self, fn: Callable[..., Any], *args: Any) -> Any:
+        value = fn(*args)
+        for each in () if self.header.changes_state else self.variables:
+            if is_immutable(each.value) and repr(read(each.owner, each.name)) != repr(each.value):
+                raise ConfigError(
+                    f"The script changed `{each.name}` after this call was made, and these workers "
+                    "are threads of the script's own process, so the item may have seen either "
+                    "value. Pass it as an argument, or give the cluster processes."
+                )
+        return value
+
+    def digests(self) -> dict[Key, bytes]:
+        for variable in self.variables:
+            if variable.key not in self._digests:
+                self._digests[variable.key] = Digest(variable.value).bytes
+        return self._digests
+
+    def _enter(
+        self, stack: contextlib.ExitStack, additions: Sequence[Addition], afresh: bool
+    ) -> None:
+        for header, _ in additions[len(self._headers) - 1 :]:
+            self._headers.append(pickle.loads(header))
+        is_first = not self._loaded_parts
+        _wait_for(self._can_share_process)
+        if self._place:
+            modules.follow(self._place.import_path)
+            with contextlib.suppress(OSError):
+                os.chdir(self._place.folder)
+        if not self._in_driver:
+            self._choose_generation()
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), self.header.recursion_limit))
+        _lay([] if self.is_beside_script else self._environment(), stack, self)
+        stack.callback(classes.current.reset, classes.current.set(self._copies))
+        self._load(additions)
+        _wait_for(self._can_run_beside)
+        if not self._in_driver and not self._for_step:
+            _caches.prepare_for(self, afresh and is_first)
+        _lay([] if self.is_beside_script else self.variables, stack, self)
+        with _changed:
+            if not (self._for_step or self.is_beside_script or modules.items_running):
+                settings.apply(self.header.settings, _process_settings, per_thread=False)
+            _running.append(entry := (threading.get_ident(), self))
+            modules.items_running += not self._for_step
+        stack.callback(self._leave, entry, stack)
+
+    def _leave(self, entry: tuple[int, "Restored"], stack: contextlib.ExitStack) -> None:
+        # The variables go back first: a batch that is woken must find the modules at rest.
+        with _changed:
+            stack.close()
+            _running.remove(entry)
+            modules.items_running -= not self._for_step
+            if not modules.items_running:
+                _process_settings.close()
+            _changed.notify_all()
+
+    def _surroundings(self) -> tuple[Any, ...]:
+        """What holds for a whole process."""
+        chosen = self.header.settings
+        process_wide = {k: v for k, v in chosen.items() if not settings.SETTINGS[k].per_thread}
+        return self._place, self.header.environment.changed, process_wide
+
+    def _can_share_process(self, other: "Restored") -> bool:
+        is_exempt = self._for_step or other._for_step or self.is_beside_script
+        return is_exempt or other._surroundings() == self._surroundings()
+
+    def _can_run_beside(self, other: "Restored") -> bool:
+        common = {each.key for each in self.variables} & {each.key for each in other.variables}
+        if other is self or not common or self.is_beside_script:
+            return True
+        if self.header.changes_state or other.header.changes_state:
+            return False
+        return all(self.digests()[key] == other.digests()[key] for key in common)
+
+    def _choose_generation(self) -> None:
+        modules.install()
+        sources = {name: sent for each in self._headers for name, sent in each.sources.items()}
+        generation = self._generation or modules.current
+        folders = self._place.import_path if self._place else ()
+        is_outdated = not self._generation and (
+            generation.is_outdated(but=sources) or modules.is_shadowed(folders, but=sources)
+        )
+        if is_outdated or not generation.accepts(sources):
+            _wait_for(lambda other: False)
+            _caches.clear()
+            generation = modules.begin_generation(sources)
+            headers = self._headers
+            self._reset()  # What was loaded so far refers to the old modules.
+            self._headers = headers
+        elif generation is not modules.current:
+            _wait_for(lambda other: False)
+            _caches.clear()
+            modules.make_current(generation)
+        generation.pin(sources)
+        self._generation = generation
+
+    def _environment(self) -> list[Variable]:
+        environment = self._headers[-1].environment
+        values: dict[str, Any] = {
+            name: value
+            for name, value in environment.wanted.items()
+            if _at_rest(os.environ, name) is MISSING
+        }
+        values |= {k: MISSING if v is None else v for k, v in environment.changed.items()}
+        return [Variable(os.environ, name, value) for name, value in values.items()]
+
+    def _load(self, additions: Sequence[Addition]) -> None:
+        bodies = [self._frames[1], *(body for _, body in additions)][self._loaded_parts :]
+        if not bodies:
+            return
+        for name in () if self._loaded_parts else self.header.imports:
+            with contextlib.suppress(ImportError):  # Most likely, the script doesn't need it.
+                importlib.import_module(name)
+        try:
+            for body in bodies:
+                self._load_part(body)
+        except BaseException:
+            self._reset()  # The memo is spoilt. The next batch starts again, and fails alike.
+            raise
+        header = self._headers[-1]
+        seeded = () if self._in_driver else header.seeded  # There, items do continue the sequence.
+        if self._carried or seeded or header.has_shared_generators:
+            self.draw_check = generators.DrawCheck(self._carried, seeded, header.reseeded)
+
+    def _load_part(self, body: Any) -> None:
+        self._stream.part = io.BytesIO(body)
+        found = []
+        while self._stream.part.tell() < len(body):
+            found += self._unpickler.load()
+        if not self._loaded_parts:
+            self.fn = found.pop(0)
+        self._loaded_parts += 1
+        variables = [*self.variables]  # Another thread may be going through the old list.
+        for each in [*found, *self._copies.variables]:
+            if type(each) is Variable and self._replaces_workers(each):
+                variables.append(each)
+            elif type(each) is Carried:
+                self._carried.append(each.generator)
+            elif type(each) is Outline:
+                each.check()
+            elif type(each) is CACHED_FUNCTION and not self._in_driver:
+                _caches.functions.add(each)
+        self._copies.variables.clear()
+        self.variables = list({each.key: each for each in variables}.values())
+        if self._for_step:
+            for cls in self._copies.classes.values():
+                modules.note_baseline(cls, cls.__module__)
+
+    def _replaces_workers(self, variable: Variable) -> bool:
+        """Not if setup has changed the worker's value, and the script has left the driver's."""
+        if variable.is_cache and not self._in_driver:
+            _caches.variables[variable.key] = variable
+            return False
+        resting = _at_rest(variable.owner, variable.name)
+        imported = modules.current.baseline.get(variable.key, (None,))[0]
+        is_set_up = (
+            bool(imported) and resting is not variable.value and Digest(resting).bytes != imported
+        )
+        if type(variable.value) is Unsent:
+            if is_set_up or self._in_driver or self._for_step:
+                return False
+            raise pickle.UnpicklingError(
+                f"the script has put a {variable.value.reason} in {variable.value.title}, which "
+                "can't be sent. Make it inside the function, or in a setup step"
+            )
+        if variable.value is MISSING and self._generation and not imported:
+            return resting is MISSING  # Else a step has added it, or it is a submodule.
+        return not (is_set_up and Digest(variable.value).bytes == imported)
+
+
+def _at_rest(owner: Any, name: Any) -> Any:
+    with _changed:
+        laid = _laid.get(key_of(owner, name))
+        return laid.resting if laid else read(owner, name)
+
+
+def _wait_for(is_compatible: Callable[[Restored], bool]) -> None:
+    this_thread = threading.get_ident()
+    with _changed:
+        _changed.wait_for(
+            lambda: all(is_compatible(other) for thread, other in _running if thread != this_thread)
+        )
+
+
+def _lay(variables: list[Variable], stack: contextlib.ExitStack, call: Restored) -> None:
+    if not variables:
+        return
+    this_thread = threading.get_ident()
+    keys: list[Key] = []
+    before = dict(call.digests()) if call._for_step else None
+    stack.callback(_take_away, keys, before, call.header.changes_state)
+    with _changed:
+        is_nested = any(thread == this_thread for thread, _ in _running)
+        for variable in variables:
+            key = variable.key
+            while is_nested and key in _laid:  # It is laid over the outer call's.
+                key = (key[0], key[1], key[2] - 1)
+            if key not in _laid:
+                resting = read(variable.owner, variable.name)
+                write(variable.owner, variable.name, variable.value)
+                _laid[key] = _Laid(variable, resting)
+            _laid[key].users += 1
+            keys.append(key)
+
+
+def _take_away(keys: list[Key], before: dict[Key, bytes] | None, changes_state: bool) -> None:
+    """`before` has a step's digests: what the step has changed stays."""
+    with _changed:
+        for key in reversed(keys):
+            laid = _laid[key]
+            laid.users -= 1
+            if laid.users:
+                continue
+            del _laid[key]
+            variable = laid.variable
+            now = read(variable.owner, variable.name)
+            if variable.owner is os.environ:
+                if now != variable.value and (before is not None or not changes_state):
+                    continue  # A step has set it meanwhile.
+            elif before is not None and Digest(now).bytes != before[variable.key]:
+                modules.current.baseline[variable.key] = (before[variable.key], variable.owner)
+                continue
+            variable.value = now  # The call's next batch goes on from here.
+            write(variable.owner, variable.name, laid.resting)
+
+
+class _Caches:
+    """What a worker's modules keep from call to call, for as long as nothing they read changes."""
+
+    def __init__(self) -> None:
+        self.functions: set[Any] = set()
+        self.variables: dict[Key, Variable] = {}
+        self._digests: dict[Key, bytes] = {}
+        self._surroundings: Any = None
+        self._last: list[Variable] | None = None  # the variables of the call that ran last
+
+    def __bool__(self) -> bool:
+        return bool(self.functions or self.variables or modules.current.late)
+
+    def prepare_for(self, call: Restored, afresh: bool) -> None:
+        if call.variables is self._last:
+            return
+        surroundings = (call._surroundings(), call.header.settings)
+        if self:
+            self._digests |= {each.key: Digest(each.value).bytes for each in self._last or ()}
+            is_stale = (
+                afresh
+                or surroundings != self._surroundings
+                or any(self._digests.get(key, now) != now for key, now in call.digests().items())
+                or any(
+                    opened_files.stamp_of(path) != stamp
+                    for path, stamp in list(opened_files.kept_by_caches.items())
+                )
+            )
+            if is_stale:
+                self._empty()
+        self._surroundings = surroundings
+        self._last = call.variables
+
+    def clear(self) -> None:
+        """Let go of a generation's."""
+        self._empty()
+        self.__init__()  # type: ignore[misc]
+
+    def _empty(self) -> None:
+        for function in self.functions:
+            function.cache_clear()
+        for variable in self.variables.values():
+            write(variable.owner, variable.name, copy.copy(variable.value))
+        modules.forget_late_imports()
+        opened_files.kept_by_caches.clear()
+        self._digests.clear()
+
+
+_caches = _Caches()
+
+
+def has_caches() -> bool:
+    return bool(_caches)

@@ -1,0 +1,224 @@
+"""Settings of Python and of libraries that change what a function returns, or whether it raises.
+
+Only those that differ from their defaults travel, so a worker keeps what its setup steps have set.
+"""
+
+import contextlib
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from re import compile as compile_pattern
+from typing import Any
+
+Values = dict[str, Any]
+# Dask's own threads share the process's filters, and must not fail on a warning.
+_DASKS_FILTER = ("default", None, Warning, compile_pattern(r"(distributed|tornado|asyncio)\b"), 0)
+
+
+@dataclass(frozen=True)
+class Setting:
+    module: str
+    read: Callable[[Any], Values]  # given the module
+    apply: Callable[[Any, Values], AbstractContextManager[Any]]
+    per_thread: bool = True
+    is_compared: bool = True  # by checkpoints
+
+
+def _unlike(defaults: Values, now: Any) -> Values:
+    return {name: now[name] for name in defaults if name in now and now[name] != defaults[name]}
+
+
+def _simple(
+    module: str, default: Any, get: Callable[[Any], Any], set: Callable[..., Any]
+) -> Setting:
+    """One value for the whole process."""
+
+    @contextlib.contextmanager
+    def apply(library: Any, values: Values) -> Iterator[None]:
+        before = get(library)
+        set(library, values["value"])
+        try:
+            yield
+        finally:
+            set(library, before)
+
+    def read(library: Any) -> Values:
+        return _unlike({"value": default}, {"value": get(library)})
+
+    return Setting(module, read, apply, per_thread=False)
+
+
+def _warning_filters(module: Any) -> Values:
+    """The filters up to the last that raises. The others change only what the driver shows."""
+    filters = [
+        (action, message, (category.__module__, category.__qualname__), where, line)
+        for action, message, category, where, line in module.filters
+    ]
+    while filters and filters[-1][0] != "error":
+        filters.pop()
+    return {"filters": filters} if filters else {}
+
+
+class _Category(type):
+    """Matches a class of warnings by name, so that no worker imports a library for a filter."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        name = (cls.__module__, cls.__qualname__)
+        return any((base.__module__, base.__qualname__) == name for base in other.__mro__)
+
+
+@contextlib.contextmanager
+def _filtering(module: Any, values: Values) -> Iterator[None]:
+    ours: list[Any] = [_DASKS_FILTER]
+    for action, message, (origin, name), where, line in values["filters"]:
+        category = getattr(sys.modules["builtins"], name, None) if origin == "builtins" else None
+        names = {"__module__": origin, "__qualname__": name}
+        ours.append((action, message, category or _Category(name, (Warning,), names), where, line))
+    # Not `catch_warnings`, which would also drop the filters of libraries that items import.
+    module.filters[:0] = ours
+    _forget_shown_warnings()
+    try:
+        yield
+    finally:
+        module.filters[:] = [each for each in module.filters if not any(each is o for o in ours)]
+        _forget_shown_warnings()
+
+
+def _forget_shown_warnings() -> None:
+    with warnings.catch_warnings():  # Entering tells Python that the filters have changed.
+        pass
+
+
+def _decimal_context(decimal: Any) -> Values:
+    if repr(decimal.getcontext()) == repr(decimal.DefaultContext):
+        return {}
+
+    def fields(context: Any) -> Values:
+        traps = sorted(signal.__name__ for signal, on in context.traps.items() if on)
+        names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+        return {name: getattr(context, name) for name in names} | {"traps": traps}
+
+    return _unlike(fields(decimal.DefaultContext), fields(decimal.getcontext()))
+
+
+def _with_decimal_context(decimal: Any, values: Values) -> Any:
+    if "traps" in values:
+        values = values | {"traps": [getattr(decimal, name) for name in values["traps"]]}
+    return decimal.localcontext(**values)
+
+
+def _pandas_options(pd: Any, display: bool) -> Values:
+    # pandas has no public list of defaults, and `get_option` takes ten times as long.
+    config = pd._config.config
+    found = {}
+    for name, option in config._registered_options.items():
+        if name.startswith(("display.", "styler.", "plotting.")) == display:
+            value = config._global_config
+            for step in name.split("."):
+                value = value[step]
+            if value is not option.defval and value != option.defval and not callable(value):
+                found[name] = value
+    return found
+
+
+def _with_pandas_options(pd: Any, values: Values) -> Any:
+    return pd.option_context(*(part for pair in values.items() for part in pair))
+
+
+_NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+_NUMPY_PRINTING = {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75}
+_NUMPY_PRINTING |= {"suppress": False, "legacy": False}
+_XARRAY = {"arithmetic_join": "inner", "arithmetic_broadcast": True, "keep_attrs": "default"}
+
+SETTINGS = {
+    "the filters that make warnings errors": Setting(
+        "warnings", _warning_filters, _filtering, False
+    ),
+    "the decimal context": Setting("decimal", _decimal_context, _with_decimal_context),
+    "NumPy's handling of errors": Setting(
+        "numpy",
+        # A callback or a log would stay in the driver.
+        lambda np: {
+            k: v for k, v in _unlike(_NUMPY_ERRORS, np.geterr()).items() if v not in ("call", "log")
+        },
+        lambda np, values: np.errstate(**values),
+    ),
+    "NumPy's print options": Setting(
+        "numpy",
+        lambda np: _unlike(_NUMPY_PRINTING, np.get_printoptions()),
+        lambda np, values: np.printoptions(**values),
+        is_compared=False,
+    ),
+    "SciPy's handling of errors": Setting(
+        "scipy.special",
+        lambda special: {
+            k: v for k, v in special.geterr().items() if v == "raise" and k != "memory"
+        },
+        lambda special, values: special.errstate(**values),
+    ),
+    "pandas' options": Setting(
+        "pandas", lambda pd: _pandas_options(pd, display=False), _with_pandas_options, False
+    ),
+    "pandas' display options": Setting(
+        "pandas", lambda pd: _pandas_options(pd, display=True), _with_pandas_options, False, False
+    ),
+    "xarray's options": Setting(
+        "xarray",
+        lambda xr: _unlike(_XARRAY, xr.get_options()),
+        lambda xr, values: xr.set_options(**values),
+        per_thread=False,
+    ),
+    "scikit-learn's configuration": Setting(
+        "sklearn",
+        lambda sklearn: _unlike(sklearn._config._global_config, sklearn.get_config()),
+        lambda sklearn, values: sklearn.config_context(**values),
+    ),
+    "PyTorch's gradient mode": Setting(
+        "torch",
+        lambda torch: _unlike({"mode": True}, {"mode": torch.is_grad_enabled()}),
+        lambda torch, values: torch.set_grad_enabled(**values),
+    ),
+    "PyTorch's default type": _simple(
+        "torch",
+        "float32",
+        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    "JAX's 64-bit mode": _simple(
+        "jax",
+        False,
+        lambda jax: jax.config.jax_enable_x64,
+        lambda jax, on: jax.config.update("jax_enable_x64", on),
+    ),
+    "mpmath's precision": _simple(
+        "mpmath",
+        53,
+        lambda mpmath: mpmath.mp.prec,
+        lambda mpmath, bits: setattr(mpmath.mp, "prec", bits),
+    ),
+}
+
+
+def capture() -> dict[str, Values]:
+    found = {}
+    for name, setting in SETTINGS.items():
+        if module := sys.modules.get(setting.module):
+            # Another thread may be half-way through importing it, or a release may lack a name.
+            with contextlib.suppress(AttributeError, KeyError):
+                if values := setting.read(module):
+                    found[name] = values
+    return found
+
+
+def apply(captured: dict[str, Values], stack: contextlib.ExitStack, per_thread: bool) -> None:
+    for name, values in captured.items():
+        setting = SETTINGS[name]
+        if setting.per_thread == per_thread:
+            try:
+                module = importlib.import_module(setting.module)
+            except ImportError:  # Then the function doesn't use it here.
+                continue
+            stack.enter_context(setting.apply(module, values))

@@ -1,0 +1,214 @@
+"""One place that holds a value: a module's global, a class's attribute, a closure's cell..."""
+
+import copyreg
+import hashlib
+import io
+import os
+import pickle
+import threading
+import time
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from daskrig._snapshot.bytecode import reads
+from daskrig._snapshot.user_code import cells_of, is_users, module_of
+
+Key = tuple[int, Any, int]
+_MOST_SEARCHED = 100_000
+
+
+class _Missing:
+    def __reduce__(self) -> str:
+        return "MISSING"
+
+
+MISSING = _Missing()
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Unpickles as `find(*arguments)`: the worker's own object, and not a copy of the driver's."""
+
+    find: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.find, self.arguments
+
+
+@dataclass(frozen=True)
+class Unsent:
+    """Stands for a value that the script has set, and that can't be pickled."""
+
+    title: str
+    reason: str
+
+
+@dataclass(eq=False)
+class Variable:
+    owner: Any  # a mapping, a class, a context variable, or anything with attributes
+    name: Any
+    value: Any
+    is_cache: bool = False
+
+    @property
+    def key(self) -> Key:
+        return key_of(self.owner, self.name)
+
+
+def key_of(owner: Any, name: Any) -> Key:
+    per_thread = isinstance(owner, threading.local | ContextVar)
+    return id(owner), name, threading.get_ident() if per_thread else 0
+
+
+def read(owner: Any, name: Any) -> Any:
+    if isinstance(owner, type):
+        return vars(owner).get(name, MISSING)
+    if isinstance(owner, MutableMapping):
+        return owner.get(name, MISSING)
+    if isinstance(owner, ContextVar):
+        return owner.get(MISSING)
+    try:
+        return getattr(owner, name, MISSING)
+    except ValueError:  # an empty cell
+        return MISSING
+
+
+def write(owner: Any, name: Any, value: Any) -> None:
+    if isinstance(owner, ContextVar):
+        if value is not MISSING:  # Each batch has a context of its own, which ends with it.
+            owner.set(value)
+    elif read(owner, name) is value:
+        return
+    elif isinstance(owner, type) and value is MISSING:
+        type.__delattr__(owner, name)
+    elif isinstance(owner, type):
+        type.__setattr__(owner, name, value)
+    elif isinstance(owner, MutableMapping) and value is MISSING:
+        del owner[name]
+    elif isinstance(owner, MutableMapping):
+        owner[name] = value
+    elif value is MISSING:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+    if owner is os.environ and name == "TZ":
+        time.tzset()
+
+
+class Digest:
+    """Tells whether two values in one process are equal. If in doubt, it says that they aren't."""
+
+    def __init__(self, value: Any) -> None:
+        self.is_whole = True  # no part of the value is known only by its identity
+        self._hash = hashlib.sha1(usedforsecurity=False)
+        try:
+            _Hasher(self).dump(value)
+        except Exception:
+            self.is_whole = False
+            self.write(b"%d" % id(value))
+        self.bytes = self._hash.digest()
+
+    def write(self, data: Any) -> None:
+        self._hash.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+
+
+class _Hasher(pickle.Pickler):
+    def __init__(self, digest: Digest) -> None:
+        file: Any = digest
+        super().__init__(file, 5)
+        self._digest = digest
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is _described or obj is getattr(copyreg, "__newobj__", None):
+            return NotImplemented
+        kind = type(obj)
+        if kind is types.FunctionType and is_users(obj) and not module_of(obj.__globals__):
+            # Each call has its own copy of the script's functions, and of their globals.
+            used = {name: obj.__globals__.get(name) for name in reads(obj.__code__).globals}
+            state = (obj.__defaults__, obj.__kwdefaults__, cells_of(obj), used)
+            return _described, (hash(obj.__code__),), state
+        if kind is types.FunctionType and obj.__closure__:
+            return _described, (hash(obj.__code__),), (obj.__defaults__, cells_of(obj))
+        if kind is types.CodeType:
+            return _described, (hash(obj),)
+        if issubclass(kind, staticmethod | classmethod):
+            return _described, (obj.__func__,)
+        if kind is property:
+            return _described, (obj.fget, obj.fset)
+        by_identity = _described, (id(obj),)
+        if issubclass(kind, type | types.FunctionType | types.ModuleType):
+            return by_identity
+        if kind.__name__ == "memmap":  # It may be larger than memory.
+            return _described, (obj.filename, obj.offset, obj.shape)
+        try:
+            reducer = copyreg.dispatch_table.get(kind)
+            reduced = reducer(obj) if reducer else obj.__reduce_ex__(5)
+        except Exception:
+            self._digest.is_whole = False
+            return by_identity
+        return by_identity if isinstance(reduced, str) else reduced
+
+
+def _described(*parts: Any) -> None:
+    """A name for `_Hasher` to write. Its pickles are never loaded."""
+
+
+class NullFile(io.RawIOBase):
+    """Counts what a pickler writes, and raises `OverflowError` beyond a limit."""
+
+    def __init__(self, limit: float = float("inf")) -> None:
+        self._left = limit
+
+    def write(self, data: Any, /) -> int:
+        size = memoryview(data).nbytes
+        self._left -= size
+        if self._left < 0:
+            raise OverflowError
+        return size
+
+
+def name_within(roots: Iterable[tuple[str, Any]], wanted: Callable[[Any], bool]) -> str | None:
+    """How code would name the nearest object that is `wanted`: `rng`, `model.rng`, `pool[3]`."""
+    queue = deque(roots)
+    seen: set[int] = set()
+    while queue and len(seen) < _MOST_SEARCHED:
+        name, value = queue.popleft()
+        if id(value) not in seen:
+            seen.add(id(value))
+            if wanted(value):
+                return name or None
+            queue.extend(_parts_of(name, value))
+    return None
+
+
+def _parts_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    kind = type(value)
+    if kind is types.FunctionType and is_users(value):
+        code = value.__code__
+        defaults = reversed(value.__defaults__ or ())
+        yield from zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False)
+        yield from (value.__kwdefaults__ or {}).items()
+        yield from cells_of(value).items()
+        yield from ((each, value.__globals__.get(each)) for each in reads(code).globals)
+    elif kind is partial:
+        yield "", value.func
+        yield from value.keywords.items()
+        yield from ((f"bound argument {n}", each) for n, each in enumerate(value.args, 1))
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield name or "self", value.__self__
+        yield "", getattr(value, "__func__", None)
+    elif issubclass(kind, dict):
+        yield from ((f"{name}[{key!r:.40}]", each) for key, each in value.items())
+    elif issubclass(kind, list | tuple):
+        yield from ((f"{name}[{n}]", each) for n, each in enumerate(value))
+    elif is_users(value) or not issubclass(kind, type | types.ModuleType | types.FunctionType):
+        owner = value.__name__ if issubclass(kind, type) else name or "self"
+        attributes = getattr(value, "__dict__", {})
+        yield from ((f"{owner}.{key}", each) for key, each in attributes.items())
+        yield "", kind if is_users(kind) else None

@@ -1,0 +1,673 @@
+"""A call returns what the loop would, or says why not. Each case is a script with a cluster `c`."""
+
+import random
+
+import numpy as np
+import pytest
+from projects import run_project
+
+import daskrig
+
+ANYWHERE = {
+    "a class attribute changes between submits": """
+        class CFG: lr = 0
+        def train(): return time.sleep(0.005) or CFG.lr
+        futures = [c.submit(train) for CFG.lr in (10, 20) for _ in range(20)]
+        assert [f.result() for f in futures] == [10] * 20 + [20] * 20
+    """,
+    "a method reads a global that goes back to an earlier value": """
+        class Model:
+            def run(self): return SCALE
+        def fn(): return Model().run()
+        found = []
+        for SCALE in (1, 2, 1):
+            found.append(c.submit(fn).result())
+        assert found == [1, 2, 1]
+    """,
+    "the class of an argument changes between submits": """
+        class Model:
+            k = 0
+            def run(self): return self.k, SCALE
+        found = []
+        for SCALE in (1, 2, 1):
+            Model.k = -SCALE
+            found.append(c.submit(lambda model: model.run(), Model()))
+        assert [f.result() for f in found] == [(-1, 1), (-2, 2), (-1, 1)]
+    """,
+    "a helper is defined again": """
+        def fn(): return helper()
+        def helper(): return 1
+        first = c.submit(fn)
+        def helper(): return 2
+        assert (first.result(), c.submit(fn).result()) == (1, 2)
+    """,
+    "a module is edited and reloaded": """
+        import model
+        old = model.f
+        first = c.submit(model.f)
+        rewrite("model.py", "K = 20\\ndef f(): return K + 2")
+        importlib.reload(model)
+        assert [first.result(), c.submit(model.f).result(), c.submit(old).result()] == [11, 22, 21]
+        # model.py
+        K = 10
+        def f(): return K + 1
+    """,
+    "a module is edited and not reloaded": """
+        import model
+        rewrite("model.py", '''
+        K = 20
+        def f(x, by=2): return -K * by + Model().run()
+        class Model:
+            def run(self): return 200
+        ''')
+        assert c.map(model.f, [0]) == [model.f(0)] == [111]
+        assert c.map(model.g, [0]) == [7]
+        rewrite("model.py", "this is half (edited")
+        assert c.map(model.f, [0]) == [111]
+        # model.py
+        K = 10
+        def f(x, by=1): return K + by + Model().run()
+        def g(x): return 7
+        class Model:
+            def run(self): return 100
+    """,
+    "the script sets a module's variables": """
+        import knobs
+        from pack import deep
+        assert c.map(knobs.f, [1]) == [knobs.f(1)]
+        knobs.GAIN = 5
+        knobs.TABLE[1] = 7
+        knobs.CONFIG["dt"] = 3
+        knobs.Model.k = 4
+        knobs.set_mode("fast")
+        knobs.helper = lambda: "patched"
+        knobs.Model.run = lambda self: -self.k
+        deep.K = 9
+        assert c.map(knobs.f, [1]) == [knobs.f(1)] == [(5, 7, 3, -4, "fast", "patched", 9)]
+        def imports_it(x):
+            import knobs
+            return knobs.GAIN
+        assert c.map(imports_it, [1]) == c.map(lambda x: getattr(knobs, x), ["GAIN"]) == [5]
+        assert c.map(lambda f: f(1), [knobs.f]) == [knobs.f(1)]
+        assert c.map(lambda m: m.run(), [knobs.Model()]) == [-4]
+        del knobs.OPTIONAL
+        assert c.map(lambda _: hasattr(knobs, "OPTIONAL"), [1]) == [False]
+        # knobs.py
+        import numpy as np
+        import pack.deep
+        GAIN = 1
+        TABLE = np.zeros(3)
+        CONFIG = {"dt": 1}
+        _mode = "slow"
+        OPTIONAL = 1
+        def set_mode(mode):
+            global _mode
+            _mode = mode
+        def helper(): return "own"
+        class Model:
+            k = 1
+            def run(self): return self.k
+        def f(x): return GAIN, TABLE[x], CONFIG["dt"], Model().run(), _mode, helper(), pack.deep.K
+        # pack/__init__.py
+        # pack/deep.py
+        K = 1
+    """,
+    "a module's variable changes between submits": """
+        import knobs
+        futures = [c.submit(knobs.f) for knobs.GAIN in (1, 2, 3, 1) for _ in range(5)]
+        assert [f.result() for f in futures] == [gain for gain in (1, 2, 3, 1) for _ in range(5)]
+        # knobs.py
+        import time
+        GAIN = 0
+        def f(): return time.sleep(0.005) or GAIN
+    """,
+    "decorators, defaults and closures of a module": """
+        import lib
+        lib.K = 2
+        lib.by_default.__defaults__ = (5,)
+        lib.with_options.__defaults__[0]["dt"] = 6
+        lib.configure(7)
+        lib.dispatch.register(int, lambda x: 8)
+        fns = [lib.cached, lib.wrapped, lib.by_default, lib.with_options, lib.made, lib.dispatch]
+        assert [c.submit(fn, 1).result() for fn in fns] == [2, 4, 5, 6, 7, 8]
+        assert c.map(lambda x: lib.vectorised(x), [1]) == [2]
+        lib.K = 3
+        assert c.map(lib.cached, [1] * 8) == [3] * 8 or c.spec.backend == "debug"
+        # lib.py
+        import functools, numpy
+        K = 1
+        @functools.cache
+        def cached(x): return K
+        def twice(f):
+            @functools.wraps(f)
+            def wrapper(x): return 2 * f(x)
+            return wrapper
+        @twice
+        def wrapped(x): return K
+        def by_default(x, k=1): return k
+        def with_options(x, options={}): return options["dt"]
+        def make():
+            k = 1
+            def configure(new):
+                nonlocal k
+                k = new
+            return configure, lambda x: k
+        configure, made = make()
+        @functools.singledispatch
+        def dispatch(x): return 0
+        vectorised = numpy.frompyfunc(lambda x: K, 1, 1)
+    """,
+    "the script and a module share one object": """
+        import lib
+        from lib import CONFIG, NOTHING
+        def fn(x, marker):
+            CONFIG["seed"] = x
+            return lib.seed(), marker is NOTHING, lib.is_nothing(marker), lib.is_nothing()
+        assert c.map(fn, [1, 2], [NOTHING, 0]) == [(1, True, True, True), (2, False, False, True)]
+        OWN = object()
+        assert c.map(lambda x: x is OWN, [OWN, object()]) == [True, False]
+        assert CONFIG == {"seed": 0}
+        # lib.py
+        CONFIG = {"seed": 0}
+        NOTHING = object()
+        def seed(): return CONFIG["seed"]
+        def is_nothing(x=NOTHING): return x is NOTHING
+    """,
+    "what items change is gone by the next call": """
+        import lib
+        c.map(lib.spoil, range(20))
+        assert c.map(lib.look, range(20)) == [(1, [], 1)] * 20 and lib.look(0) == (1, [], 1)
+        LOG = []
+        def log(): return LOG.append(1) or len(LOG)
+        assert [c.submit(log).result() for _ in range(5)] == [1] * 5
+        # lib.py
+        import time
+        K, LOG = 1, []
+        class Model: k = 1
+        def spoil(x):
+            global K
+            K = Model.k = 5
+            LOG.append(time.sleep(0.005))
+        def look(x): return K, LOG, Model.k
+    """,
+    "settings sit beside what can't be pickled": """
+        import lib
+        lib.SETTINGS.gain = 5
+        lib.PARTS["inner"]["dt"] = 6
+        lib.LEVEL.set(7)
+        lib.LOCAL.k = 8
+        assert c.map(lib.f, [0]) == [(5, 6, 7, 8)]
+        # lib.py
+        import contextvars, threading
+        class Settings:
+            def __init__(self): self.gain, self.lock = 1, threading.Lock()
+        SETTINGS = Settings()
+        PARTS = {"inner": {"dt": 1, "lock": threading.Lock()}}
+        LEVEL = contextvars.ContextVar("level", default=1)
+        LOCAL = threading.local()
+        def f(x):
+            with SETTINGS.lock: return SETTINGS.gain, PARTS["inner"]["dt"], LEVEL.get(), LOCAL.k
+    """,
+    "variables are set and removed after the cluster started": """
+        def fn(): return os.environ.get("MODE")
+        futures = [c.submit(fn)]
+        for os.environ["MODE"] in "xy":
+            futures.append(c.submit(fn))
+        assert c.map(os.system, ['test "$MODE" = y']) == [0]
+        del os.environ["MODE"]
+        assert [f.result() for f in (*futures, c.submit(fn))] == [None, "x", "y", None]
+    """,
+    "the folder changes between submits": """
+        found = []
+        for name in "ab":
+            os.makedirs(name)
+            os.chdir(name)
+            found.append(c.submit(os.getcwd).result())
+            os.chdir("..")
+        assert [path[-1] for path in found] == ["a", "b"]
+    """,
+    "items write to a mapped array": """
+        out = np.memmap("out.bin", float, "w+", shape=(4, 6))
+        def fill(i): out[i, 0] = i + 1
+        c.map(fill, range(4))
+        view = np.asarray(out)[::-1, 2:]
+        c.map(lambda i: view.__setitem__((i, 0), 10 + i), range(4))
+        c.map(lambda row: row.fill(7) or row.flush(), [out[i, 4:] for i in range(4)])
+        assert out.tolist() == [[i + 1, 0, 13 - i, 0, 7, 7] for i in range(4)]
+        import tempfile
+        with tempfile.TemporaryFile() as file:
+            nameless = np.memmap(file, float, "w+", shape=2)
+            assert c.map(lambda i: nameless[i], [0]) == [0]
+            with pytest.raises(ValueError, match="(?s)read-only.*Return the values"):
+                c.map(lambda i: nameless.fill(1), [0])
+    """,
+    "warnings and floating-point errors are made to raise": """
+        class Drift(UserWarning): pass
+        def warn(kind): return warnings.warn("drifting", kind) or 1
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            warnings.simplefilter("ignore", Drift)
+            assert c.map(warn, [Drift]) == [1]
+            with pytest.raises(UserWarning):
+                c.map(warn, [UserWarning])
+        with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+            c.submit(np.divide, 1.0, 0).result()
+        with warnings.catch_warnings(action="ignore"):
+            assert c.map(warn, [UserWarning] * 4) == [1] * 4
+            assert c.submit(np.divide, 1.0, 0).result() == np.inf
+    """,
+    "libraries have settings": """
+        import decimal, pandas as pd
+        def third(_): return str(decimal.Decimal(1) / 3), str(np.ones(1) / 3), str(pd.Series([1 / 3]))
+        with decimal.localcontext(prec=5), np.printoptions(precision=2):
+            with pd.option_context("display.precision", 3):
+                assert c.map(third, [0]) == [third(0)]
+        assert c.map(third, range(4)) == [third(0)] * 4
+    """,
+    "the script patches a library": """
+        import colorsys
+        third = colorsys.ONE_THIRD
+        colorsys.ONE_THIRD = 0.5
+        try:
+            assert c.map(lambda h: colorsys.hls_to_rgb(h, 0.5, 1), [0.1]) == [colorsys.hls_to_rgb(0.1, 0.5, 1)]
+        finally:
+            colorsys.ONE_THIRD = third
+    """,
+    "the script adds an accessor": """
+        import pandas as pd
+        @pd.api.extensions.register_series_accessor("survey")
+        class Survey:
+            def __init__(self, series): self.total = int(series.sum())
+        try:
+            assert c.map(lambda x: pd.Series([x, 1]).survey.total, [2]) == [3]
+        finally:
+            del pd.Series.survey
+    """,
+    "an enum's members have attributes": """
+        class Planet(enum.Enum):
+            EARTH = (6, 2)
+            TERRA = (6, 2)
+            def __init__(self, mass, radius): self.density = mass / radius
+        class Code(enum.Enum):
+            A = (1, "first")
+            def __new__(cls, value, label):
+                member = object.__new__(cls)
+                member._value_, member.label = value, label
+                return member
+        assert c.map(lambda p: (p, p.density, Code(1).label), [Planet.TERRA]) == [(Planet.EARTH, 3, "first")]
+    """,
+    "code is reached by its name": """
+        K = 3
+        class Method: pass
+        class Fast(Method): pass
+        def double(x): return 2 * x
+        def fn(name): return globals()[name](1), eval("K"), [m.__name__ for m in Method.__subclasses__()]
+        assert c.map(fn, ["double"]) == [(2, 3, ["Fast"])]
+    """,
+    "an item unpickles an object of a module that it doesn't name": """
+        import pickle, lib
+        pathlib.Path("model.pkl").write_bytes(pickle.dumps(lib.Model()))
+        lib.K = 2
+        assert c.map(lambda name: pickle.loads(pathlib.Path(name).read_bytes()).run(), ["model.pkl"]) == [2]
+        # lib.py
+        K = 1
+        class Model:
+            def run(self): return K
+    """,
+    "a stream goes on while the script changes things": """
+        import lib
+        class CFG: k = 1
+        with c.stream(lambda x: (CFG.k, lib.K), range(300)) as outcomes:
+            for outcome in outcomes:
+                assert outcome.value == (1, 1)
+                CFG.k = lib.K = 2
+        # lib.py
+        K = 1
+    """,
+    "the function draws from a generator that it carries": """
+        import lib, random
+        rng = np.random.default_rng(0)
+        class Model:
+            def __init__(self): self.noise = random.Random(1)
+            def run(self, x): return self.noise.random()
+        drawing = {
+            "rng": lambda x: rng.random(),
+            "self.noise": Model().run,
+            "RNG": lib.draw,
+            "state": functools.partial(lambda x, state: state.rand(), state=np.random.RandomState(1)),
+            "seeds": lambda x, seeds=np.random.SeedSequence(1): seeds.spawn(1),
+        }
+        for name, fn in drawing.items():
+            with pytest.raises(daskrig.ConfigError, match=rf"(?s)`{name}`.*SeedSequence\\(0\\).spawn"):
+                c.map(fn, range(4))
+        assert isinstance(c.submit(drawing["rng"], 0).exception(), daskrig.ConfigError)
+        with pytest.raises(daskrig.ConfigError, match="`rng`"):
+            c.tiles(lambda block: block + rng.random(), np.zeros((8, 8)), size=4)
+        # lib.py
+        import numpy
+        RNG = numpy.random.default_rng(0)
+        def draw(x): return RNG.random()
+    """,
+    "several items share a generator": """
+        rng = np.random.default_rng(0)
+        with pytest.raises(daskrig.ConfigError, match="`argument 1`, which several items share"):
+            c.map(lambda rng: rng.random(), [rng] * 4)
+        futures = [c.submit(lambda rng: rng.random(), rng) for _ in range(2)]
+        assert isinstance(futures[1].exception(), daskrig.ConfigError)
+    """,
+    "generators that repeat nothing are fine": """
+        import random
+        rng = np.random.default_rng(0)
+        assert c.map(lambda x, other: rng.random() if x < 0 else x, range(4), [rng] * 4) == [0, 1, 2, 3]
+        own = rng.spawn(4)
+        assert c.map(lambda rng: rng.random(), own) == [each.random() for each in own]
+        again = random.Random()
+        def reseeds(x): return again.seed(x) or again.random()
+        assert c.map(reseeds, range(4)) == list(map(reseeds, range(4)))
+        np.random.seed(0)
+        def seeds_numpy(x): return np.random.seed(x) or np.random.rand()
+        assert c.map(seeds_numpy, range(4)) == list(map(seeds_numpy, range(4)))
+    """,
+    "unseeded shared generators give each item other numbers": """
+        from random import random
+        from numpy.random import rand
+        found = c.map(lambda x: time.sleep(0.005) or (random(), rand()), range(20))
+        assert len({number for pair in found for number in pair}) == 40
+    """,
+    "what can't be sent is named": """
+        class Sink: file = open(os.devnull, "w")
+        logger = Sink()
+        def helper(): return logger
+        with pytest.raises(daskrig.TaskError, match="`Sink.file` can't be sent"):
+            c.map(lambda x: helper(), [1])
+        Sink.file.close()
+    """,
+}
+
+ON_WORKERS = {
+    "an item uses signals": """
+        import signal
+        def limited(x):
+            def give_up(*_): raise TimeoutError
+            before = signal.signal(signal.SIGALRM, give_up)
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            try: time.sleep(600)
+            except TimeoutError: return x
+            finally: signal.signal(signal.SIGALRM, before)
+        assert c.map(limited, range(4)) == [0, 1, 2, 3]
+        def leaves_the_pool(x):
+            import distributed
+            distributed.secede()
+        c.map(leaves_the_pool, range(2))
+        from waiting import until
+        until(lambda: all(c.map(lambda _: time.sleep(0.01) or threading.current_thread().name == "MainThread", range(8))))
+    """,
+    "what a module's import builds is the worker's": """
+        import argparse, lib
+        settings = vars(argparse.Namespace())
+        for pids in c.map(lib.f, range(4)):
+            assert len(set(pids)) == 1 and pids[0] != os.getpid(), pids
+        assert len(set(c.map(lib.draw, range(20)))) == 20
+        # lib.py
+        import os, sqlite3, threading, numpy
+        from hardware import DEVICE
+        PID = os.getpid()
+        INFO = {"pid": os.getpid()}
+        LOCK = threading.Lock()
+        DATABASE = sqlite3.connect(":memory:", check_same_thread=False)
+        RNG = numpy.random.default_rng()
+        class Model: home = PID
+        def f(x, default=PID):
+            with LOCK: DATABASE.execute("select 1")
+            return os.getpid(), PID, INFO["pid"], DEVICE, Model.home, default
+        def draw(x): return RNG.random()
+        # hardware.py
+        import os
+        def choose(): return os.getpid()
+        DEVICE = choose()
+    """,
+    "unless the script has changed it": """
+        import lib
+        lib.DEVICE = "cpu"
+        lib.configure(dt=2)
+        assert c.map(lib.f, [0]) == [("cpu", 2)]
+        lib.connect()
+        with pytest.raises(daskrig.TaskError, match="Connection in lib.DATABASE.*setup step"):
+            c.map(lib.query, [0])
+        # lib.py
+        import os, sqlite3
+        DEVICE = os.getpid()
+        CONFIG = {"pid": os.getpid(), "dt": 1}
+        DATABASE = None
+        def configure(**values): CONFIG.update(values)
+        def f(x): return DEVICE, CONFIG["dt"]
+        def connect():
+            global DATABASE
+            DATABASE = sqlite3.connect(":memory:")
+        def query(x): return DATABASE is None
+    """,
+    "a large table that only the import has set is not sent": """
+        import lib
+        def holds_its_own(x): return lib.f(x), lib.owns()
+        assert c.map(holds_its_own, [3]) == [(3, True)]
+        # lib.py
+        import numpy
+        TABLE = numpy.arange(1e6)
+        def f(x): return TABLE[x]
+        def owns(): return TABLE.flags.owndata
+    """,
+    "a module's caches last until what they read changes": """
+        import lib
+        def loads(): return len(open("loads").read())
+        def everywhere(): return set(c.map(lib.f, range(20)))
+        assert everywhere() == everywhere() == everywhere() == {(1, 1, 1)} and loads() <= 6
+        lib.K = 2
+        assert everywhere() == {(2, 2, 2)}
+        rewrite("gain.txt", "5")
+        assert everywhere() == {(10, 10, 10)}
+        # gain.txt
+        1
+        # lib.py
+        import functools, time
+        K = 1
+        TABLE = {}
+        MODEL = None
+        def load():
+            with open("loads", "a") as file: file.write("x")
+            return K * int(open("gain.txt").read())
+        @functools.cache
+        def cached(): return load()
+        def table(key):
+            if key not in TABLE: TABLE[key] = load()
+            return TABLE[key]
+        def model():
+            global MODEL
+            if MODEL is None: MODEL = load()
+            return MODEL
+        def f(x): return time.sleep(0.005) or (cached(), table(0), model())
+    """,
+    "a module that only items import sees the call's variables": """
+        import registry
+        def fn(x):
+            import plugin
+            return time.sleep(0.005) or registry.KNOWN["plugin"]
+        for registry.K in (1, 1, 2):
+            assert set(c.map(fn, range(10))) == {registry.K}
+        rewrite("plugin.py", "import registry\\nregistry.KNOWN['plugin'] = 'edited'")
+        assert set(c.map(fn, range(10))) == {"edited"}
+        # registry.py
+        K, KNOWN = 0, {}
+        # plugin.py
+        import registry
+        registry.KNOWN["plugin"] = registry.K
+    """,
+    "an edit that can't be undone is named": """
+        import shapes, broken
+        rewrite("shapes.py", "import enum\\nclass Kind(enum.Enum): A = 2")
+        rewrite("broken.py", "def f(x:")
+        with pytest.raises(daskrig.TaskError, match="Kind was edited.*importlib.reload"):
+            c.map(lambda _: shapes.Kind.A.value, [0])
+        with pytest.raises(daskrig.TaskError, match="broken.py was edited.*importlib.reload"):
+            c.map(broken.f, [0])
+        # shapes.py
+        import enum
+        class Kind(enum.Enum): A = 1
+        # broken.py
+        def f(x): return x
+    """,
+    "the script has seeded a shared generator": """
+        import random
+        np.random.seed(0)
+        random.seed(0)
+        assert c.map(abs, [-1]) == [1]
+        for name, fn in ("np.random", lambda x: np.random.rand()), ("random", lambda x: random.random()):
+            with pytest.raises(daskrig.ConfigError, match=f"(?s)`{name}`, which the script has seeded.*spawn"):
+                c.map(fn, range(4))
+    """,
+}
+
+SLOW = {
+    "the script imports rioxarray": """
+        import rioxarray, xarray
+        def fn(x): return xarray.DataArray([[x]], dims=("y", "x")).rio.shape
+        assert c.map(fn, [1]) == [(1, 1)]
+    """,
+    "the script imports a library for its effects": """
+        import pyte
+        assert c.map(lambda _: "pyte" in sys.modules, [0]) == [True]
+    """,
+    "a logger with a file is named": """
+        from loguru import logger
+        sink = logger.add("run.log")
+        try:
+            with pytest.raises(daskrig.TaskError, match="`logger[^`]*` can't be sent"):
+                c.map(lambda x: logger.info("x"), [1])
+        finally:
+            logger.remove(sink)
+    """,
+    "scikit-learn is configured, and SciPy's distributions draw": """
+        import scipy.stats, sklearn
+        from sklearn.preprocessing import StandardScaler
+        with sklearn.config_context(transform_output="pandas"):
+            assert c.map(lambda x: type(StandardScaler().fit_transform([[x]])).__name__, [1]) == ["DataFrame"]
+        normal = scipy.stats.norm(0, 1)
+        assert len(set(c.map(lambda x: time.sleep(0.005) or normal.rvs(), range(20)))) == 20
+    """,
+    "a module is edited during a sweep, and workers are replaced": """
+        import sim
+        with c.stream(sim.f, range(40), retries=1) as outcomes:
+            first = next(outcomes)
+            rewrite("sim.py", "def f(x): return 'edited'")
+            pathlib.Path("go").touch()
+            assert {outcome.value for outcome in outcomes} == {first.value} == {"original"}
+        # sim.py
+        import os, time
+        def f(x):
+            while x and not os.path.exists("go"): time.sleep(0.01)
+            if x % 10 == 5 and not os.path.exists(f"died{x}"):
+                os.mkdir(f"died{x}")
+                os._exit(1)
+            return "original"
+    """,
+    "what setup builds is the worker's": """
+        import lib
+        class Kind(enum.Enum): A = 1
+        class Model:
+            k = 1
+            def run(self): return {Kind.A: self.k}
+        def fn(x):
+            model = daskrig.preloaded("model")
+            return isinstance(model, Model), model.run()[Kind.A], lib.f(x), os.environ["UNITS"]
+        def imports_it():
+            import late
+            late.STATE = "set up"
+        os.environ["UNITS"] = "the driver's"
+        steps = [lib.load, imports_it, daskrig.Preload("model", Model), daskrig.Env(UNITS="mJy")]
+        with daskrig.Cluster(workers=1, setup=steps, progress=False) as own:
+            for Model.k in (1, 2):
+                lib.GAIN = -Model.k
+                assert own.map(fn, [0]) == [(True, Model.k, ("loaded", "filled", lib.GAIN), "mJy")]
+            import late
+            assert own.map(late.f, [0]) == ["set up"]
+            rewrite("lib.py", open("lib.py").read().replace("GAIN = 1", "GAIN = 7"))
+            importlib.reload(lib)
+            os.environ["UNITS"] = "Jy"
+            assert own.map(fn, [0]) == [(True, 2, ("loaded", "filled", 7), "Jy")]
+        # lib.py
+        MODEL = None
+        PARTS = {}
+        GAIN = 1
+        def load():
+            global MODEL
+            MODEL = "loaded"
+            PARTS["a"] = "filled"
+        def f(x): return MODEL, PARTS["a"], GAIN
+        # late.py
+        STATE = None
+        def f(x): return STATE
+    """,
+    "calls share a worker's threads": """
+        import lib, signal
+        class CFG: k = 0
+        def fn(): return CFG.k, lib.f(), os.environ["MODE"], CFG.k
+        with daskrig.Cluster(workers=1, threads=3, progress=False) as own:
+            futures = []
+            for n in range(60):
+                CFG.k, lib.K, os.environ["MODE"] = n % 2, n % 3, str(n % 5)
+                futures.append(own.submit(fn))
+            assert [f.result() for f in futures] == [(n % 2, n % 3, str(n % 5), n % 2) for n in range(60)]
+            meetings = [own.submit(functools.partial(lib.meet, name)) for name in "abc"]
+            assert [f.result(60) for f in meetings] == [lib.K] * 3
+            with pytest.raises(ValueError, match="(?s)main thread.*threads=1"):
+                own.submit(signal.signal, signal.SIGALRM, signal.SIG_DFL).result()
+        # lib.py
+        import os, time
+        K = 0
+        def f(): return time.sleep(0.005) or K
+        def meet(name):
+            os.mkdir(name)
+            while not all(map(os.path.exists, "abc")): time.sleep(0.01)
+            return K
+    """,
+    "the workers are threads of the script": """
+        import distributed, lib
+        options = {"processes": False, "dashboard_address": None, "threads_per_worker": 1}
+        with distributed.LocalCluster(n_workers=1, **options) as foreign, daskrig.Cluster(foreign) as own:
+            future = own.submit(lib.f)
+            lib.K = 2
+            os.mkdir("go")
+            assert "changed `K` after this call" in str(future.exception())
+            assert own.submit(lib.f).result() == lib.K == 2
+        # lib.py
+        import os, time
+        K = 1
+        def f():
+            while not os.path.exists("go"): time.sleep(0.01)
+            return K
+    """,
+}
+
+
+@pytest.fixture(scope="module")
+def debug():
+    with daskrig.Cluster("debug", progress=False) as cluster:
+        yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _unseeded():
+    yield
+    np.random.set_bit_generator(np.random.MT19937())
+    random.seed()
+
+
+@pytest.mark.parametrize(
+    "case", [*ANYWHERE, *ON_WORKERS, *(pytest.param(case, marks=pytest.mark.slow) for case in SLOW)]
+)
+def test_workers_give_the_serial_answer_when(cluster, tmp_path, case):
+    run_project(tmp_path, (ANYWHERE | ON_WORKERS | SLOW)[case], c=cluster)
+
+
+@pytest.mark.parametrize("case", ANYWHERE)
+def test_debug_gives_the_serial_answer_when(debug, tmp_path, case):
+    run_project(tmp_path, ANYWHERE[case], c=debug)
