@@ -73,8 +73,8 @@ class Story:
 
     def end(self, state="closed"):
         self.flush(state == "closed")
-        snapshot = self.live.snapshot(START + self.now, state == "closed")
-        (self.run.path / _runs.SNAPSHOT).write_text(json.dumps(schema.as_data(snapshot)))
+        run_status = self.live.run_status(START + self.now, state == "closed")
+        (self.run.path / _runs.SNAPSHOT).write_text(json.dumps(schema.as_data(run_status)))
         if state != "running":
             self.run.finish()
         return self.run

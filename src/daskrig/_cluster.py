@@ -58,10 +58,12 @@ class Cluster:
 
     def __init__(self, target: Any = None, /, **settings: Any) -> None:
         self._spec = Spec.load(target, **settings)
-        self._bus, self._registry = Bus(), WorkerRegistry()
+        self._bus = Bus()
+        self._registry = WorkerRegistry()
         self._bus.subscribe(log_event)  # first, so that an event is logged before its effects
         self._bus.subscribe(self._registry.hear)
-        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
         self._closers = ExitStack()
         self._closed = False
         try:
@@ -281,7 +283,8 @@ class Cluster:
             self._registry.raise_unreported_failure()
             return
         if self._spec.backend == "attach":
-            low, high = max(1, self._registry.wanted), sys.maxsize
+            low = max(1, self._registry.wanted)
+            high = sys.maxsize
         workers = max(low, min(1, high)) if workers is None else workers
         if not isinstance(workers, int) or workers < 0:
             raise ConfigError(f"`wait` takes a number of workers, not {workers!r}.")
@@ -326,7 +329,9 @@ class Cluster:
     def _start(self, target: Any) -> None:
         from daskrig._system import exits
 
-        spec, bus, on_close = self._spec, self._bus, self._closers.callback
+        spec = self._spec
+        bus = self._bus
+        on_close = self._closers.callback
         exits.remember(self.close)
         on_close(exits.forget, self.close)
         self._run, problems = _create_run(spec)

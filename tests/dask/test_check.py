@@ -88,9 +88,12 @@ def test_every_name_that_internals_uses_is_checked():
         finished frames get getLogger get_running_loop header isawaitable items key pop protocol
         removeHandler reset scheduler set setsockopt shutdown socket startswith status stream
         tcpserver teardown time update values with_traceback worker workers gateway gc __init__
+        add current_thread threadpoolexecutor executor
         fromkeys IPPROTO_TCP TCP_USER_TIMEOUT Client Future Nanny Scheduler Worker WorkerPlugin
     """
-    listed = " ".join([*check.IN_MODULES.values(), *check.IN_OBJECTS.values(), others])
+    listed = " ".join(
+        [*check.IN_MODULES.values(), *check.IN_OBJECTS.values(), check.IN_THREAD_POOL, others]
+    )
     used = set()
     for node in ast.walk(ast.parse(Path(internals.__file__).read_text())):
         if isinstance(node, ast.Attribute):

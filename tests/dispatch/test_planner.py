@@ -251,7 +251,8 @@ def test_an_item_that_began_late_in_a_job_gets_a_new_one_for_free():
     planner.worker_ended(WorkerEnded("a", "walltime", "", (Running(late.batch, 0, 38.0),)), 58.0)
     planner.table.join(WorkerReady("b", "b", "host", 1, 1, deadline=120.0, job="j2"), 60.0)
     planner.plan(60.0)
-    _, again = planner.commands()
+    excused, _, again = planner.commands()
+    assert (excused.index, excused.cause) == (1, "walltime")
     assert (again.worker.worker, again.indices) == ("b", [1])
 
 

@@ -16,7 +16,7 @@ from daskrig._cli.arguments import (
 )
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import one_line, plain, state_rows
-from daskrig._observe.record.schema import Snapshot, as_data, read_snapshot
+from daskrig._observe.record.schema import RunStatus, as_data, read_run_status
 from daskrig._runs import Run
 from daskrig._spec import Spec
 from daskrig._units import time_text
@@ -55,25 +55,25 @@ def _gateway(wanted: str | None, assignments: Assignments) -> Spec | None:
     return None
 
 
-def _state_of(run: Run) -> tuple[str, Snapshot | None]:
+def _state_of(run: Run) -> tuple[str, RunStatus | None]:
     alive = run.is_alive()  # first, so that a run which closes meanwhile doesn't look killed
-    snapshot = read_snapshot(run)
-    if snapshot and snapshot.closed:
-        return "closed", snapshot
+    run_status = read_run_status(run)
+    if run_status and run_status.closed:
+        return "closed", run_status
     if alive:
-        return "running", snapshot
-    return ("killed" if snapshot else "ended"), snapshot
+        return "running", run_status
+    return ("killed" if run_status else "ended"), run_status
 
 
 def _brief(run: Run) -> dict[str, str]:
-    state, snapshot = _state_of(run)
+    state, run_status = _state_of(run)
     return {
         "run": run.name,
         "state": state,
-        "backend": snapshot.backend if snapshot else "",
-        "time": time_text(snapshot.seconds) if snapshot else "",
-        "done": str(snapshot.done or snapshot.dask_done) if snapshot else "",
-        "failed": str(snapshot.failed) if snapshot else "",
+        "backend": run_status.backend if run_status else "",
+        "time": time_text(run_status.seconds) if run_status else "",
+        "done": str(run_status.done or run_status.dask_done) if run_status else "",
+        "failed": str(run_status.failed) if run_status else "",
     }
 
 
@@ -92,26 +92,26 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 
 def _print_run(run: Run, as_json: bool) -> None:
-    state, snapshot = _state_of(run)
+    state, run_status = _state_of(run)
     alive = state == "running"
     if as_json:
         about = {"run": run.name, "folder": str(run.path), "state": state, "alive": alive}
-        print_json(about | (as_data(snapshot) if snapshot else {}))
+        print_json(about | (as_data(run_status) if run_status else {}))
         return
-    title = f"{run.name} ({snapshot.backend})" if snapshot else run.name
-    rows = [("Run", title), ("Driver", _driver(state, snapshot))]
-    if snapshot:
-        rows += state_rows(snapshot, alive)
+    title = f"{run.name} ({run_status.backend})" if run_status else run.name
+    rows = [("Run", title), ("Driver", _driver(state, run_status))]
+    if run_status:
+        rows += state_rows(run_status, alive)
     for label, text in [*rows, ("Folder", str(run.path))]:
         click.echo(plain(f"{label:11}{text}"))
 
 
-def _driver(state: str, snapshot: Snapshot | None) -> str:
-    if not snapshot:
+def _driver(state: str, run_status: RunStatus | None) -> str:
+    if not run_status:
         return "alive, but it has left no status" if state == "running" else "gone, with no status"
-    who = f"process {snapshot.pid} on {one_line(snapshot.host)}"
-    seconds = time_text(snapshot.seconds)
-    silence = max(time.time() - snapshot.started - snapshot.seconds, 0)
+    who = f"process {run_status.pid} on {one_line(run_status.host)}"
+    seconds = time_text(run_status.seconds)
+    silence = max(time.time() - run_status.started - run_status.seconds, 0)
     if state == "closed":
         return f"finished: it closed the cluster after {seconds}, {time_text(silence)} ago"
     if state == "killed":

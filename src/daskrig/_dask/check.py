@@ -31,7 +31,7 @@ IN_MODULES = {
     "protocol.pickle": "dumps",
     "protocol.serialize": "Serialized deserialize",
     "scheduler": "ClientState.wants_what TaskGroup.states WorkerState.last_seen",
-    "threadpoolexecutor": "_worker.work_queue thread_state",
+    "threadpoolexecutor": "ThreadPoolExecutor _worker.work_queue rejoin thread_state",
     "utils": "get_ip",
     "versions": "VersionMismatchWarning get_versions",
     "worker": "Worker.close.executor_wait _worker_cvar get_data_from_worker",
@@ -61,6 +61,7 @@ IN_OBJECTS = {
         memory_manager.memory_terminate_fraction process.process
     """,
 }
+IN_THREAD_POOL = "_shutdown _threads _work_queue"
 
 
 def check_modules() -> None:
@@ -72,7 +73,7 @@ def check_modules() -> None:
             raise _unsupported(f"distributed.{name}") from None
         _check(module, module.__name__, paths)
     pool = distributed.threadpoolexecutor.ThreadPoolExecutor(1)
-    _check(pool, "ThreadPoolExecutor", "_shutdown _threads _work_queue")
+    _check(pool, "ThreadPoolExecutor", IN_THREAD_POOL)
     check_object(distributed.Future("daskrig-check", None))
 
 

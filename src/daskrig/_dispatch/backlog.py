@@ -60,7 +60,8 @@ class Homes:
         self._warm: dict[Hashable, str] = {}
 
     def update(self, workers: Collection[str]) -> None:
-        self._workers, self._ring = workers, None
+        self._workers = workers
+        self._ring = None
         self.version += 1
 
     def of(self, label: Hashable) -> str:
@@ -112,7 +113,9 @@ class LabelledBacklog(Backlog):
     def take(self, worker: str, count: int) -> list[int]:
         if self._version != self._homes.version:
             self._version = self._homes.version
-            self._home, self._by_home, self._cold = {}, {}, {}
+            self._home = {}
+            self._by_home = {}
+            self._cold = {}
             for label in self._queues:
                 self._file(label)
         taken: list[int] = []

@@ -65,8 +65,12 @@ class Call:
         ahead: int | None,
         as_worker: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self.work, self._loop, self._bus = work, loop, bus
-        self._total, self._ahead, self._as_worker = total, ahead, as_worker
+        self.work = work
+        self._loop = loop
+        self._bus = bus
+        self._total = total
+        self._ahead = ahead
+        self._as_worker = as_worker
         self._reader = (ReaderThread if may_block else Reader)(work, items)
         self._ready: deque[ItemError | Restored] = deque()
         self._read = self._handed_on = self._restored_last = 0
@@ -84,7 +88,8 @@ class Call:
         portion: Portion = self._reader.read(room)
         self._read += len(portion)
         self._restored_last = len(portion.restored)
-        self._exhausted, self._input_error = portion.last, portion.error
+        self._exhausted = portion.last
+        self._input_error = portion.error
         if portion.indices:
             self._item_bytes = portion.size / len(portion.indices)
         if len(portion) or portion.last:
@@ -202,7 +207,8 @@ class Call:
             self._bus.emit(ended)
 
     def _succeeded(self, got: Results, at: int, args: Iterator[tuple[Any, ...]]) -> Outcome[Any]:
-        index, value = got.indices[at], unpack(self._bus, got, at)
+        index = got.indices[at]
+        value = unpack(self._bus, got, at)
         got.values[at] = None
         if isinstance(value, ItemError):
             return self._failed(value, args)
@@ -289,5 +295,6 @@ class Stream(Generic[T]):
         self._close("failed" if isinstance(error, Exception) else "cancelled")
 
     def _close(self, ending: Ending) -> None:
-        self._closed, self._outcomes = True, iter(())
+        self._closed = True
+        self._outcomes = iter(())
         self._call.end(ending)

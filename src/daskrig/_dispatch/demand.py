@@ -14,7 +14,9 @@ _SLOW_ITEMS = 5
 class DemandReporter:
     def __init__(self, bus: Bus, driver: str, planner: Planner, works: Mapping[int, Work]) -> None:
         self.running: dict[str, tuple[Running, ...]] = {}  # by worker, as last sampled
-        self._bus, self._planner, self._works = bus, planner, works
+        self._bus = bus
+        self._planner = planner
+        self._works = works
         self._demand = Demand(driver, 0)
         self._slow: tuple[SlowItem, ...] = ()
         self._next_demand = self._next_slow = 0.0
@@ -47,7 +49,8 @@ class DemandReporter:
         ]
         slow = []
         for item, batch in heapq.nlargest(_SLOW_ITEMS, running, key=lambda pair: pair[0].seconds):
-            work, index = self._works[batch.call.id], batch.indices[item.position]
+            work = self._works[batch.call.id]
+            index = batch.indices[item.position]
             worker = batch.worker.ready.worker
             slow.append(SlowItem(work.id, index, work.describe(index), worker, item.seconds))
         return tuple(slow)

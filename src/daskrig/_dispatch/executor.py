@@ -50,7 +50,8 @@ class Submissions:
     """Settles the futures of all a cluster's executors. Their callbacks run on its thread."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher, self._bus = dispatcher, dispatcher.bus
+        self._dispatcher = dispatcher
+        self._bus = dispatcher.bus
         self._groups: dict[_Identity, _Group] = {}
         self._by_work: dict[Work, _Group] = {}
         self._idle: dict[_Group, float] = {}
@@ -62,7 +63,8 @@ class Submissions:
     def submit(
         self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
     ) -> Future[T]:
-        dispatcher, name = self._dispatcher, name_of(fn)
+        dispatcher = self._dispatcher
+        name = name_of(fn)
         dispatcher.check(fn, options)
         future: Future[T] = Future()
         try:
@@ -214,7 +216,8 @@ class ClusterExecutor(Executor):
     """What `Cluster.executor` returns. Shutting it down leaves the cluster open."""
 
     def __init__(self, submissions: Submissions, options: Options) -> None:
-        self._submissions, self._options = submissions, options
+        self._submissions = submissions
+        self._options = options
         self._unfinished: set[Future[Any]] = set()
         self._shut_down = False
 

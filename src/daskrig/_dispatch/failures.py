@@ -23,7 +23,9 @@ def task_error(
     failure: Failure, *, index: int, item: Any, name: str, attempts: int, worker: str
 ) -> TaskError:
     """`name` is how the item is called: "Item 3, simulate(0.5),"."""
-    kind, message, cause = failure.kind, failure.message, None
+    kind = failure.kind
+    message = failure.message
+    cause = None
     try:
         cause = restore(failure)
     except Exception as problem:

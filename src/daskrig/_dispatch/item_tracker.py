@@ -4,7 +4,15 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 
 from daskrig._dispatch.blame import NO_NEED, History, Need, Scene, judge
-from daskrig._dispatch.state import BatchState, CallState, Command, Failed, GiveUp, Succeeded
+from daskrig._dispatch.state import (
+    BatchState,
+    CallState,
+    Command,
+    Excused,
+    Failed,
+    GiveUp,
+    Succeeded,
+)
 from daskrig._events import Running, WorkerEnded
 from daskrig._worker.batch import Report
 from daskrig._worker.exceptions import Failure
@@ -18,11 +26,13 @@ class ItemTracker:
     def __init__(self, out: list[Command], max_memory: int) -> None:
         self.waiting: OrderedDict[CallState, None] = OrderedDict()  # calls with items to send
         self.needy: dict[Need, deque[tuple[CallState, int]]] = {}
-        self._out, self._max_memory = out, max_memory
+        self._out = out
+        self._max_memory = max_memory
 
     def collect(self, batch: BatchState, report: Report) -> None:
         """Take the results that are new, and the items that were handed back."""
-        start, stop = batch.done, len(report.values)
+        start = batch.done
+        stop = len(report.values)
         if stop > start:
             batch.call.sizer.observe(report.seconds[start:], report.size * (stop - start) // stop)
             for at in sorted(at for at in report.failures if at >= start):
@@ -37,7 +47,8 @@ class ItemTracker:
 
     def recover(self, batch: BatchState, death: WorkerEnded) -> None:
         """Settle the items of a batch whose worker has ended."""
-        call, rest = batch.call, list(batch.indices[batch.done :])
+        call = batch.call
+        rest = list(batch.indices[batch.done :])
         if call.cancelled:
             return
         mark = next((item for item in death.running or () if item.batch == batch.id), None)
@@ -65,18 +76,22 @@ class ItemTracker:
     def _succeed(self, batch: BatchState, start: int, stop: int) -> None:
         if start == stop:
             return
-        call, indices = batch.call, batch.indices[start:stop]
+        call = batch.call
+        indices = batch.indices[start:stop]
         troubled = [index for index in indices if index in call.history] if call.history else []
         charged = {index: call.history.pop(index).attempts for index in troubled}
         attempts = {index: tries + 1 for index, tries in charged.items() if tries}
-        call.succeeded, call.deaths_in_a_row = True, 0
+        call.succeeded = True
+        call.deaths_in_a_row = 0
         self._finish(call, indices)
         self._out.append(Succeeded(call.id, batch.worker.ready.worker, indices, start, attempts))
 
     def _judge(
         self, batch: BatchState, position: int, mark: Running | None, death: WorkerEnded
     ) -> None:
-        call, ready, index = batch.call, batch.worker.ready, batch.indices[position]
+        call = batch.call
+        ready = batch.worker.ready
+        index = batch.indices[position]
         its_turn = mark is not None or next(iter(batch.worker.batches)) == batch.id
         seconds = mark.seconds if mark else 0.0
         others = [item.seconds for item in death.running or () if item is not mark]
@@ -94,11 +109,13 @@ class ItemTracker:
         if failure := judge(death, scene, call.history.setdefault(index, History())):
             self._charge(batch, index, failure, scene.seconds)
         else:
+            self._out.append(Excused(call.id, index, death.cause, call.history[index].need))
             # At the back, or whoever is killing workers would find the same item running again.
             self._put_back(call, [index], last=death.cause == "killed")
 
     def _charge(self, batch: BatchState, index: int, failure: Failure, seconds: float) -> None:
-        call, worker = batch.call, batch.worker.ready.worker
+        call = batch.call
+        worker = batch.worker.ready.worker
         if call.cancelled:
             return
         history = call.history.setdefault(index, History())

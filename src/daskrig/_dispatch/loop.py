@@ -1,5 +1,6 @@
 """The dispatcher's thread: feed the planner, and carry out its commands."""
 
+import logging
 import os
 import threading
 import time
@@ -32,6 +33,7 @@ from daskrig._events import (
     WorkerSampled,
 )
 from daskrig._spec import Spec
+from daskrig._units import count_text
 from daskrig._worker import batch as worker_side
 from daskrig._worker.batch import Batch, Report
 from daskrig._worker.exceptions import summary
@@ -42,6 +44,8 @@ NO_GUARD = (
     "`timeout` can't be enforced on this cluster: its workers have no parent process that could "
     "stop an item. Start them with a nanny, as `dask worker` does, or leave `timeout` out."
 )
+# Items go by their numbers alone, since their arguments may hold secrets.
+_log = logging.getLogger("daskrig.dispatch")
 _TICK = 0.025
 _LAST_RESULTS_SECONDS = 0.5  # for a cancelled call's finished items to reach its checkpoint
 
@@ -59,7 +63,9 @@ class DispatchLoop:
         direct: bool,
         folder: Path | None,
     ) -> None:
-        self._bus, self._registry, self._threads = bus, registry, spec.threads
+        self._bus = bus
+        self._registry = registry
+        self._threads = spec.threads
         self._in_process = spec.backend == "debug"
         self._planner = Planner(
             memory=spec.memory or 0,
@@ -209,7 +215,8 @@ class DispatchLoop:
     def _open(self, work: Work, resumed: bool) -> None:
         self._works[work.id] = work
         call = self._planner.open(work.id, time.time(), labelled=work.options.affinity is not None)
-        call.retries, call.succeeded = work.options.retries, resumed
+        call.retries = work.options.retries
+        call.succeeded = resumed
         call.steals_at_once = work.steals_at_once
         call.needs_guard = bool(work.options.timeout) and not self._in_process
 
@@ -255,6 +262,10 @@ class DispatchLoop:
             self._planner.reported(id, Report(end=0, final=True), time.time())
 
     def _reported(self, batch: int, report: Report) -> None:
+        stage = "has ended" if report.final else "was recalled"
+        _log.debug(
+            "Batch %x %s: %d run, %d failed", batch, stage, len(report.values), len(report.failures)
+        )
         failed = [report.opened[at] for at in report.failures if at in report.opened]
         if failed and (sent := self._planner.batches.get(batch)):
             work = self._works[sent.call.id]
@@ -284,6 +295,14 @@ class DispatchLoop:
                         self._deliver(command, self._works[command.call], report)
                     case state.Failed():
                         self._fail(command, self._works[command.call])
+                    case state.Excused():
+                        _log.debug(
+                            "Item %d of call %d is not blamed for its worker's end (%s): %s",
+                            command.index,
+                            command.call,
+                            command.cause,
+                            command.need,
+                        )
                     case state.GiveUp(call, deaths):
                         self._give_up(self._works[call], deaths)
                     case state.Closed(call):
@@ -294,6 +313,9 @@ class DispatchLoop:
                         self._bus.emit(command)
 
     def _send(self, send: state.Send, work: Work) -> None:
+        items = count_text(len(send.indices), "item")
+        what = f"{items} of call {work.id}, from item {send.indices[0]}"
+        _log.debug("Batch %x goes to worker %s: %s", send.batch, send.worker.worker, what)
         if work.claim:
             work.claim(work, send.indices)
         timeout = work.options.timeout or 0.0
@@ -313,7 +335,8 @@ class DispatchLoop:
 
     def _deliver(self, done: state.Succeeded, work: Work, report: Report) -> None:
         span = slice(done.start, done.start + len(done.indices))
-        values, seconds = report.values[span], report.seconds[span]
+        values = report.values[span]
+        seconds = report.seconds[span]
         work.drop_packed(done.indices)
         if work.kept or work.inputs:
             positions = enumerate(done.indices, done.start) if report.opened else ()
@@ -346,6 +369,10 @@ class DispatchLoop:
     def _fail(self, failed: state.Failed, work: Work) -> None:
         error = ItemError(
             work, failed.index, failed.failure, failed.seconds, failed.worker, failed.attempts
+        )
+        fate = "for good" if failed.final else "and is tried again"
+        _log.debug(
+            "Item %d of call %d failed as %s, %s", failed.index, work.id, failed.failure.kind, fate
         )
         error.announce(self._bus, failed.final)
         if failed.final:

@@ -55,7 +55,8 @@ class Planner:
         return 1 if self._in_process else max(self.table.slots, self.wanted_slots, 1)
 
     def commands(self) -> list[Command]:
-        out, self._out[:] = self._out[:], []
+        out = self._out[:]
+        self._out[:] = []
         return out
 
     def open(self, id: int, now: float, *, labelled: bool = False) -> CallState:
@@ -75,7 +76,9 @@ class Planner:
         self._items.waiting[call] = None
 
     def cancel(self, call: CallState, now: float) -> None:
-        call.cancelled, call.unfinished, call.unread = True, 0, 0
+        call.cancelled = True
+        call.unfinished = 0
+        call.unread = 0
         call.history.clear()
         for batch in call.batches:
             batch.kill_at = now + _CANCEL_SECONDS
@@ -136,7 +139,8 @@ class Planner:
 
     def plan(self, now: float) -> None:
         """Fill the workers, and chase what is late."""
-        waiting, table = self._items.waiting, self.table
+        waiting = self._items.waiting
+        table = self.table
         self._place_needy(now)
         for worker in list(table.free) if waiting else ():
             while worker in table.free and self._fill(worker, now):
@@ -156,17 +160,20 @@ class Planner:
         """A second batch on a worker hides the round trip, but may wait behind a slow item."""
         if (call := next(iter(self._items.waiting), None)) is None:
             return False
-        left, sizer = len(call.backlog) + call.unread, call.sizer
+        left = len(call.backlog) + call.unread
+        sizer = call.sizer
         plenty = left > self.slots and left * (sizer.seconds or 0) > batch_seconds(self.slots) / 4
         return plenty and sizer.longest < _PREFETCH_SECONDS
 
     def _fill(self, worker: WorkerState, now: float) -> bool:
         """Send a batch of the first call that can use this worker. Calls take turns."""
-        waiting, ready = self._items.waiting, worker.ready
+        waiting = self._items.waiting
+        ready = worker.ready
         must_empty = not ready.replaceable and any(need.alone for need in self._items.needy)
         if must_empty or self.table.is_reserved(worker):
             return False
-        queued, too_late = worker not in self.table.free, False
+        queued = worker not in self.table.free
+        too_late = False
         for _ in range(len(waiting)):
             call = next(iter(waiting))
             if call.cancelled or call.paused or not (call.backlog or call.pieces):
@@ -252,7 +259,8 @@ class Planner:
         return batch
 
     def _chase(self, batch: BatchState, now: float) -> None:
-        age, worker = now - batch.sent, batch.worker
+        age = now - batch.sent
+        worker = batch.worker
         if batch.kill_at is not None:
             hopeless = all(other.kill_at for other in worker.batches.values())
             if (

@@ -62,7 +62,8 @@ def pickle_failure(snapshot: Snapshot, args: tuple[Any, ...], error: Exception) 
 
 class Reader:
     def __init__(self, work: Work, items: Iterator[Item]) -> None:
-        self._work, self._items = work, items
+        self._work = work
+        self._items = items
         self._kept = work.kept  # The dispatcher's thread takes it from the work when it closes it.
         self._position = 0  # in the columns
 
@@ -72,8 +73,11 @@ class Reader:
             self._position = span.stop
             return Portion(span, size=16 * len(span), last=span.stop == len(columns))
         indices: list[int] = []
-        work, portion = self._work, Portion(indices)
-        pack, affinity, clock = work.snapshot.arguments, work.options.affinity, time.monotonic
+        work = self._work
+        portion = Portion(indices)
+        pack = work.snapshot.arguments
+        affinity = work.options.affinity
+        clock = time.monotonic
         stop_at = clock() + _READ_SECONDS
         try:
             for index, args in islice(self._items, most):
@@ -97,7 +101,8 @@ class Reader:
                     return portion
             portion.last = len(portion) < most
         except (Exception, SystemExit) as error:
-            portion.last, portion.error = True, error
+            portion.last = True
+            portion.error = error
         return portion
 
 
@@ -109,7 +114,8 @@ class ReaderThread:
     """
 
     def __init__(self, work: Work, items: Iterator[Item]) -> None:
-        self._work, self._items = work, items
+        self._work = work
+        self._items = items
         self._requests: SimpleQueue[int] = SimpleQueue()
         # A portion for each item: those read must not wait for one that blocks.
         self._read: deque[Portion] = deque()
@@ -134,9 +140,11 @@ class ReaderThread:
         self._requests.put(0)
 
     def _run(self) -> None:
-        reader, wake = Reader(self._work, self._items), self._work.inbox.put
+        reader = Reader(self._work, self._items)
+        wake = self._work.inbox.put
         while most := self._requests.get():
-            stop_at, size = time.monotonic() + _READ_SECONDS, 0
+            stop_at = time.monotonic() + _READ_SECONDS
+            size = 0
             for _ in range(most):
                 if self._stopped:
                     return

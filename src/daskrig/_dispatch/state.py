@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from daskrig._dispatch.backlog import Backlog
 from daskrig._dispatch.batch_size import BatchSizer
-from daskrig._dispatch.blame import History
+from daskrig._dispatch.blame import History, Need
 from daskrig._events import RecycleWanted, WorkerReady
 from daskrig._worker.exceptions import Failure
 
@@ -108,6 +108,16 @@ class Failed:
 
 
 @dataclass(frozen=True)
+class Excused:
+    """An item was running when its worker died, and is run again at no cost in attempts."""
+
+    call: int
+    index: int
+    cause: str
+    need: Need
+
+
+@dataclass(frozen=True)
 class GiveUp:
     """So many items in a row have killed their workers that the call is hopeless."""
 
@@ -122,4 +132,4 @@ class Closed:
     call: int
 
 
-Command = Send | Recall | Drop | Succeeded | Failed | GiveUp | Closed | RecycleWanted
+Command = Send | Recall | Drop | Succeeded | Failed | Excused | GiveUp | Closed | RecycleWanted

@@ -40,7 +40,10 @@ class Transport:
     def __init__(
         self, client: Client, direct: bool, folder: Path | None, listener: Listener
     ) -> None:
-        self._client, self._direct, self._folder, self._listener = client, direct, folder, listener
+        self._client = client
+        self._direct = direct
+        self._folder = folder
+        self._listener = listener
         self._trips: dict[int, tuple[asyncio.Task[None], WorkerReady]] = {}
         self._shipments: dict[str, dict[str, asyncio.Task[None]]] = {}
         self._visited: dict[str, dict[str, WorkerReady]] = {}
@@ -200,7 +203,8 @@ class Transport:
     ) -> Any:
         """Until the worker answers or ends. One whose item holds the GIL can't answer for now."""
         loop = asyncio.get_running_loop()
-        complain_at, surprises = loop.time() + 20, 0
+        complain_at = loop.time() + 20
+        surprises = 0
         while True:
             try:
                 return await attempt()

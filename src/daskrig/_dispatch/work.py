@@ -102,7 +102,8 @@ class ItemError:
     attempts: int = 1
 
     def announce(self, bus: Bus, final: bool = True) -> None:
-        work, failure = self.work, self.failure
+        work = self.work
+        failure = self.failure
         if not work.quiet:
             what = (work.describe(self.index), failure.kind, failure.message, failure.text)
             when = (self.worker, self.seconds, self.attempts, final)

@@ -59,9 +59,11 @@ class WorkerRegistry:
                 case JobChanged():
                     self._queued.pop(event.job, None)
                 case Scaled():
-                    self.wanted, self._shortfall = event.workers, event.reason
+                    self.wanted = event.workers
+                    self._shortfall = event.reason
                 case ClusterFailed():
-                    self._failure, self._unreported = event, True
+                    self._failure = event
+                    self._unreported = True
             self._forward(event)
             self._changed.notify_all()
 
@@ -101,7 +103,8 @@ class WorkerRegistry:
         if refusal := self.refusal():
             raise SetupError(refusal)
         with self._changed:
-            unreported, self._unreported = self._unreported, False
+            unreported = self._unreported
+            self._unreported = False
             if unreported and self._failure:
                 raise error_for(self._failure)
 

@@ -14,7 +14,9 @@ class WorkerTable:
         self.roomy: dict[WorkerState, None] = {}  # with room for a batch to wait
         self.homes = Homes()
         self.slots = 0
-        self._memory, self._max_memory, self._in_process = memory, max_memory, in_process
+        self._memory = memory
+        self._max_memory = max_memory
+        self._in_process = in_process
         self._takers: dict[str, None] = {}  # workers that take ordinary items
         self._jobs: dict[str, float] = {}
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from daskrig._observe.record.schema import CallState, FailureState, ItemState, Snapshot
+from daskrig._observe.record.schema import CallState, FailureState, ItemState, RunStatus
 from daskrig._units import count_text, in_largest_unit, time_text
 
 # Control characters, halves of surrogate pairs, and marks that reorder the text around them.
@@ -74,12 +74,12 @@ def call_text(call: CallState) -> str:
     return ", ".join(parts)
 
 
-def workers_text(state: Snapshot) -> str:
+def workers_text(state: RunStatus) -> str:
     text = count_text(state.workers, "worker")
     return text + (f" (+{state.starting:,} starting)" if state.starting else "")
 
 
-def jobs_text(state: Snapshot) -> str:
+def jobs_text(state: RunStatus) -> str:
     """Write `35 running, 5 pending (QOSMaxJobsPerUserLimit)`."""
     parts = []
     for name in ("running", "pending", "held"):
@@ -95,7 +95,7 @@ def jobs_text(state: Snapshot) -> str:
     return ", ".join(parts)
 
 
-def is_queued(state: Snapshot) -> bool:
+def is_queued(state: RunStatus) -> bool:
     return bool(state.shortage) or any(jobs.state != "running" for jobs in state.jobs)
 
 
@@ -116,8 +116,8 @@ def failure_text(failure: FailureState) -> str:
     return f"{which} {one_line(failure.message)}" + ("" if failure.final else " (retried)")
 
 
-def state_rows(state: Snapshot, alive: bool = True) -> list[tuple[str, str]]:
-    """Lay out a snapshot as labelled lines. Only a live run has workers or time left."""
+def state_rows(state: RunStatus, alive: bool = True) -> list[tuple[str, str]]:
+    """Lay out a run's status as labelled lines. Only a live run has workers or time left."""
     calls = state.calls
     if not alive:
         calls = [replace(c, outcome="cut off") if c.outcome == "running" else c for c in calls]

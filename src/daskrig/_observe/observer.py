@@ -51,7 +51,7 @@ class Observer:
         self._threads: list[threading.Thread] = []
         self._progress = None
         if spec.progress is not False:
-            self._progress = ProgressDisplay(self._snapshot, always=bool(spec.progress))
+            self._progress = ProgressDisplay(self._run_status, always=bool(spec.progress))
             self._start("progress", self._show_progress)
         self._start("record", self._keep_record)
         self._start("prune", self._prune)
@@ -64,13 +64,13 @@ class Observer:
 
     def script_failed(self, error: BaseException) -> None:
         """Record an error that nothing else explains. Its message might hold a secret."""
-        state = self._snapshot()
+        state = self._run_status()
         if not (state.error or state.failed or state.closed):
             text = f"{type(error).__name__} ended the cluster's `with` block."
             self._hear(ClusterFailed("script error", text))
 
     def html(self) -> str:
-        state = self._snapshot()
+        state = self._run_status()
         title = f"{state.backend}, {'closed' if state.closed else 'open'}"
         rows = messages.state_rows(state, alive=not state.closed)
         return notebook.table([("Cluster", title), *rows, ("Run", str(self._run.path))])
@@ -104,9 +104,9 @@ class Observer:
         elif self._progress:
             self._progress.hear(event)
 
-    def _snapshot(self) -> schema.Snapshot:
+    def _run_status(self) -> schema.RunStatus:
         with self._lock:
-            return self._status.snapshot(time.time(), self._closed.is_set())
+            return self._status.run_status(time.time(), self._closed.is_set())
 
     def _show_progress(self) -> None:
         while self._progress and not self._closed.wait(_REFRESH_SECONDS):
@@ -125,14 +125,14 @@ class Observer:
             while not self._closed.wait(_HEARTBEAT_SECONDS):
                 self._run.beat()
             with suppress(OSError):  # there may be room by now, and else the run looks killed
-                self._write_snapshot()
+                self._write_run_status()
 
     def _record(self) -> None:
         recorder = Recorder(self._started)
         recorder.add(run_line(self._spec, self._started), self._started)
         with open(self._run.path / _runs.RECORD, "ab", opener=_private) as file:
             began = time.monotonic()
-            snapshot_due = 0.0
+            run_status_due = 0.0
             beat_due = 0.0
             last = False
             while True:
@@ -145,9 +145,9 @@ class Observer:
                 file.write(recorder.flush(time.time(), last).encode())
                 file.flush()
                 age = time.monotonic() - began
-                if last or age >= snapshot_due:
-                    snapshot_due = age + min(age / 30, 5)
-                    self._write_snapshot()
+                if last or age >= run_status_due:
+                    run_status_due = age + min(age / 30, 5)
+                    self._write_run_status()
                 if last:
                     return
                 if age >= beat_due:
@@ -155,11 +155,11 @@ class Observer:
                     self._run.beat()
                 last = self._closed.wait(_FLUSH_SECONDS)
 
-    def _write_snapshot(self) -> None:
+    def _write_run_status(self) -> None:
         """Replace it in one step, so that `daskrig status` never reads half of it."""
         new = self._run.path / f"{_runs.SNAPSHOT}.new"
         with open(new, "w", opener=_private) as file:
-            file.write(json.dumps(schema.as_data(self._snapshot())))
+            file.write(json.dumps(schema.as_data(self._run_status())))
         new.replace(self._run.path / _runs.SNAPSHOT)
 
     def _prune(self) -> None:

@@ -186,7 +186,8 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
         with _lock:
             del _running[batch.id]
             _close(batch.id)
-    report.end, report.final = len(report.values), True
+    report.end = len(report.values)
+    report.final = True
     return report
 
 
@@ -201,7 +202,8 @@ def recall(batch: int) -> Report | None:
             return Report(end=0, final=True)
         # No item can start while `end` is 0, so the count is at most one short.
         # A batch that sees that 0 stops, and its final report says so.
-        end, report.end = report.end, 0
+        end = report.end
+        report.end = 0
         done = len(report.values)
         report.end = min(end, done + 1)
     if guard and guard.marker.header[DOOMED]:
@@ -257,7 +259,9 @@ def _slot(batch: Batch) -> Iterator[tuple[Any, Any]]:
     with _lock:
         owner = guard if guard and guard.free else Guard(Marker(1))
         slot: Any = owner.free.pop()
-    slot[POSITION], slot[STARTED], slot[TIMEOUT] = 0, time.monotonic(), 0
+    slot[POSITION] = 0
+    slot[STARTED] = time.monotonic()
+    slot[TIMEOUT] = 0
     slot[BATCH] = batch.id
     try:
         yield owner.marker.header, slot
@@ -336,8 +340,10 @@ def _run_items(
     slot: Any,
     escapes: tuple[type[BaseException], ...],
 ) -> None:
-    clock, loads = time.monotonic, pickle.loads
-    keep_value, keep_seconds = report.values.append, report.seconds.append
+    clock = time.monotonic
+    loads = pickle.loads
+    keep_value = report.values.append
+    keep_seconds = report.seconds.append
     is_full = guard.is_full if guard else None
     started = next_look = clock()
     stop_at = started + batch.budget

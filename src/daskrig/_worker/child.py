@@ -41,7 +41,7 @@ _HANDOVER_SECONDS = 120  # for other workers to take over its Dask results
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSettings:
     """What distinguishes one worker from the launcher's others."""
 
     name: str
@@ -78,7 +78,7 @@ def interface_address(name: str, setting: str) -> str:
     return known[name]
 
 
-def serve(settings: Configure, seat: Seat, marker: Marker, parent: Connection) -> NoReturn:
+def serve(settings: Configure, own: WorkerSettings, marker: Marker, parent: Connection) -> NoReturn:
     """Run until the worker is told to end. `parent` hears ("ready" | "idle" | "failed", ...).
 
     Dask's event loop gets a thread of its own. That leaves the main thread to the items, as in the
@@ -95,7 +95,7 @@ def serve(settings: Configure, seat: Seat, marker: Marker, parent: Connection) -
     def run_loop_and_exit() -> None:
         status = 1
         try:
-            _run_loop(settings, seat, marker, parent, pool)
+            _run_loop(settings, own, marker, parent, pool)
             status = 0
         except BaseException:
             traceback.print_exc()
@@ -112,12 +112,12 @@ def serve(settings: Configure, seat: Seat, marker: Marker, parent: Connection) -
 
 
 def _run_loop(
-    settings: Configure, seat: Seat, marker: Marker, parent: Connection, pool: Executor
+    settings: Configure, own: WorkerSettings, marker: Marker, parent: Connection, pool: Executor
 ) -> None:
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
-        worker = loop.run_until_complete(_register(settings, seat, marker, pool))
+        worker = loop.run_until_complete(_register(settings, own, marker, pool))
     except BaseException as error:
         ours = isinstance(error, SetupError | StartupError)
         traceback.print_exc()
@@ -129,29 +129,31 @@ def _run_loop(
     atexit._run_exitfuncs()
 
 
-async def _register(settings: Configure, seat: Seat, marker: Marker, pool: Executor) -> Worker:
+async def _register(
+    settings: Configure, own: WorkerSettings, marker: Marker, pool: Executor
+) -> Worker:
     if settings.interface:
         host = interface_address(settings.interface, "worker_interface")
     else:
         host = get_ip(get_address_host(settings.scheduler))
-    leaks = _Leaks(seat.memory, marker)
-    batch.guard = batch.Guard(marker, leaks.is_full if seat.memory else None, follows_driver=True)
+    leaks = _Leaks(own.memory, marker)
+    batch.guard = batch.Guard(marker, leaks.is_full if own.memory else None, follows_driver=True)
     modules.start_from(settings.import_path)
     modules.install()
     ports = [0]
     if settings.ports:
         ports = list(range(settings.ports[0], settings.ports[1] + 1))
         random.shuffle(ports)  # so that a replacement seldom has a dead worker's address
-    node_folder.parent = node_folder.parent_for(os.path.dirname(seat.scratch))
+    node_folder.parent = node_folder.parent_for(os.path.dirname(own.scratch))
     preparation = settings.setup_plugin()
     worker = internals.QuietWorker(
         settings.scheduler,
-        name=seat.name,
+        name=own.name,
         nthreads=settings.threads,
         executor=pool,
-        memory_limit=seat.memory,
+        memory_limit=own.memory,
         resources=settings.resources or None,
-        local_directory=seat.scratch,
+        local_directory=own.scratch,
         security=security(settings.key_file),
         protocol=settings.scheduler.partition(":")[0],
         host=host,
@@ -236,7 +238,8 @@ class _Leaks:
     """Decides, between items, whether what they left behind has filled the worker."""
 
     def __init__(self, limit: int, marker: Marker) -> None:
-        self._limit, self._header = limit, marker.header
+        self._limit = limit
+        self._header = marker.header
         self._floor = self._last = 0
 
     def is_full(self) -> bool:
@@ -262,7 +265,8 @@ def _shorten_lost_connections(record: logging.LogRecord) -> bool:
     """When the driver dies, Dask's tracebacks would bury the last that the items printed."""
     error = record.exc_info and record.exc_info[1]
     if isinstance(error, OSError if record.funcName == "heartbeat" else CommClosedError):
-        record.msg, record.args = f"{record.getMessage()} ({error})", ()
+        record.msg = f"{record.getMessage()} ({error})"
+        record.args = ()
         record.exc_info = record.exc_text = None
     return True
 

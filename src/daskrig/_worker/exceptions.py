@@ -93,7 +93,8 @@ def restore(failure: Failure) -> BaseException | None:
 def _frames(error: BaseException) -> list[_Frame]:
     frames = []
     for frame, line in list(traceback.walk_tb(error.__traceback__))[-_MOST_FRAMES:]:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
+        code = frame.f_code
+        module = str(frame.f_globals.get("__name__"))
         line = line or code.co_firstlineno
         frames.append(
             (module, code.co_filename, code.co_name, min(code.co_firstlineno, line), line)

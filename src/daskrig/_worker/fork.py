@@ -76,13 +76,13 @@ def gpu_variables(environment: Mapping[str, str], gpus: int, place: int) -> dict
 
 
 def fork_worker(
-    settings: Configure, seat: child.Seat, place: int, inherited: Iterable[Connection]
+    settings: Configure, own: child.WorkerSettings, place: int, inherited: Iterable[Connection]
 ) -> WorkerProcess:
     """Start a worker that leads its own process group. It closes the `inherited` connections."""
     marker = Marker(settings.threads)
-    os.makedirs(seat.scratch, exist_ok=True)
-    stacks = tempfile.TemporaryFile(dir=seat.scratch)  # noqa: SIM115
-    log = os.path.join(settings.log_folder, f"{seat.name}.log")
+    os.makedirs(own.scratch, exist_ok=True)
+    stacks = tempfile.TemporaryFile(dir=own.scratch)  # noqa: SIM115
+    log = os.path.join(settings.log_folder, f"{own.name}.log")
     ours, theirs = Pipe()
     # Or the child would print what is still in the buffer a second time.
     sys.stdout.flush()
@@ -91,8 +91,8 @@ def fork_worker(
         with suppress(OSError):
             # Both sides do this, since either may run first, and a kill must reach the group.
             os.setpgid(pid, pid)
-        monitor = WorkerMonitor(seat.name, pid, marker, stacks.fileno(), seat.memory)
-        return WorkerProcess(seat.name, pid, monitor, ours, stacks, log, seat.scratch)
+        monitor = WorkerMonitor(own.name, pid, marker, stacks.fileno(), own.memory)
+        return WorkerProcess(own.name, pid, monitor, ours, stacks, log, own.scratch)
     try:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -105,7 +105,7 @@ def fork_worker(
         _write_output_to(log)
         record_stacks(stacks.fileno())
         gc.enable()
-        child.serve(settings, seat, marker, theirs)
+        child.serve(settings, own, marker, theirs)
     except BaseException:
         traceback.print_exc()
     finally:

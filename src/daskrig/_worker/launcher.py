@@ -27,7 +27,7 @@ from daskrig._dask import internals
 from daskrig._events import Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
 from daskrig._system import processes
 from daskrig._worker import node_folder, protocol
-from daskrig._worker.child import Seat
+from daskrig._worker.child import WorkerSettings
 from daskrig._worker.fork import WorkerProcess, fork_worker
 from daskrig._worker.marker import ASKED, DRAINING, FULL, STALE, STEPS
 
@@ -157,12 +157,12 @@ class Launcher:
             place = next(number for number in count() if number not in taken)
         processes.allow_open_files(256 + 2 * len(self._workers))
         name = f"{job.name}.{next(job.numbers)}"
-        seat = Seat(name, job.memory, os.path.join(self._scratch, name))
+        own = WorkerSettings(name, job.memory, os.path.join(self._scratch, name))
         inherited = [
             *filter(None, [self._driver]),
             *(w.process.pipe for w in self._workers.values()),
         ]
-        process = fork_worker(self._settings, seat, place, inherited)
+        process = fork_worker(self._settings, own, place, inherited)
         self._workers[process.pid] = _Worker(process, job, place)
         self._report(WorkerStarted(name, job.name, socket.gethostname(), process.pid))
 

@@ -14,7 +14,9 @@ HELD = 1  # bytes of Dask results
 DOOMED = 2  # it is being killed, by signals that may cut an item's waits short
 CLOSING = 3  # Dask is closing it in good order; noted only for a nanny
 STEPS = 4  # of setup, that are running
-ASKED, FULL, STALE = 1.0, 2.0, 3.0  # values of DRAINING
+ASKED = 1.0  # values of DRAINING
+FULL = 2.0
+STALE = 3.0
 
 # One slot for each thread.
 BATCH = 0  # 0 when idle
@@ -22,7 +24,8 @@ POSITION = 1
 STARTED = 2  # on the monotonic clock, which a machine's processes share
 TIMEOUT = 3  # 0 for none
 
-_HEADER, _WIDTH = 5, 4
+_HEADER = 5
+_WIDTH = 4
 
 
 class Marker:

@@ -20,7 +20,7 @@ def state(now, *events):
     live = StatusTracker("slurm", START)
     for time, event in events:
         live.apply(event, START + time)
-    return live.snapshot(START + now)
+    return live.run_status(START + now)
 
 
 def finished(start, indices, seconds):

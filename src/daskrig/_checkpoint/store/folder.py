@@ -224,7 +224,8 @@ class Checkpoint:
             try:
                 self._lock.confirm()
                 if self._sync_error:
-                    error, self._sync_error = self._sync_error, None
+                    error = self._sync_error
+                    self._sync_error = None
                     raise error
                 yield
             except OSError as error:

@@ -97,7 +97,8 @@ class Reader:
             data = self._read(start, end - start)
         else:
             if start < self._start or end > self._start + len(self._block):
-                self._start, self._block = start, os.pread(self._fd, _AHEAD, start)
+                self._start = start
+                self._block = os.pread(self._fd, _AHEAD, start)
             data = self._block[start - self._start : end - self._start]
         if len(data) < end - start:
             return None
@@ -139,7 +140,9 @@ class Index:
     """Where each key's record is, in 24 bytes an item; a dict would take eight times that."""
 
     def __init__(self, spans: Iterable[Span] = ()) -> None:
-        hashes, starts, ends = array("q"), array("q"), array("q")
+        hashes = array("q")
+        starts = array("q")
+        ends = array("q")
         for start, end, key in spans:
             hashes.append(hash(key))
             starts.append(start)

@@ -11,13 +11,13 @@ from daskrig import _events as events
 from daskrig._observe import messages
 from daskrig._observe.progress import notebook, terminal
 from daskrig._observe.progress.views import LogView, Panel, View
-from daskrig._observe.record.schema import CallState, Snapshot
+from daskrig._observe.record.schema import CallState, RunStatus
 from daskrig._units import count_text, time_text
 
 _TOO_QUICK_TO_SHOW = 0.2  # seconds
 
 
-def call_panel(call: CallState, state: Snapshot) -> Panel:
+def call_panel(call: CallState, state: RunStatus) -> Panel:
     title = messages.one_line(call.name, 30)
     fraction = None
     if call.total is not None:
@@ -28,13 +28,13 @@ def call_panel(call: CallState, state: Snapshot) -> Panel:
     return Panel(title, fraction, figures, *_notes(state, {call.call}))
 
 
-def wait_panel(wanted: int, state: Snapshot, age: float) -> Panel:
+def wait_panel(wanted: int, state: RunStatus, age: float) -> Panel:
     figures = f"{state.workers:,}/{wanted:,} ready, {time_text(max(round(age), 1))} so far"
     fraction = min(state.workers / max(wanted, 1), 1)
     return Panel("Waiting for workers", fraction, figures, *_notes(state, set()))
 
 
-def background_panel(state: Snapshot) -> Panel | None:
+def background_panel(state: RunStatus) -> Panel | None:
     """Explain why futures or Dask's own tasks, which have no bar, are held up, if they are."""
     submits = {call.call for call in state.calls if call.kind == "submit"}
     notes, news = _notes(state, submits)
@@ -45,7 +45,7 @@ def background_panel(state: Snapshot) -> Panel | None:
     return Panel(f"{title} in progress", None, messages.workers_text(state), notes, news)
 
 
-def _notes(state: Snapshot, calls: set[int]) -> tuple[tuple[str, ...], frozenset[str]]:
+def _notes(state: RunStatus, calls: set[int]) -> tuple[tuple[str, ...], frozenset[str]]:
     """Say why the work waits, and name the news among it, for a log."""
     notes = []
     news = set()
@@ -86,8 +86,8 @@ class ProgressDisplay:
     notebook's view finds its cell. `refresh` runs on the progress thread.
     """
 
-    def __init__(self, snapshot: Callable[[], Snapshot], always: bool) -> None:
-        self._snapshot = snapshot
+    def __init__(self, run_status: Callable[[], RunStatus], always: bool) -> None:
+        self._run_status = run_status
         self._always = always
         self._calls: dict[int, _Shown] = {}
         self._waits: list[_Shown] = []
@@ -102,7 +102,7 @@ class ProgressDisplay:
                     self._calls[event.call] = self._open()
             case events.CallEnded() if event.call in self._calls:
                 with self._lock:
-                    self._end(event.call, self._snapshot())
+                    self._end(event.call, self._run_status())
             case events.Waiting():
                 with self._lock:
                     if event.workers is not None:
@@ -128,7 +128,7 @@ class ProgressDisplay:
             view = terminal.TerminalView
         return _Shown(view(self._always), time.monotonic(), workers)
 
-    def _end(self, number: int, state: Snapshot) -> None:
+    def _end(self, number: int, state: RunStatus) -> None:
         if shown := self._calls.pop(number, None):  # `close` may have come first
             call = next((call for call in state.calls if call.call == number), None)
             shown.view.close(call_panel(call, state) if call else None)
@@ -136,9 +136,9 @@ class ProgressDisplay:
     def refresh(self) -> None:
         with self._lock:
             if not self._closed:  # or a late refresh would draw a bar that nobody removes
-                self._refresh(self._snapshot(), time.monotonic())
+                self._refresh(self._run_status(), time.monotonic())
 
-    def _refresh(self, state: Snapshot, now: float) -> None:
+    def _refresh(self, state: RunStatus, now: float) -> None:
         panels = [
             (self._calls[call.call], call_panel(call, state))
             for call in state.calls

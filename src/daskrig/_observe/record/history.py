@@ -65,7 +65,7 @@ class Call:
 class History:
     name: str
     state: Literal["running", "closed", "killed"]
-    snapshot: schema.Snapshot | None
+    run_status: schema.RunStatus | None
     run: schema.RunLine = field(default_factory=schema.RunLine)
     dask: schema.DaskLine | None = None
     seconds: float = 0.0

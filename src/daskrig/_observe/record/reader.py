@@ -18,7 +18,7 @@ _LAST_BIN = 18 * schema.BINS_PER_DECADE
 
 def read(run: Run) -> History:
     alive = run.is_alive()  # first, so that a run which closes meanwhile doesn't look killed
-    history = History(run.name, "running" if alive else "killed", schema.read_snapshot(run))
+    history = History(run.name, "running" if alive else "killed", schema.read_run_status(run))
     reader = _Reader(history)
     try:
         with open(run.path / RECORD, "rb") as file:
@@ -180,9 +180,9 @@ class _Reader:
 
     def finish(self) -> None:
         history = self._history
-        if history.snapshot and history.state != "closed":
-            history.seconds = max(history.seconds, history.snapshot.seconds)
-            if history.snapshot.closed:  # so the record's last line is missing, at least
+        if history.run_status and history.state != "closed":
+            history.seconds = max(history.seconds, history.run_status.seconds)
+            if history.run_status.closed:  # so the record's last line is missing, at least
                 history.state = "closed"
                 history.damaged += 1
         for worker in history.workers.values():

@@ -274,7 +274,7 @@ class FailureState(Struct):
     final: bool = False
 
 
-class Snapshot(Struct):
+class RunStatus(Struct):
     """How a run stands: what progress, the notebook table and `daskrig status` show."""
 
     format: Count = 0
@@ -317,14 +317,14 @@ def decode(text: bytes) -> Line | None:
 DAMAGE = (ValueError, RecursionError, msgspec.ValidationError)
 
 
-def read_snapshot(run: Run) -> Snapshot | None:
+def read_run_status(run: Run) -> RunStatus | None:
     """Read how a run stood when its driver last said."""
     try:
         with open(run.path / SNAPSHOT, "rb") as file:
-            snapshot = msgspec.convert(json.loads(file.read(_LARGEST_SNAPSHOT)), Snapshot)
+            run_status = msgspec.convert(json.loads(file.read(_LARGEST_SNAPSHOT)), RunStatus)
     except (OSError, *DAMAGE):
         return None
-    return snapshot if snapshot.format == FORMAT else None
+    return run_status if run_status.format == FORMAT else None
 
 
 def as_data(value: Struct) -> Any:

@@ -48,11 +48,11 @@ class _Call:
 
 
 class StatusTracker:
-    """Folds events into a `Snapshot`. Its caller does the locking."""
+    """Folds events into a `RunStatus`. Its caller does the locking."""
 
     def __init__(self, backend: str, started: float) -> None:
-        # The plain counters are kept in place here. `snapshot` works out the other fields.
-        self._counts = schema.Snapshot(
+        # The plain counters are kept in place here. `run_status` works out the other fields.
+        self._counts = schema.RunStatus(
             schema.FORMAT, started, host=os.uname().nodename, pid=os.getpid(), backend=backend
         )
         self._calls: dict[int, _Call] = {}
@@ -129,7 +129,7 @@ class StatusTracker:
             call.counts.failed += 1
             call.mark(now - event.seconds, now)
 
-    def snapshot(self, now: float, closed: bool = False) -> schema.Snapshot:
+    def run_status(self, now: float, closed: bool = False) -> schema.RunStatus:
         calls = [call for call in self._calls.values() if call.counts.kind != "submit"]
         submits = [call for call in self._calls.values() if call.counts.kind == "submit"]
         is_local = self._counts.backend in ("local", "debug")

@@ -58,8 +58,8 @@ def summarize(history: History) -> Summary:
     restored = sum(call.restored for call in calls)
     done = sum(call.done for call in calls)
     failed = sum(call.failed for call in calls)
-    if history.snapshot:  # late in a long run, it is fresher than the totals
-        done = max(done, history.snapshot.done)
+    if history.run_status:  # late in a long run, it is fresher than the totals
+        done = max(done, history.run_status.done)
     done += restored
     total = sum(max(call.total or 0, call.settled) for call in calls)
     noun = "Dask task" if calls and not items else "item"
@@ -101,7 +101,7 @@ def _driver(history: History) -> Iterator[Finding]:
         title = one_line(error.error)
         rest = error.message.partition("\n")[2]
         yield Finding("bad", title, one_line(first_line, 500), trace=rest, trace_has_cause=True)
-    running = history.snapshot.running if history.snapshot else []
+    running = history.run_status.running if history.run_status else []
     if history.state == "killed":
         yield Finding(
             "bad",
