@@ -111,6 +111,10 @@ def lengths(window: Window) -> Shape:
     return tuple(part.stop - part.start for part in window)
 
 
+def middle(window: Window) -> Shape:
+    return tuple((part.start + part.stop) // 2 for part in window)
+
+
 def whole(shape: Shape) -> Window:
     return tuple(slice(0, n) for n in shape)
 

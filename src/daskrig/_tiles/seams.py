@@ -15,12 +15,13 @@ from typing import Any
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import trials
-from daskrig._tiles.grid import Grid, Shape, Window, lengths, whole
+from daskrig._tiles.grid import Grid, Shape, Window, middle, whole
 from daskrig._tiles.trials import Question, Reach, Sample, centred
 
-# How many regions each round reads. A further round is only for sources that are mostly flat.
-ROUNDS = (4, 16, 64, 256)
-SHARE = 1024  # a window has about this fraction of the array, within the next two bounds
+WINDOWS = 4
+# If those show nothing, whole tiles are searched for data: so many in each further round.
+SEARCHES = (4, 16, 64, 256)
+SHARE = 4096  # a window has about this fraction of the array, within the next two bounds
 SMALLEST_WINDOW = 96 * 96
 LARGEST_WINDOW = 512 * 512
 LARGEST_MEASURED = 1024 * 1024
@@ -88,27 +89,34 @@ def scattered(count: int) -> Callable[[int], int]:
 def _sample(ask: Ask, grid: Grid, sides: Shape) -> list[Sample]:
     regions = Grid(grid.extent, tuple(map(max, sides, grid.size)), (0,) * len(sides))
     walk = scattered(len(regions))
-    samples: list[Sample] = []
+
+    def look(steps: range, shape: Shape, even_if_flat: bool) -> list[Sample | None]:
+        question = partial(trials.sample, sides=sides, even_if_flat=even_if_flat)
+        windows = [regions.tile(walk(step)).write for step in steps if step < len(regions)]
+        around = [centred(middle(window), shape, whole(grid.extent)) for window in windows]
+        return ask([(window, question) for window in around])
+
+    answers = look(range(WINDOWS), sides, even_if_flat=True)
+    # A region overlaps its neighbours, in case the data changes only from one to the next.
+    shape = tuple(side + 2 for side in regions.size)
     start = 0
-    for count in ROUNDS:
-        questions: list[Question] = []
-        for step in range(start, min(start + count, len(regions))):
-            window = regions.tile(walk(step)).write
-            middle = tuple((part.start + part.stop) // 2 for part in window)
-            # At first a region keeps to its own chunks. Later it overlaps its neighbours, in case
-            # the data changes only from one to the next.
-            shape = tuple(n + (8 if start else 0) for n in map(max, sides, lengths(window)))
-            question = partial(trials.sample, sides=sides, even_if_flat=not start)
-            questions.append((centred(middle, shape, whole(grid.extent)), question))
-        answers = ask(questions) if questions else []
-        samples += filter(None, answers)
-        start += count
-        with_data = [each for each in samples if each.has_data]
-        is_settled = any(each.evidence or each.is_random for each in samples)
-        is_settled |= any(each.is_telling or each.is_refused for each in with_data)
-        if is_settled or None in answers or len(with_data) > ROUNDS[0]:
+    for count in SEARCHES:
+        if _is_settled(answers):
             break
-    return sorted(samples, key=lambda each: not each.has_data)
+        answers += look(range(start, start + count), shape, even_if_flat=False)
+        start += count
+    return sorted(filter(None, answers), key=lambda each: not each.has_data)
+
+
+def _is_settled(answers: list[Sample | None]) -> bool:
+    samples = list(filter(None, answers))
+    with_data = [each for each in samples if each.has_data]
+    return (
+        len(samples) < len(answers)  # a source can't be read, or the function kills its worker
+        or any(each.evidence or each.is_random for each in samples)
+        or any(each.is_telling or each.is_refused for each in with_data)
+        or len(with_data) > SEARCHES[1]  # the result is flat wherever the source isn't
+    )
 
 
 def _measure(ask: Ask, grid: Grid, spot: Shape, small: Shape, largest: int) -> list[Reach]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from daskrig._tiles.description import Array
 from daskrig._tiles.gaps import any_on_axes
-from daskrig._tiles.grid import Shape, Tile, Window, lengths, overlap, whole, widen, within
+from daskrig._tiles.grid import Shape, Tile, Window, lengths, middle, overlap, whole, widen, within
 from daskrig._tiles.work import Work
 
 ROUNDING_STEPS = 32
@@ -132,7 +132,7 @@ def sample(region: Region, sides: Shape, even_if_flat: bool) -> Sample:
     """Cut a small window where the region has data, and compare the pieces with the whole."""
     spot = _spot_with_data(region)
     has_data = spot is not None
-    spot = spot or tuple((part.start + part.stop) // 2 for part in region.window)
+    spot = spot or middle(region.window)
     if not has_data and not even_if_flat:
         return Sample(spot, has_data)
     grid = region.work.grid
@@ -160,11 +160,10 @@ def measure_reach(region: Region, spot: Shape) -> list[Reach]:
     trials = [(region, region.compute(), spot)]
     # Flat stretches hide how far a function reads. Noise made of the same values doesn't.
     noise = replace(region, blocks=[_noise_like(block) for block in region.blocks])
-    middle = tuple((part.start + part.stop) // 2 for part in region.window)
     try:
-        trials.append((noise, noise.compute(), middle))
+        trials.append((noise, noise.compute(), middle(region.window)))
     except Exception:  # the function takes only real data
-        trials.append((region, trials[0][1], middle))
+        trials.append((region, trials[0][1], middle(region.window)))
     return [_reach_along(axis, trials) for axis in range(len(spot))]
 
 
@@ -178,7 +177,7 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
             for region, expected, spot in trials
         )
 
-    region, expected, middle = trials[-1]
+    region, expected, centre = trials[-1]
     length = lengths(region.window)[axis]
     widest = length // 2 - 2
     if widest < 1:
@@ -187,7 +186,7 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
     if not (works(widest) and works(widest - 1)):
         if any(_renumbers(each, full, cut(each, spot)[1]) for each, full, spot in trials):
             return "labels"
-        return "wraps" if _is_right_inside(region, expected, cut(region, middle), axis) else None
+        return "wraps" if _is_right_inside(region, expected, cut(region, centre), axis) else None
 
     too_small = -1
     enough = widest
