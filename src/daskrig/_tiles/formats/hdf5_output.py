@@ -218,7 +218,7 @@ class Hdf5Output(NpyOutput):
                 labels = _labels(group, name, result, own_labels)
                 try:
                     self._write_labels(file, result, labels, dtype, attrs)
-                except KeyError:  # h5netcdf can't open a group that has a broken link
+                except (KeyError, AttributeError):  # h5netcdf can't open a group with a broken link
                     if self._is_netcdf:
                         raise
                     labels = None
