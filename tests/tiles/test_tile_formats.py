@@ -426,6 +426,9 @@ def netcdf(name="a.nc", dtype="i2", **attributes):
         ("i4", {"missing_value": 7}),
         ("i1", {"_Unsigned": "true", "_FillValue": -1, "scale_factor": np.float32(2)}),
         ("f4", {"_FillValue": np.nan}),
+        ("f4", {"_FillValue": field(1)[0] - 50}),
+        ("i4", {"_FillValue": -9, "scale_factor": np.float32(0.1)}),
+        ("u1", {"missing_value": np.uint8([7, 8])}),
     ],
 )
 def test_netcdf_is_decoded_as_xarray_does_it(cluster, run, dtype, attributes):

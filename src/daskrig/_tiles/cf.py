@@ -56,8 +56,19 @@ def _decode(stored: Array, attrs: Attributes) -> Array:
     return np.asarray(dataset["values"].values)
 
 
-def _read_decoded(read: Reader, attrs: Attributes, window: Window) -> Array:
-    return _decode(read(window), attrs)
+def _look_up(table: Array, stored: Array) -> Array:
+    return np.asarray(table[stored])  # A negative value counts from the table's end.
+
+
+def _mask(fills: list[Any], dtype: np.dtype[Any], stored: Array) -> Array:
+    values = stored.astype(dtype)
+    for fill in fills:
+        values[values == fill] = np.nan
+    return values
+
+
+def _read_decoded(read: Reader, decode: Callable[[Array], Array], window: Window) -> Array:
+    return decode(read(window))
 
 
 def decoded(source: Source, attrs: Attributes) -> Source:
@@ -65,13 +76,22 @@ def decoded(source: Source, attrs: Attributes) -> Source:
     found = packing(source.dtype, attrs)
     if not found:
         return source
-    dtype = _decode(np.zeros(1, source.dtype), found).dtype
+    stored = native(source.dtype)
+    dtype = _decode(np.zeros(1, stored), found).dtype
+    # Importing xarray takes 65 MB of each worker. The usual cases need it only here, in the driver.
+    if stored.kind in "iu" and stored.itemsize <= 2:
+        every_value = np.arange(256**stored.itemsize).astype(stored)
+        decode = partial(_look_up, _decode(every_value, found))
+    elif found.keys() <= set(FILLS):
+        decode = partial(_mask, [fill for each in found.values() for fill in np.ravel(each)], dtype)
+    else:
+        decode = partial(_decode, attrs=found)
     nodata = math.nan if found.keys() & set(FILLS) else None
     return replace(
         source,
-        description=replace(source.description, dtype=native(dtype), nodata=nodata),
-        read=partial(_read_decoded, source.read, found),
-        remote=source.remote and partial(_read_decoded, source.remote, found),
+        description=replace(source.description, dtype=dtype, nodata=nodata),
+        read=partial(_read_decoded, source.read, decode),
+        remote=source.remote and partial(_read_decoded, source.remote, decode),
     )
 
 
