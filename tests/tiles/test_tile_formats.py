@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
+import fsspec
 import h5py
 import netCDF4
 import numpy as np
@@ -337,6 +338,33 @@ def test_an_output_at_a_url_deletes_nothing_but_its_own_array(run_here, tmp_path
     assert_same(zarr.open_array(f"{base}/run1.zarr", mode="r")[...], BLURRED)
 
 
+@pytest.mark.parametrize("consolidated", [False, True])
+def test_a_group_at_a_url_that_caches_listings_shows_new_arrays(run_here, tmp_path, consolidated):
+    class Caching(MemoryFileSystem):
+        """Like s3fs, each instance notices only its own writes."""
+
+        protocol = "caching"
+        root_marker = "/"
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return MemoryFileSystem._strip_protocol(path.removeprefix("caching://"))
+
+        def ls(self, path, detail=True, **options):
+            if not detail and path not in self.dircache:
+                self.dircache[path] = super().ls(path, detail)
+            return super().ls(path, detail) if detail else self.dircache[path]
+
+        def invalidate_cache(self, path=None):
+            self.dircache.clear()
+
+    fsspec.register_implementation("caching", Caching, clobber=True)
+    url = f"caching://{tmp_path}/a.zarr"
+    xr.Dataset({"v": ("x", [1])}).to_zarr(f"memory://{tmp_path}/a.zarr", consolidated=consolidated)
+    run_here(ARRAY, f"{url}/w")
+    assert set(xr.open_zarr(url, consolidated=consolidated)) == {"v", "w"}
+
+
 def test_a_copy_to_a_url_that_breaks_off_leaves_nothing_that_opens(run_here, tmp_path, monkeypatch):
     url, copy, copied = f"memory://{tmp_path}/a.zarr", MemoryFileSystem.cp_file, []
 
@@ -459,6 +487,12 @@ def test_a_virtual_dataset_is_a_source(run):
     with h5py.File("a.h5", "w") as file:
         file.create_virtual_dataset("x", layout).attrs["missing_value"] = "none"
     assert_same(run("a.h5"), BLURRED)
+
+
+def test_numbers_that_are_stored_as_text_still_decode(run_here):
+    with h5py.File(save("a.h5:/x", np.int16([[2, -9]])).partition(":")[0], "a") as file:
+        file["x"].attrs.update(missing_value="-9", scale_factor="0.5")
+    assert_same(run_here("a.h5", fn=np.copy), np.array([[1, np.nan]]))
 
 
 def virtual(path, part):

@@ -1,5 +1,6 @@
 """The CF conventions, which NetCDF, Zarr and xarray share: packed values, and coordinates."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -33,8 +34,10 @@ def packing(dtype: np.dtype[Any], attrs: Attributes) -> dict[str, Any]:
     found = {}
     for name in PACKING[:-1]:
         value = np.asarray(attrs.get(name, []))
-        # Text such as "none" marks nothing, and NaN is a gap as it is.
-        if value.dtype.kind in "iuf" and not np.isnan(value).all():
+        if value.dtype.kind == "U":
+            with contextlib.suppress(ValueError):  # Text such as "none" marks nothing.
+                found[name] = float(value.item())
+        elif value.dtype.kind in "iuf" and not np.isnan(value).all():  # NaN is a gap as it is.
             found[name] = attrs[name]
     if dtype.kind in "iu" and "_Unsigned" in attrs:
         found["_Unsigned"] = attrs["_Unsigned"]

@@ -25,6 +25,7 @@ class Seen(enum.IntFlag):
     FAR_FROM_GAPS = 8  # nodata, where the source had no gap within the halo either
     CHANGED = 16  # other values than the source's
     VARIED = 32  # two values or more, apart from nodata
+    LOOKED = 64  # Every tile reports this, so a checkpoint without it has no such facts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,7 @@ class Survey:
         self, result: Array, axes: Shape, block: Array | None, block_axes: Shape, tile: Tile
     ) -> Seen:
         """Look at a cropped result. `block` is as the function got it, if `needs_block`."""
-        seen = Seen(0)
+        seen = Seen.LOOKED
         if result.dtype.kind == "f" and np.isnan(result).any():
             seen |= Seen.NAN
         if not can_hold(result.dtype, self.nodata) or math.isnan(self.nodata):
@@ -88,7 +89,7 @@ def choose_nodata(nodata: Any, source: np.dtype[Any], result: np.dtype[Any], see
             )
         else:
             is_gap = Seen.NODATA in seen or result == source
-    if Seen.NAN in seen and not (is_gap and Seen.NODATA in seen):
+    if Seen.NAN in seen and result.kind == "f" and not (is_gap and Seen.NODATA in seen):
         return math.nan
     return result.type(nodata).real.item() if is_gap else None
 

@@ -122,10 +122,14 @@ class Resume:
 
     def seen(self, number: int, nodata: object) -> Seen:
         keys = {flag: self.seen_key(number, nodata, flag) for flag in Seen}
-        return Seen(sum(flag for flag in Seen if self.checkpoint.get(keys[flag]) is not None))
+        seen = Seen(sum(flag for flag in Seen if self.checkpoint.get(keys[flag]) is not None))
+        if Seen.LOOKED not in seen:  # The finished tiles may hold gaps of either kind.
+            seen |= Seen.NAN | Seen.NODATA
+            self.checkpoint.add([keys[Seen.NAN], keys[Seen.NODATA]], [b"", b""])
+        return seen
 
     def seen_key(self, number: int, nodata: object, flag: Seen) -> bytes:
-        return self._key("seen", number, None if flag is Seen.NAN else nodata, flag.value)
+        return self._key("seen", number, nodata, flag.value)
 
     def is_outdated(self, number: int, result: Description) -> bool:
         """Whether a published result has, say, a CRS that its source no longer has."""

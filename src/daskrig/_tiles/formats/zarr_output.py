@@ -22,6 +22,7 @@ from daskrig._tiles.formats import zarr_publish, zarr_source
 from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
 from daskrig._tiles.formats.zarr_publish import ChunkNames, metadata_at
 from daskrig._tiles.formats.zarr_stores import (
+    forget_listings,
     join,
     metadata_file,
     node_at,
@@ -270,6 +271,7 @@ class ZarrOutput(FileOutput):
             self._add(labels, result, version, durable)
 
     def _arrays(self) -> dict[str, Variable]:
+        forget_listings(self._path)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of files in the group that aren't Zarr's
             group = self._zarr.open_group(self._groups[-1], mode="r", use_consolidated=False)
@@ -330,6 +332,7 @@ class ZarrOutput(FileOutput):
         os.rename(staged, target)
 
     def tidy(self) -> None:
+        forget_listings(self._path)
         zarr_publish.consolidate(self._groups)
 
 

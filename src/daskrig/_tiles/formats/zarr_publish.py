@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskrig._tiles import staging
-from daskrig._tiles.formats.zarr_stores import METADATA, node_at, read_json
+from daskrig._tiles.formats.zarr_stores import METADATA, forget_listings, node_at, read_json
 from daskrig._tiles.paths import file_system, is_url, library
 
 # Marks chunks that have no metadata yet as ours, so that the next run may remove them.
@@ -83,7 +83,10 @@ def is_consolidated(group: str) -> bool:
 
 def consolidate(groups: Sequence[str]) -> None:
     """A group's copy of its arrays' metadata would hide a new array, or describe an old one."""
-    for group in filter(is_consolidated, reversed(groups)):
+    for group in reversed(groups):
+        forget_listings(group)
+        if not is_consolidated(group):
+            continue
         lock = contextlib.nullcontext() if is_url(group) else staging.exclusive(groups[0])
         with lock, warnings.catch_warnings():
             warnings.simplefilter("ignore")

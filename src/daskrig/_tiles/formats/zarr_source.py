@@ -15,7 +15,7 @@ import numpy as np
 from daskrig._errors import ConfigError
 from daskrig._tiles import cf
 from daskrig._tiles.description import Array, Description, Storage, Variable
-from daskrig._tiles.formats.zarr_stores import join, node_at, open_at, path_of
+from daskrig._tiles.formats.zarr_stores import forget_listings, join, node_at, open_at, path_of
 from daskrig._tiles.grid import Window
 from daskrig._tiles.paths import Location, is_shared, library, only_member, public
 from daskrig._tiles.source import Source, reading
@@ -64,6 +64,7 @@ def _read(array: Any, name: str, window: Window) -> Array:
 def open_path(location: Location, decode: bool | None) -> Source:
     zarr = library("zarr", location.text)
     with _reading(location.text):
+        forget_listings(location.path)
         member = location.member
         node = node_at(join(location.path, member))
         if node is None or node[0] == "group":

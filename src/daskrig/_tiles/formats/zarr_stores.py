@@ -36,6 +36,14 @@ def read_json(path: str) -> Any:
         return None
 
 
+def forget_listings(path: str) -> None:
+    """Zarr has its own connection to an object store, whose cache knows nothing of our writes."""
+    if is_url(path):
+        # fsspec keeps a connection for each thread, and has no public way to list them.
+        for files in list(getattr(type(file_system(path)[0]), "_cache", {}).values()):
+            files.invalidate_cache()
+
+
 def node_at(path: str) -> tuple[str, int] | None:
     """Whether a path is an "array" or a "group", and in which format."""
     if (metadata := read_json(f"{path}/zarr.json")) is not None:
