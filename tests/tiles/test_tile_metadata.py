@@ -367,6 +367,22 @@ def test_an_ome_tiff_keeps_its_axes_and_pixel_sizes(run, between):
     assert [channel["Name"] for channel in pixels["Channel"]] == ["DAPI", "GFP"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((4, 20, 40, 3), {"photometric": "rgb", "compression": "zlib", "rowsperstrip": 7}),
+        ((2, 3, 20, 40), {"photometric": "rgb", "planarconfig": "separate", "tile": (16, 16)}),
+        ((5, 20, 40), {"byteorder": ">", "compression": "lzw", "predictor": True}),
+        ((2, 1, 5, 20, 40), {"compression": "zlib", "tile": (16, 32)}),
+        ((2, 20, 20, 40), {"volumetric": True, "tile": (16, 16, 16)}),
+        ((5, 20, 40), {"compression": "jpeg", "tile": (16, 16)}),
+    ],
+)
+def test_a_stack_is_read_as_tifffile_reads_it(run, shape, options):
+    tifffile.imwrite("a.tif", field(*shape, dtype="u1"), **options)
+    assert_same(run("a.tif", size=(3, 9, 11)), tifffile.imread("a.tif"))
+
+
 def test_a_hyperstack_stays_one(run):
     metadata = {"axes": "ZYX", "spacing": 3.0, "unit": "um"}
     tifffile.imwrite("a.tif", field(3, 6, 8), imagej=True, resolution=(4, 4), metadata=metadata)

@@ -76,6 +76,15 @@ def test_where_no_halo_helps_the_error_says_what_does(in_process, fn, advice):
     in_process.tiles(fn, ARRAY, size=32, halo=4, check_seams=False)
 
 
+def test_labelling_is_found_where_objects_are_far_apart(in_process):
+    sky = np.zeros((900, 900))
+    sky[150::300, 150::300] = 1
+    with pytest.raises(ConfigError, match="numbers objects"):
+        in_process.tiles(lambda b: ndimage.label(b)[0], sky, size=300, halo=5)
+    for fn in (lambda b: b.astype(int), lambda b: ndimage.maximum_filter(b, 3).astype(int)):
+        assert_same(in_process.tiles(fn, sky, size=300, halo=5), fn(sky))
+
+
 def cell_means(block):
     means = block.reshape(len(block) // 5, 5, -1, 5).mean(axis=(1, 3))
     return means.repeat(5, 0).repeat(5, 1)

@@ -172,7 +172,7 @@ def _try_function(
 ) -> None:
     """Check the seams, and find out which of the source's untiled axes the results keep."""
     name = name_of(work.fn)
-    ask = functools.partial(sender.ask, work, name=f"seams of {name}")
+    ask = functools.partial(sender.ask, work, name=f"{name} (seam check)")
     seams.check_seams(ask, name, work.grid, work.axes.places, largest)
     if inheritance.has_named_untiled_axes and work.survey.outputs != frozenset():
         window = whole(tuple(map(min, seams.window_sides(work.grid, largest), work.grid.block)))

@@ -19,7 +19,7 @@ from daskrig._tiles.grid import Grid, Shape, Window, middle, whole
 from daskrig._tiles.trials import Question, Reach, Sample, centred
 
 WINDOWS = 4
-# If those show nothing, whole tiles are searched for data: so many in each further round.
+# If those show nothing, larger regions are searched for data: so many in each round.
 SEARCHES = (4, 16, 64, 256)
 SHARE = 4096  # a window has about this fraction of the array, within the next two bounds
 SMALLEST_WINDOW = 96 * 96
@@ -37,7 +37,7 @@ def check_seams(ask: Ask, name: str, grid: Grid, axes: Shape, largest: int) -> N
     if len(grid) == 1:
         return
     sides = window_sides(grid, largest)
-    samples = _sample(ask, grid, sides)
+    samples = _sample(ask, grid, sides, largest)
     if any(each.is_random for each in samples):
         return
     suspects = [each for each in samples if each.evidence]
@@ -45,15 +45,17 @@ def check_seams(ask: Ask, name: str, grid: Grid, axes: Shape, largest: int) -> N
     if not suspects and not (refused and not any(each.is_telling for each in samples)):
         return
 
-    evidence = None
     reach: list[Reach] = []
-    if suspects:
+    if any(each.has_labels for each in suspects):
+        reach = ["labels"]
+    elif suspects:
         reach = _measure(ask, grid, suspects[0].spot, sides, largest)
-        if "labels" in reach or _too_small(grid, reach):
-            evidence = suspects[0].evidence
+    evidence = suspects[0].evidence if "labels" in reach or _too_small(grid, reach) else None
     spots = [each.spot for each in suspects[:2] or refused[:1]]
     if "wraps" in reach:
-        spots = [(0,) * len(axes), tuple(n - 1 for n in grid.extent)]
+        # Only the array's own edges go wrong: in its corners, and level with the data.
+        level = tuple(0 if each == "wraps" else n for each, n in zip(reach, spots[0], strict=True))
+        spots = [level, (0,) * len(axes), tuple(n - 1 for n in grid.extent)]
     for spot in spots:
         evidence = evidence or next(filter(None, ask(_real_seams(grid, spot))), None)
     if evidence:
@@ -86,26 +88,31 @@ def scattered(count: int) -> Callable[[int], int]:
     return lambda step: (count // 2 + step * stride) % count
 
 
-def _sample(ask: Ask, grid: Grid, sides: Shape) -> list[Sample]:
-    regions = Grid(grid.extent, tuple(map(max, sides, grid.size)), (0,) * len(sides))
-    walk = scattered(len(regions))
+def _sample(ask: Ask, grid: Grid, sides: Shape, largest: int) -> list[Sample]:
+    question = partial(trials.sample, sides=sides, even_if_flat=True)
+    windows = _spread(grid, sides, range(WINDOWS), sides)
+    answers = ask([(window, question) for window in windows])
 
-    def look(steps: range, shape: Shape, even_if_flat: bool) -> list[Sample | None]:
-        question = partial(trials.sample, sides=sides, even_if_flat=even_if_flat)
-        windows = [regions.tile(walk(step)).write for step in steps if step < len(regions)]
-        around = [centred(middle(window), shape, whole(grid.extent)) for window in windows]
-        return ask([(window, question) for window in around])
-
-    answers = look(range(WINDOWS), sides, even_if_flat=True)
+    question = partial(trials.sample, sides=sides, even_if_flat=False)
+    cell = window_sides(grid, largest, LARGEST_WINDOW)
     # A region overlaps its neighbours, in case the data changes only from one to the next.
-    shape = tuple(side + 2 for side in regions.size)
+    shape = tuple(side + 2 for side in map(max, cell, grid.size))
     start = 0
     for count in SEARCHES:
-        if _is_settled(answers):
+        windows = _spread(grid, cell, range(start, start + count), shape)
+        if _is_settled(answers) or not windows:
             break
-        answers += look(range(start, start + count), shape, even_if_flat=False)
+        answers += ask([(window, question) for window in windows])
         start += count
     return sorted(filter(None, answers), key=lambda each: not each.has_data)
+
+
+def _spread(grid: Grid, cell: Shape, steps: range, shape: Shape) -> list[Window]:
+    """Windows of `shape` all over the array, each on a tile, or on a `cell` if that is larger."""
+    cells = Grid(grid.extent, tuple(map(max, cell, grid.size)), (0,) * len(cell))
+    walk = scattered(len(cells))
+    spots = [middle(cells.tile(walk(step)).write) for step in steps if step < len(cells)]
+    return [centred(spot, shape, whole(grid.extent)) for spot in spots]
 
 
 def _is_settled(answers: list[Sample | None]) -> bool:

@@ -66,6 +66,9 @@ class Region:
         blocks = [block[widen(inner, source.axes, block.shape)] for block, source in pairs]
         return Region(self.work, window, blocks)
 
+    def noise(self) -> "Region":
+        return replace(self, blocks=[_noise_like(block) for block in self.blocks])
+
     def compute(self, write: Window | None = None, halo: Shape = (), shift: int = 0) -> Results:
         """The results for the whole region, or for a tile in it."""
         grid = self.work.grid
@@ -126,6 +129,7 @@ class Sample:
     evidence: str | None = None  # of a seam
     is_refused: bool = False  # the function raised, perhaps at the window's size
     is_random: bool = False
+    has_labels: bool = False  # it numbers objects
 
 
 def sample(region: Region, sides: Shape, even_if_flat: bool) -> Sample:
@@ -145,8 +149,34 @@ def sample(region: Region, sides: Shape, even_if_flat: bool) -> Sample:
             return Sample(spot, has_data, is_random=True)
     except Exception:
         return Sample(spot, has_data, is_refused=True)
+    if not evidence and _labels_noise(small, expected):
+        return Sample(spot, has_data, evidence="objects get other numbers", has_labels=True)
     is_telling = any(_varies(result, axes).any() for result, axes in expected)
     return Sample(spot, has_data, is_telling, evidence)
+
+
+def _labels_noise(region: Region, expected: Results) -> bool:
+    """A window with one object numbers it 1, however it is cut. Noise has many objects."""
+    if not any(_counts_up(result) and result.any() for result, _ in expected):
+        return False
+    noise = region.noise()
+    counts = region.work.grid.counts
+    seam = [
+        n if count > 1 else None for n, count in zip(middle(region.window), counts, strict=True)
+    ]
+    try:
+        expected = noise.compute()
+        return _renumbers(noise, expected, noise.halves(seam)[1]) and noise.is_repeatable(expected)
+    except Exception:  # the function takes only real data
+        return False
+
+
+def _counts_up(result: Array) -> bool:
+    """Whether its values are 0, 1, 2 and so on, with none left out."""
+    if result.dtype.kind not in "iu":
+        return False
+    values = np.unique(result)
+    return np.array_equal(values, np.arange(len(values)))
 
 
 def compare_real_tiles(region: Region, pieces: Sequence[Window]) -> str | None:
@@ -159,7 +189,7 @@ def measure_reach(region: Region, spot: Shape) -> list[Reach]:
     """For each tiled axis, the least halo with which a cut across it changes nothing."""
     trials = [(region, region.compute(), spot)]
     # Flat stretches hide how far a function reads. Noise made of the same values doesn't.
-    noise = replace(region, blocks=[_noise_like(block) for block in region.blocks])
+    noise = region.noise()
     try:
         trials.append((noise, noise.compute(), middle(region.window)))
     except Exception:  # the function takes only real data
@@ -224,13 +254,13 @@ def _renumbers(region: Region, expected: Results, piece: Window) -> bool:
     """Whether a tile finds the same objects as the whole region, and gives them other numbers."""
     for (full, axes), (tiled, _) in zip(expected, region.compute(piece), strict=True):
         reference = full[widen(within(piece, region.window), axes, full.shape)]
-        if (
-            tiled.dtype.kind in "iu"
-            and not tiled.all()
-            and np.array_equal(reference == 0, tiled == 0)
-        ):
+        if not _counts_up(full):
+            continue
+        # Classes count up too, but keep their numbers away from the seam. Labels don't.
+        is_renumbered = np.count_nonzero(tiled != reference) > np.count_nonzero(tiled) / 2
+        if is_renumbered and np.array_equal(reference == 0, tiled == 0):
             pairs = np.unique(np.stack([tiled.ravel(), reference.ravel()]), axis=1)
-            if pairs.shape[1] == len(np.unique(tiled)) and (pairs[0] != pairs[1]).any():
+            if pairs.shape[1] == len(np.unique(tiled)):
                 return True
     return False
 

@@ -153,13 +153,10 @@ class TiffOutput(NpyOutput):
         # Beside the name as it was typed, where GDAL will look.
         sidecar = Path(f"{self.location.link}.aux.xml")
         ours = f"{finished}.aux.xml"
+        # An old file keeps its companions for as long as it is there. A new one appears last.
         is_new = not os.path.exists(self.location.path)
-        if is_new and os.path.exists(ours):
-            staging.replace(ours, str(sidecar), durable)
+        if not is_new:
             staging.replace(finished, self.location.path, durable)
-            return
-        # The old file keeps its companions for as long as it is there.
-        staging.replace(finished, self.location.path, durable)
         if os.path.exists(ours):
             staging.replace(ours, str(sidecar), durable)
         else:
@@ -168,6 +165,8 @@ class TiffOutput(NpyOutput):
         for suffix in (".ovr", ".msk"):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self.location.link + suffix)
+        if is_new:
+            staging.replace(finished, self.location.path, durable)
 
 
 def _stored_dtype(layout: Layout) -> np.dtype[Any]:

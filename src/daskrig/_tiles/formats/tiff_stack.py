@@ -7,6 +7,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from daskrig._errors import ConfigError
 from daskrig._tiles import cf
 from daskrig._tiles.description import Array, Description, Storage, Variable
 from daskrig._tiles.formats.npy import RawFile
-from daskrig._tiles.grid import SLAB_BYTES, Window, slabs
+from daskrig._tiles.grid import SLAB_BYTES, Grid, Window, lengths, overlap, slabs, within
 from daskrig._tiles.paths import Location, library
 from daskrig._tiles.source import Source, file_version, reading
 
@@ -64,10 +65,53 @@ class _Pages:
         if series.dataoffset is not None and not series.is_multifile:
             dtype = series.dtype.newbyteorder(self._file.byteorder)
             return RawFile.in_c_order(self._path, series.dataoffset, series.shape, dtype)
-        zarr = library("zarr", f"The stack {self._path}")
         if series.keyframe.compression not in _BUILT_IN:
             library("imagecodecs", f"The compression of {self._path}")
-        return zarr.open(series.aszarr(level=0), mode="r").__getitem__
+        return partial(_read_pages, series)
+
+
+def _read_pages(series: Any, window: Window) -> Array:
+    """tifffile's own way to read a window is a Zarr store, which suits few versions of zarr."""
+    block = np.empty(lengths(window), series.dtype)
+    if not block.size:
+        return block
+    # The first axes count pages. The others are those of a page, which tifffile pads to five.
+    shaped = series.keyframe.shaped
+    outer = next(n for n in range(block.ndim) if math.prod(series.shape[n:]) == math.prod(shaped))
+    sides = iter(
+        part for part, n in zip(window[outer:], series.shape[outer:], strict=True) if n > 1
+    )
+    inner = tuple(next(sides) if n > 1 else slice(0, 1) for n in shaped)
+    for position in np.ndindex(block.shape[:outer]):
+        place = [part.start + step for part, step in zip(window, position, strict=False)]
+        page = series[int(np.ravel_multi_index(place, series.shape[:outer])) if outer else 0]
+        if page is None:
+            raise OSError(f"the page at {place} is missing")
+        block[position] = _read_page(page, inner).reshape(block.shape[outer:])
+    return block
+
+
+def _read_page(page: Any, window: Window) -> Array:
+    """Decode only the strips or tiles that the window touches."""
+    first = page.keyframe
+    path = page.parent.filehandle.path
+    if first.is_final:
+        dtype = first.dtype.newbyteorder(page.parent.byteorder)
+        return RawFile.in_c_order(path, page.dataoffsets[0], first.shaped, dtype)(window)
+    rows = first.tilelength or first.rowsperstrip
+    cell = (1, first.tiledepth, rows, first.tilewidth or first.imagewidth, first.shaped[-1])
+    segments = Grid(first.shaped, cell, (0,) * len(cell))
+    block = np.zeros(lengths(window), first.dtype)
+    with open(path, "rb") as file:
+        for index in segments.touching(window):
+            file.seek(page.dataoffsets[index])
+            data = file.read(page.databytecounts[index]) or None
+            segment = first.decode(data, index, jpegtables=page.jpegtables)[0]
+            if segment is not None:
+                span = segments.tile(index).write
+                shared = overlap(span, window)
+                block[within(shared, window)] = segment[np.newaxis][within(shared, span)]
+    return block
 
 
 def is_geotiff(location: Location) -> bool:
@@ -120,7 +164,7 @@ def open_path(location: Location) -> Source | None:
         location.text,
         description,
         read,
-        # Where one of several files is out of sight, tifffile gives zeros and no error.
+        # A worker is known to see only the first of several files as the driver does.
         remote=read if is_one_file else None,
         witness=location.link,
         rows_along=letters.index("X") if is_raw else None,
@@ -151,7 +195,7 @@ def _images(file: Any, location: Location) -> list[int]:
     return list(found)
 
 
-def _coordinates(file: Any, number: int, lengths: dict[str, int]) -> dict[str, Variable]:
+def _coordinates(file: Any, number: int, length_of: dict[str, int]) -> dict[str, Variable]:
     sizes: Sizes = {}
     found = {}
     if file.is_ome:
@@ -165,7 +209,7 @@ def _coordinates(file: Any, number: int, lengths: dict[str, int]) -> dict[str, V
                 )
         channels = pixels.get("Channel")
         names = [each.get("Name") for each in channels] if isinstance(channels, list) else []
-        if all(names) and len(names) == lengths.get("C"):
+        if all(names) and len(names) == length_of.get("C"):
             found["C"] = Variable.of(["C"], list(map(str, names)), {})
     else:
         page = file.series[number].keyframe
@@ -178,8 +222,8 @@ def _coordinates(file: Any, number: int, lengths: dict[str, int]) -> dict[str, V
         if "finterval" in stated:
             sizes["T"] = stated["finterval"], stated.get("tunit", "sec")
     for letter, (size, unit) in sizes.items():
-        if letter in lengths:
-            values = np.arange(lengths[letter]) * float(size)
+        if letter in length_of:
+            values = np.arange(length_of[letter]) * float(size)
             found[letter] = Variable.of([letter], values, {"units": unit} if unit else {})
     return found
 
