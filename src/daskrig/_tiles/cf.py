@@ -31,7 +31,7 @@ def packing(dtype: np.dtype[Any], attrs: Attributes) -> dict[str, Any]:
     """The attributes that make real values differ from stored ones."""
     if dtype.kind not in "iuf":
         return {}
-    found = {}
+    found: dict[str, Any] = {}
     for name in PACKING[:-1]:
         value = np.asarray(attrs.get(name, []))
         if value.dtype.kind == "U":
