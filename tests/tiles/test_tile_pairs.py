@@ -111,6 +111,7 @@ def read(kind, path):
 
 
 @pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@pytest.mark.slow
 @pytest.mark.parametrize("source", FORMATS)
 @settings(max_examples=5)
 @given(

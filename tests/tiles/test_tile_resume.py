@@ -1,3 +1,4 @@
+import hashlib
 import os
 import shutil
 import signal
@@ -319,7 +320,7 @@ from tile_files import blur, counted
 def slow_blur(block, tile):
     while tile.index >= 20 and os.path.exists("hold"):
         time.sleep(0.02)
-    return counted(blur, os.environ["LOG"])(block, tile)
+    return counted(blur, "log")(block, tile)
 
 with daskrig.Cluster(workers=2, progress=False) as cluster:
     out = tuple(sys.argv[1:])
@@ -340,9 +341,11 @@ def test_a_killed_driver_resumes_every_format_bit_for_bit():
 
     def saved():
         content = records.read_bytes() if records.exists() else b""
-        return content.count(content[:8]) - 1
+        tokens = [path.parent.name for path in Path().glob("a.npy.partial/*/data")]
+        keys = [f"{token}:tile:4x4:{index}:".encode() for token in tokens for index in range(36)]
+        return sum(hashlib.sha256(key).digest()[:16] in content for key in keys)
 
-    with subprocess.Popen(command, env=environment | {"LOG": "first"}) as driver:
+    with subprocess.Popen(command, env=environment) as driver:
         try:
             until(lambda: saved() >= 5, 120)
         finally:
@@ -350,9 +353,10 @@ def test_a_killed_driver_resumes_every_format_bit_for_bit():
     kept = saved()
     assert [name for name in FILES if os.path.exists(name.partition(":")[0])] == [FILES[3]]
     os.unlink("hold")
-    subprocess.run(command, env=environment | {"LOG": "second"}, check=True, timeout=150)
+    take_log(Path("log"))
+    subprocess.run(command, env=environment, check=True, timeout=150)
     # The kill may have torn the last record.
-    assert 36 - kept <= len(take_log(Path("second"))) <= 36 - kept + 1
+    assert 36 - kept <= len(take_log(Path("log"))) <= 36 - kept + 1
     for name in FILES:
         assert_same(load(name), BLURRED)
     assert_same(load("a.h5:/other"), ARRAY)

@@ -76,6 +76,11 @@ class Assembly:
         """Until the first tile comes in, only a checkpoint can tell the results' form."""
         return self.form is not None
 
+    def abandon(self) -> None:
+        """Before the first tile: leave nothing that would make another halo count as a change."""
+        if self._resume is not None:
+            self._resume.forget()
+
     def use_followers(self, followers: Followers) -> None:
         self._inheritance = dataclasses.replace(self._inheritance, followers=followers)
         if self._resume is not None:

@@ -92,7 +92,8 @@ def run_tiles(
     survey = _survey(outputs, data_array is not None, inheritance, halo)
 
     with contextlib.ExitStack() as stack:
-        resume = inputs = None
+        resume = None
+        inputs = None
         if options.checkpoint is not None:
             data = identity.data_identity(grid, tiled.places, sources, outputs or [], inform)
             checkpoint, inputs = _open_checkpoint(
@@ -173,7 +174,11 @@ def _try_function(
     """Check the seams, and find out which of the source's untiled axes the results keep."""
     name = name_of(work.fn)
     ask = functools.partial(sender.ask, work, name=f"{name} (seam check)")
-    seams.check_seams(ask, name, work.grid, work.axes.places, largest)
+    try:
+        seams.check_seams(ask, name, work.grid, work.axes.places, largest)
+    except ConfigError:
+        assembly.abandon()
+        raise
     if inheritance.has_named_untiled_axes and work.survey.outputs != frozenset():
         window = whole(tuple(map(min, seams.window_sides(work.grid, largest), work.grid.block)))
         assembly.use_followers(ask([(window, trials.follow_axes)])[0] or {})
