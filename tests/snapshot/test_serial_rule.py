@@ -553,6 +553,22 @@ SLOW = {
         normal = scipy.stats.norm(0, 1)
         assert len(set(c.map(lambda x: time.sleep(0.005) or normal.rvs(), range(20)))) == 20
     """,
+    "a compiler has frozen a module's variable": """
+        import lib
+        for lib.K in (1, 2, 2, 1):
+            assert set(c.map(lib.f, range(10))) == {lib.K}
+        # lib.py
+        import functools, time
+        K = 0
+        class Compiled:  # as by Numba
+            _can_compile = True
+            def __init__(self, fn): functools.update_wrapper(self, fn)
+            def recompile(self): self.value = self.__wrapped__()
+            def __call__(self): return vars(self).setdefault("value", self.__wrapped__())
+        @Compiled
+        def frozen(): return K
+        def f(x): return time.sleep(0.005) or frozen()
+    """,
     "a module is edited during a sweep, and workers are replaced": """
         import sim
         with c.stream(sim.f, range(40), retries=1) as outcomes:

@@ -55,19 +55,25 @@ def reference_to(generator: Any) -> Reference | None:
 def seeded_by_script(
     script: Script, words: Collection[str], libraries: Collection[str]
 ) -> list[str]:
-    """The modules whose shared generator the script has seeded, and the function does not seed."""
-    if "seed" in words:
-        return []
-    called = {word for _, code in script.running for word in own_reads(code).words}
-    if not any("seed" in word for word in called):
-        return []
+    """The modules whose shared generator the script has seeded, for a function with these words."""
     found = []
-    # `np.random.seed` drops the sequence that the generator began with.
-    if "numpy.random" in sys.modules and _bits(shared_generator("numpy.random")).seed_seq is None:
+    running = {word for _, code in script.running for word in own_reads(code).words}
+    # `np.random.seed` drops the sequence that the generator began with. But a library may have
+    # called it, and then the script's author expects no particular numbers.
+    is_seeded = (
+        "numpy.random" in sys.modules and _bits(shared_generator("numpy.random")).seed_seq is None
+    )
+    if is_seeded and "set_state" not in words and _mention_seeds(running | script.main.words):
         found.append("numpy.random")
-    if "random" in libraries and script.calls(random.seed):
+    # Python's keeps no such trace, so the code must show it.
+    may_draw = "random" in libraries and "seed" not in words and "setstate" not in words
+    if may_draw and _mention_seeds(running) and script.calls(random.seed):
         found.append("random")
     return found
+
+
+def _mention_seeds(words: Collection[str]) -> bool:
+    return any("seed" in word for word in words)
 
 
 class SeenGenerators:

@@ -5,9 +5,7 @@ variables to pickle, in whose values the pickler meets more, until there are non
 """
 
 import ast
-import dataclasses
 import enum
-import importlib
 import inspect
 import operator
 import pickle
@@ -23,9 +21,18 @@ from functools import partial
 from typing import Any
 
 from daskrig._snapshot.bytecode import CHANGES, Reads, Use, reads
+from daskrig._snapshot.caches import Wrapper
 from daskrig._snapshot.modules import entries_of
 from daskrig._snapshot.ownership import Ownership, is_blank, is_immutable
 from daskrig._snapshot.pickling import ATOMS, DISPATCH_CODE
+from daskrig._snapshot.references import (
+    Outline,
+    cell_of,
+    find_function,
+    member_of,
+    module_globals,
+    reference_to_module,
+)
 from daskrig._snapshot.sources import Source, imported, source_of
 from daskrig._snapshot.user_code import (
     CACHED_FUNCTION,
@@ -41,6 +48,7 @@ from daskrig._snapshot.variables import MISSING, Reference, Unsent, Variable
 
 LARGE_BYTES = 4 * 2**20  # A larger value that only the import has set is not worth sending.
 NAMING_GLOBALS = {"globals", "eval", "exec"}
+_HAVE_ACCESSORS = {"xarray": ("DataArray", "Dataset"), "pandas": ("DataFrame", "Series", "Index")}
 _large: dict[tuple[str, str], int] = {}  # the ids of values that were found to be
 
 
@@ -105,7 +113,7 @@ class Reach:
         if getattr(layer, "__code__", None) is DISPATCH_CODE and "." not in qualname:
             return None  # The script may have registered more types.
         source = self.source(module.__name__)
-        layers = list(layers_of(_member(module, qualname)))
+        layers = list(layers_of(member_of(module, qualname)))
         depth = next((n for n, each in enumerate(reversed(layers)) if each is layer), None)
         if depth is None:
             return None
@@ -218,8 +226,9 @@ class Reach:
     def _definition(self, member: Any) -> None:
         for layer in layers_of(member):
             reference = self.reference_to(layer)
-            if type(layer) is CACHED_FUNCTION and reference:
-                self.found.append(reference)
+            if reference and type(layer) is not types.FunctionType:
+                self.found.append(Wrapper(reference))
+            if type(layer) is CACHED_FUNCTION:
                 self.cached_names.add(layer.__name__)
             for registered in (
                 getattr(layer, "registry", {}).values() if _is_dispatcher(layer) else ()
@@ -246,7 +255,7 @@ class Reach:
                 self._offer(reference, name, value)
         for name, value in cells_of(fn).items():
             if name != "__class__" and value is not wrapped_by(fn):
-                cell = Reference(_cell, (reference, code.co_freevars.index(name)))
+                cell = Reference(cell_of, (reference, code.co_freevars.index(name)))
                 is_cache = is_blank(value) and self._ownership.is_cache(fn.__globals__, name, fn)
                 self._offer(cell, "cell_contents", value, is_cache)
 
@@ -371,42 +380,6 @@ class Reach:
                     self._offer_parts(Reference(operator.getitem, (owner, name)), part)
 
 
-@dataclasses.dataclass(frozen=True)
-class Outline:
-    """What no variable can set right, if a class's file was edited after the driver imported it."""
-
-    cls: type
-    parts: dict[str, str]
-    methods: frozenset[str] | tuple[str, ...]
-
-    @staticmethod
-    def of(cls: type, is_workers: Callable[[str, Any], Any] = lambda *_: False) -> "Outline":
-        values: dict[str, Any] = dict(getattr(cls, "_field_defaults", {}))
-        if dataclasses.is_dataclass(cls):
-            values = {field.name: field.default for field in dataclasses.fields(cls)}
-        if issubclass(cls, enum.Enum):
-            values = {name: member.value for name, member in cls.__members__.items()}
-        parts = {
-            name: repr(value)
-            for name, value in values.items()
-            if type(value) in (*ATOMS, str) and not is_workers(f"{cls.__qualname__}.{name}", value)
-        }
-        parts[""] = str([[base.__name__ for base in cls.__bases__], list(values)])
-        own = [name for name, member in vars(cls).items() if any(map(is_users, layers_of(member)))]
-        return Outline(cls, parts, tuple(own))
-
-    def check(self) -> None:
-        """On a worker, where `cls` is the worker's own."""
-        here = Outline.of(self.cls)
-        if not (
-            self.parts.items() <= here.parts.items() and set(here.methods) <= set(self.methods)
-        ):
-            raise pickle.UnpicklingError(
-                f"the class {self.cls.__qualname__} was edited after the script imported "
-                f"{self.cls.__module__}. Reload that with `importlib.reload`, or start again"
-            )
-
-
 def dynamic_globals(fn: types.FunctionType) -> list[str]:
     """The script's globals that a function may name through `globals()` or `eval`."""
     found = reads(fn.__code__)
@@ -431,37 +404,6 @@ def accessors(words: set[str]) -> Iterator[tuple[type, str]]:
                 added = getattr(vars(cls)[word], "_accessor", None)
                 if added and not added.__module__.startswith(f"{library}."):
                     yield cls, word
-
-
-_HAVE_ACCESSORS = {"xarray": ("DataArray", "Dataset"), "pandas": ("DataFrame", "Series", "Index")}
-
-
-def reference_to_module(module: types.ModuleType) -> Any:
-    """A module, without all of its variables."""
-    is_plain = sys.modules.get(module.__name__) is module and is_importable(module)
-    return Reference(importlib.import_module, (module.__name__,)) if is_plain else module
-
-
-def module_globals(name: str) -> dict[str, Any]:
-    return vars(importlib.import_module(name))
-
-
-def find_function(module: str, qualname: str, depth: int) -> Any:
-    layers = list(layers_of(_member(importlib.import_module(module), qualname)))
-    if depth >= len(layers):
-        raise pickle.UnpicklingError(f"the worker's import of {module} makes no {qualname}")
-    return layers[-1 - depth]
-
-
-def _member(module: types.ModuleType, qualname: str) -> Any:
-    found: Any = module
-    for name in qualname.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    return found
-
-
-def _cell(fn: types.FunctionType, index: int) -> Any:
-    return (fn.__closure__ or ())[index]
 
 
 def _is_dunder(name: str) -> bool:

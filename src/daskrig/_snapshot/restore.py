@@ -8,7 +8,6 @@ Otherwise the later one waits, and so does every batch after it, or it could wai
 """
 
 import contextlib
-import copy
 import importlib
 import io
 import os
@@ -20,11 +19,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskrig._errors import ConfigError
-from daskrig._snapshot import classes, generators, modules, opened_files, settings
+from daskrig._snapshot import classes, generators, modules, settings
+from daskrig._snapshot.caches import Wrapper, caches
 from daskrig._snapshot.ownership import is_immutable
-from daskrig._snapshot.reach import Outline
-from daskrig._snapshot.snapshot import Carried, Header, process_id
-from daskrig._snapshot.user_code import CACHED_FUNCTION
+from daskrig._snapshot.picklers import Carried
+from daskrig._snapshot.references import Outline
+from daskrig._snapshot.snapshot import Header, process_id
 from daskrig._snapshot.variables import MISSING, Digest, Key, Unsent, Variable, key_of, read, write
 
 Addition = tuple[bytes, bytes]
@@ -150,9 +150,15 @@ class Restored:
         stack.callback(classes.current.reset, classes.current.set(self._copies))
         self._load(additions)
         _wait_for(self._can_run_beside)
+        outdated = []
         if not self._in_driver and not self._for_step:
-            _caches.prepare_for(self, afresh and is_first)
+            surroundings = (self._surroundings(), self.header.settings)
+            outdated = caches.prepare(
+                self.variables, self.digests, surroundings, afresh and is_first
+            )
         _lay([] if self.is_beside_script else self.variables, stack, self)
+        for function in outdated:
+            function.recompile()
         with _changed:
             if not (self._for_step or self.is_beside_script or modules.items_running):
                 settings.apply(self.header.settings, _process_settings, per_thread=False)
@@ -198,14 +204,14 @@ class Restored:
         )
         if is_outdated or not generation.accepts(sources):
             _wait_for(lambda other: False)
-            _caches.clear()
+            caches.clear()
             generation = modules.begin_generation(sources)
             headers = self._headers
             self._reset()  # What was loaded so far refers to the old modules.
             self._headers = headers
         elif generation is not modules.current:
             _wait_for(lambda other: False)
-            _caches.clear()
+            caches.clear()
             modules.make_current(generation)
         generation.pin(sources)
         self._generation = generation
@@ -254,8 +260,8 @@ class Restored:
                 self._carried.append(each.generator)
             elif type(each) is Outline:
                 each.check()
-            elif type(each) is CACHED_FUNCTION and not self._in_driver:
-                _caches.functions.add(each)
+            elif type(each) is Wrapper and not self._in_driver:
+                caches.wrappers[id(each.function)] = each.function
         self._copies.variables.clear()
         self.variables = list({each.key: each for each in variables}.values())
         if self._for_step:
@@ -265,7 +271,7 @@ class Restored:
     def _replaces_workers(self, variable: Variable) -> bool:
         """Not if setup has changed the worker's value, and the script has left the driver's."""
         if variable.is_cache and not self._in_driver:
-            _caches.variables[variable.key] = variable
+            caches.variables[variable.key] = variable
             return False
         resting = _at_rest(variable.owner, variable.name)
         imported = modules.current.baseline.get(variable.key, (None,))[0]
@@ -338,58 +344,3 @@ def _take_away(keys: list[Key], before: dict[Key, bytes] | None, changes_state: 
                 continue
             variable.value = now  # The call's next batch goes on from here.
             write(variable.owner, variable.name, laid.resting)
-
-
-class _Caches:
-    """What a worker's modules keep from call to call, for as long as nothing they read changes."""
-
-    def __init__(self) -> None:
-        self.functions: set[Any] = set()
-        self.variables: dict[Key, Variable] = {}
-        self._digests: dict[Key, bytes] = {}
-        self._surroundings: Any = None
-        self._last: list[Variable] | None = None  # the variables of the call that ran last
-
-    def __bool__(self) -> bool:
-        return bool(self.functions or self.variables or modules.current.late)
-
-    def prepare_for(self, call: Restored, afresh: bool) -> None:
-        if call.variables is self._last:
-            return
-        surroundings = (call._surroundings(), call.header.settings)
-        if self:
-            self._digests |= {each.key: Digest(each.value).bytes for each in self._last or ()}
-            is_stale = (
-                afresh
-                or surroundings != self._surroundings
-                or any(self._digests.get(key, now) != now for key, now in call.digests().items())
-                or any(
-                    opened_files.stamp_of(path) != stamp
-                    for path, stamp in list(opened_files.kept_by_caches.items())
-                )
-            )
-            if is_stale:
-                self._empty()
-        self._surroundings = surroundings
-        self._last = call.variables
-
-    def clear(self) -> None:
-        """Let go of a generation's."""
-        self._empty()
-        self.__init__()  # type: ignore[misc]
-
-    def _empty(self) -> None:
-        for function in self.functions:
-            function.cache_clear()
-        for variable in self.variables.values():
-            write(variable.owner, variable.name, copy.copy(variable.value))
-        modules.forget_late_imports()
-        opened_files.kept_by_caches.clear()
-        self._digests.clear()
-
-
-_caches = _Caches()
-
-
-def has_caches() -> bool:
-    return bool(_caches)

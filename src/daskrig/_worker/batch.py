@@ -14,7 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from daskrig._snapshot import generators, modules, opened_files, restore
+from daskrig._snapshot import generators, modules, opened_files
+from daskrig._snapshot.caches import caches
 from daskrig._snapshot.opened_files import Opened
 from daskrig._snapshot.pickling import ATOMS, pack_result
 from daskrig._snapshot.restore import Addition, Place, Restored
@@ -327,7 +328,7 @@ def _checked(restored: Restored, report: Report, notes_files: bool) -> Callable[
         if notes_files:
             report.opened[len(report.values)] = opened
 
-    if notes_files or restore.has_caches():
+    if notes_files or caches.may_keep_files:
         fn = partial(opened_files.run_watched, fn, restored.cached_names, add_to_report)
     return fn
 

@@ -6,30 +6,22 @@ import dataclasses
 import enum
 import functools
 import inspect
-import io
 import itertools
-import os
-import pickle
 import sys
-import threading
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 from daskrig._checkpoint.fingerprint.content import (
-    ATOMS,
-    Speller,
     Unnameable,
     hash_of,
     is_module_function,
-    public_name,
 )
 from daskrig._checkpoint.fingerprint.identity import OPTIONAL, hashed
-from daskrig._checkpoint.fingerprint.names import PLUMBING, Names
+from daskrig._checkpoint.fingerprint.names import Names
 from daskrig._checkpoint.fingerprint.syntax import code_digest, source_digest, tree_digest
-from daskrig._snapshot import mapped_arrays
+from daskrig._checkpoint.fingerprint.values import ValueSpeller, pickle_digest, shows_its_content
 from daskrig._snapshot.bytecode import Does, Reads, Use, reads
 from daskrig._snapshot.generators import is_generator_type
 from daskrig._snapshot.ownership import Depends, Ownership, is_blank, is_immutable, is_write_only
@@ -39,12 +31,10 @@ from daskrig._snapshot.user_code import (
     cells_of,
     functions_in,
     is_generated,
-    is_library_function,
     is_users,
     is_users_module,
     module_of,
 )
-from daskrig._snapshot.variables import NullFile
 
 _BY_KEY = Does.PROBE | Does.LOOK_UP | Does.READ_FIELD | Does.MEASURE | Does.COUNT | Does.CHANGE
 _BY_KEY |= Does.SUM_UP | Does.STORE
@@ -80,7 +70,12 @@ class Parts:
         self._found = self.details
         self._work_off(self._for_details)
         self._suffix = f" {OPTIONAL}"
+        certain = (
+            set(self.libraries),
+            set(self.words),
+        )  # More would add parts that aren't optional.
         self._work_off(self._optional)
+        self.libraries, self.words = certain
 
     def label(self, thing: Any) -> str:
         """What to call one of the user's functions or classes, whose parts will be added."""
@@ -135,12 +130,12 @@ class Parts:
         if value is None or is_number:
             self._put(name, f"{value!r} {also}".strip())
             return
-        speller = _Values(self)
+        speller = ValueSpeller(self)
         speller.is_ordered = bool(use.does & Does.ITERATE) or self._is_ordered
         try:
             digests = [hash_of(speller.spell(value))]
             if speller.has_bookkeeping:
-                speller = _Values(self)
+                speller = ValueSpeller(self)
                 speller.without_bookkeeping = True
                 digests.append(hash_of(speller.spell(value)))
         except (RecursionError, Unnameable):
@@ -160,7 +155,7 @@ class Parts:
         """It is too intricate to spell. Its pickle may differ between runs: the safe side."""
         self._for_details.append(
             lambda: self._put(
-                self._unique(f"a large {type(value).__name__}"), hashed(_pickle_digest(value))
+                self._unique(f"a large {type(value).__name__}"), hashed(pickle_digest(value))
             )
         )
         return f"a {type(value).__name__} too intricate to compare"
@@ -272,7 +267,10 @@ class Parts:
             add = functools.partial(
                 self._owned, title.format(".".join(names)), owner, names[-1], target, use
             )
-            add() if is_first else self._for_details.append(add)
+            if is_first:
+                add()
+            else:
+                self._for_details.append(add)
 
     def _owned(self, title: str, module: Any, name: str, value: Any, use: Use) -> None:
         """Add a variable, which is `module`'s if that is not `None`."""
@@ -293,7 +291,7 @@ class Parts:
         else:
             self._value(title, value, use)
         is_made_by_library = not is_users(value) and not is_users(type(value))
-        if varies or (is_made_by_library and not _shows_its_content(value)):
+        if varies or (is_made_by_library and not shows_its_content(value)):
             for _, code in statements:
                 self._for_details.append(functools.partial(self._code, vars(module), reads(code)))
             self._for_details.append(functools.partial(self._put, f"what makes {title}", made))
@@ -354,102 +352,6 @@ class Parts:
             ):
                 add()
         self._add(f"the class {label}", (outline, methods), Use())
-
-
-class _Values(Speller):
-    """Spells the user's code by its label, and libraries' by name."""
-
-    def __init__(self, parts: Parts) -> None:
-        super().__init__()
-        self.is_assigned = parts.ownership.script.may_assign
-        self._parts = parts
-
-    def code(self, value: Any) -> bytes:
-        if isinstance(value, types.ModuleType):
-            self._parts.module(value.__name__)
-            return self.tagged("module", value.__name__)
-        if is_users(value):
-            return self.tagged("own", self._parts.label(value))
-        self._parts.libraries.add(str(value.__module__))
-        if isinstance(value, type):
-            return self.tagged("library", public_name(value))
-        wrapped = getattr(value, "__wrapped__", None)
-        if "<locals>" not in value.__code__.co_qualname or is_library_function(value):
-            return self.tagged("library", public_name(value))
-        # A library made this function, perhaps around one of the user's.
-        held = []
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                held.append(cell.cell_contents)
-        if registry := getattr(value, "registry", None):  # functools.singledispatch
-            held = [registry]
-        elif wrapped:  # Its containers are likely to be caches.
-            held = [x for x in held if type(x) in (*ATOMS, tuple) or inspect.isfunction(x)]
-        return self.tagged("made", value.__code__.co_qualname, wrapped, held)
-
-    def opaque(self, value: Any, reason: str) -> bytes:
-        fields = getattr(value, "__dict__", None) if is_users(type(value)) else None
-        return self.tagged("opaque", type(value), fields)
-
-    def compound(self, value: Any) -> bytes:
-        kind = type(value)
-        if kind is io.BytesIO and not value.closed:
-            return self.tagged("buffer", value.getvalue())
-        if str(kind.__module__).partition(".")[0] in PLUMBING or value is os.environ:
-            if value is os.environ:
-                self._parts.words.add("environ")
-            return self._plumbing(value)
-        if not is_users(kind):
-            home = getattr(value, "__module__", None) if inspect.isroutine(value) else None
-            self._parts.libraries.add(str(home or kind.__module__))
-        whole = mapped_arrays.mapping_of(value) if kind.__name__ == "memmap" else None
-        if whole is not None and whole.filename:
-            # As with any file, its name counts here, and its size and time among the inputs.
-            layout = (
-                mapped_arrays.offset_of(value, whole),
-                value.shape,
-                value.strides,
-                value.dtype,
-            )
-            text = self.tagged("memmap", str(value.filename), layout)
-            if whole.mode == "c":  # The script's changes are in no file.
-                self.details.append((text, value.view(kind.__base__)))
-            return text
-        if not (inspect.isfunction(value) or isinstance(value, type) or is_users(kind)):
-            # Numba's dispatchers, `lru_cache` and the like: their own state is a cache.
-            wrapped = inspect.getattr_static(value, "__wrapped__", None)
-            if inspect.isfunction(wrapped) and is_users(inspect.unwrap(wrapped)):
-                return self.tagged("wrapper", wrapped)
-        if kind is ContextVar:
-            self.details.append((b"", value.get(None)))
-        return super().compound(value)
-
-    def _plumbing(self, value: Any) -> bytes:
-        if isinstance(value, threading.local) and vars(value):
-            self.details.append((b"", dict(vars(value))))
-        return self.tagged("plumbing")
-
-
-def _shows_its_content(value: Any) -> bool:
-    """Not so an open file, a connection, or what `np.frompyfunc` makes."""
-    if is_immutable(value) or issubclass(type(value), dict | list | tuple | set):
-        return True
-    if type(value).__module__.partition(".")[0] in PLUMBING - {"_io"}:
-        return True  # There is none to show.
-    try:
-        pickle.Pickler(NullFile(1 << 16), 5).dump(value)
-    except OverflowError:
-        return True
-    except Exception:
-        return False
-    return True
-
-
-def _pickle_digest(value: Any) -> bytes:
-    try:
-        return hash_of(pickle.dumps(value, 5))
-    except Exception:
-        return os.urandom(16)  # Nothing can be said of it, so it counts as changed.
 
 
 def _follow(value: Any, path: tuple[str, ...], module: Any) -> tuple[tuple[str, ...], Any, Any]:
