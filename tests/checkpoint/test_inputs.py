@@ -300,6 +300,22 @@ CASES = {
         «1|2»
         """,
     ),
+    "a file that an item opens after it has filled a cache": (
+        [1],
+        """
+        MODEL = None
+        SETTINGS = {}
+        def fn(x):
+            global MODEL
+            SETTINGS["x"] = x
+            if MODEL is None: MODEL = 1
+            return open(f"{x}.txt").read()
+        items = [0, 1]
+        # 0.txt
+        # 1.txt
+        «1|2»
+        """,
+    ),
     "a cache of the files that items name": (
         [1],
         """

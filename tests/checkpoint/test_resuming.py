@@ -229,14 +229,32 @@ def test_a_full_disk_is_a_clear_error_and_the_run_resumes(cluster, tmp_path):
     assert values == list(map(blob, range(30))) and len(run) == 20
 
 
+def copy_of(sample, folder):
+    folder.mkdir(0o700)
+    for path in (FROZEN / sample).iterdir():
+        shutil.copyfile(path, folder / path.name).chmod(0o600)
+    return folder
+
+
 @pytest.mark.slow
 def test_the_frozen_sample_still_opens_with_every_item(tmp_path):
-    folder = tmp_path / "sample"
-    folder.mkdir(0o700)
-    for path in (FROZEN / "format-1").iterdir():
-        shutil.copyfile(path, folder / path.name).chmod(0o600)
-    found = json.loads(finish(start(tmp_path, FROZEN / "sample.py", folder, seed="random"))[0])
-    assert found == {"items": 53, "run": []}
+    folder = copy_of("format-1", tmp_path / "sample")
+    for _ in range(2):  # The second time, its manifest has been written anew.
+        out, _ = finish(start(tmp_path, FROZEN / "sample.py", folder, seed="random"))
+        assert json.loads(out) == {"items": 53, "run": []}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("sample", "after_edits"), [("stateful-1", []), ("stateful-2", [1, 2])])
+def test_frozen_samples_resume_and_keep_what_facts_they_have(tmp_path, sample, after_edits):
+    def resume():
+        return json.loads(finish(start(tmp_path, FROZEN / "stateful.py", folder))[0])
+
+    folder = copy_of(sample, tmp_path / "run.ckpt")
+    assert resume() == {"values": ["48 mJy", "56 mJy", "64 mJy"], "run": []}
+    for name in "b.csv", "store/part.txt":
+        (tmp_path / name).write_text("10")
+    assert resume()["run"] == after_edits
 
 
 @pytest.mark.slow

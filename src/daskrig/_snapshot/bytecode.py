@@ -89,7 +89,8 @@ class Reads:
     assigns_any_attribute: bool = False  # setattr(thing, name, value)
     seeded: set[str] = field(default_factory=set)  # `rng`, for `rng.seed(...)`
     iterates_argument: bool = False  # so the order of a dict's keys may matter
-    keeps_values: bool = False  # for later calls: in a global, a closure, a default, or `self`
+    # What it reads before this offset may be kept for later calls, in a global or an argument.
+    keeps_until: int = -1
 
     def add(self, other: "Reads") -> None:
         for name, use in other.globals.items():
@@ -134,8 +135,9 @@ def own_reads(code: types.CodeType) -> Reads:
     found = Reads(words=set(code.co_names))
     steps = _Steps(code)
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    from_outside = {*code.co_freevars, *arguments}
     for at, step in enumerate(steps.all):
-        found.keeps_values |= steps.keeps_value(at, {*code.co_freevars, *arguments})
+        found.keeps_until = max(found.keeps_until, steps.keeps_until(at, from_outside))
         action, _, scope = step.opname.partition("_")
         if step.opname == "IMPORT_NAME":
             level = steps[at - 2].argval
@@ -255,22 +257,31 @@ class _Steps:
         elif name == "exec":
             found.assigns_any_attribute = True
 
-    def keeps_value(self, at: int, from_outside: set[str]) -> bool:
-        """Whether the step starts an assignment to something that outlives the function's call."""
+    def keeps_until(self, at: int, from_outside: set[str]) -> int:
+        """If the step starts an assignment that outlives the call: where that value is complete."""
         step = self[at]
         if "GLOBAL" not in step.opname and _last_name(step) not in from_outside:
-            return False
+            return -1
         if step.opname in ("STORE_GLOBAL", "STORE_DEREF"):
-            return not self._is_augmented(at - 1)
-        if not step.opname.startswith("LOAD") or step.opname in ATTRIBUTE_STEPS | _CONSTANT_STEPS:
-            return False
-        rest = self._rest(at)
+            steps = [at - 1, at]
+        elif (
+            step.opname.startswith("LOAD") and step.opname not in ATTRIBUTE_STEPS | _CONSTANT_STEPS
+        ):
+            steps = self._rest(at)
+        else:
+            return -1
         is_assigned = any(
-            self[other].opname in ("STORE_SUBSCR", "STORE_ATTR")
-            or self[other].argval in ("setdefault", "update")
-            for other in rest
+            self[other].opname.startswith("STORE") or self[other].argval in ("setdefault", "update")
+            for other in steps
         )
-        return is_assigned and not any(map(self._is_augmented, rest))
+        if not is_assigned or any(map(self._is_augmented, steps)):
+            return -1
+        last = self[steps[-1]]
+        # The rest of an `if` may fill the value: `if self.table is None: self.table = Table(); ...`
+        skips = [each.argval for each in self.all[:at] if each.opname.startswith("POP_JUMP")]
+        if ends := [target for target in skips if target > last.offset]:
+            return int(ends[-1])
+        return last.offset if last.opname == "STORE_SUBSCR" else self.all[-1].offset
 
     def _name_before(self, at: int) -> str | None:
         """Most often, that of the function whose first argument starts at `at`."""

@@ -204,7 +204,7 @@ def _note_for(item: _Item, frame: types.FrameType, path: str, how: str) -> None:
     if how == "write" or (how == "make" and stamp is None):
         item.opened.written.add(path)
     elif how != "make" and is_folder == (how == "list"):
-        is_kept = any(_keeps(each.f_code, item) for each in _frames_in_item(frame))
+        is_kept = any(_keeps(each, item) for each in _frames_in_item(frame))
         (item.opened.kept if is_kept else item.opened.read).setdefault(path, stamp)
         if how in ("either", "command"):
             item.may_be_written.add(path)
@@ -227,12 +227,13 @@ def _is_library_business(innermost: types.FrameType, path: str) -> bool:
     return bool(_LIBRARIES.match(path))
 
 
-def _keeps(code: types.CodeType, item: _Item) -> bool:
+def _keeps(frame: types.FrameType, item: _Item) -> bool:
     """Whether this function may keep what it reads, for items that will not open the file."""
+    code = frame.f_code
     if code.co_name == "__get__" and code.co_filename.endswith("functools.py"):
         return True  # `cached_property`
     if not is_users_file(code.co_filename):
         return False
     if code.co_name in item.cached_names or code.co_name == "<module>":
         return True
-    return own_reads(code).keeps_values and code.co_name != "__init__"
+    return frame.f_lasti <= own_reads(code).keeps_until and code.co_name != "__init__"
