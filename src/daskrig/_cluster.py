@@ -24,6 +24,7 @@ from daskrig._setup.state import ADVICE
 from daskrig._snapshot.context import CallContext
 from daskrig._spec import Spec, notices, parse_duration, parse_workers
 from daskrig._spec.values import parse_setup
+from daskrig._system import secrets
 from daskrig._units import count_text
 
 if TYPE_CHECKING:
@@ -341,6 +342,7 @@ class Cluster:
         for text in (*notices(spec), *problems):
             bus.emit(Notice(text))
         self._context = CallContext()
+        on_close(secrets.forget, self._context)
         prepared = self._prepare(spec.setup)  # first, so that a mistake costs no job
         self._backend = backend = backend_class(spec.backend)(spec, bus, self._run.path, target)
         on_close(backend.close)

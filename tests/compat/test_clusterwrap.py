@@ -93,7 +93,7 @@ def test_a_local_cluster_keeps_to_itself(capsys):
             resources={"concurrency": 1},
         )
         assert seen.result(60) == ("3MiB", "7")
-        assert cluster.get_dashboard().startswith("http://127.0.0.1:")
+        assert cluster.get_dashboard() is None
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         sockets = [socket for process in family for socket in process.net_connections()]
         assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import sys
 from datetime import timedelta
 from types import SimpleNamespace
@@ -217,3 +218,30 @@ def test_setup_entries_reach_the_steps_as_text_and_are_not_echoed(write, refusal
     (step,) = Spec.load("a").setup
     assert (step, type(step["env"]["ID"])) == ({"env": {"ID": "0123"}}, str)
     assert refusal("b").endswith("line 1 (profile b): setup: step 2: no such step")
+
+
+@pytest.mark.parametrize("how", ["anyone can write it", "it belongs to another user"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "prologue: echo hello",
+        "Submit-Args: --hold",
+        "python: /bin/true",
+        "setup: [install: numpy]",
+        "dask: {distributed.worker.preload: [hello]}",
+    ],
+)
+def test_code_in_a_strangers_file_is_refused_until_the_file_is_named(
+    write, refusal, monkeypatch, how, line
+):
+    path = write(f"profiles:\n  plain: {{backend: slurm}}\n  hpc:\n    extends: plain\n    {line}")
+    if how == "anyone can write it":
+        path.chmod(0o666)
+    elif os.getuid() == 0:
+        os.chown(path, 54321, -1)
+    else:
+        monkeypatch.setattr(os, "getuid", lambda: 54321)
+    assert how in refusal("hpc") and f"DASKRIG_CONFIG={path}" in refusal("hpc")
+    assert Spec.load("plain").backend == "slurm"
+    monkeypatch.setenv("DASKRIG_CONFIG", str(path))
+    assert Spec.load("hpc").backend == "slurm"

@@ -5,10 +5,24 @@ import textwrap
 from typing import Any
 
 from daskrig._errors import TaskError
+from daskrig._system.secrets import scrubbed
 from daskrig._worker.exceptions import Failure, restore, summary
 
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = 100
+
+class _MaskedRepr(reprlib.Repr):
+    """Masks before it shortens, since half of a credential can't be recognised."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        ends = x if len(x) < 20_000 else x[:10_000] + x[-10_000:]
+        return super().repr_str(scrubbed(ends), level)
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        text = scrubbed(repr(x))
+        return text if len(text) <= 100 else f"{text[:48]}...{text[-49:]}"
+
+
+_short = _MaskedRepr()
+_short.maxstring = 100
 
 
 def short_repr(args: tuple[Any, ...]) -> str:

@@ -13,6 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, TextIO
 
+from daskrig._system.secrets import scrubbed
+
 BURST_LINES = 5_000
 LINES_PER_SECOND = 50
 LONGEST_LINE = 10_000
@@ -166,14 +168,20 @@ class _Tee:
 
     def write(self, text: str) -> int:
         outbox, unfinished = _destination()
-        written = len(text) if outbox and outbox.shares_terminal else self._stream.write(text)
+        if not (outbox and outbox.shares_terminal):
+            with suppress(OSError):  # a log on a full disk must not fail the item
+                self._stream.write(scrubbed(text) if isinstance(text, str) else text)
         if outbox:
             *lines, rest = (unfinished.get(self._kind, "") + text).split("\n")
             # Of a progress bar that redraws itself, only the last state is kept.
             unfinished[self._kind] = rest[rest.rfind("\r", 0, -1) + 1 :][: LONGEST_LINE + 1]
             for line in lines:
                 outbox.add_line(self._kind, line)
-        return written
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
 
     def writelines(self, lines: Any) -> None:
         for line in lines:
@@ -209,7 +217,7 @@ def _hook() -> None:
                     if outbox.admits(len(message), urgent=record.levelno >= logging.WARNING):
                         outbox.add("log", _fields(record, message))
                     if not outbox.shares_terminal and not _reaches_a_stream(logger):
-                        log.write(LOG_FORMAT.format(record) + "\n")
+                        log.write(scrubbed(LOG_FORMAT.format(record)) + "\n")
                     if not logger.hasHandlers():
                         return
             call_handlers(logger, record)

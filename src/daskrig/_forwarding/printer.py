@@ -14,6 +14,7 @@ from typing import Any
 
 from daskrig._events import Bus, Notice
 from daskrig._forwarding.capture import LOG_FORMAT, Entry, is_dasks, level_of
+from daskrig._system.secrets import scrubbed
 from daskrig._units import count_text
 
 _MOST_WAITING = 50_000  # lines, from all workers together
@@ -126,7 +127,7 @@ class OutputPrinter:
         if self._keeps_logs:
             path = self._logs / (re.sub(r"[^\w.-]+", "-", worker)[:200] + ".log")
             with suppress(OSError), open(path, "a", encoding="utf-8", errors="replace") as log:
-                log.writelines(f"{_as_text(*entry)}\n" for entry in entries)
+                log.writelines(f"{scrubbed(_as_text(*entry))}\n" for entry in entries)
 
     def _log(self, worker: str, fields: dict[str, Any]) -> None:
         labelled = {"worker": worker, **fields, "msg": f"[{worker}] {fields['msg']}"}

@@ -1,5 +1,6 @@
 """Listens to a run: keeps its record, and shows its progress and notices."""
 
+import dataclasses
 import json
 import os
 import sys
@@ -11,7 +12,17 @@ from contextlib import suppress
 from typing import Any
 
 from daskrig import _runs
-from daskrig._events import Bus, ClusterFailed, Demand, Event, Notice
+from daskrig._events import (
+    Bus,
+    ClusterFailed,
+    DaskTaskFinished,
+    Demand,
+    Event,
+    ItemFailed,
+    JobChanged,
+    Notice,
+    WorkerEnded,
+)
 from daskrig._observe import messages
 from daskrig._observe.progress import notebook
 from daskrig._observe.progress.display import ProgressDisplay
@@ -21,11 +32,21 @@ from daskrig._observe.record.status import StatusTracker
 from daskrig._runs import Run
 from daskrig._spec import Spec, explain
 from daskrig._spec.masking import MASK, masked, without_secrets
+from daskrig._system.secrets import scrubbed
 
 _REFRESH_SECONDS = 0.2
 _FLUSH_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 30
 _CLOSE_TIMEOUT = 5
+# The fields that may quote the user's data. `short_repr` has masked the arguments.
+_FREE_TEXT: dict[type, tuple[str, ...]] = {
+    ClusterFailed: ("message",),
+    DaskTaskFinished: ("key",),
+    ItemFailed: ("item", "message", "traceback"),
+    JobChanged: ("reason",),
+    Notice: ("text",),
+    WorkerEnded: ("detail", "stack"),
+}
 
 
 class Observer:
@@ -95,6 +116,9 @@ class Observer:
         if isinstance(event, Demand):
             return
         now = time.time()
+        for name in _FREE_TEXT.get(type(event), ()):
+            if (text := scrubbed(getattr(event, name))) != getattr(event, name):
+                event = dataclasses.replace(event, **{name: text})  # type: ignore[type-var]
         if self._recording:
             self._queue.append((event, now))
         with self._lock:

@@ -1,7 +1,10 @@
 """What a step does on a worker. The driver makes one of these from each, with all that it needs."""
 
 import inspect
+import os
 import pickle
+import re
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +19,8 @@ from daskrig._setup.context import StepContext
 from daskrig._snapshot import modules
 from daskrig._snapshot.restore import Restored
 from daskrig._steps import Preload
-from daskrig._system.files import write_private
+from daskrig._system import secrets
+from daskrig._system.files import path_of_open_file, write_private
 from daskrig._worker import batch
 
 
@@ -29,8 +33,11 @@ class Action(Protocol):
 class SetVariables:
     values: dict[str, str | None] = field(repr=False)
 
+    def hidden(self) -> list[str]:
+        return list(filter(None, self.values.values()))
+
     def apply(self, context: StepContext) -> None:
-        context.hidden.update(filter(None, self.values.values()))
+        secrets.hide(context, self.hidden())
         context.set_variables(self.values)
 
 
@@ -42,15 +49,32 @@ class KeepSecret:
     name: str
     content: bytes = field(repr=False)
 
-    def apply(self, context: StepContext) -> None:
+    def hidden(self) -> list[str]:
+        """The whole text, its lines, its long words, and the values of `name = value` pairs."""
         text = self.content.decode(errors="replace")
-        context.hidden.update([text.strip(), *map(str.strip, text.splitlines())])
-        context.hidden.update(word for word in text.replace('"', " ").split() if len(word) > 11)
+        words = [word for word in text.replace('"', " ").split() if len(word) > 11]
+        values = re.findall(r"""(?:[=:]|\bpassword )[ "']*([^\s"',]+)""", text)
+        return [text.strip(), *map(str.strip, text.splitlines()), *words, *values]
+
+    def apply(self, context: StepContext) -> None:
+        secrets.hide(context, self.hidden())
         folder = context.folder / context.key
         folder.mkdir(mode=0o700, exist_ok=True)
         path = folder / self.name
         draft = folder / f"{self.name}.new"
-        write_private(draft, self.content)
+        if os.path.isdir("/proc/self/fd"):
+            # A link to a file with no name, which the system frees even after a SIGKILL.
+            with tempfile.TemporaryFile(dir=folder) as file:
+                file.write(self.content)
+                file.flush()
+                if context.key in context.secret_files:
+                    os.dup2(file.fileno(), context.secret_files[context.key], inheritable=False)
+                else:
+                    context.secret_files[context.key] = os.dup(file.fileno())
+                    context.undo.callback(os.close, context.secret_files[context.key])
+            draft.symlink_to(path_of_open_file(context.secret_files[context.key]))
+        else:
+            write_private(draft, self.content)
         draft.replace(path)  # a task that is reading sees the old one or the new, whole
         context.set_variables({self.variable: str(path)})
 

@@ -22,9 +22,9 @@ from distributed import Worker
 from daskrig._errors import DaskrigError
 from daskrig._setup import environment
 from daskrig._steps.preloads import Preloads
+from daskrig._system import secrets
 from daskrig._worker import node_folder
 
-_SHORTEST_SECRET = 6  # hiding every "1" and "true" would garble the message
 _OURS = str(Path(__file__).parents[1])
 _added: set[str] = set()  # the folders that steps have made importable
 
@@ -45,7 +45,7 @@ class StepContext:
     attached: bool  # the driver is an attached script, which the worker may outlive
     undo: ExitStack = field(default_factory=ExitStack)
     key: str = ""  # of the step that is running
-    hidden: set[str] = field(default_factory=set, repr=False)  # texts that no message may show
+    secret_files: dict[str, int] = field(default_factory=dict)  # descriptors, by step
     kept: list[object] = field(default_factory=list)  # alive for as long as the steps hold
     _layers: set[str] = field(default_factory=set)  # the steps that have set variables
 
@@ -65,6 +65,7 @@ class StepContext:
                 close()
             except Exception as error:
                 print(f"daskrig: a step failed to close:\n{self._describe(error)}", file=sys.stderr)
+        secrets.forget(self)
 
     @cached_property
     def folder(self) -> Path:
@@ -134,11 +135,7 @@ class StepContext:
             text = "".join(traceback.format_exception(type(error), error, entry))
             if isinstance(error, ModuleNotFoundError):
                 text += "Install the module there, or put `Upload` or `Install` before this step."
-        forms = {form for value in self.hidden for form in (value, repr(value)[1:-1])}
-        for value in sorted(forms, key=len, reverse=True):
-            if len(value) >= _SHORTEST_SECRET:
-                text = text.replace(value, "***")
-        return text[-20_000:].rstrip()
+        return secrets.scrubbed(text)[-20_000:].rstrip()
 
 
 def _is_from(name: str, folders: Iterable[str]) -> bool:

@@ -26,6 +26,7 @@ from daskrig._snapshot.context import CallContext, StepFacts
 from daskrig._snapshot.snapshot import Snapshot, Unsendable
 from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload
 from daskrig._steps.steps import Step, name_of
+from daskrig._system import secrets
 from daskrig._units import size_text
 from daskrig._worker.exceptions import summary
 from daskrig._worker.protocol import own_import_path
@@ -59,7 +60,7 @@ def prepare(step: Any, context: CallContext, in_process: bool) -> PreparedStep:
     label = repr(step) if isinstance(step, Step) else name_of(step)
     if not isinstance(step, Env | Upload | Install | Secret | Aws):
         return _code(label, step, context, in_process)
-    prepared = _data(label, step)
+    prepared = _data(label, step, context)
     context.add(_facts(step, prepared))
     return prepared
 
@@ -93,20 +94,26 @@ def _facts(step: Step, prepared: PreparedStep) -> StepFacts:
     )
 
 
-def _data(label: str, step: Env | Upload | Install | Secret | Aws) -> PreparedStep:
+def _data(
+    label: str, step: Env | Upload | Install | Secret | Aws, context: CallContext
+) -> PreparedStep:
+    def hide(action: actions.SetVariables | actions.KeepSecret) -> actions.Action:
+        secrets.hide(context, action.hidden())
+        return action
+
     try:
         match step:
             case Env():
-                return _env(label, step)
+                return _env(label, step, hide)
             case Upload():
                 return _upload(label, Path(step.path))
             case Install():
                 return _install(label, step)
             case Secret():
-                return _renewable(label, lambda: _secret(step))
+                return _renewable(label, lambda: hide(_secret(step)))
             case Aws():
                 variables = AwsVariables(step)
-                return _renewable(label, lambda: actions.SetVariables(variables()))
+                return _renewable(label, lambda: hide(actions.SetVariables(variables())))
     except OSError as error:
         raise ConfigError(
             f"The setup step {label} can't read {error.filename or 'its file'}: {error.strerror}. "
@@ -118,7 +125,9 @@ def _renewable(label: str, read: Callable[[], actions.Action]) -> PreparedStep:
     return PreparedStep(label, read(), renew=read, is_secret=True)
 
 
-def _env(label: str, step: Env) -> PreparedStep:
+def _env(
+    label: str, step: Env, hide: Callable[[actions.SetVariables], actions.Action]
+) -> PreparedStep:
     values: dict[str, str | None] = {}
     unmatched = []
     for name in step.names:
@@ -135,7 +144,9 @@ def _env(label: str, step: Env) -> PreparedStep:
     notice = ""
     if unmatched:
         notice = f"No variable of the driver's matches {', '.join(unmatched)}, in {label}."
-    return PreparedStep(label, actions.SetVariables(values), is_secret=bool(values), notice=notice)
+    return PreparedStep(
+        label, hide(actions.SetVariables(values)), is_secret=bool(values), notice=notice
+    )
 
 
 def _secret(step: Secret) -> actions.KeepSecret:

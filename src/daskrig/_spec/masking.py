@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-MASK = "***"
+from daskrig._system.secrets import MASK as MASK
+from daskrig._system.secrets import URL_LOGIN
+
 _SECRET = "token(?!ize)|secret|passw|passphrase|pwd|credential|auth|cookie|key|signature"
 _SECRET_NAME = re.compile(rf"{_SECRET}|preload|(?<![a-z])(env|(pass|tls)(?![a-z]))", re.IGNORECASE)
 # Each match is masked, but for its first group.
 _SECRET_TEXTS = (
     # https://user:password@host
-    r"(://)(?:[^/\s]+|[^/\s:]+:[^@\n]{1,200})(?=@)",
+    URL_LOGIN,
     # user:password@host
     r"(^)[\w.-]+:[^\s/]+(?=@)",
     # The query of a URL.

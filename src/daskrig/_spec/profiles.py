@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import shlex
+import stat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +22,8 @@ _FILE_NAMES = ("daskrig.yaml", "daskrig.yml")
 _BUILTIN = Path(__file__).with_name("builtin_profiles.yaml")
 # These may name files and variables that exist only where their own profile is used.
 _SITE_BOUND = ("setup", "runs_dir", "scheduler_file")
+# These hold shell lines or code, or choose what is run.
+_RUNS_CODE = ("prologue", "directives", "python", "setup", "submit_args", "cancel_args")
 
 
 class Profile(NamedTuple):
@@ -116,7 +120,8 @@ class Profiles:
             self._has_builtin = True
             self.add(_BUILTIN)
 
-    def add(self, file: Path) -> None:
+    def add(self, file: Path, distrust: str = "") -> None:
+        """`distrust` says why the file may not hold code."""
         from daskrig._spec.yaml_reader import Table, read
 
         data = read(file)
@@ -131,17 +136,19 @@ class Profiles:
                 if value and not self.default:
                     self.default = Given(value.strip(), place)
             elif canonical(key) == "profiles" and isinstance(value, Table):
-                self._add_profiles(value, file)
+                self._add_profiles(value, file, distrust)
             elif canonical(key) != "profiles" or value is not None:
                 self.mistakes.append(f"{place}: {_misplaced(key, value)}")
 
-    def _add_profiles(self, table: "Table", file: Path) -> None:
+    def _add_profiles(self, table: "Table", file: Path, distrust: str) -> None:
         from daskrig._spec.yaml_reader import Table
 
         self.mistakes += _repeats(table, file)
         for name, body in table.items():
             if isinstance(body, Table | None):
                 profile = _profile(name, body or Table(), file)
+                if distrust:
+                    profile.mistakes.extend(_refusals(profile, distrust))
                 self._by_name.setdefault(name.lower(), []).append(profile)
             else:
                 self.mistakes.append(
@@ -168,6 +175,28 @@ def _profile(name: str, body: "Table", file: Path) -> Profile:
         elif value is not None:
             mistakes.append(f"{origin}: extends: expected the name of one profile.")
     return Profile(name, file, settings, parent, mistakes)
+
+
+def _distrust(file: Path) -> str:
+    """Say why somebody other than the user or an administrator may have written this file."""
+    if {file.stat().st_uid, file.lstat().st_uid} - {os.getuid(), 0}:
+        return "it belongs to another user"
+    return "anyone can write it" if file.stat().st_mode & stat.S_IWOTH else ""
+
+
+def _refusals(profile: Profile, distrust: str) -> list[str]:
+    def runs_code(name: str, value: Any) -> bool:
+        if name == "dask":  # Its preloads are code, and its variables can load some.
+            return any(word in str(value).lower() for word in ("preload", "environ"))
+        return name in _RUNS_CODE and bool(value)
+
+    return [
+        f"{given.origin}: {canonical(key)}: this would run code as you, from a file that can't be "
+        f"trusted: {distrust}. Read it, and then name it: "
+        f"export DASKRIG_CONFIG={printable(shlex.quote(str(profile.file)))}"
+        for key, given in profile.settings.items()
+        if runs_code(canonical(key), given.value)
+    ]
 
 
 def _misplaced(key: str, value: Any) -> str:
@@ -228,6 +257,7 @@ def read_profiles() -> Profiles:
     searched = [os.path.join(folder, _FILE_NAMES[0]) for folder in folders]
     profiles = Profiles([named or "$DASKRIG_CONFIG (not set)", *searched])
     # The current folder may be one of the others, and a file must count once.
-    for file in {file.resolve(): file for file in files if file}.values():
-        profiles.add(file)
+    chosen = {file.resolve() for file in [files[0], *files[2:]] if file}  # by the user or the site
+    for real, file in {file.resolve(): file for file in files if file}.items():
+        profiles.add(file, "" if real in chosen else _distrust(file))
     return profiles

@@ -4,4 +4,5 @@ commands    run one of the site's commands, with a deadline
 exits       close open clusters when the driver exits or is signalled
 files       private files and folders, and the ends of logs
 processes   measure and end a process with its descendants
+secrets     mask credentials in text that is stored
 """

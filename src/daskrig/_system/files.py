@@ -15,6 +15,11 @@ def write_private(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def path_of_open_file(fd: int) -> str:
+    """Where this user's other processes can open it, even once it has no name. Needs `/proc`."""
+    return f"{os.path.realpath('/proc/self/fd')}/{fd}"
+
+
 def is_private(folder: Path) -> bool:
     """Whether only this user can enter it. Anybody may have taken a temporary name first."""
     found = folder.lstat()

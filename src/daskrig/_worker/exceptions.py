@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from daskrig._snapshot.pickling import pack_result
+from daskrig._system.secrets import scrubbed
 
 _MOST_CAUSES = 10
 _MOST_FRAMES = 100
@@ -46,7 +47,7 @@ class Failure:
 def summary(error: BaseException) -> str:
     """Name an exception in one short line."""
     try:
-        text = str(error).strip().partition("\n")[0]
+        text = scrubbed(str(error).strip().partition("\n")[0])
     except Exception:
         text = ""
     return f"{type(error).__name__}: {text[:500]}" if text else type(error).__name__

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
 
 from daskrig._cluster import Cluster
@@ -60,10 +59,9 @@ def install_steps() -> list[Callable[[], None]]:
 
 def _completed(spec: Spec, config: Config, *steps: Any) -> Spec:
     """Add what all four have in common. The profile's own steps come last, so they win."""
-    spec = Spec.load(
+    return Spec.load(
         spec, dask={**spec.dask, **(config or {})}, setup=[*install_steps(), *steps, *spec.setup]
     )
-    return with_defaults(spec, dashboard=find_spec("bokeh") is not None)
 
 
 class _ClusterWrapper:

@@ -1,0 +1,49 @@
+"""Keep credentials out of text that is stored: logs, the record, and the names of items."""
+
+import re
+import threading
+from collections.abc import Hashable, Iterable
+
+MASK = "***"
+# Each match is masked, but for its first group.
+URL_LOGIN = r"(://)(?:[^/\s]+|[^/\s:]+:[^@\n]{1,200})(?=@)"
+# The rest of a query stays, since it may be all that tells two items apart.
+_SIGNED_QUERY = (
+    r"(?i)([?&][\w.-]{0,40}(?:sig|token|key|secret|passw|pwd|credential|auth|hmac)[\w.-]{0,40}=)"
+    r"""[^&\s'"]+"""
+)
+_SHORTEST = 6  # hiding every "1" and "true" would garble the text
+
+_lock = threading.RLock()  # a signal's handler may close a cluster
+_by_owner: dict[Hashable, set[str]] = {}
+_longest_first: list[str] = []  # replaced whole, so that readers need no lock
+
+
+def hide(owner: Hashable, values: Iterable[str]) -> None:
+    """Mask these values in this process, until their owner is forgotten."""
+    forms = {form for value in values for form in (value, repr(value)[1:-1])}
+    with _lock:
+        _by_owner.setdefault(owner, set()).update(form for form in forms if len(form) >= _SHORTEST)
+        _sort()
+
+
+def forget(owner: Hashable) -> None:
+    with _lock:
+        _by_owner.pop(owner, None)
+        _sort()
+
+
+def scrubbed(text: str) -> str:
+    """Mask the hidden values, and the passwords and signatures of URLs."""
+    for value in _longest_first:
+        text = text.replace(value, MASK)
+    if "@" in text:
+        text = re.sub(URL_LOGIN, rf"\1{MASK}", text)
+    if "?" in text:
+        text = re.sub(_SIGNED_QUERY, rf"\1{MASK}", text)
+    return text
+
+
+def _sort() -> None:
+    global _longest_first
+    _longest_first = sorted(set().union(*_by_owner.values()), key=len, reverse=True)
