@@ -13,6 +13,7 @@ import zlib
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -42,6 +43,15 @@ def fill(folder, payloads, **identity):
 def contents(folder, count, notices=None, **options):
     with opened(folder, notices, **options) as kept:
         return [kept.get(key(n)) for n in range(count)]
+
+
+def spoil(folder, payload):
+    results = folder / RESULTS
+    results.write_bytes(results.read_bytes().replace(payload, payload.upper()))
+
+
+def failing(code):
+    return mock.Mock(side_effect=OSError(code, os.strerror(code)))
 
 
 @contextlib.contextmanager
@@ -90,6 +100,7 @@ def test_clearing_forgets_results_and_keeps_the_identity(folder):
     assert contents(folder, 2, grid="4") == [None, b"c"]
     assert stored_identity(folder) == {"grid": "4"}
     assert stored_identity(folder / "nothing") is None
+    assert stored_identity(folder / RESULTS) is None
 
 
 def test_a_tail_torn_at_any_byte_is_dropped_quietly(folder):
@@ -134,7 +145,7 @@ def test_damage_costs_only_the_items_it_touches_and_is_reported_once(payloads, d
 
 def test_damage_to_the_last_result_is_reported(folder):
     fill(folder, [b"first", b"second"])
-    (folder / RESULTS).write_bytes((folder / RESULTS).read_bytes().replace(b"second", b"secoNd"))
+    spoil(folder, b"second")
     notices = []
     assert contents(folder, 2, notices) == [b"first", None]
     assert "damaged in 1 place" in notices[0]
@@ -144,7 +155,7 @@ def test_damage_after_opening_is_not_returned(folder):
     fill(folder, [b"first"])
     notices = []
     with opened(folder, notices) as kept:
-        (folder / RESULTS).write_bytes((folder / RESULTS).read_bytes().replace(b"first", b"fiRst"))
+        spoil(folder, b"first")
         assert kept.get(key(0)) is None
     assert "damaged" in notices[0]
 
@@ -286,7 +297,7 @@ def test_a_folder_of_other_files_or_a_file_is_refused(tmp_path):
         opened(tmp_path, if_changed="restart")
     with pytest.raises(ConfigError, match="is a file"):
         opened(tmp_path / "thesis.tex")
-    with pytest.raises(ConfigError, match="Can't open"):
+    with pytest.raises(ConfigError, match=r"(?s)Can't open.*a folder that you can write to"):
         opened(tmp_path / "thesis.tex" / "below")
     assert os.listdir(tmp_path) == ["thesis.tex"]
 
@@ -296,8 +307,10 @@ def test_a_folder_of_other_files_or_a_file_is_refused(tmp_path):
 def test_a_checkpoint_that_others_can_write_to_is_refused(folder, name, bit):
     fill(folder, [b"a"])
     (folder / name).chmod(0o700 | bit)
-    with pytest.raises(ConfigError, match=r"(?s)Other users can write.*pickle.*chmod"):
+    with pytest.raises(ConfigError, match=r"(?s)Other users can write.*pickle") as caught:
         opened(folder)
+    assert f"the checkpoint {folder}: {folder / name} is writable by them" in str(caught.value)
+    assert str(caught.value).endswith(f"run: chmod -R go-w {folder}")
     (folder / name).chmod(0o755)
     assert contents(folder, 1) == [b"a"]
 
@@ -305,7 +318,7 @@ def test_a_checkpoint_that_others_can_write_to_is_refused(folder, name, bit):
 def test_a_checkpoint_of_another_user_is_refused(folder, monkeypatch):
     fill(folder, [b"a"])
     monkeypatch.setattr(os, "geteuid", lambda: folder.stat().st_uid + 1)
-    with pytest.raises(ConfigError, match="belongs to another user"):
+    with pytest.raises(ConfigError, match=r"(?s)belongs to another user.*, copy it to a folder"):
         opened(folder)
 
 
@@ -356,3 +369,141 @@ def test_results_are_synced_off_the_callers_thread_and_a_failure_is_raised(folde
         with pytest.raises(DaskrigError, match="quota"):
             kept.close()
     assert contents(folder, 1) == [b"a"]
+
+
+def test_a_sync_that_failed_is_raised_once_by_the_next_write(folder, monkeypatch):
+    monkeypatch.setattr("daskrig._checkpoint.store.folder.SYNC_SECONDS", 0.01)
+    with opened(folder) as kept:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", failing(errno.EIO))
+            kept.add([key(0)], [b"a"])
+            until(lambda: kept._sync_error)
+        with pytest.raises(DaskrigError, match=r"(?s)Can't write to .*Check the file system"):
+            kept.add([key(1)], [b"b"])
+        kept.add([key(2)], [b"c"])
+    assert contents(folder, 3) == [b"a", None, b"c"]
+
+
+def test_closing_syncs_and_a_failure_does_not_hide_the_calls_own_error(folder, monkeypatch):
+    first = opened(folder)
+    second = opened(folder.with_name("second"))
+    idle = opened(folder.with_name("idle"))
+    monkeypatch.setattr(os, "fsync", failing(errno.ENOSPC))
+    with pytest.raises(DaskrigError) as caught, first:
+        first.add([key(0)], [b"a"])
+    assert str(caught.value).splitlines() == [
+        f"Can't write to the checkpoint {folder}: {os.strerror(errno.ENOSPC)}.",
+        "  The disk is full, or a quota or file size limit is reached. What was saved so far is "
+        "safe: make room or move the folder, then run again to resume.",
+    ]
+    with pytest.raises(KeyError), second:
+        second.add([key(0)], [b"a"])
+        raise KeyError
+    idle.close()
+
+
+def test_a_closed_checkpoint_takes_nothing_and_leaves_no_thread_or_open_file(folder):
+    fill(folder, [b"a"])
+    threads = set(threading.enumerate())
+    files = psutil.Process().num_fds()
+    with opened(folder) as kept:
+        ours = set(threading.enumerate()) - threads
+        assert all(thread.daemon and thread.name.startswith("daskrig-") for thread in ours)
+    kept.close()
+    with pytest.raises(DaskrigError, match="is closed"):
+        kept.add([key(1)], [b"late"])
+    assert kept.get(key(0)) is None
+    with pytest.raises(ConfigError):
+        opened(folder, scale="3")
+    (folder / RESULTS).chmod(0o666)
+    with pytest.raises(ConfigError):
+        opened(folder)
+    assert psutil.Process().num_fds() <= files
+    until(lambda: not any(thread.is_alive() for thread in ours))
+
+
+def test_a_disk_that_cannot_be_read_is_an_error_and_not_a_missing_result(folder, monkeypatch):
+    fill(folder, [b"a"])
+    with opened(folder) as kept, pytest.raises(DaskrigError) as caught:
+        monkeypatch.setattr(os, "pread", failing(errno.EIO))
+        kept.get(key(0))
+    assert str(caught.value).startswith(f"Can't read the checkpoint {folder}: Input/output error.")
+    assert not isinstance(caught.value, ConfigError)
+
+
+def test_every_result_for_a_key_is_given_newest_first_and_a_damaged_one_is_passed_over(folder):
+    for payload in (b"one", b"two", b"three"):
+        fill(folder, [payload, b"other"])
+    with opened(folder) as kept:
+        assert kept.get_all(key(0)) == [b"three", b"two", b"one"]
+        assert kept.get_all(key(0), most=2) == [b"three", b"two"]
+    notices = []
+    with opened(folder, notices) as kept:
+        spoil(folder, b"one")
+        assert kept.get(key(0)) == b"three"
+        assert not notices
+    with opened(folder, []) as kept:
+        spoil(folder, b"three")
+        assert kept.get(key(0)) == b"two"
+
+
+def test_damage_is_reported_once_with_its_place_and_size_and_what_is_left(folder):
+    fill(folder, [b"first", b"second", b"third", b"fourth", b"fifth"])
+    spoil(folder, b"second")
+    spoil(folder, b"fourth")
+    notices = []
+    for _ in range(2):
+        assert contents(folder, 5, notices) == [b"first", None, b"third", None, b"fifth"]
+    assert notices == [
+        f"The checkpoint {folder} is damaged in 2 places, from byte 41 of {RESULTS} (84 B in all). "
+        "The items there will be run again; 3 others are intact."
+    ]
+    spoil(folder, b"first")
+    spoil(folder, b"fifth")
+    assert contents(folder, 5, notices) == [None, None, b"third", None, None]
+    assert len(notices) == 2
+
+
+def test_a_long_check_of_a_large_checkpoint_is_announced(folder, monkeypatch):
+    fill(folder, [b"a"])
+    monkeypatch.setattr("daskrig._checkpoint.store.folder._SLOW_TO_READ", 10)
+    notices = []
+    assert contents(folder, 1, notices) == [b"a"]
+    assert notices == [f"Checking 37 B of results in {folder}."]
+
+
+@pytest.mark.parametrize(("if_changed", "done"), [("keep", "Keeping"), ("restart", "Discarded")])
+def test_the_user_is_told_what_became_of_stale_results_and_why(folder, if_changed, done):
+    fill(folder, [b"a"], scale="2")
+    notices = []
+    opened(folder, notices, if_changed, scale="3", extra="1").close()
+    assert notices == [f"{done} the results in {folder}: scale changed from 2 to 3; extra is new."]
+
+
+def test_the_manifest_is_stored_twice_in_the_documented_layout(folder):
+    fill(folder, [b"a"], scale="2", code="#aa")
+    marker = (folder / RESULTS).read_bytes()[:8]
+    for name in COPIES:
+        assert json.loads((folder / name).read_text()) == {
+            "format": 2,
+            "marker": marker.hex(),
+            "identity": {"scale": "2", "code": "#aa"},
+            "checksum": zlib.crc32(marker + b'{"code": "#aa", "scale": "2"}'),
+        }
+
+
+def test_a_disk_that_fills_while_the_manifest_is_written_leaves_the_old_one(folder, monkeypatch):
+    fill(folder, [b"a"], scale="2")
+    with monkeypatch.context() as patch, pytest.raises(DaskrigError, match="disk is full"):
+        patch.setattr(os, "fsync", failing(errno.ENOSPC))
+        opened(folder, [], "keep", scale="3")
+    assert sorted(os.listdir(folder)) == sorted([RESULTS, *COPIES])
+    assert contents(folder, 1, scale="2") == [b"a"]
+
+
+@pytest.mark.parametrize("name", ["lost+found", ".DS_Store", "daskrig-checkpoint.tmp"])
+def test_what_a_file_system_or_a_killed_driver_leaves_does_not_spoil_a_new_folder(tmp_path, name):
+    (tmp_path / name).touch(0o600)
+    (tmp_path / name).write_text("left over " * 100)
+    fill(tmp_path, [b"a"])
+    assert contents(tmp_path, 1) == [b"a"]

@@ -1,14 +1,17 @@
 """One call at a time uses a checkpoint."""
 
 import os
+import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from waiting import is_running, until
 
@@ -36,6 +39,24 @@ def quick_beats(monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)
 
 
+class Clock:
+    """Stands for the module `time`. It moves only when somebody sleeps."""
+
+    now = 0.0
+
+    def time(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    monkeypatch.setattr(lock, "time", Clock())
+    return lock.time
+
+
 def elsewhere(folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(lock, "_machine", lambda: "another")
@@ -55,7 +76,7 @@ def test_a_live_driver_blocks_and_a_dead_one_does_not_whatever_its_fork_does(tmp
     assert not list(tmp_path.glob("lock.*"))
 
 
-def test_a_second_call_in_one_process_is_refused_until_the_first_ends(tmp_path):
+def test_a_second_call_in_one_process_is_refused_until_the_first_ends(tmp_path, clock):
     with opened(tmp_path / "a"):
         (tmp_path / "link").symlink_to(tmp_path / "a")
         with pytest.raises(ConfigError, match="another call in this process"):
@@ -112,3 +133,62 @@ def test_a_driver_that_died_long_ago_on_another_machine_causes_no_wait(tmp_path)
     os.utime(lock, (time.time() - 60,) * 2)
     opened(tmp_path).close()
     assert not lock.exists()
+
+
+def test_a_recent_driver_on_another_machine_is_waited_for_with_a_reason(tmp_path, monkeypatch):
+    other = tmp_path / "lock.node7.4242.1.another.1.abcd"
+    other.touch()
+    os.utime(other, (time.time() - 5,) * 2)
+    notices = []
+
+    def finish(notice):
+        notices.append(notice)
+        other.unlink()
+
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.02)
+    opened(tmp_path, finish).close()
+    (notice,) = notices
+    assert notice.startswith(f"A driver on node7 used the checkpoint {tmp_path} a moment ago.")
+    assert 0 < int(re.search(r"Waiting up to (\d+) s", notice)[1]) <= 10
+
+
+def test_a_refusal_names_the_holders_host_whatever_that_is_called(tmp_path, monkeypatch, clock):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as driver:
+        with monkeypatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: "Login_1/é.cluster.example")
+            patch.setattr(os, "getpid", lambda: driver.pid)
+            holder = opened(tmp_path)
+        with holder, pytest.raises(ConfigError, match=rf"process {driver.pid} on Login_1--\.\n"):
+            opened(tmp_path)
+    assert len(list(tmp_path.glob("lock.*"))) == 1
+
+
+def test_a_call_that_was_suspended_goes_on_if_nobody_took_over(tmp_path, monkeypatch, clock):
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 600)
+    with opened(tmp_path) as kept:
+        (path,) = tmp_path.glob("lock.*")
+        os.utime(path, (0, 0))
+        clock.sleep(3600)
+        kept.add([bytes(16)], [b"late"])
+        assert path.stat().st_mtime > 0
+        path.unlink()
+        clock.sleep(3600)
+        with pytest.raises(DaskrigError, match="no longer holds"):
+            kept.add([bytes(16)], [b"too late"])
+
+
+def test_a_container_that_shares_the_hosts_name_is_another_machine(monkeypatch):
+    if not psutil.LINUX:
+        pytest.skip("only Linux has namespaces of process ids")
+    host = lock._machine()
+    monkeypatch.setattr(os, "readlink", lambda path: "pid:[1]")
+    assert lock._machine() != host
+
+
+def test_a_process_is_told_from_an_earlier_one_and_from_one_that_has_ended():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as later:
+        assert lock._birth(later.pid) > lock._birth(os.getpid())
+        later.kill()
+        until(lambda: not is_running(later.pid))
+        assert lock._birth(later.pid) is None
+    assert lock._birth(later.pid) is None

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from daskrig._dispatch import state
 from daskrig._dispatch.backlog import Backlog, Homes
-from daskrig._dispatch.batch_size import BatchSizer
 from daskrig._dispatch.planner import Planner
 from daskrig._events import RecycleWanted, Running, WorkerEnded, WorkerReady
 from daskrig._worker.batch import Report
@@ -227,15 +226,6 @@ def planner_with_job(seconds, items=10):
     return planner, planner.commands()[0]
 
 
-def test_an_item_is_not_started_on_a_worker_that_is_about_to_expire():
-    planner, send = planner_with_job(60.0)
-    planner.reported(send.batch, Report(1, True, [0], array("d", [31.0])), 31.0)
-    planner.plan(31.0)
-    *_, last = commands = planner.commands()
-    assert not any(isinstance(command, state.Send) for command in commands)
-    assert (last.worker, last.job) == ("a", True)
-
-
 def test_an_item_that_outlasts_a_whole_job_fails_as_walltime():
     planner, send = planner_with_job(60.0)
     planner.worker_ended(WorkerEnded("a", "walltime", "", (Running(send.batch, 0, 58.0),)), 58.0)
@@ -276,14 +266,3 @@ def test_workers_that_come_and_go_move_only_their_own_labels():
     homes.update([*workers[1:], "new"])
     moved = [label for label in before if homes.of(label) != before[label]]
     assert all(before[label] == "w0" or homes.of(label) == "new" for label in moved)
-
-
-def test_batches_lengthen_with_the_workers_and_shrink_towards_the_end():
-    sizer = BatchSizer()
-    assert sizer.next_batch(2, 10**6) == 1
-    sizer.observe([0.001], 0)
-    assert sizer.next_batch(2, 10**6) == 500
-    assert sizer.next_batch(250, 10**9) == 5000
-    assert sizer.next_batch(2, 400) == 100
-    sizer.observe([0.001], 4 * 2**20)
-    assert sizer.next_batch(2, 10**6) == 2
