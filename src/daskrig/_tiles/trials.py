@@ -302,6 +302,8 @@ def _varies(array: Array, axes: Shape) -> Array:
     """Which positions on the tiled axes differ from the one before."""
     found = np.zeros([array.shape[axis] for axis in axes], bool)
     array = np.asarray(array)
+    if not array.size or (array == array.flat[0]).all():  # the usual case in a search for data
+        return found
     for number, axis in enumerate(axes):
         lines = np.moveaxis(array, axis, 0)
         steps = np.moveaxis(_unequal(lines[1:], lines[:-1]), 0, axis)
