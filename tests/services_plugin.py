@@ -16,6 +16,7 @@ ROOT = Path(os.environ.get("SCHED_STATE", "/var/tmp/daskrig-sched"))
 # A shell command that succeeds only while the service answers.
 PROBES = {
     "slurm": "sinfo",
+    "strict": "sinfo",
     "torque": "sinfo && qstat",
     "sge": "qstat",
     "htcondor": "condor_q && command -v user-python",

@@ -5,6 +5,6 @@ set -euo pipefail
 here=$(dirname "$0")
 venv=$(realpath "$here/../..")/.venv/bin/python
 [[ -n ${PYTHON:-} || ! -x $venv ]] || export PYTHON=$venv
-for script in slurm-up torque-wrappers-up sge-up htcondor-up htcondor-python ssh-up netns-up gateway-up; do
+for script in slurm-up strict-up torque-wrappers-up sge-up htcondor-up htcondor-python ssh-up netns-up gateway-up; do
     "$here/$script.sh" "$@"
 done
