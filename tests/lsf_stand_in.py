@@ -131,6 +131,10 @@ def run(key):
         time.sleep(0.05)
         if (STATE / f"{key}.kill").exists():
             reason, signals = "TERM_OWNER: job killed by owner", [signal.SIGINT, signal.SIGTERM]
+        elif (STATE / "over-memory").exists():
+            (STATE / "over-memory").unlink()
+            reason = "TERM_MEMLIMIT: job killed after reaching LSF memory usage limit"
+            signals = [signal.SIGINT, signal.SIGTERM]
         elif time.time() - job["start"] > job["limit"]:
             reason = "TERM_RUNLIMIT: job killed after reaching LSF run time limit"
             signals = [signal.SIGUSR2, signal.SIGINT, signal.SIGTERM]

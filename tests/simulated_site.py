@@ -49,6 +49,7 @@ class Site:
         self.place = lambda job: "node"
         self.exit_codes = {}  # by node: its jobs die before they connect
         self.jobs, self.live, self.events, self.polls, self.submits = {}, [], [], [], 0
+        self.logs_shown = []
         self._lost, self._uncancelled = {}, []
 
     def demand(self, slots, larger=None):
@@ -125,7 +126,8 @@ class Site:
                     case Tell(name, order):
                         for job in [job for job in self.live if job.name == name and job.linked]:
                             self._follow(job, order)
-                    case Explain(event, _):
+                    case Explain(event, job):
+                        self.logs_shown.append(job)
                         self.events.append(event)
                     case _:
                         self.events.append(command)

@@ -86,6 +86,9 @@ SITES = {
 }
 
 
+STRICT = {"strict": SITES["slurm"]}  # only for the tests that name it
+
+
 def on(*names):
     """Run a test once for each of these sites, by default all. LSF's stand-in needs no service."""
     marks = {name: [pytest.mark.service(name)] * (name != "lsf") for name in names or SITES}
@@ -97,7 +100,7 @@ class Desk:
     """One user's folder at one site. Whatever it submits is cancelled when the test ends."""
 
     def __init__(self, name, monkeypatch):
-        self.name, self.site = name, SITES[name]
+        self.name, self.site = name, (SITES | STRICT)[name]
         # Not pytest's folder, which is closed to HTCondor's user.
         self.folder = Path(tempfile.mkdtemp(prefix="daskrig-test-"))
         self.runs = self.folder / "runs"

@@ -132,6 +132,7 @@ class WorkerSampled(Event):
     held: int = 0  # bytes of Dask results
     running: tuple[Running, ...] = ()
     in_setup: bool = False  # it is running a step
+    resident: int = 0  # `memory` and mapped files, which some schedulers count too
 
 
 class WorkerEnded(Event):
@@ -171,6 +172,12 @@ class RecycleWanted(Event):
     reason: str
     now: bool = False  # kill it, without waiting for its items
     job: bool = False  # replace its whole job, which has too little time left
+
+
+class WorkerDelivered(Event):
+    """A worker has finished its first item, and the driver has the outcome."""
+
+    worker: str
 
 
 # Calls and items: from the dispatcher.
@@ -259,7 +266,8 @@ class DaskTasksWaiting(Event):
     count: int
 
 
-Request = Demand | RecycleWanted | Waiting  # what a driver asks of its back end
+# What a driver tells its back end.
+Request = Demand | RecycleWanted | Waiting | WorkerDelivered
 
 
 class Bus:

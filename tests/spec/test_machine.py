@@ -1,4 +1,5 @@
 import os
+import resource
 import subprocess
 import sys
 
@@ -55,6 +56,25 @@ def test_a_slurm_job_gets_only_what_it_was_granted():
     assert within_job(NODE, job) == Machine(4, 4 * GIB, 2, (4, 4, 2))
     whole_node = {"SLURM_CPUS_ON_NODE": "64", "SLURM_MEM_PER_NODE": "0"}
     assert within_job(NODE, whole_node) == NODE
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        {"PBS_JOBID": "9.vm", "NCPUS": "2"},
+        {"PBS_JOBID": "9.vm", "PBS_NUM_PPN": "2"},
+        {"LSB_JOBID": "9", "LSB_MCPU_HOSTS": "here 2 there 8"},
+        {"JOB_ID": "9", "NSLOTS": "2"},
+        {"_CONDOR_MACHINE_AD": "slot"},
+    ],
+)
+def test_other_schedulers_jobs_get_what_they_booked_less_headroom(monkeypatch, tmp_path, job):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "slot").write_text("TotalCpus = 64\nCpus = 2\nMemory = 1024\n")
+    limits = {resource.RLIMIT_RSS: (GIB, GIB), resource.RLIMIT_AS: (-1, -1)}
+    monkeypatch.setattr(resource, "getrlimit", limits.get)
+    assert within_job(NODE, job) == Machine(2, 896 * 2**20)
+    assert within_job(NODE, {"NCPUS": "2"}) == NODE
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")

@@ -1,6 +1,7 @@
 import pytest
 
-from daskrig._worker.fork import gpu_variables
+from daskrig._spec import resources
+from daskrig._spec.resources import gpu_variables
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 ROCR = "ROCR_VISIBLE_DEVICES"
@@ -14,8 +15,20 @@ ROCR = "ROCR_VISIBLE_DEVICES"
         ({CUDA: "4,5"}, 1, 2, {CUDA: "4"}),
         ({CUDA: "4"}, 2, 0, {CUDA: "4"}),
         ({ROCR: "2,3"}, 1, 1, {ROCR: "3"}),
-        ({ROCR: "2,3", CUDA: "0,1"}, 1, 1, {ROCR: "3", CUDA: "0"}),
+        ({"SGE_HGR_gpu": "gpu2 gpu3"}, 1, 1, {CUDA: "3"}),
     ],
 )
 def test_workers_share_gpus_only_when_there_are_too_few(given, gpus, place, own):
     assert gpu_variables(given, gpus, place) == own
+
+
+@pytest.mark.parametrize(("device", "cuda"), [("/dev/kfd", "0"), ("/dev/nvidia[0-9]*", "3")])
+def test_slurms_variables_for_every_make_name_one_device_on_either(monkeypatch, device, cuda):
+    monkeypatch.setattr(resources.glob, "glob", lambda pattern: [pattern] * (pattern == device))
+    given = dict.fromkeys([CUDA, ROCR, "GPU_DEVICE_ORDINAL"], "2,3")
+    assert gpu_variables(given, 1, 1) == {ROCR: "3", CUDA: cuda, "GPU_DEVICE_ORDINAL": cuda}
+
+
+def test_torques_file_names_the_gpus(tmp_path):
+    (path := tmp_path / "gpus").write_text("node7-gpu1\nnode7-gpu3\n")
+    assert gpu_variables({"PBS_GPUFILE": str(path)}, 1, 1) == {CUDA: "3"}

@@ -231,7 +231,7 @@ class EventProxy(SchedulerPlugin):
             case Waiting():
                 driver.awaited = message.workers or 0
                 self._pass_on_waits()
-            case RecycleWanted():
+            case _:
                 self.request(message)
 
     def _pass_on_waits(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from daskrig._dispatch.planner import Planner
 from daskrig._dispatch.work import Work
-from daskrig._events import Bus, Demand, ItemsRunning, Running, SlowItem
+from daskrig._events import Bus, Demand, ItemsRunning, Running, SlowItem, WorkerDelivered
 
 _SLOW_SECONDS = 1.0
 _SLOW_ITEMS = 5
@@ -18,6 +18,7 @@ class DemandReporter:
         self._planner = planner
         self._works = works
         self._demand = Demand(driver, 0)
+        self._delivered: set[str] = set()
         self._slow: tuple[SlowItem, ...] = ()
         self._next_demand = self._next_slow = 0.0
         bus.emit(self._demand)  # so that the cluster knows this driver before its first batch
@@ -25,6 +26,11 @@ class DemandReporter:
     @property
     def at_rest(self) -> bool:
         return not (self._demand.slots or self._demand.larger or self._slow)
+
+    def delivered(self, worker: str) -> None:
+        if worker not in self._delivered:
+            self._delivered.add(worker)
+            self._bus.emit(WorkerDelivered(worker))
 
     def publish(self, now: float) -> None:
         if now >= self._next_demand or self.at_rest or not self._planner.calls:

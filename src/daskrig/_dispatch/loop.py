@@ -274,6 +274,8 @@ class DispatchLoop:
                     work.kept.note_failures(failed)
                 elif work.inputs:
                     work.inputs.note(failed)
+        if report.values and (sent := self._planner.batches.get(batch)):
+            self._demand.delivered(sent.worker.ready.worker)
         self._planner.reported(batch, report, time.time())
         self._obey(report)
 

@@ -8,6 +8,7 @@ from keywords, variables and profiles to a finished `Spec`:
       jobqueue    dask-jobqueue's keys as our settings; found by `dask_config`
       validation  one source's names and values, with the parsers in `values` and `quantities`
       derive      defaults that follow from other settings, and from the `machine`
+      resources   what a job holds beside its workers' memory, and which GPUs
     spec          the public `Spec`
     display       settings as text, through `masking`
 

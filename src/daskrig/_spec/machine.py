@@ -1,12 +1,14 @@
 """What this process may use of the machine that it runs on."""
 
-import glob
 import math
 import os
 import re
+import resource
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+
+from daskrig._spec.resources import granted_gpus, headroom, installed_gpus
 
 _SLURM_NODES = r"([0-9]{1,5})(?:\(x([0-9]{1,5})\))?"
 
@@ -22,7 +24,7 @@ def this_machine() -> Machine:
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    whole = Machine(cores, memory, len(glob.glob("/dev/nvidia[0-9]*")))
+    whole = Machine(cores, memory, installed_gpus())
     return within_job(within_cgroups(whole, Path("/")), os.environ)
 
 
@@ -46,25 +48,43 @@ def within_cgroups(machine: Machine, root: Path) -> Machine:
 
 
 def within_job(machine: Machine, environ: Mapping[str, str]) -> Machine:
-    """Apply what Slurm granted, which not every site enforces, and the choice of GPUs."""
-
-    def number(name: str) -> int:
-        text = environ.get(name, "")
-        return int(text) if re.fullmatch("[0-9]{1,15}", text) else 0
-
-    if "CUDA_VISIBLE_DEVICES" in environ:
-        devices = environ["CUDA_VISIBLE_DEVICES"].replace(",", " ").split()
-        machine = machine._replace(gpus=sum(not device.startswith("-") for device in devices))
+    """Apply what a batch scheduler granted, which not every site enforces, and the GPUs."""
+    if gpus := granted_gpus(environ):
+        machine = machine._replace(gpus=min(map(len, gpus.values())))
     # `4(x2),2` is two nodes with four cores, and one with two.
     nodes = re.findall(_SLURM_NODES, environ.get("SLURM_JOB_CPUS_PER_NODE", ""))
     allocation = tuple(int(cores) for cores, times in nodes for _ in range(int(times or 1)))
+    cores, granted = _booked(environ)
+    memory = max(granted - headroom(granted), granted // 2) or machine.memory
+    cores = min(machine.cores, cores or machine.cores)
+    return Machine(cores, min(machine.memory, memory), machine.gpus, allocation)
+
+
+def _booked(environ: Mapping[str, str]) -> tuple[int, int]:
+    """Return the cores and memory of the enclosing job on this node. 0 is unknown."""
+
+    def number(name: str, values: Mapping[str, str] = environ) -> int:
+        text = values.get(name, "")
+        return int(text) if re.fullmatch("[0-9]{1,15}", text) else 0
+
     # Only a process on one of the job's nodes has this; the shell of `salloc` may not.
-    cores = number("SLURM_CPUS_ON_NODE")
-    if not cores:
-        return machine._replace(allocation=allocation)
-    granted = (number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * cores) * 2**20
-    memory = min(machine.memory, granted or machine.memory)
-    return Machine(min(machine.cores, cores), memory, machine.gpus, allocation)
+    if cores := number("SLURM_CPUS_ON_NODE"):
+        return cores, (number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * cores) * 2**20
+    if path := environ.get("_CONDOR_MACHINE_AD"):
+        slot = dict(re.findall(r"^(\w+) = (.*)", _read(Path(path)), re.MULTILINE))
+        return number("Cpus", slot), number("Memory", slot) * 2**20
+    if "PBS_JOBID" in environ:
+        cores = number("NCPUS") or number("PBS_NUM_PPN")
+    elif "LSB_JOBID" in environ:  # "first-host 4 other-host 2"
+        first = re.match(r"\S+ ([0-9]{1,5})", environ.get("LSB_MCPU_HOSTS", ""))
+        cores = int(first[1]) if first else 0
+    elif "JOB_ID" in environ and "NSLOTS" in environ:
+        cores = number("NSLOTS")
+    else:
+        return 0, 0
+    # These three tell a job its memory only through the limits of its processes.
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_RSS, resource.RLIMIT_AS))
+    return cores, min((limit for limit in limits if limit > 0), default=0)
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:

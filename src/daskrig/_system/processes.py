@@ -29,6 +29,15 @@ def memory_of(pid: int) -> int:
         return 0
 
 
+def resident_of(pids: Iterable[int]) -> int:
+    """Resident bytes with mapped files, as a scheduler that polls its jobs adds them up."""
+    total = 0
+    for pid in pids:
+        with suppress(psutil.Error):
+            total += psutil.Process(pid).memory_info().rss
+    return total
+
+
 def shared_out_memory_of(pid: int) -> int:
     """As `memory_of`, with pages that forked processes share divided between them. It is slow."""
     with suppress(OSError):

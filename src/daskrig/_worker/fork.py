@@ -1,20 +1,20 @@
 """Fork one worker from the launcher."""
 
 import gc
-import glob
 import os
 import shutil
 import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from os import _exit
 from typing import IO, Any
 
+from daskrig._spec.resources import gpu_variables
 from daskrig._system import processes
 from daskrig._system.files import log_tail
 from daskrig._worker import child
@@ -55,24 +55,6 @@ class WorkerProcess:
         self.pipe.close()
         self._stacks.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
-
-
-def gpu_variables(environment: Mapping[str, str], gpus: int, place: int) -> dict[str, str]:
-    """Give the worker at `place` its own GPUs. They are shared only if there are too few."""
-    if not gpus:
-        return {}
-    cuda = environment.get("CUDA_VISIBLE_DEVICES")
-    rocr = environment.get("ROCR_VISIBLE_DEVICES")
-    if visible := rocr or cuda:
-        devices = [device.strip() for device in visible.split(",")]
-    else:
-        installed = len(glob.glob("/dev/nvidia[0-9]*")) or (place + 1) * gpus
-        devices = [str(number) for number in range(installed)]
-    own = dict.fromkeys(devices[(place * gpus + step) % len(devices)] for step in range(gpus))
-    variables = {"ROCR_VISIBLE_DEVICES" if rocr else "CUDA_VISIBLE_DEVICES": ",".join(own)}
-    if rocr and cuda:  # Then CUDA's numbers count within the devices that ROCR leaves visible.
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(own))))
-    return variables
 
 
 def fork_worker(

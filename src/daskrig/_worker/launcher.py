@@ -206,6 +206,7 @@ class Launcher:
             for job in self._jobs.values():
                 job.leaving = ("evicted", reason)
             for worker in self._workers.values():
+                self._report(worker.process.monitor.sample())  # what it runs, and in how much
                 worker.process.monitor.kill("evicted", reason)
 
     def _reap(self) -> None:
@@ -234,7 +235,7 @@ class Launcher:
         del self._workers[process.pid]
         ended = process.monitor.ended(exit_code, cpu_seconds)
         process.close()
-        if exit_code == -signal.SIGTERM and not self._local:
+        if ended.cause == "killed" and not self._local:
             time.sleep(0.2)  # a scheduler that ends a job signals its processes one by one
             self._notice_the_end()
         if self._signal and job.leaving:
@@ -248,7 +249,9 @@ class Launcher:
                 self._give_up(
                     job, f"A worker {what} while starting: {ended.detail}.\n{process.log_tail()}"
                 )
-        self._report(ended)
+        # Only the scheduler knows why it signalled a job, so the driver asks it for the cause.
+        if self._local or not self._signal:
+            self._report(ended)
         self._replace(worker)
         if not any(other.job is job for other in self._workers.values()):
             del self._jobs[job.name]

@@ -102,8 +102,9 @@ class WorkerMonitor:
         held = int(self.marker.header[HELD])
         in_setup = bool(self.marker.header[STEPS])
         running = self.marker.running()
+        resident = processes.resident_of([self.pid, *self._family])
         return WorkerSampled(
-            self.worker, self._memory, peak, self._cpu_seconds, held, running, in_setup
+            self.worker, self._memory, peak, self._cpu_seconds, held, running, in_setup, resident
         )
 
     def ended(self, exit_code: int, cpu_seconds: float = 0.0) -> WorkerEnded:

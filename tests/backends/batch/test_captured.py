@@ -76,6 +76,41 @@ def test_pbs_joins_folded_lines_and_lists_an_array_by_its_jobs():
     assert second["reason"] == "Insufficient amount of resource: ncpus"
 
 
+def test_pbs_gives_the_jobs_of_an_array_its_hold_but_not_its_start_as_a_reason():
+    def job_of_array(state, comment):
+        [row] = PBS.parse_queue(
+            f"Job Id: 7[].vm\n    Job_Name = n\n    job_state = {state}\n\n"
+            f"Job Id: 7[1].vm\n    Job_Name = n\n    job_state = Q\n    comment = {comment}\n"
+        )
+        return row["state"], row["reason"]
+
+    assert PBS.queue_command(["n"], ["7[1]", "7[2]", "8"])[-2:] == ["7[]", "8"]
+    assert job_of_array("H", "") == ("held", "")
+    assert job_of_array("B", "Job Array Began at Fri Dec 25 at 10:05") == ("pending", "")
+
+
+def test_memory_kills_are_read_as_such():
+    [row] = PBS.parse_history("Job Id: 7.vm\n    job_state = F\n    Exit_status = -27\n")
+    [ad] = CONDOR.parse_history(
+        '[{"ClusterId": 1, "ProcId": 0, "JobStatus": 3, "LastHoldReasonCode": 34}]'
+    )
+    assert row["state"] == ad["state"] == "out_of_memory"
+
+
+def test_lsf_finds_its_answer_among_a_sites_own_text():
+    record = '{"JOBID": "7", "JOB_NAME": "n", "STAT": "RUN"}'
+    [row] = LSF.parse_queue(f'Quota {{low}}\n{{\n "RECORDS": [{record}]}}\nGoodbye\n')
+    assert (row["id"], row["state"]) == ("7", "running")
+
+
+def test_slurm_follows_the_cluster_and_the_key_that_variables_name(monkeypatch):
+    monkeypatch.setenv("SBATCH_CLUSTERS", "other")
+    assert "--clusters=other" in SLURM.cancel_command(["1"])
+    assert SLURM.environment({"SLURM_SACK_KEY": "k", "SLURM_NTASKS": "2"}) == {
+        "SLURM_SACK_KEY": "k"
+    }
+
+
 def test_torque_knows_the_jobs_of_an_array_by_the_arrays_name():
     text = (
         "Job Id: 7[2].vm\n    Job_Name = daskrig-0-1-2\n    job_state = C\n    exit_status = -11\n"
@@ -129,7 +164,7 @@ def test_slurm_tells_every_state_apart():
     for heading, command, output, _, code in captured("slurm-states"):
         if "-t all" in command and not code:
             id, state, reason, *_, node = output.strip().split("|")
-            [row] = SLURM.parse_queue(f"CLUSTER: rig\n{id}|n|{state}|0|1:00|{node}|{reason}|\n")
+            [row] = SLURM.parse_queue(f"CLUSTER: rig\n{id}|n|{state}|0|1:00|{node}|q|{reason}|\n")
             seen[heading] = row["state"]
     assert seen["pending"] == "pending"
     assert seen["held"] == "held"
@@ -141,7 +176,7 @@ def test_slurm_tells_every_state_apart():
 
 @pytest.mark.parametrize(("text", "code"), [("768", 3), ("3:0", 3), ("9", 137), ("0:9", 137)])
 def test_slurm_exit_codes_read_as_in_the_shell(text, code):
-    assert SLURM.parse_queue(f"1|n|FAILED|{text}|0:00|vm|None|")[0]["exit_code"] == code
+    assert SLURM.parse_queue(f"1|n|FAILED|{text}|0:00|vm|q|None|")[0]["exit_code"] == code
 
 
 def test_grid_engine_tells_every_state_apart():

@@ -29,7 +29,10 @@ SGE_QUEUE = re.sub("<JB_name>[^<]*", "<JB_name>n", said("sge", "qstat -xml"))
 SGE_HISTORY = re.sub(r"jobname .*", "jobname  n", said("sge", "qacct -j 13", "timed-out"))
 # What each prints of a job named "n": when it is submitted, listed, or asked about.
 SAMPLES = {
-    "slurm": ["812;rig\n", "1_2|n|RUNNING|0|1-01:00:00|vm|None|\n3|n|FAILED|768|0:00|vm|None|\n"],
+    "slurm": [
+        "812;rig\n",
+        "1_2|n|RUNNING|0|1-01:00:00|vm|q|None|\n3|n|FAILED|768|0:00|vm|q|None|\n",
+    ],
     "pbs": ["7[].vm\n", PBS_JOB, PBS_JOB.replace("state = R", "state = F\n    Exit_status = 3")],
     "lsf": ["Job <77> is submitted", json.dumps({"RECORDS": [LSF_RECORD]})],
     "sge": ["14.1-2:1\n", SGE_QUEUE, SGE_HISTORY, said("sge", "qstat -j 17")],
@@ -122,7 +125,7 @@ def test_any_answer_is_read_or_means_later(backend, version, data):
         ("lsf", json.dumps({"RECORDS": [LSF_RECORD | {"JOB_NAME": None}]})),
         ("lsf", json.dumps({"RECORDS": None})),
         ("htcondor", "[7]"),
-        ("slurm", f"1|n|RUNNING|0|{'9' * 400}:00|vm|None|"),
+        ("slurm", f"1|n|RUNNING|0|{'9' * 400}:00|vm|q|None|"),
     ],
     ids=range(4),
 )

@@ -167,6 +167,17 @@ def test_a_killed_driver_leaves_no_step_in_a_job_that_goes_on(tmp_path):
     until(lambda: not is_running(worker))
 
 
+@pytest.mark.slow
+@pytest.mark.service("strict")
+def test_a_job_without_hyperthreads_gets_a_worker_for_each_core(tmp_path):
+    code = """
+        with Cluster() as cluster:
+            say(cluster.spec.workers, cluster.map(abs, [-1]))
+    """
+    sbatch = "sbatch --wait --ntasks=2 --hint=nomultithread --time=5 --wrap"
+    assert in_job(tmp_path, sbatch, code) == [[2, [1]]]
+
+
 @pytest.mark.service("slurm")
 def test_a_job_that_slurm_does_not_know_is_an_error(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "9999999")

@@ -344,13 +344,17 @@ def test_jobs_that_drain_before_a_worker_is_ready_ask_for_more_walltime():
     assert logged == job
 
 
-@pytest.mark.parametrize(("state", "tries"), [("failed", 3), ("preempted", 30)])
-def test_jobs_that_somebody_else_ends_count_a_tenth_as_much_as_those_that_fail(state, tries):
+@pytest.mark.parametrize(("state", "tries"), [("failed", 3), ("preempted", 8)])
+def test_jobs_that_somebody_else_ends_get_more_tries_than_those_that_fail(state, tries):
     run = Run()
     for _ in range(tries):
         assert not run.supervisor.halted
-        (job,) = run.queue(after=60)
+        (job,) = run.queue(after=600)
+        run.now += 1
         commands = run.status(job, state, "why", exit_code=9)
+        run.scaling.low = run.scaling.high = 0  # so that this plan submits nothing
+        commands += run.plan()
+        run.scaling.low = run.scaling.high = 1
     assert only(JobChanged, commands) == [JobChanged(job, f"#{job}", state, "why", 1, 1, 1000, 9)]
     assert explained(commands)[1] == job
 
@@ -382,7 +386,7 @@ def test_a_silent_jobs_workers_get_no_more_items_and_the_scheduler_is_asked_at_o
 
 @pytest.mark.parametrize(
     ("state", "cause", "running"),
-    [("out_of_memory", "memory", None), ("failed", "lost", None), ("expired", "walltime", ITEM)],
+    [("out_of_memory", "memory", None), ("failed", "evicted", None), ("expired", "walltime", ITEM)],
 )
 def test_workers_end_with_the_schedulers_reason_for_their_jobs_end(state, cause, running):
     run = working()
@@ -391,6 +395,15 @@ def test_workers_end_with_the_schedulers_reason_for_their_jobs_end(state, cause,
     detail = f"its job ended as {state.replace('_', ' ')} (why)"
     ended = only(WorkerEnded, run.status("j1-1", state, "why"))
     assert ended == [WorkerEnded("j1-1.1", cause, detail, running)]
+
+
+def test_a_memory_kill_is_blamed_on_the_worker_that_was_seen_over_its_share():
+    run = working()
+    run.tell("heard", WorkerStarted("j1-1.2", "j1-1", "host", 2))
+    run.sample("j1-1", resident=1001)
+    run.tell("disconnected", "j1-1")
+    ended = only(WorkerEnded, run.status("j1-1", "out_of_memory"))
+    assert [end.cause for end in ended] == ["memory", "evicted"]
 
 
 @pytest.mark.parametrize(("early", "cause"), [(4, "walltime"), (5, "evicted")])

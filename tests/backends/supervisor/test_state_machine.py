@@ -101,7 +101,13 @@ def test_polls_are_few_when_nothing_changes_and_bounded_when_everything_does():
     site.run(3600)
     assert len(site.polls) < 3600 / 30 + 15
     site.polls.clear()
-    site.run(3600, lambda: site.now % 2 or site.end(site.live[0], "preempted"))
+
+    def pre_empt():
+        for worker in site.live[0].workers:
+            site.supervisor.delivered(worker)
+        site.end(site.live[0], "preempted")
+
+    site.run(3600, lambda: site.now % 2 or pre_empt())
     assert len(site.polls) <= 3600 / 10 + 16
 
 

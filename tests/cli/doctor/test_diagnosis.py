@@ -13,7 +13,9 @@ from daskrig._cli.doctor.diagnosis import Evidence, diagnose
     ("reason", "wait", "advice"),
     [
         ("PartitionDown", "5 s", set()),
-        ("PartitionTimeLimit", "5 s", {"Ask for less"}),
+        ("Queue not started.", "5 s", set()),
+        ("PartitionNodeLimit", "5 s", {"Ask for less"}),
+        ("Can Never Run: Insufficient amount of resource: ncpus", "5 s", set()),
         ("Priority", "5 min", {"Ask for less", "queue_timeout"}),
     ],
 )

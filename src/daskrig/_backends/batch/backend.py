@@ -8,6 +8,7 @@ from daskrig._backends.supervisor.backend import SupervisedBackend, bounds
 from daskrig._backends.supervisor.commands import Rules
 from daskrig._backends.supervisor.provider import Provider
 from daskrig._events import Notice
+from daskrig._spec.resources import job_memory
 from daskrig._units import cost_text, count_text
 
 
@@ -29,6 +30,7 @@ class BatchBackend(SupervisedBackend):
             super().rules(provider),
             workers_per_job=spec.workers_per_job,
             walltime=spec.walltime.total_seconds(),
+            booked=job_memory,
             max_pending=spec.max_pending,
             queue_timeout=spec.queue_timeout.total_seconds() if spec.queue_timeout else None,
         )

@@ -37,6 +37,8 @@ REASON_SECONDS = (3.0, 120.0)  # between two questions why jobs wait, at first a
 EXIT_SECONDS = 8.0  # at the end, for jobs to exit by themselves
 STARTING_EXIT_SECONDS = 2.0  # for one that never connected, and may be in a long prologue
 CLOSE_SECONDS = 25.0
+# Slurm without cgroups calls such a job failed or cancelled, and PBS without history forgets it.
+MEMORY_KILL = re.compile(r"error: Exceeded job memory limit|PBS: job killed: p?v?mem\b")
 
 
 class BatchProvider:
@@ -211,6 +213,9 @@ class BatchProvider:
 
     def _status(self, id: str, listed: JobStatus | None) -> JobStatus | None:
         """For a job that the scheduler has forgotten, the script's own note gives the exit code."""
+        vague = not listed or listed.state in ("failed", "cancelled", "gone")
+        if vague and any(map(MEMORY_KILL.search, self._log_tails(self._ours[id]))):
+            return JobStatus(id, "out_of_memory")
         if listed:
             self._missing_since.pop(id, None)
             if listed.state != "gone":
@@ -243,9 +248,12 @@ class BatchProvider:
         self._scheduler.cancel(self._names_of(ids), ids)
 
     def log_tail(self, job: str) -> str:
+        return next(filter(None, self._log_tails(job)), "")
+
+    def _log_tails(self, job: str) -> Iterable[str]:
         # The scheduler's own file has what a job printed if it couldn't open its log.
         names = (f"{job}.log", f"{job}.out", ".out-".join(job.rsplit("-", 1)))
-        return next(filter(None, (log_tail(self._folder / name) for name in names)), "")
+        return (log_tail(self._folder / name) for name in names)
 
     def close(self, connected: Collection[str] = ()) -> None:
         with suppress(OSError):  # Without it, a job that starts now exits at once.

@@ -6,6 +6,7 @@ from pathlib import Path
 from daskrig._backends.batch.dialect import Dialect, Job, Settings
 from daskrig._backends.shell import launch_lines, quote
 from daskrig._spec import Spec
+from daskrig._spec.resources import job_memory
 
 EXIT_NOTE = "daskrig: the job script ended with exit code"
 
@@ -32,7 +33,7 @@ def job_of(spec: Spec, memory: int) -> Job:
         script="job.sh",
         cores=workers * spec.cores,
         gpus=workers * spec.gpus,
-        memory=workers * memory,
+        memory=job_memory(workers, memory),
         seconds=math.ceil(spec.walltime.total_seconds()),
     )
 

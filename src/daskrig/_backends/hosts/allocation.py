@@ -8,7 +8,7 @@ import socket
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from daskrig._backends.batch.dialect import clock_seconds
 from daskrig._backends.hosts import messages
@@ -19,6 +19,7 @@ from daskrig._backends.supervisor.backend import bounds
 from daskrig._errors import ConfigError, StartupError
 from daskrig._events import Notice
 from daskrig._spec import Spec
+from daskrig._spec.machine import this_machine
 from daskrig._spec.quantities import Share
 from daskrig._spec.spec import resolution_of
 from daskrig._system import commands
@@ -135,7 +136,13 @@ class Srun:
         # none, and ignores the variable.
         self.environment = kept | {"SLURM_OVERLAP": "1"}
         self._deadline: float | None = None
-        self.nodes = {node.name: node for node in self._ask().nodes}
+        nodes = self._ask().nodes
+        # Under --hint=nomultithread, a job holds more threads than its steps may ask for.
+        usable = this_machine().allocation
+        if len(usable) == len(nodes):
+            pairs = zip(nodes, usable, strict=True)
+            nodes = tuple(replace(node, cores=min(node.cores, cores)) for node, cores in pairs)
+        self.nodes = {node.name: node for node in nodes}
         if not self.nodes or self._state != "RUNNING":
             raise StartupError(
                 f"Slurm job {job} has no nodes to use: it is {self._state.lower()}. "

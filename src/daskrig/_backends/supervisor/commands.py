@@ -1,5 +1,7 @@
 """What the supervisor is told at the start, and the commands that it gives."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from daskrig._backends.supervisor.provider import Submission
@@ -20,6 +22,7 @@ class Rules:
     start_timeout: float = 300.0
     queue_timeout: float | None = None
     poll_seconds: tuple[float, float] = (1.0, 30.0)
+    booked: Callable[[int, int], int] = operator.mul  # a job's memory, from its workers and theirs
 
 
 @dataclass(frozen=True)

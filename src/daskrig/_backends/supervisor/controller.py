@@ -23,6 +23,7 @@ from daskrig._errors import DaskrigError
 from daskrig._events import (
     Bus,
     ClusterFailed,
+    DaskTaskFinished,
     DaskTasksWaiting,
     Demand,
     Event,
@@ -30,6 +31,7 @@ from daskrig._events import (
     RecycleWanted,
     Request,
     Waiting,
+    WorkerDelivered,
 )
 from daskrig._worker import driver_connection, protocol
 from daskrig._worker.batch import KEY_PREFIX
@@ -162,6 +164,8 @@ class JobController:
     def _hear(self, event: Event) -> None:
         if isinstance(event, Request):
             self._loop.soon(self._request, event)
+        elif isinstance(event, DaskTaskFinished):
+            self._loop.soon(self._supervisor.delivered, event.worker)
 
     def _request(self, event: Request) -> None:
         supervisor = self._supervisor
@@ -177,6 +181,8 @@ class JobController:
                 scaling.awaited = event.workers or 0
                 if event.workers:
                     supervisor.resume()
+            case WorkerDelivered():
+                supervisor.delivered(event.worker)
             case RecycleWanted():
                 supervisor.recycle(event, time.time())
         self._plan_soon()

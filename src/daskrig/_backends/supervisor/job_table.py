@@ -42,11 +42,17 @@ class Job:
     runs_in_silence: bool = False  # the scheduler's last word since then was "running"
     deadline: float | None = None
     worked: bool = False  # one of its workers has been ready
+    delivered: bool = False  # one of its workers has finished an item, or a task of Dask's
+    last_busy: float = 0.0  # when one was last seen running an item
+    signalled: bool = False  # its launcher says that the scheduler ended it
+    ended: float = 0.0
+    exit_code: int | None = None
     expiring: bool = False  # its deadline is so near that a replacement is due
     retired: bool = False  # we asked it to go
     for_walltime: bool = False  # because it had too little time left
     workers: dict[str, WorkerReady | None] = field(default_factory=dict)
     running: dict[str, tuple[Running, ...]] = field(default_factory=dict)
+    resident: dict[str, int] = field(default_factory=dict)  # bytes, by worker
     in_setup: set[str] = field(default_factory=set)  # ready workers that are running a later step
 
     @property
@@ -70,6 +76,7 @@ class JobTable:
         self.by_id: dict[str, Job] = {}
         self.by_worker: dict[str, Job] = {}
         self.to_cancel: list[str] = []
+        self.ended: list[Job] = []  # since the supervisor last planned
         self.out: list[Command] = []
 
     def is_working(self) -> bool:
@@ -86,7 +93,11 @@ class JobTable:
                 job.worked = True
             case WorkerSampled() if job := self.by_worker.get(event.worker):
                 job.running[event.worker] = event.running
+                if event.resident:  # A last sample may be of a dead process.
+                    job.resident[event.worker] = event.resident
                 job.heard = now
+                if event.running:
+                    job.last_busy = now
                 if event.in_setup and job.workers[event.worker]:
                     job.in_setup.add(event.worker)
                 else:
@@ -94,6 +105,7 @@ class JobTable:
             case WorkerEnded() if job := self.by_worker.pop(event.worker, None):
                 del job.workers[event.worker]
                 job.running.pop(event.worker, None)
+                job.resident.pop(event.worker, None)
                 job.in_setup.discard(event.worker)
                 if event.cause == "retired" and not event.running and job.is_out_of_time(now):
                     detail = "replaced just before its job's end" if job.retired else event.detail
@@ -133,19 +145,28 @@ class JobTable:
         detail = f"its job ended as {state.replace('_', ' ')}" + (f" ({reason})" if reason else "")
         last_seen = job.silent_since or now
         expired = job.deadline is not None and last_seen > job.deadline - _AT_THE_DEADLINE_SECONDS
-        cause = "walltime" if expired else CAUSES.get(state, "lost")
+        unexplained: Cause = "evicted" if job.signalled else "lost"
+        cause = "walltime" if expired else CAUSES.get(state, unexplained)
+        too_large = {worker for worker, size in job.resident.items() if size > job.memory}
         for worker in list(job.workers):
             running = job.running.get(worker) if cause == "walltime" else None
-            self.follow_worker(WorkerEnded(worker, cause, detail, running), now)
+            bystander = cause == "memory" and too_large and worker not in too_large
+            own = "evicted" if bystander else cause
+            self.follow_worker(WorkerEnded(worker, own, detail, running), now)
+        job.ended = now
+        job.exit_code = exit_code
         job.state = state
         job.reason = reason
         del self.jobs[job.name]
         self.by_id.pop(job.id, None)
-        self.announce(job, exit_code)
+        self.ended.append(job)
+        self.announce(job)
 
-    def announce(self, job: Job, exit_code: int | None = None) -> None:
+    def announce(self, job: Job) -> None:
         """A job with neither an id nor a connection may not exist, so nobody hears of it."""
         if job.id or job.connected:
             workers = self._rules.workers_per_job
-            booked = (workers, workers * self._rules.cores, workers * job.memory)
-            self.out.append(JobChanged(job.name, job.id, job.state, job.reason, *booked, exit_code))
+            booked = (workers, workers * self._rules.cores, self._rules.booked(workers, job.memory))
+            self.out.append(
+                JobChanged(job.name, job.id, job.state, job.reason, *booked, job.exit_code)
+            )

@@ -1,5 +1,6 @@
 """What the user is told when jobs don't become workers."""
 
+import re
 from collections.abc import Mapping
 
 from daskrig._backends.supervisor.commands import LOG, Rules
@@ -14,6 +15,29 @@ _NO_ROUTE_FIX = (
     "Set `interface` to a network that the nodes can reach, or `ports` to a range that the "
     "firewall allows"
 )
+# Reasons for waiting that last until the request changes, and the settings to change.
+_FINAL_REASONS = {
+    r"PartitionTimeLimit|\w+MaxWallDurationPerJobLimit": "`walltime`",
+    r"MaxMemPerLimit|\w+(MaxMem\w*Per(Job|Node)|MinMemory)": "`memory`",
+    r"\w+(MaxGRESPer(Job|Node)|MinGRES)": "`gpus`",
+    r"(Assoc|QOS)(Max\w+Per(Job|Node)(Limit)?|Min\w+)|PartitionConfig|Can Never Run.*": (
+        "`cores`, `memory`, `gpus` or `workers_per_job`"
+    ),
+    r"AccountNotAllowed": "`account`",
+    r"QOSNotAllowed|InvalidQOS": "`qos`",
+}
+
+
+def fix_if_final(reason: str) -> str:
+    """What to do about a pending job that can never start. Empty if it may."""
+    for pattern, settings in _FINAL_REASONS.items():
+        if re.fullmatch(pattern, reason):
+            return f"Waiting won't help. Change {settings}, or choose another `queue`."
+    return ""
+
+
+def never_starts(rules: Rules, job: Job) -> str:
+    return f"{_call(rules, job)} can never start{_why(job.reason)}.\n  {fix_if_final(job.reason)}"
 
 
 def died_in_a_row(rules: Rules, job: Job, status: JobStatus) -> str:
@@ -29,6 +53,15 @@ def died_in_a_row(rules: Rules, job: Job, status: JobStatus) -> str:
     return (
         f"{jobs} in a row ended before a worker connected.\n"
         f"  {_ending(rules, job, status)}\n  {fix}, then try `daskrig doctor`."
+    )
+
+
+def wasted(rules: Rules, job: Job, status: JobStatus, rounds: int) -> str:
+    return (
+        f"{rules.label} jobs ended without finishing an item, {rounds} times in a row.\n"
+        f"  {_ending(rules, job, status)}\n"
+        "  If they pass a limit, raise `memory` or `walltime`. If they are pre-empted, choose "
+        "another `queue`, or make the items shorter."
     )
 
 

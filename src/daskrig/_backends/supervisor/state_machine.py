@@ -12,7 +12,8 @@ call it ended before its launcher's last words arrive. A job's life:
                                              +----------+--> silent -> the scheduler says why
 
 A job that ends before it has *worked* (had a ready worker) is a failure. Three in a row halt the
-supervisor, until somebody asks for workers again.
+supervisor, until somebody asks for workers again. So do jobs that keep ending, for whatever reason,
+before they have *delivered* (finished an item): see `waste`.
 """
 
 import math
@@ -34,6 +35,7 @@ from daskrig._backends.supervisor.commands import (
 from daskrig._backends.supervisor.job_table import CAUSES, Job, JobTable
 from daskrig._backends.supervisor.provider import ENDING, JobStatus, Submission
 from daskrig._backends.supervisor.scaling import ScalingPolicy
+from daskrig._backends.supervisor.waste import MOST_ROUNDS, WastedJobs
 from daskrig._events import (
     LIVE_JOB_STATES,
     ClusterFailed,
@@ -64,10 +66,11 @@ class Supervisor:
         shortest, longest = rules.poll_seconds
         self._polls = PollTimer(shortest, longest)
         self._backoff = Backoff(shortest / 2, longest)
+        self._waste = WastedJobs(rules)
         self._names = count(1)
         self._submitting = False
         self._delayed: Submission | None = None  # The scheduler may have it all the same.
-        self._failures = 0.0
+        self._failures = 0
         self._reached = False  # some job has connected
         self._bad_nodes: set[str] = set()
         self._warned: set[str] = set()
@@ -87,6 +90,8 @@ class Supervisor:
             self.halted = False
             self._failures = 0
             self._backoff.reset()
+            self._waste.reset()
+            self._table.ended.clear()
 
     # From the provider.
 
@@ -196,6 +201,11 @@ class Supervisor:
 
     # From the dispatcher.
 
+    def delivered(self, worker: str) -> None:
+        if (job := self._table.by_worker.get(worker)) and not job.delivered:
+            job.delivered = True
+            self._waste.reset()
+
     def recycle(self, request: RecycleWanted, now: float) -> None:
         if (job := self._table.by_worker.get(request.worker)) and request.job:
             self._table.retire(job, now, for_walltime=True)
@@ -210,6 +220,7 @@ class Supervisor:
         for job in list(self.jobs.values()):
             if job.name in self.jobs:
                 self._check_timeouts(job, now)
+        self._count_waste(now)
         self.scaling.in_setup = sum(len(job.in_setup) for job in self.jobs.values())
         workers = {**self.scaling.larger(rules.memory), rules.memory: self.scaling.wanted(now)}
         wanted = {memory: -(-number // rules.workers_per_job) for memory, number in workers.items()}
@@ -224,6 +235,8 @@ class Supervisor:
         if not self._submitting:
             self._submit(lacking, now)
         problem = self._submit_problem or (self._poll_problem if table.by_id else "")
+        if not problem and any(lacking.values()) and now < self._waste.paused_until:
+            problem = "pausing, as jobs keep ending before they finish an item"
         scaled = Scaled(wanted[rules.memory] * rules.workers_per_job, problem)
         if scaled != self._scaled:
             self._scaled = scaled
@@ -287,7 +300,7 @@ class Supervisor:
             return
         if not any(lacking.values()):
             self._submit_problem = ""
-        if self.halted or now < self._backoff.until:
+        if self.halted or now < max(self._backoff.until, self._waste.paused_until):
             return
         for memory, number in lacking.items():
             if number and self.rules.max_pending:
@@ -313,7 +326,9 @@ class Supervisor:
             self._ended_by_itself(job, status, now)
         elif job.silent_since is not None:
             job.runs_in_silence = status.state == "running" and status.reason != ENDING
-            if status.state != "running":  # requeued under its old name
+            if status.state == "held" and "memory" in status.reason.lower():  # a site's own policy
+                table.cancel(job, status.reason, now, "out_of_memory")
+            elif status.state != "running":  # requeued under its old name
                 table.cancel(job, status.reason or "it was requeued", now, "preempted")
         elif status.state == "held" and not job.connected:
             table.cancel(job, status.reason, now)
@@ -345,7 +360,8 @@ class Supervisor:
         if job.worked or job.retired:
             return
         # A job that somebody else ended says little about the next one.
-        self._failures += 0.1 if CAUSES.get(status.state) == "evicted" else 1
+        if CAUSES.get(status.state) != "evicted":
+            self._failures += 1
         self._bad_nodes.add(job.node)
         self._backoff.setback(now)
         elsewhere = (other for other in self.jobs.values() if other.node not in self._bad_nodes)
@@ -362,11 +378,40 @@ class Supervisor:
             else:
                 self._fail_or_warn(messages.no_route(self.rules, job, status), now, job)
 
+    def _count_waste(self, now: float) -> None:
+        """Slow down for jobs that end without finishing an item, and in the end give up."""
+        ended = self._table.ended
+        self._table.ended = []
+        # A silent job is replaced at once, so it has to count before the scheduler says why.
+        for job in self.jobs.values():
+            if job.silent_since is not None:
+                self._waste.note(job, job.silent_since, self.scaling.busy)
+        for job in ended:
+            wasted = self._waste.note(job, job.ended, self.scaling.busy)
+            if wasted and self._waste.rounds >= MOST_ROUNDS:
+                status = JobStatus(job.id, job.state, job.reason, job.exit_code)
+                message = messages.wasted(self.rules, job, status, MOST_ROUNDS)
+                if self._is_carried(job.submitted):
+                    self._warn_once("waste", f"{message}\n  The other workers carry on.", job)
+                else:
+                    self._halt(ClusterFailed("StartupError", message), now, job)
+
+    def _is_carried(self, since: float) -> bool:
+        """Whether a job that was there at that time still is, and does what work there is."""
+        # We don't see which workers run Dask's own tasks.
+        may_look_idle = self.scaling.dask_tasks or not self.scaling.busy
+        return any(
+            (job.connected or since) < since and (may_look_idle or job.last_busy > since)
+            for job in self.jobs.values()
+            if job.worked and not job.leaving
+        )
+
     def _done(self, done: protocol.JobDone, now: float) -> None:
         """A launcher's last words."""
         if (job := self.jobs.get(done.job)) is None:
             return
         if done.evicted:
+            job.signalled = True
             self.disconnected(job.name, now)
             return
         self._table.end(job, "failed" if done.problem else "completed", "", now)
@@ -387,7 +432,8 @@ class Supervisor:
         if job.silent_since is not None:
             if now - job.silent_since > _VERDICT_SECONDS:
                 # A job that still runs has lost its node or its network. One that died would end.
-                state: JobState = "node_failed" if job.runs_in_silence else "gone"
+                cut_off = job.runs_in_silence and not job.signalled
+                state: JobState = "node_failed" if cut_off else "gone"
                 status = JobStatus(job.id, state, "it lost its connection to the driver")
                 table.cancel(job, status.reason, now, status.state)
                 self._count_death(job, status, now)
@@ -401,6 +447,15 @@ class Supervisor:
             if now - job.running_since > rules.start_timeout:
                 table.cancel(job, "it never connected", now)
                 self._fail_or_warn(messages.never_connected(rules, job), now, job)
+        elif messages.fix_if_final(job.reason):
+            message = messages.never_starts(rules, job)
+            table.cancel(job, job.reason, now)
+            if job.memory > rules.memory:
+                problem = messages.too_large(job.memory, message)
+                table.out.append(ClusterFailed("StartupError", problem))
+                self._backoff.setback(now, _VERDICT_SECONDS)  # until the call has let go of it
+            else:
+                self._fail_or_warn(message, now)
         elif now - job.submitted > (rules.queue_timeout or math.inf) and not self._has_workers():
             reason = job.reason or self._submit_problem or self._poll_problem
             self._fail_or_warn(messages.still_pending(rules, job, reason), now)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
-from daskrig._backends.supervisor.messages import other_versions
+from daskrig._backends.supervisor.messages import fix_if_final, other_versions
 from daskrig._spec import Spec
 from daskrig._spec.settings import kind_of
 from daskrig._units import count_text, time_text
@@ -97,11 +97,11 @@ def failure(name: str, message: str, fix: str = "") -> Check:
 
 def fix_if_stuck(reason: str) -> str:
     """What to do about a pending job whose reason won't pass. Empty if it may."""
-    if re.search(r"Partition(Down|Inactive)|disabled", reason):
+    if re.search(r"Partition(Down|Inactive)|disabled|Queue not started", reason):
         return "This queue starts no jobs now. Choose another `queue`, or ask the site why."
-    if re.search(r"Partition\w+Limit|PerJob|no machine has", reason):
+    if re.search(r"PartitionNodeLimit$|no machine has", reason):  # unless more machines come
         return "Waiting won't help. Ask for less, or choose another `queue`."
-    return ""
+    return fix_if_final(reason)
 
 
 def _with_probe(spec: Spec, seen: Evidence) -> Iterator[Check]:
@@ -155,7 +155,7 @@ def _without_probe(spec: Spec, seen: Evidence) -> Iterator[Check]:
 
 def _not_started(spec: Spec, seen: Evidence) -> Iterator[Check]:
     why = f" ({seen.reason})" if seen.reason else ""
-    if seen.state == "pending":
+    if seen.state == "pending" or fix_if_final(seen.reason):
         detail = f"It is still pending after {time_text(seen.queued_seconds)}{why}."
         fix = "Ask for less, choose another `queue`, or raise `queue_timeout` to wait longer."
         yield failure("started", detail, fix_if_stuck(seen.reason) or fix)

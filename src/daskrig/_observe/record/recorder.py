@@ -31,6 +31,7 @@ class Recorder:
         self._dask_tasks = 0
         self._job_states: dict[str, str] = {}
         self._ready: set[str] = set()
+        self._resident: dict[str, int] = {}  # the most, by worker
         self._samples: dict[str, schema.SampleRow] = {}
         self._sample_interval = WriteInterval(0.9)
         self._named: set[tuple[int, int]] = set()  # running items whose name is written
@@ -170,6 +171,7 @@ class Recorder:
         row = self._samples.setdefault(event.worker, schema.SampleRow(event.worker, 0, 0, 0, 0, 0))
         row.time = round(self._now, 2)
         row.peak = max(row.peak, event.peak // 1024, event.memory // 1024)
+        self._resident[event.worker] = max(event.resident, self._resident.get(event.worker, 0))
         row.cpu = round(event.cpu_seconds, 2)
         row.held = max(row.held, event.held // 1024)
         row.running = round(max([0, *(running.seconds for running in event.running)]), 1)
@@ -196,6 +198,7 @@ class Recorder:
         line = schema.WorkerEndLine(
             worker=event.worker,
             cause=event.cause,
+            resident=self._resident.pop(event.worker, 0),
             detail=event.detail[:500],
             stack=stack if self._afford("stacks", len(stack)) else "",
             peak=event.peak,

@@ -154,6 +154,7 @@ class WorkerEndLine(Line, tag="worker_end", omit_defaults=True):
     detail: str = ""
     stack: str = ""
     peak: Count = 0
+    resident: Count = 0  # the peak with mapped files
     cpu: Amount = 0.0
     running: list[Amount] = []
 

@@ -113,7 +113,12 @@ def _memory(history: History, usage: Usage) -> Iterator[Tip]:
     text = f"Workers peaked at {size_text(usage.peak)} of {size_text(usage.limit)}"
     if usage.peak > 0.9 * usage.limit:
         yield Tip("Memory", f"{text}, which is close. Ask for {memory}.", {"memory": memory})
-    elif max(usage.peak * _MEMORY_MARGIN, 256 * _MIB) <= 0.7 * usage.limit:
+        return
+    # Some schedulers kill a job for the files that it maps, so never advise less than those took.
+    resident = max(worker.end.resident for worker in history.workers.values())
+    need = max(usage.peak, resident if history.has_queue else 0) * _MEMORY_MARGIN
+    if max(need, 256 * _MIB) <= 0.7 * usage.limit:
+        memory = _round_memory(need)
         yield Tip("Memory", f"{text}. {memory} leaves a margin of 30%.", {"memory": memory})
 
 

@@ -11,7 +11,8 @@ from daskrig._backends.supervisor.provider import ENDING
 
 ATTRIBUTES = (
     "ClusterId,ProcId,DaskrigName,JobStatus,ExitCode,ExitSignal,HoldReason,"
-    "HoldReasonCode,RemoveReason,RemoteHost,LastRemoteHost,RemoteWallClockTime,MaxRuntime"
+    "HoldReasonCode,LastHoldReasonCode,RemoveReason,RemoteHost,LastRemoteHost,"
+    "RemoteWallClockTime,MaxRuntime"
 )
 ENDED_BY_HOLD = {34: "out_of_memory", 46: "expired", 47: "expired"}
 
@@ -115,8 +116,9 @@ def _row(ad: Mapping[str, Any]) -> Row:
     reason = ""
     code = None
     state = {1: "pending", 5: "held"}.get(status, "running")
-    if status in (3, 5) and ad.get("HoldReasonCode") in ENDED_BY_HOLD:
-        state = ENDED_BY_HOLD[ad["HoldReasonCode"]]
+    hold = ad.get("HoldReasonCode", ad.get("LastHoldReasonCode", 0))  # Removal may rename it.
+    if status in (3, 5) and hold in ENDED_BY_HOLD:
+        state = ENDED_BY_HOLD[hold]
         reason = ad.get("HoldReason", "")
     elif status == 5:
         reason = ad.get("HoldReason", "")

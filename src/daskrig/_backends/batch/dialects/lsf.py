@@ -100,7 +100,10 @@ class Lsf(Dialect):
     def parse_queue(self, text: str) -> list[Row]:
         if "{" not in text:
             return []
-        records = json.loads(text[text.index("{") :], strict=False).get("RECORDS", [])
+        # Sites print their own text before and after it.
+        start = re.search(r'\{\s*"', text)
+        answer, _ = json.JSONDecoder(strict=False).raw_decode(text, start.start() if start else 0)
+        records = answer.get("RECORDS", [])
         return [_row(record) for record in records if "STAT" in record]
 
     def cancel_command(self, ids: Sequence[str]) -> list[str]:

@@ -83,21 +83,32 @@ class PbsPro(Dialect):
         return [f"{number}[{index + 1}]" for index in range(job.count)] if is_array else [number]
 
     def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
-        return ["qstat", "-f", *(["-t"] if self.array_index else []), *ids]
+        # Whole arrays, since a hold shows only on the array itself.
+        whole = dict.fromkeys(re.sub(r"\[\d+\]", "[]", id) for id in ids)
+        return ["qstat", "-f", *(["-t"] if self.array_index else []), *whole]
 
     def answered(self, exit_code: int, errors: str) -> bool:
         unknown_jobs_only = all(map(NOT_AN_ERROR.search, errors.strip().splitlines()))
         return exit_code == 0 or (exit_code in (35, 153) and unknown_jobs_only)
 
     def parse_queue(self, text: str) -> list[Row]:
-        rows = []
+        rows: list[Row] = []
+        arrays: dict[str, Row] = {}  # by number; each comes before its jobs
         for block in re.split(r"^Job Id:\s*", text, flags=re.MULTILINE)[1:]:
             id = re.split(r"[.\s]", block, maxsplit=1)[0]
             # A long value goes on after a tab. Slurm's imitation starts every line with one.
             unfolded = re.sub(r"\n\t(?![\w.]+ = )", "", block)
             fields = dict(re.findall(r"^\s+([\w.]+) = (.*)$", unfolded, re.MULTILINE))
-            if not id.endswith("[]"):
-                rows.append(self._row(id, fields))
+            row = self._row(id, fields)
+            number = id.partition("[")[0]
+            array = arrays.get(number)
+            if id.endswith("[]"):
+                arrays[number] = row
+            elif array and row["state"] == "pending" and array["state"] in ("held", "pending"):
+                reason = row["reason"] or array["reason"]
+                rows.append({**row, "state": array["state"], "reason": reason})
+            else:
+                rows.append(row)
         return rows
 
     def _row(self, id: str, fields: Mapping[str, str]) -> Row:
@@ -106,7 +117,8 @@ class PbsPro(Dialect):
         name = fields.get("Job_Name", "")
         row = {"id": id, "name": name, "node": fields.get("exec_host", "").partition("/")[0]}
         if letter in STATES:
-            return {**row, "state": STATES[letter], "reason": comment.removeprefix("Not Running: ")}
+            reason = re.sub(r"^(Not Running: |Job Array Began.*)", "", comment)
+            return {**row, "state": STATES[letter], "reason": reason}
         if letter not in FINISHED:
             limit = clock_seconds(fields.get("Resource_List.walltime", ""))
             used = clock_seconds(fields.get("resources_used.walltime", ""))

@@ -14,18 +14,21 @@ from daskrig._backends.batch.dialect import (
     user_gave,
 )
 from daskrig._backends.supervisor.provider import ENDING
+from daskrig._spec.resources import GPU_VARIABLES
 
 STATES = {
     "PENDING": "pending",
     "CONFIGURING": "pending",  # its node may take many minutes to boot
     "REQUEUED": "pending",
     "REQUEUE_FED": "pending",
+    "EXPEDITING": "pending",
     "REQUEUE_HOLD": "held",
     "RESV_DEL_HOLD": "held",
     "SPECIAL_EXIT": "held",
     "COMPLETED": "completed",
     "FAILED": "failed",
     "CANCELLED": "cancelled",
+    "REVOKED": "cancelled",  # another cluster of the federation has it
     "DEADLINE": "cancelled",
     "TIMEOUT": "expired",
     "PREEMPTED": "preempted",
@@ -33,15 +36,15 @@ STATES = {
     "BOOT_FAIL": "node_failed",
     "OUT_OF_MEMORY": "out_of_memory",
 }
-FIELDS = ("JobArrayID", "Name", "State", "exit_code", "TimeLeft", "NodeList", "Reason")
+FIELDS = ("JobArrayID", "Name", "State", "exit_code", "TimeLeft", "NodeList", "Partition", "Reason")
 HELD = re.compile(r"held|BadConstraints|DependencyNeverSatisfied", re.IGNORECASE)
 
 # These describe the driver's own job, or would filter the queue, or make a command wait.
 NOT_PASSED_ON = re.compile(
-    r"SLURM_(?!(CONF|CONF_SERVER|JWT|CLUSTERS)$)|SLURMD_|SRUN_|SQUEUE_|SCANCEL_"
+    r"SLURM_(?!(CONF|CONF_SERVER|JWT|CLUSTERS|SACK_\w+)$)|SLURMD_|SRUN_|SQUEUE_|SCANCEL_"
     r"|SBATCH_(ARRAY_INX|WAIT|OUTPUT|ERROR|REQUEUE|TIMELIMIT)$"
 )
-SET_FOR_A_JOB = ("TMPDIR", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+SET_FOR_A_JOB = ("TMPDIR", *GPU_VARIABLES)
 
 
 class Slurm(Dialect):
@@ -82,15 +85,31 @@ class Slurm(Dialect):
                 lines.append(f"--mem={job.mebibytes}M")
             elif settings.memory_request == "cpu":
                 lines.append(f"--mem-per-cpu={job.mebibytes_per_core}M")
-        if job.gpus and not user_gave(settings, r"(--gpus|-G|(--gres=)?gpu:)"):
-            lines.append(f"--gres=gpu:{job.gpus}")
+        lines += self._gres(job)
         if job.count > 1:
             lines.append(f"--array=1-{job.count}")
         return [*lines, f"--output={output(job, '.log')}", "--open-mode=append", "--no-requeue"]
 
     def submit_command(self, job: Job) -> list[str]:
         own = ["--parsable", f"--job-name={job.name}", job.script]
-        return ["sbatch", *self.settings.submit_args, *own]
+        # Only the last --gres counts, and an argument beats every directive and variable.
+        return ["sbatch", *self.settings.submit_args, *self._gres(job), *own]
+
+    def _gres(self, job: Job) -> list[str]:
+        """Ask for our GPUs together with the user's other generic resources."""
+        if not job.gpus or user_gave(self.settings, r"(--gpus|-G|(--gres=)?gpu\b:|--gres=gpu\b)"):
+            return []
+        theirs = self._given(r"--gres[= ]", "SBATCH_GRES").split(",")
+        others = [entry for entry in theirs if entry.partition(":")[0] not in ("", "none", "gpu")]
+        return [f"--gres={','.join([*others, f'gpu:{job.gpus}'])}"]
+
+    def _given(self, option: str, variable: str) -> str:
+        """Return the user's value for an option, from where `sbatch` would take it."""
+        pattern = rf"(?<!\S)(?:{option})\s*[\"']?([\w.,:/=-]+)"
+        directives = re.findall(pattern, " ".join(self.settings.directives))
+        arguments = re.findall(pattern, " ".join(self.settings.submit_args))
+        found: list[str] = ["", *directives, *filter(None, [os.environ.get(variable)]), *arguments]
+        return found[-1]
 
     def parse_submitted(self, job: Job, text: str) -> list[str]:
         found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", text, re.MULTILINE)
@@ -118,9 +137,8 @@ class Slurm(Dialect):
 
     def _cluster(self) -> list[str]:
         """Follow the jobs to another cluster, if they were sent to one."""
-        words = " ".join([*self.settings.directives, *self.settings.submit_args])
-        found = re.findall(r"(?<!\S)(?:-M\s*|--clusters?[= ]\s*)[\"']?([\w.,-]+)", words)
-        return [f"--clusters={name}" for name in found[-1:]]
+        name = self._given(r"-M|--clusters?[= ]", "SBATCH_CLUSTERS")
+        return [f"--clusters={name}"] if name else []
 
 
 def output(job: Job, suffix: str) -> str:
@@ -132,11 +150,15 @@ def _word(text: str) -> str:
     return text if is_plain(text) else '"' + re.sub(r'["\\]', r"\\\g<0>", text) + '"'
 
 
-def _row(id: str, name: str, word: str, code: str, left: str, node: str, reason: str) -> Row:
+def _row(
+    id: str, name: str, word: str, code: str, left: str, node: str, queues: str, reason: str
+) -> Row:
     state = STATES.get(word, "running")
     reason = "" if reason == "None" else reason
     if state == "pending" and HELD.search(reason):
         state = "held"
+    elif state == "pending" and reason and "," in queues:
+        reason += f" in one of {queues}"  # Another may take it, so this is not final.
     if word in ("COMPLETING", "STAGE_OUT"):
         reason = ENDING
     elif word in ("SUSPENDED", "STOPPED"):

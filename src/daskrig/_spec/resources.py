@@ -1,0 +1,63 @@
+"""What a job holds, beside what its workers may use: for requests, and inside a job."""
+
+import glob
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+# A scheduler that polls adds up the resident size of a job's processes, shared pages and all.
+_LAUNCHER_MEMORY = 192 * 2**20  # with its connection to the driver
+_LIBRARY_MEMORY = 64 * 2**20  # for each worker: mapped code, which its own limit leaves out
+# ROCR picks among AMD's devices, and there the others count within what it leaves visible.
+_ROCR = "ROCR_VISIBLE_DEVICES"
+_CUDA = "CUDA_VISIBLE_DEVICES"
+GPU_VARIABLES = (_CUDA, _ROCR, "HIP_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+
+
+def headroom(memory: int, workers: int = 1) -> int:
+    """What a job needs on top of this much for all its workers.
+
+    Workers seldom fill the last eighth of their memory. So a large job needs none, and a request
+    for all that a node has stays possible.
+    """
+    return max(0, _LAUNCHER_MEMORY + workers * _LIBRARY_MEMORY - memory // 8)
+
+
+def job_memory(workers: int, each: int) -> int:
+    """What to ask a batch scheduler for."""
+    return workers * each + headroom(workers * each, workers)
+
+
+def installed_gpus() -> int:
+    return len(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def granted_gpus(environment: Mapping[str, str]) -> dict[str, list[str]]:
+    """Return the devices that each variable names. A scheduler's own list stands for CUDA's."""
+    lists = {name: environment[name] for name in GPU_VARIABLES if name in environment}
+    if not any(lists.values()):
+        names = environment.get("SGE_HGR_gpu", "")  # "gpu0 gpu1"
+        with suppress(KeyError, OSError):
+            names = Path(environment["PBS_GPUFILE"]).read_text()  # lines of "node7-gpu0"
+        if numbers := re.findall(r"GPU-[0-9a-f-]{36}|\d+(?!\S)", names):
+            return {_CUDA: list(dict.fromkeys(numbers))}
+    return {name: re.findall(r"(?<![^,\s])[^-,\s][^,\s]*", text) for name, text in lists.items()}
+
+
+def gpu_variables(environment: Mapping[str, str], gpus: int, place: int) -> dict[str, str]:
+    """Give the worker at `place` its own GPUs. They are shared only if there are too few."""
+    if not gpus:
+        return {}
+    granted = {name: devices for name, devices in granted_gpus(environment).items() if devices}
+    if not granted:
+        granted = {_CUDA: [str(number) for number in range(installed_gpus() or (place + 1) * gpus)]}
+    own = {
+        name: list(dict.fromkeys(devices[(place * gpus + n) % len(devices)] for n in range(gpus)))
+        for name, devices in granted.items()
+    }
+    # Slurm sets the variables of every make, so only the node's devices tell which one counts.
+    if _ROCR in own and glob.glob("/dev/kfd") and not installed_gpus():
+        within = [str(number) for number in range(len(own[_ROCR]))]
+        own = dict.fromkeys(own, within) | {_ROCR: own[_ROCR]}
+    return {name: ",".join(devices) for name, devices in own.items()}
