@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import tempfile
 import time
 
 import pytest
@@ -11,13 +12,14 @@ from waiting import until
 
 from daskrig import Cluster, StartupError, TaskError
 from daskrig._observe.report.report import Report
+from daskrig._runs import Run
 
 
 def mapping(folder):
     """Return a function that maps a file in, which counts for Slurm but not for the worker."""
 
     def work(mebibytes):
-        with open(folder / f"mapped-{mebibytes}", "w+b") as file:
+        with tempfile.TemporaryFile(dir=folder) as file:
             file.truncate(mebibytes * 2**20)
             with mmap.mmap(file.fileno(), 0) as block:
                 sum(block[:: mmap.PAGESIZE])
@@ -91,9 +93,9 @@ def test_the_reports_advice_on_memory_works_when_it_is_followed(desk, mapped):
         return len(block) >> 20
 
     work, size = (mapping(desk.folder), 500) if mapped else (hold, 130)
-    with Cluster(**desk.settings(memory="4GiB")) as cluster:
+    with Cluster(**desk.settings(memory="4GiB", workers=2)) as cluster:
         cluster.map(work, [size] * 4)
-    advised = yaml.safe_load(Report(cluster.run_dir).advice.profile)["profiles"]["advised"]
+    advised = yaml.safe_load(Report(Run(cluster.run_dir)).advice.profile)["profiles"]["advised"]
     with Cluster(**advised) as cluster:
         assert cluster.spec.memory <= 2**30
         assert cluster.map(work, [size]) == [size]
