@@ -253,6 +253,16 @@ def test_missing_aws_credentials_are_explained(debug, no_aws, tmp_path):
             debug.setup(step)
 
 
+def test_aws_follows_botocores_variables_for_the_profile_and_for_s3(no_aws, tmp_path, monkeypatch):
+    keys = "[{0}]\naws_access_key_id = {0}\naws_secret_access_key = s\n"
+    (tmp_path / "keys").write_text(keys.format("default") + keys.format("work"))
+    monkeypatch.setenv("AWS_DEFAULT_PROFILE", "work")
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:9")
+    with daskrig.Cluster("debug", setup=[Aws(file=tmp_path / "keys")]) as cluster:
+        seen = cluster.map(os.getenv, ["AWS_ACCESS_KEY_ID", "AWS_S3_ENDPOINT"])
+    assert seen == ["work", "127.0.0.1:9"]
+
+
 def issue(folder, key, seconds):
     """Give the profile `survey` temporary credentials."""
     if not (config := folder / "AWS_CONFIG_FILE").exists():

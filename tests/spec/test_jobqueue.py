@@ -87,7 +87,7 @@ def test_keys_that_cannot_be_honoured_are_named_in_one_notice(site):
         jobqueue:
           my-site: {name: dask-worker, image: x.sif, log-directory: logs, extra: [--preload x], a: }
     """)
-    (notice,) = notices(Spec.load("htcondor", jobqueue="my-site"))
+    (notice,) = notices(Spec.load("htcondor", jobqueue="my-site", walltime="1h"))
     assert notice.endswith("no effect: extra --preload, image, log-directory.")
 
 
@@ -211,3 +211,10 @@ def test_any_damage_to_a_file_is_read_or_a_config_error(site, write, text):
     write(text.encode(), "dask/jobqueue.yaml")
     with contextlib.suppress(ConfigError):
         assert explain(Spec.load("slurm", jobqueue="slurm"))
+
+
+def test_an_htcondor_section_is_told_that_it_gains_a_time_limit():
+    with dask.config.set({"jobqueue.htcondor": {"cores": 1}}):
+        [notice] = notices(Spec.load("htcondor", jobqueue="htcondor"))
+        assert "`walltime`" in notice
+        assert notices(Spec.load("htcondor", jobqueue="htcondor", walltime="9h")) == []

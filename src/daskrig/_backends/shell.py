@@ -6,9 +6,17 @@ import shlex
 from collections.abc import Sequence
 
 from daskrig._spec import Spec
+from daskrig._spec.resources import GPU_VARIABLES
 
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)(:-[\w/.-]*)?\}", re.ASCII)
 _KEYWORD = r"(if|elif|while|until|for|then|do|else|test|\[\[?)\s"
+# With --cleanenv or --containall, only variables with these prefixes enter a container.
+_FOR_CONTAINERS = (
+    f"for daskrig_name in DASKRIG_JOB_SCRATCH {' '.join(GPU_VARIABLES)}; do",
+    '    [ -z "${!daskrig_name-}" ] ||',
+    '        export {APPTAINER,SINGULARITY}ENV_$daskrig_name="${!daskrig_name}"',
+    "done",
+)
 
 
 def launch_lines(spec: Spec, folder: str, arguments: str) -> list[str]:
@@ -18,6 +26,7 @@ def launch_lines(spec: Spec, folder: str, arguments: str) -> list[str]:
         f"cd {quote(folder)} 2>/dev/null",
         *_prologue_lines(spec.prologue),
         *([f"export DASKRIG_JOB_SCRATCH={expanding(spec.scratch)}"] if spec.scratch else []),
+        *(_FOR_CONTAINERS if spec.scratch or spec.gpus else []),
         f"exec {python} -m daskrig._worker {arguments}",
     ]
 

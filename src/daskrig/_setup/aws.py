@@ -60,7 +60,7 @@ class AwsVariables:
         before = self._session and self._session.get_credentials()
         # Naming a profile makes botocore pass over the variables. Under `debug` they are ours.
         by_profile = step.file or (before and before.method != "env")
-        usual = os.environ.get("AWS_PROFILE") or "default"
+        usual = os.environ.get("AWS_DEFAULT_PROFILE") or os.environ.get("AWS_PROFILE") or "default"
         session = botocore.session.Session(profile=step.profile)
         if step.file:
             session.set_config_variable("credentials_file", step.file)
@@ -110,9 +110,11 @@ class AwsVariables:
             values |= {"AWS_REGION": region, "AWS_DEFAULT_REGION": region}
         endpoint = step.endpoint or os.environ.get("AWS_ENDPOINT_URL")
         if endpoint := endpoint or session.get_scoped_config().get("endpoint_url"):
+            values["AWS_ENDPOINT_URL"] = endpoint
+        if endpoint := step.endpoint or os.environ.get("AWS_ENDPOINT_URL_S3") or endpoint:
             url = urlsplit(endpoint)
             values |= {
-                "AWS_ENDPOINT_URL": endpoint,
+                "AWS_ENDPOINT_URL_S3": endpoint,
                 # GDAL's names.
                 "AWS_S3_ENDPOINT": url.netloc + url.path.rstrip("/"),
                 "AWS_HTTPS": "YES" if url.scheme == "https" else "NO",

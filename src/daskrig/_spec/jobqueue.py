@@ -88,6 +88,11 @@ def import_section(
     section = sections[key]
     if key in v.BATCH and key != "htcondor":
         section.setdefault("walltime", Given(_DEFAULT_WALLTIME, "dask-jobqueue's default"))
+    if backend == "htcondor" and "walltime" not in section and "walltime" not in given:
+        notices.append(
+            "dask-jobqueue gives HTCondor's jobs no time limit, but daskrig replaces them after "
+            "`walltime`. Set that if an item may take an hour or more."
+        )
     job = _Translation(backend, section)
     walltime, source = section.get("walltime", Given(None, ""))
     is_long_number = isinstance(walltime, int) and walltime >= 3600

@@ -147,6 +147,35 @@ def test_a_scheduler_that_is_down_means_later_and_no_job_is_thought_gone(desk):
     assert [status.state for status in provider.poll(list(ids.values()))] == ["pending"]
 
 
+@on("slurm", "sge", "torque", "lsf")  # Here HTCondor's jobs are another user's.
+def test_a_variable_of_the_drivers_shell_reaches_the_job(desk, monkeypatch):
+    monkeypatch.setenv("SURVEY", "a 'b' $c")
+    monkeypatch.setenv("SURVEY_TOKEN", "hunter2")
+    provider = desk.provider('echo "$SURVEY"')
+    provider.submit(Submission("a", 1, MEMORY))
+    assert until(lambda: provider.log_tail("a-1")) == "a 'b' $c"
+    assert not any("hunter2" in path.read_text() for path in desk.runs.glob("*/private/*"))
+
+
+@on("slurm")
+def test_a_new_job_that_a_cached_queue_lacks_is_not_thought_gone(desk, monkeypatch):
+    monkeypatch.setattr(provider_module, "MISSING_SECONDS", 0)
+    provider = desk.provider(**desk.site.stuck)
+    ids = list(provider.submit(Submission("a", 1, MEMORY)).values())
+    for squeue, states in [("true", []), ('real "$@"', ["pending"]), ("true", ["gone"])]:
+        desk.wrap("squeue", squeue)
+        assert [status.state for status in provider.poll(ids)] == states
+
+
+@pytest.mark.parametrize(("own_jobs", "error"), [("", StartupError), ("812", TryLater)])
+@on("slurm")
+def test_a_submit_limit_that_no_job_counts_towards_is_a_rejection(desk, own_jobs, error):
+    desk.wrap("sbatch", "echo 'sbatch: error: AssocMaxSubmitJobLimit' >&2; exit 1")
+    desk.wrap("squeue", f"echo JOBID; echo {own_jobs}")
+    with pytest.raises(error, match="AssocMaxSubmitJobLimit"):
+        desk.provider().submit(Submission("a", 2, MEMORY))
+
+
 @on("sge", "htcondor")
 def test_a_job_that_outruns_its_walltime_is_called_expired(desk):
     provider = desk.provider(walltime="3s")

@@ -107,6 +107,7 @@ def test_memory_can_be_asked_for_by_the_core():
         ("slurm", "#SBATCH --gres=gpu:a100:2", "--gres=gpu:2"),
         ("pbs", "-l select=1:ncpus=36:mem=109GB", "ncpus=6"),
         ("pbs", "-l place=excl,nodes=1:ppn=36", "select="),
+        ("pbs", "-l mem=1gb", "select="),
         ("lsf", '-R "span[ptile=6]"', "hosts=1"),
         ("sge", "-pe threads 6", "smp"),
     ],
@@ -117,6 +118,19 @@ def test_the_users_directive_takes_the_place_of_one_that_it_would_clash_with(
     lines = header(backend, directives=[directive], **BIG)
     assert lines[-1] == directive.removeprefix("#SBATCH ")
     assert ours not in " ".join(lines)
+
+
+@pytest.mark.parametrize(("consumable", "asked"), [("YES", 1), ("JOB", 2)])
+def test_grid_engines_gpus_are_asked_for_as_the_site_counts_them(consumable, asked):
+    resources = f"gpu   gpu   INT   <=   YES   {consumable}   0   0"
+    assert f"-l gpu={asked}" in header("sge", resources, gpus=1, workers_per_job=2)
+
+
+def test_scratch_and_gpus_are_marked_to_enter_a_container_with_a_clean_environment(tmp_path):
+    python = ["bash", "-c", "printenv APPTAINERENV_{DASKRIG_JOB_SCRATCH,CUDA_VISIBLE_DEVICES}"]
+    prologue = ["export CUDA_VISIBLE_DEVICES=2,3"]
+    _, log, _ = run(tmp_path, python=python, scratch="/$ON_NODE", prologue=prologue)
+    assert log == "/x $y *\n2,3\n"
 
 
 PIECES = ["$(touch bad)", "`touch bad`", "; touch bad", "\n#SBATCH -x", "\n#$ -x", "\n#BSUB -x"]

@@ -63,6 +63,7 @@ class Dialect:
     limit_words = r"(?!)"  # in a refusal: the queue is full for now
     outage_words = r"timed? ?out|connection refused|try again"  # it may have been taken
     version_command: Sequence[str] = ()
+    passes_environment = True  # a job starts with the submit command's variables
     refusal_advice = ""  # how to look up the site's rules
 
     def __init__(self, settings: Settings) -> None:
@@ -93,6 +94,10 @@ class Dialect:
 
     def submit_input(self, job: Job, script: str) -> str:
         return ""
+
+    def own_jobs_command(self, limit: str) -> list[str]:
+        """List the jobs that count towards this limit. If there is none, waiting won't help."""
+        return []
 
     def parse_submitted(self, job: Job, text: str) -> list[str]:
         """Return the id of each of the `job.count` jobs in order, or none if it doesn't say."""

@@ -28,10 +28,11 @@ from daskrig._backends.supervisor.provider import JobStatus, Submission, TryLate
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._spec import Spec
-from daskrig._system.files import log_tail
+from daskrig._system.files import log_tail, write_private
 
 SINGLES_AT_ONCE = 20  # without arrays; the supervisor asks again for the rest
-MISSING_SECONDS = 4.0  # a new job may not be listed yet, nor an ended one in the history
+MISSING_SECONDS = 4.0  # an ended job may not be in the history yet
+UNLISTED_SECONDS = 90.0  # nor a new one in the queue, where a site answers from a cache
 UNCONFIRMED_SECONDS = 600.0  # how long a lost submission is looked out for
 REASON_SECONDS = (3.0, 120.0)  # between two questions why jobs wait, at first and at most
 EXIT_SECONDS = 8.0  # at the end, for jobs to exit by themselves
@@ -60,12 +61,16 @@ class BatchProvider:
         self._scheduler.require_commands(script.job_of(spec, 1))
         self.label = self._scheduler.dialect.label
 
+        passed_on = self._scheduler.dialect.passes_environment
+        self._exports = "" if passed_on else script.exports(os.environ)
+
         token = secrets.token_hex(4)
         self._new_names = (f"daskrig-{token}-{number}" for number in itertools.count(1))
         self._names: dict[str, str] = {}  # the scheduler's name, by id
         self._ours: dict[str, str] = {}  # our name, by id
         self._unconfirmed: list[tuple[Job, float]] = []
         self._missing_since: dict[str, float] = {}
+        self._ever_listed: set[str] = set()
         self._pending_reason = ""
         self._reason_pace = Backoff(*REASON_SECONDS)
         self._largest_array = sys.maxsize if self._scheduler.dialect.array_index else 1
@@ -147,6 +152,11 @@ class BatchProvider:
         try:
             path.write_bytes(os.fsencode(text))
             path.chmod(0o755)
+            if self._exports:
+                variables = self._run_dir / script.VARIABLES_FILE
+                variables.parent.mkdir(mode=0o700, exist_ok=True)
+                write_private(variables, os.fsencode(self._exports))
+                self._exports = ""  # only once, since a job may be reading it
             # Before the command runs: the driver may die while it does.
             self._ledger.intend(job.name)
         except OSError as error:
@@ -217,6 +227,7 @@ class BatchProvider:
         if vague and any(map(MEMORY_KILL.search, self._log_tails(self._ours[id]))):
             return JobStatus(id, "out_of_memory")
         if listed:
+            self._ever_listed.add(id)
             self._missing_since.pop(id, None)
             if listed.state != "gone":
                 return listed
@@ -224,7 +235,8 @@ class BatchProvider:
         if note:
             return JobStatus(id, "failed", exit_code=int(note[1]))
         since = self._missing_since.setdefault(id, time.monotonic())
-        if listed or time.monotonic() - since >= MISSING_SECONDS:
+        patience = MISSING_SECONDS if id in self._ever_listed else UNLISTED_SECONDS
+        if listed or time.monotonic() - since >= patience:
             return JobStatus(id, "gone")
         return None
 

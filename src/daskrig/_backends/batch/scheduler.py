@@ -78,6 +78,10 @@ class BatchScheduler:
             raise Unconfirmed(f"{reply.program} gave no job id: {reply.summary}")
         finished = reply.exit_code is not None and reply.exit_code > 0
         if finished and (limit := _line_with(dialect.limit_words, reply.words)):
+            if job.count == 1 and (command := dialect.own_jobs_command(limit)):
+                own = self._run(command, EXTRA_SECONDS)
+                if own.exit_code == 0 and not re.search(r"^\d", own.output, re.MULTILINE):
+                    raise Refused(reply.words)
             raise QueueFull(f"submit limit reached: {limit}")
         outage = _line_with(dialect.outage_words, reply.words)
         if outage or not finished:

@@ -1,14 +1,24 @@
 """From a `Spec` to what a dialect is told, and to the job script."""
 
 import math
+import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from daskrig._backends.batch.dialect import Dialect, Job, Settings
 from daskrig._backends.shell import launch_lines, quote
+from daskrig._snapshot.context import belongs_to_node
 from daskrig._spec import Spec
+from daskrig._spec.masking import masked
 from daskrig._spec.resources import job_memory
 
 EXIT_NOTE = "daskrig: the job script ended with exit code"
+VARIABLES_FILE = "private/variables.sh"
+# Bash's own, and what a scheduler may set for each job.
+_JOBS_OWN = re.compile(
+    r"_|SHLVL|SHELLOPTS|BASH\w*|E?UID|PPID|IFS|daskrig_\w*|KRB5CCNAME|X509_\w*"
+    r"|GPU_DEVICE_ORDINAL|OMP_THREAD_LIMIT"
+)
 
 
 def settings_of(spec: Spec) -> Settings:
@@ -38,10 +48,24 @@ def job_of(spec: Spec, memory: int) -> Job:
     )
 
 
+def exports(variables: Mapping[str, str]) -> str:
+    """Return the driver's variables as bash, but none that may be a credential: it goes to disk.
+
+    The schedulers' own options for this, such as `qsub -V`, would put them in the queue's records.
+    """
+    return "".join(
+        f"export {name}={quote(value)}\n"
+        for name, value in variables.items()
+        if name.isascii() and name.isidentifier() and masked({name: value}) == {name: value}
+        if not (belongs_to_node(name) or _JOBS_OWN.fullmatch(name))
+    )
+
+
 def render(dialect: Dialect, job: Job, spec: Spec, run_dir: Path, folder: Path) -> str:
     """Return the script. `folder` is where the prologue runs, if the node can see it."""
     theirs = (line.removeprefix(dialect.prefix).strip() for line in settings_of(spec).directives)
     index = f"${{{dialect.array_index}:-1}}"
+    variables = f'"$daskrig_run/{VARIABLES_FILE}"'
     lines = [
         "#!/usr/bin/env bash",
         *(f"{dialect.prefix} {line}" for line in (*dialect.directives(job), *theirs)),
@@ -57,6 +81,7 @@ def render(dialect: Dialect, job: Job, spec: Spec, run_dir: Path, folder: Path) 
         "fi",
         f"trap 'echo \"{EXIT_NOTE} $?\" >&2' EXIT",
         "shopt -s execfail",
+        *([] if dialect.passes_environment else [f"[ ! -r {variables} ] || . {variables}"]),
         "export PATH HOME=${HOME:-~}",
         *launch_lines(spec, str(folder), '"$daskrig_run/private/launch.json" "$daskrig_job"'),
     ]

@@ -21,6 +21,7 @@ class HTCondor(Dialect):
     label = "HTCondor"
     prefix = "#CONDOR"
     array_index = "1"  # the script's argument
+    passes_environment = False
     limit_words = r"MAX_JOBS_(PER_OWNER|SUBMITTED)"
     outage_words = r"failed to connect|can't find address|timed? ?out|failed to fetch ads"
 

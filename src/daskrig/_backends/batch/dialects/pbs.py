@@ -26,6 +26,7 @@ class PbsPro(Dialect):
     prefix = "#PBS"
     refusal_advice = "`qstat -Q` lists the queues."
     array_index = "PBS_ARRAY_INDEX"
+    passes_environment = False
     limit_words = r"would exceed .*limit(?! on resource)|maximum number of jobs"
     outage_words = r"cannot connect|connection refused|timed out|end of (file|message)|protocol"
     version_command = ("qstat", "--version")
@@ -61,10 +62,15 @@ class PbsPro(Dialect):
         return [*lines, "-j oe", *self._array(job)]
 
     def _node(self, job: Job) -> list[str]:
-        chunk = f"-l select=1:ncpus={job.cores}"
+        wanted = [f"ncpus={job.cores}"]
         if self.settings.memory_request != "none":
-            chunk += f":mem={job.mebibytes}mb"
-        return [chunk + (f":ngpus={job.gpus}" if job.gpus else "")]
+            wanted.append(f"mem={job.mebibytes}mb")
+        if job.gpus:
+            wanted.append(f"ngpus={job.gpus}")
+        # PBS refuses `select` beside a host's resource that is asked for outside it.
+        if user_gave(self.settings, r"(-l)?(v?mem|ngpus|host|arch)="):
+            return [f"-l {resource}" for resource in wanted]
+        return [f"-l select=1:{':'.join(wanted)}"]
 
     def _array(self, job: Job) -> list[str]:
         output = f"-o {job.stem('^array_index^')}.out"

@@ -1,5 +1,6 @@
 """Grid Engine and its descendants."""
 
+import math
 import os
 import pwd
 import re
@@ -23,8 +24,16 @@ class GridEngine(Dialect):
     prefix = "#$"
     refusal_advice = "`qconf -sql` lists the queues."
     array_index = "SGE_TASK_ID"
+    passes_environment = False
     limit_words = r"jobs are allowed per|jobs are allowed .*cluster"
     outage_words = r"unable to (contact|send message)|commlib error|failed receiving gdi|timeout"
+    version_command = ("qconf", "-sc")  # the site's resources
+    _gpus_count_per_slot = False
+
+    def for_version(self, text: str) -> Dialect:
+        # The sixth column says how a resource is consumed: YES for each slot, or JOB or HOST.
+        self._gpus_count_per_slot = bool(re.search(r"^gpu +(\S+ +){4}YES\b", text, re.MULTILINE))
+        return self
 
     def directives(self, job: Job) -> list[str]:
         lines = [f"{option} {value}" for option, value in self._named() if is_plain(value)]
@@ -35,7 +44,8 @@ class GridEngine(Dialect):
         if self.settings.memory_request != "none":
             lines.append(f"-l mem_free={job.mebibytes_per_core}M")
         if job.gpus and not user_gave(self.settings, r"\w*gpu\w*="):
-            lines.append(f"-l gpu={job.gpus}")
+            slots = job.cores if self._gpus_count_per_slot else 1
+            lines.append(f"-l gpu={math.ceil(job.gpus / slots)}")
         if job.count > 1:
             lines.append(f"-t 1-{job.count}")
         # It would read a variable into the folder's name.

@@ -111,6 +111,11 @@ class Slurm(Dialect):
         found: list[str] = ["", *directives, *filter(None, [os.environ.get(variable)]), *arguments]
         return found[-1]
 
+    def own_jobs_command(self, limit: str) -> list[str]:
+        # Sites give their default account a limit of 0, so that users have to name another.
+        listing = ["squeue", *self._cluster(), "--all", f"--user={os.getuid()}", "--format=%A"]
+        return listing if "AssocMaxSubmitJobLimit" in limit else []
+
     def parse_submitted(self, job: Job, text: str) -> list[str]:
         found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", text, re.MULTILINE)
         if not found or job.count == 1:
