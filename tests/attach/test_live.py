@@ -136,3 +136,18 @@ def test_a_local_cluster_keeps_a_worker_that_timeouts_kill(with_nanny):
             cluster.wait(1, timeout=100)
         assert len(with_nanny.workers) == 1
         assert dask.config.get("distributed.deploy.lost-worker-timeout") == "1ms"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["own item", "attached item", "task"])
+def test_the_supervisor_hears_of_finished_work_from_any_driver(way):
+    with daskrig.Cluster(workers=1, progress=False) as owner:
+        owner.wait()
+        [job] = owner._backend.controller._supervisor.jobs.values()
+        assert not job.delivered
+        if way == "attached item":
+            with daskrig.Cluster(owner.client, progress=False) as attached:
+                attached.map(abs, [1])
+        else:
+            (owner.client if way == "task" else owner).submit(abs, 1).result()
+        until(lambda: job.delivered)
