@@ -24,7 +24,7 @@ from daskrig._setup.state import ADVICE
 from daskrig._snapshot.context import CallContext
 from daskrig._spec import Spec, notices, parse_duration, parse_workers
 from daskrig._spec.values import parse_setup
-from daskrig._system import secrets
+from daskrig._system import exits, secrets
 from daskrig._units import count_text
 
 if TYPE_CHECKING:
@@ -298,7 +298,7 @@ class Cluster:
 
     def close(self) -> None:
         """Stop whatever this cluster started. Calls that are still running fail."""
-        with self._lock:
+        with exits.finish_first(), self._lock:
             if os.getpid() == self._pid:
                 self._closed = True
                 self._closers.close()
@@ -309,6 +309,8 @@ class Cluster:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, Exception):
             self._observer.script_failed(error)
+        elif isinstance(error, KeyboardInterrupt):
+            self._observer.stopped_by = "Ctrl-C"
         self.close()
 
     def __repr__(self) -> str:
@@ -328,8 +330,6 @@ class Cluster:
         )
 
     def _start(self, target: Any) -> None:
-        from daskrig._system import exits
-
         spec = self._spec
         bus = self._bus
         on_close = self._closers.callback
@@ -378,6 +378,7 @@ class Cluster:
         self._submissions = Submissions(self._dispatcher)
         on_close(self._submissions.close)
         on_close(self._dispatcher.close)
+        on_close(self._submissions.warn_of_unfinished)
         if backend.owned:
             self._closers.enter_context(when_replaced(self, self._make_way))
         self._registry.raise_unreported_failure()

@@ -24,9 +24,10 @@ RECORD = "events.jsonl"
 SNAPSHOT = "status.json"
 _DRIVER = "driver.json"
 _TRIAL = "doctor"
+_FOLDERS = "folders.json"
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 _OURS = re.compile(
-    r"doctor|driver\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log"
+    r"doctor|(driver|folders)\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log"
     r"|jobs/[^/]+\.(sh|log|out(-\d+)?)"
 )
 
@@ -65,9 +66,27 @@ class Run(NamedTuple):
         with suppress(OSError):
             (self.path / _TRIAL).touch()
 
-    def finish(self) -> None:
+    def note_folders(self, *folders: str) -> None:
+        """List the run's folders elsewhere on this machine, for `daskrig clean`."""
         with suppress(OSError):
-            (self.path / _DRIVER).unlink()
+            (self.path / _FOLDERS).write_text(json.dumps({_machine(): folders}))
+
+    def remove_leftovers(self) -> None:
+        """Remove a dead run's key, and the folders that it noted if they are on this machine."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if is_private(self.path):  # or somebody else may have written the list
+                for folder in map(
+                    Path, json.loads((self.path / _FOLDERS).read_bytes())[_machine()]
+                ):
+                    if folder.name.startswith("daskrig-"):
+                        shutil.rmtree(folder, ignore_errors=True)
+                (self.path / _FOLDERS).unlink()
+        shutil.rmtree(self.path / "private", ignore_errors=True)
+
+    def finish(self) -> None:
+        for name in (_FOLDERS, _DRIVER):
+            with suppress(OSError):
+                (self.path / name).unlink()
 
 
 def create(runs_dir: Path) -> Run:

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING
 from daskrig._backends.supervisor.backend import SupervisedBackend, thread_variables
 from daskrig._backends.supervisor.provider import JobStatus, Provider, Submission
 from daskrig._events import WorkerEnded, WorkerStarted
+from daskrig._runs import Run
 from daskrig._system.files import log_tail
 from daskrig._worker import protocol
 from daskrig._worker.__main__ import HASH_SEED
@@ -45,6 +46,7 @@ class LocalBackend(SupervisedBackend):
             in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else self._scratch
             self.shared_folder = Path(tempfile.mkdtemp(prefix="daskrig-", dir=in_memory))
             self._undo.callback(shutil.rmtree, self.shared_folder, ignore_errors=True)
+        Run(self.run_dir).note_folders(self._scratch, str(self.shared_folder or ""))
         environment = {"PYTHONHASHSEED": HASH_SEED, **os.environ, **thread_variables(self.spec)}
         log = self.run_dir / "jobs" / "local.log"
         return _LocalProvider(lambda: _LauncherProcess(environment, log), self, log)

@@ -16,7 +16,7 @@ from daskrig._units import count_text
 @set_option
 @click.option("--json", "as_json", is_flag=True, help="Print what was done as JSON.")
 def command(target: str | None, assignments: Assignments, as_json: bool) -> None:
-    """Cancel jobs left by dead drivers, and prune old runs.
+    """Remove the jobs, keys and scratch files left by dead drivers, and prune old runs.
 
     The jobs of a run that is still going are never touched. TARGET matters only for its
     `runs_dir`. The exit status is 1 if a scheduler could not be asked.
@@ -28,7 +28,9 @@ def command(target: str | None, assignments: Assignments, as_json: bool) -> None
     for run in _runs.all_runs(spec.runs_dir):
         if run.is_alive():
             live.append(run.name)
-        elif Ledger(run.path).path.exists():
+            continue
+        run.remove_leftovers()
+        if Ledger(run.path).path.exists():
             try:
                 if ids := sweep(run.path):
                     cancelled[run.name] = ids

@@ -59,7 +59,7 @@ def _state_of(run: Run) -> tuple[str, RunStatus | None]:
     alive = run.is_alive()  # first, so that a run which closes meanwhile doesn't look killed
     run_status = read_run_status(run)
     if run_status and run_status.closed:
-        return "closed", run_status
+        return "stopped" if run_status.stopped_by else "closed", run_status
     if alive:
         return "running", run_status
     return ("killed" if run_status else "ended"), run_status
@@ -70,6 +70,7 @@ def _brief(run: Run) -> dict[str, str]:
     return {
         "run": run.name,
         "state": state,
+        "script": run_status.script if run_status else "",
         "backend": run_status.backend if run_status else "",
         "time": time_text(run_status.seconds) if run_status else "",
         "done": str(run_status.done or run_status.dask_done) if run_status else "",
@@ -114,6 +115,9 @@ def _driver(state: str, run_status: RunStatus | None) -> str:
     silence = max(time.time() - run_status.started - run_status.seconds, 0)
     if state == "closed":
         return f"finished: it closed the cluster after {seconds}, {time_text(silence)} ago"
+    if state == "stopped":
+        cause = one_line(run_status.stopped_by)
+        return f"stopped by {cause} after {seconds}, {time_text(silence)} ago"
     if state == "killed":
         return (
             f"dead: {who} ended after {seconds} without closing the cluster. "

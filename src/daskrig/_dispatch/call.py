@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from daskrig._dispatch.batch_size import MOST_ITEMS
-from daskrig._dispatch.failures import to_raise
+from daskrig._dispatch.failures import raise_if_ctrl_c, to_raise
 from daskrig._dispatch.loop import UNCONSUMED_BYTES, DispatchLoop
 from daskrig._dispatch.outcome import Outcome
 from daskrig._dispatch.reading import Item, Portion, Reader, ReaderThread
@@ -34,7 +34,8 @@ def unpack(bus: Bus, results: Results, position: int) -> Any:
     value = results.values[position]
     try:
         return value if type(value) in ATOMS else pickle.loads(value)
-    except Exception as problem:
+    except BaseException as problem:
+        raise_if_ctrl_c(problem)
         failure = Failure(
             "pickle",
             f"returned a result that can't be unpickled in the driver ({summary(problem)})",

@@ -4,7 +4,7 @@ import os
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
@@ -34,6 +34,7 @@ from daskrig._worker.protocol import own_import_path
 
 if TYPE_CHECKING:
     from daskrig._checkpoint.inputs import Inputs
+    from daskrig._checkpoint.store.folder import Checkpoint
 
 Kind = Literal["map", "stream", "tiles", "submit"]
 
@@ -84,7 +85,8 @@ class Dispatcher:
     def map(
         self, fn: Callable[..., Any], iterables: Sequence[Iterable[Any]], options: Options
     ) -> list[Any]:
-        return self._begin(fn, iterables, options, kind="map").collect(options.errors)
+        with ExitStack() as undo:
+            return self._begin(fn, iterables, options, undo, kind="map").collect(options.errors)
 
     def stream(
         self,
@@ -94,9 +96,11 @@ class Dispatcher:
         **details: Any,
     ) -> Stream[Any]:
         """See `_begin` for the details."""
-        call = self._begin(fn, iterables, options, **{"kind": "stream", **details})
-        stream: Stream[Any] = Stream(call)
-        call.read_ahead()
+        with ExitStack() as undo:
+            call = self._begin(fn, iterables, options, undo, **{"kind": "stream", **details})
+            stream: Stream[Any] = Stream(call)
+            call.read_ahead()
+            undo.pop_all()
         return stream
 
     def snapshot(self, fn: Any, name: str, seen: SeenGenerators | None = None) -> Snapshot:
@@ -179,6 +183,7 @@ class Dispatcher:
         fn: Callable[..., Any],
         iterables: Sequence[Iterable[Any]],
         options: Options,
+        undo: ExitStack,  # ends the call, wherever Ctrl-C or an error cuts its start short
         *,
         kind: Kind,
         name: str | None = None,
@@ -209,6 +214,7 @@ class Dispatcher:
             kept = KeptResults(
                 options.checkpoint, snapshot, options.key, options.if_changed, ours, self._say
             )
+            undo.callback(_close_quietly, kept.checkpoint)
         work = self.make_work(name, snapshot, options, SimpleQueue(), bool(kept or inputs))
         work.kept = kept
         work.inputs = inputs
@@ -230,6 +236,7 @@ class Dispatcher:
             ahead=ahead,
             as_worker=self._as_worker,
         )
+        undo.callback(call.end, "cancelled")
         if not quiet:
             self.bus.emit(
                 CallStarted(work.id, kind, name, None if total is None else total + restored, grid)
@@ -238,6 +245,11 @@ class Dispatcher:
                 self.bus.emit(ItemsRestored(work.id, restored))
         self.loop.open(work, resumed=bool(restored or (kept and kept.checkpoint.kept)))
         return call
+
+
+def _close_quietly(checkpoint: "Checkpoint") -> None:
+    with suppress(DaskrigError):  # The dispatcher's thread has mostly closed it, and reported this.
+        checkpoint.close()
 
 
 def current_place() -> Place:

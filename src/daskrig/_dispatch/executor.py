@@ -1,5 +1,6 @@
 """Standard futures, on the same dispatcher as `map`."""
 
+import logging
 import pickle
 import threading
 import time
@@ -20,9 +21,10 @@ from daskrig._dispatch.options import Options
 from daskrig._dispatch.reading import pickle_failure
 from daskrig._dispatch.work import Aborted, ItemError, Message, Results, Work
 from daskrig._errors import TaskError
-from daskrig._events import CallEnded, CallStarted
+from daskrig._events import CallEnded, CallStarted, Notice
 from daskrig._snapshot.generators import SeenGenerators
 from daskrig._snapshot.restore import Place
+from daskrig._units import count_text
 from daskrig._worker.batch import apply
 
 P = ParamSpec("P")
@@ -109,6 +111,16 @@ class Submissions:
         dispatcher.loop.add(work, [index], None, len(packed), 0)
         return future
 
+    def warn_of_unfinished(self) -> None:
+        with self._lock:
+            futures = [each for group in self._groups.values() for each in group.futures.values()]
+        if unfinished := sum(not future.done() for future in futures):
+            text = (
+                f"The cluster is closing with {count_text(unfinished, 'future')} unfinished, whose "
+                "work is dropped. To wait for them, call `concurrent.futures.wait` first."
+            )
+            self._bus.emit(Notice(text))
+
     def close(self) -> None:
         """Call it after the dispatcher has closed, which fails what is unfinished."""
         if self._thread:
@@ -187,8 +199,7 @@ class Submissions:
                     self._claim(work, list(group.unclaimed))
                     self._end(group)
                 for future in group.futures.values():
-                    if not future.cancelled():
-                        future.set_exception(error)
+                    _resolve(future, None, error)
 
     def _finish(self, work: Work, index: int, value: Any) -> None:
         error = to_raise(work.error(value)) if isinstance(value, ItemError) else None
@@ -200,16 +211,25 @@ class Submissions:
             del work.args[index]
             if not group.futures:
                 self._idle[group] = time.monotonic()
-        if error is not None and not future.cancelled():
-            future.set_exception(error)
-        elif not future.cancelled():
-            future.set_result(value)
+        _resolve(future, value, error)
 
     def _end(self, group: _Group) -> None:
         del self._groups[group.identity], self._by_work[group.work]
         self._idle.pop(group, None)
         self._dispatcher.loop.cancel(group.work)
         self._bus.emit(CallEnded(group.work.id, "failed" if group.futures else "finished"))
+
+
+def _resolve(future: Future[Any], value: Any, error: BaseException | None) -> None:
+    if future.cancelled():
+        return
+    try:
+        if error is None:
+            future.set_result(value)
+        else:
+            future.set_exception(error)
+    except BaseException:  # A future lets a callback's `SystemExit` through, to end our thread.
+        logging.getLogger("concurrent.futures").exception("exception calling callback")
 
 
 class ClusterExecutor(Executor):

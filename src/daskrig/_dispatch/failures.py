@@ -2,6 +2,7 @@
 
 import reprlib
 import textwrap
+import threading
 from typing import Any
 
 from daskrig._errors import TaskError
@@ -33,6 +34,12 @@ def short_repr(args: tuple[Any, ...]) -> str:
     return textwrap.shorten(text, 200, placeholder=" ...") if "\n" in text else text[:200]
 
 
+def raise_if_ctrl_c(error: BaseException) -> None:
+    """Anything else that unpickling raises, even `SystemExit`, is the item's failure."""
+    if type(error) is KeyboardInterrupt and threading.current_thread() is threading.main_thread():
+        raise error
+
+
 def task_error(
     failure: Failure, *, index: int, item: Any, name: str, attempts: int, worker: str
 ) -> TaskError:
@@ -42,7 +49,8 @@ def task_error(
     cause = None
     try:
         cause = restore(failure)
-    except Exception as problem:
+    except BaseException as problem:
+        raise_if_ctrl_c(problem)
         kind = "pickle"
         message += f", which can't be unpickled in the driver ({summary(problem)})"
     where = f" on worker {worker}" if worker else ""

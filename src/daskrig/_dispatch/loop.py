@@ -33,8 +33,10 @@ from daskrig._events import (
     WorkerSampled,
 )
 from daskrig._spec import Spec
+from daskrig._system import clock
 from daskrig._units import count_text
 from daskrig._worker import batch as worker_side
+from daskrig._worker import payloads
 from daskrig._worker.batch import Batch, Report
 from daskrig._worker.exceptions import summary
 from daskrig._worker.payloads import LargePayload
@@ -127,7 +129,7 @@ class DispatchLoop:
     # From the transport.
 
     def submitted(self, batch: int) -> None:
-        self._posts.put(lambda: self._planner.submitted(batch, time.time()))
+        self._posts.put(lambda: self._planner.submitted(batch, clock.now()))
 
     def reported(self, batch: int, report: Report) -> None:
         self._posts.put(partial(self._reported, batch, report))
@@ -177,7 +179,7 @@ class DispatchLoop:
                 post()
                 self._obey()
                 post = self._posts.get_nowait() if left else None
-        now = time.time()
+        now = clock.now()
         self._planner.plan(now)
         self._obey()
         for work in [work for work, deadline in self._closing.items() if now > deadline]:
@@ -189,7 +191,7 @@ class DispatchLoop:
         planner = self._planner
         match event:
             case WorkerReady():
-                planner.table.join(event, time.time())
+                planner.table.join(event, clock.now())
                 if not self._in_process and not any(
                     w.ready.guarded for w in planner.table.workers.values()
                 ):
@@ -203,7 +205,7 @@ class DispatchLoop:
             case WorkerEnded():
                 self._demand.running.pop(event.worker, None)
                 self._transport.worker_ended(event.worker)
-                planner.worker_ended(event, time.time())
+                planner.worker_ended(event, clock.now())
             case Scaled():
                 planner.wanted_slots = event.workers * self._threads
             case ClusterFailed():
@@ -214,7 +216,7 @@ class DispatchLoop:
 
     def _open(self, work: Work, resumed: bool) -> None:
         self._works[work.id] = work
-        call = self._planner.open(work.id, time.time(), labelled=work.options.affinity is not None)
+        call = self._planner.open(work.id, clock.now(), labelled=work.options.affinity is not None)
         call.retries = work.options.retries
         call.succeeded = resumed
         call.steals_at_once = work.steals_at_once
@@ -242,8 +244,10 @@ class DispatchLoop:
         if last_words:
             self._bus.emit(last_words)
         if (call := self._planner.calls.get(work.id)) and not call.cancelled:
-            self._closing[work] = time.time() + _LAST_RESULTS_SECONDS
-            self._planner.cancel(call, time.time())
+            self._closing[work] = clock.now() + _LAST_RESULTS_SECONDS
+            self._planner.cancel(call, clock.now())
+        elif work.id not in self._works:  # Ctrl-C came before it was opened
+            self._release(work)
 
     def _abort(self, work: Work, error: BaseException) -> None:
         work.inbox.put(Aborted(work, error))
@@ -259,7 +263,7 @@ class DispatchLoop:
             self._abort(
                 self._works[batch.call.id], cause if isinstance(cause, SetupError) else error
             )
-            self._planner.reported(id, Report(end=0, final=True), time.time())
+            self._planner.reported(id, Report(end=0, final=True), clock.now())
 
     def _reported(self, batch: int, report: Report) -> None:
         stage = "has ended" if report.final else "was recalled"
@@ -276,7 +280,7 @@ class DispatchLoop:
                     work.inputs.note(failed)
         if report.values and (sent := self._planner.batches.get(batch)):
             self._demand.delivered(sent.worker.ready.worker)
-        self._planner.reported(batch, report, time.time())
+        self._planner.reported(batch, report, clock.now())
         self._obey(report)
 
     def _obey(self, report: Report | None = None) -> None:
@@ -411,6 +415,7 @@ class DispatchLoop:
             and isinstance(code := work.function.frames, LargePayload)
             and code.path
         ):
+            payloads.discard(code.name)
             with suppress(OSError):
                 os.unlink(code.path)
         if self._in_process:

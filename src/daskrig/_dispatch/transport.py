@@ -172,6 +172,7 @@ class Transport:
                     f"{work.function.driver}-batch-{batch}",
                     worker_side.spool_name(batch),
                 ):
+                    payloads.discard(name)
                     (self._folder / name).unlink(missing_ok=True)
             if isinstance(payload, LargePayload) and not payload.path:
                 self._errand(worker, payloads.discard, payload.name)

@@ -32,6 +32,7 @@ from daskrig._observe.record.status import StatusTracker
 from daskrig._runs import Run
 from daskrig._spec import Spec, explain
 from daskrig._spec.masking import MASK, masked, without_secrets
+from daskrig._system import exits
 from daskrig._system.secrets import scrubbed
 
 _REFRESH_SECONDS = 0.2
@@ -68,6 +69,7 @@ class Observer:
         self._status = StatusTracker(spec.backend, self._started)
         self._queue: deque[tuple[Event | schema.Line, float]] = deque()
         self._recording = True
+        self.stopped_by = ""
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
         self._progress = None
@@ -99,6 +101,8 @@ class Observer:
     def close(self) -> None:
         if self._closed.is_set():
             return
+        if exits.received:
+            self.stopped_by = exits.received.name
         self._bus.unsubscribe(self._hear)
         self._closed.set()
         if self._progress:
@@ -130,7 +134,9 @@ class Observer:
 
     def _run_status(self) -> schema.RunStatus:
         with self._lock:
-            return self._status.run_status(time.time(), self._closed.is_set())
+            status = self._status.run_status(time.time(), self._closed.is_set())
+        status.stopped_by = self.stopped_by
+        return status
 
     def _show_progress(self) -> None:
         while self._progress and not self._closed.wait(_REFRESH_SECONDS):

@@ -55,6 +55,14 @@ def cpu_seconds_of(pids: Iterable[int]) -> float:
     return total
 
 
+def is_stopped(pid: int) -> bool:
+    """Whether a signal has suspended it. One that a debugger holds doesn't count."""
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
+
+
 def descendants(pid: int) -> list[int]:
     if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
         try:  # this reads the whole process table

@@ -7,6 +7,7 @@
         fork.py, monitor.py    start one worker; enforce its limits and explain its death
         child.py               the life of one worker process
           batch.py             runs items, and notes each in `marker.py`
+            graphs.py          keeps the Dask graphs of items on their own thread
 
 Start with `launcher.py` for processes, or `batch.py` for items. `protocol.py` is what the driver
 tells a launcher.

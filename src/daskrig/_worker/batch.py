@@ -19,7 +19,7 @@ from daskrig._snapshot.caches import caches
 from daskrig._snapshot.opened_files import Opened
 from daskrig._snapshot.pickling import ATOMS, pack_result
 from daskrig._snapshot.restore import Addition, Place, Restored
-from daskrig._worker import payloads
+from daskrig._worker import graphs, payloads
 from daskrig._worker.exceptions import Failure, capture, summary
 from daskrig._worker.marker import (
     BATCH,
@@ -275,6 +275,8 @@ def _load_and_run(
     batch: Batch, report: Report, header: Any, slot: Any, escapes: tuple[type[BaseException], ...]
 ) -> None:
     with ExitStack() as stack:
+        if guard:
+            stack.enter_context(graphs.computed_here())
         try:
             restored = _restored(batch.function, on_callers_thread=bool(escapes))
             stack.enter_context(restored.in_place(batch.additions, batch.function.notes_files))

@@ -47,6 +47,8 @@ class _Job:
     leaving: tuple[Cause, str] | None = None  # set once its workers are not to be replaced
     done: protocol.JobDone | None = None
     false_starts: int = 0  # workers in a row that died before they were ready
+    unfilled: int = 0  # workers that the system refused to start, and that are tried again
+    refusal: str = ""
     numbers: Iterator[int] = field(default_factory=lambda: count(1))  # for its workers' names
 
 
@@ -124,6 +126,7 @@ class Launcher:
                 self._jobs[name] = job = _Job(name, memory)
                 for _ in range(workers):
                     self._start(job)
+                self._end_if_empty(job)
             case protocol.SetDeadline(name, seconds_left) if name in self._jobs:
                 job = self._jobs[name]
                 job.deadline = time.monotonic() + seconds_left
@@ -162,7 +165,12 @@ class Launcher:
             *filter(None, [self._driver]),
             *(w.process.pipe for w in self._workers.values()),
         ]
-        process = fork_worker(self._settings, own, place, inherited)
+        try:
+            process = fork_worker(self._settings, own, place, inherited)
+        except OSError as error:  # It has run out of processes, memory or disk, perhaps for now.
+            job.unfilled += 1
+            job.refusal = f"The system refused to start a worker: {error}."
+            return
         self._workers[process.pid] = _Worker(process, job, place)
         self._report(WorkerStarted(name, job.name, socket.gethostname(), process.pid))
 
@@ -253,7 +261,12 @@ class Launcher:
         if self._local or not self._signal:
             self._report(ended)
         self._replace(worker)
+        self._end_if_empty(job)
+
+    def _end_if_empty(self, job: _Job) -> None:
         if not any(other.job is job for other in self._workers.values()):
+            if job.unfilled and not job.leaving:
+                self._give_up(job, job.refusal)
             del self._jobs[job.name]
             self._report(job.done or protocol.JobDone(job.name, evicted=self._signal is not None))
             self._stopping = self._stopping or not self._local
@@ -288,6 +301,10 @@ class Launcher:
                 self._drain(worker, "recycled", "its lifetime ended")
         if self._settings and self._driver and now > self._next_sample:
             self._next_sample = now + self._settings.sample_seconds
+            for job in self._jobs.values():
+                if job.unfilled and not job.leaving:
+                    job.unfilled -= 1
+                    self._start(job)
             for worker in self._workers.values():
                 # A suspended driver must not block us: limits are still to be enforced.
                 if select.select([], [self._driver], [], 0)[1]:
@@ -312,7 +329,8 @@ class Launcher:
                 self._drain(worker, cause, reason)
 
     def _give_up(self, job: _Job, problem: str, in_setup: bool = False) -> None:
-        print(problem, file=sys.stderr, flush=True)
+        with suppress(OSError):  # the log's disk may be full
+            print(problem, file=sys.stderr, flush=True)
         job.done = job.done or protocol.JobDone(job.name, problem, in_setup)
         self._status = 0 if self._local else 1
         self._retire(job, "retired", "another worker of its job could not start")

@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import time
+from collections import deque
 from typing import NoReturn
 
 from daskrig._events import Cause, Running, WorkerEnded, WorkerSampled
@@ -16,6 +17,9 @@ from daskrig._worker.marker import ASKED, DOOMED, DRAINING, HELD, STEPS, Marker
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _DUMP_SIGNAL = signal.SIGURG  # harmless to a process that has no handler for it
 _FAMILY_SECONDS = 0.5
+# How long a worker may be suspended on its own. A scheduler suspends the whole job, and us with it.
+_FROZEN_IDLE_SECONDS = 3
+_FROZEN_BUSY_SECONDS = 30
 # This matches names as text: renaming either function would lose every stack.
 _CALLS_USERS_CODE = re.compile(r' in _run_items$|/_setup/actions\.py", line \d+ in apply$')
 
@@ -65,7 +69,10 @@ class WorkerMonitor:
         self._peak = 0
         self._recent_peak = 0
         self._cpu_seconds = 0.0
-        self._kernel_kills = processes.out_of_memory_kills()
+        # The control group's count at the last two looks: other processes' deaths raise it too.
+        self._kernel_kills = deque([processes.out_of_memory_kills()], maxlen=2)
+        self._frozen_seconds = 0.0
+        self._frozen_cpu_seconds = 0.0
 
     def check(self) -> None:
         if self._kill_reason:
@@ -73,7 +80,9 @@ class WorkerMonitor:
         self._measure()
         if 0 < self._limit < self._memory:
             self.kill("memory", self._memory_detail())
-        elif any(item.overdue for item in self.marker.running()):
+        elif self._frozen_seconds and self._frozen_seconds > self._patience():
+            self.kill("killed", "SIGSTOP, which left it suspended")
+        elif any(item.overdue for item in self.marker.running()) and not self._frozen_seconds:
             self.kill("timeout", "an item passed its timeout")
 
     def kill(self, cause: Cause, detail: str) -> None:
@@ -125,7 +134,7 @@ class WorkerMonitor:
         if exit_code >= 0:
             return "crash", f"exit code {exit_code}"
         if -exit_code == signal.SIGKILL and self._limit:
-            by_kernel = processes.out_of_memory_kills() > self._kernel_kills
+            by_kernel = processes.out_of_memory_kills() > self._kernel_kills[0]
             if by_kernel or self._memory > 0.95 * self._limit:
                 return "memory", f"{self._memory_detail()}, when the system killed it"
         name = next((known.name for known in signal.Signals if known == -exit_code), "unnamed")
@@ -140,6 +149,9 @@ class WorkerMonitor:
         if (now := time.monotonic()) - self._family_seen > _FAMILY_SECONDS:
             self._family = processes.descendants(self.pid)
             self._family_seen = now
+            self._look_for_freeze()
+            if processes.memory_of(self.pid):  # else it is dying, and the kill may be its own
+                self._kernel_kills.append(processes.out_of_memory_kills())
         pids = [self.pid, *self._family]
         self._memory = sum(map(processes.memory_of, pids))
         if self._family and self._limit and self._memory > self._limit:
@@ -147,6 +159,24 @@ class WorkerMonitor:
             self._memory = sum(map(processes.shared_out_memory_of, pids))
         self._peak = max(self._peak, self._memory)
         self._recent_peak = max(self._recent_peak, self._memory)
+
+    def _patience(self) -> float:
+        running = self.marker.running()
+        if running and not any(item.overdue for item in running):
+            return _FROZEN_BUSY_SECONDS
+        return _FROZEN_IDLE_SECONDS
+
+    def _look_for_freeze(self) -> None:
+        """Count looks and not time, of which much passes while the whole job is suspended."""
+        if not processes.is_stopped(self.pid):
+            self._frozen_seconds = 0
+            return
+        used = processes.cpu_seconds_of([self.pid])
+        if used != self._frozen_cpu_seconds:  # A tool that limits CPU time lets it run in between.
+            self._frozen_seconds = 0
+        else:
+            self._frozen_seconds += _FAMILY_SECONDS
+        self._frozen_cpu_seconds = used
 
     def _ask_for_stack(self) -> None:
         processes.send_signal(self.pid, _DUMP_SIGNAL)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from daskrig._backends.supervisor.provider import Provider
 from daskrig._backends.supervisor.scaling import ScalingPolicy
 from daskrig._backends.supervisor.state_machine import Supervisor
 from daskrig._spec import Spec
+from daskrig._system import clock
 from daskrig._system.files import write_private
 from daskrig._worker.protocol import Configure, own_import_path
 
@@ -136,6 +136,6 @@ class SupervisedBackend(Backend):
             write_private(embedded.private / "launch.json", json.dumps(launch).encode())
         low, high = bounds(spec.workers)
         idle = spec.idle_timeout.total_seconds() if spec.idle_timeout else None
-        scaling = ScalingPolicy(low, high, spec.threads, idle, self.shrink_delay, time.time())
+        scaling = ScalingPolicy(low, high, spec.threads, idle, self.shrink_delay, clock.now())
         supervisor = Supervisor(self.rules(provider), scaling)
         return JobController(embedded, self.bus, supervisor, provider, self.settings)

@@ -3,7 +3,6 @@
 import asyncio
 import textwrap
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -33,6 +32,7 @@ from daskrig._events import (
     Waiting,
     WorkerDelivered,
 )
+from daskrig._system import clock
 from daskrig._worker import driver_connection, protocol
 from daskrig._worker.batch import KEY_PREFIX
 
@@ -40,6 +40,7 @@ Send = Callable[[protocol.Order], None]
 
 _TICK = 0.25
 _STOP_SECONDS = 15
+_SUSPENDED_SECONDS = 10  # without a tick
 _our_versions = cache(driver_connection.versions)
 
 
@@ -71,6 +72,7 @@ class JobController:
         self._admitted: set[str] = set()
         self._closing = False
         self._planned = False
+        self._last_told = clock.now()
         self._warned_of_versions = False
         self._answered = threading.Event()
         self._all_stopped = threading.Event()
@@ -94,7 +96,7 @@ class JobController:
             scaling = self._supervisor.scaling
             scaling.low = low
             scaling.high = high
-            scaling.last_busy = time.time()
+            scaling.last_busy = clock.now()
             self._supervisor.resume()
             self._plan()
 
@@ -184,7 +186,7 @@ class JobController:
             case WorkerDelivered():
                 supervisor.delivered(event.worker)
             case RecycleWanted():
-                supervisor.recycle(event, time.time())
+                supervisor.recycle(event, clock.now())
         self._plan_soon()
 
     async def _serve(
@@ -224,7 +226,7 @@ class JobController:
             await comm.close()
 
     def _admit(self, job: str, host: str, age: float, send: Send) -> bool:
-        if self._closing or not self._supervisor.connected(job, host, age, time.time()):
+        if self._closing or not self._supervisor.connected(job, host, age, clock.now()):
             return False
         self._launchers[job] = send
         self._admitted.add(job)
@@ -257,7 +259,11 @@ class JobController:
 
     def _tell(self, method: Callable[..., None], *args: Any, **more: Any) -> None:
         """Give the supervisor some news and the time, and carry out what it makes of them."""
-        method(*args, time.time(), **more)
+        now = clock.now()
+        if now - self._last_told > _SUSPENDED_SECONDS:
+            self._supervisor.woke(now)
+        self._last_told = now
+        method(*args, now, **more)
         self._run_commands()
 
     def _plan_soon(self) -> None:

@@ -47,6 +47,7 @@ class Job:
     signalled: bool = False  # its launcher says that the scheduler ended it
     ended: float = 0.0
     exit_code: int | None = None
+    unanswered: bool = False  # the driver was suspended while it may have been starting
     expiring: bool = False  # its deadline is so near that a replacement is due
     retired: bool = False  # we asked it to go
     for_walltime: bool = False  # because it had too little time left

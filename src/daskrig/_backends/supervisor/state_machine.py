@@ -93,6 +93,13 @@ class Supervisor:
             self._waste.reset()
             self._table.ended.clear()
 
+    def woke(self, now: float) -> None:
+        """The driver was suspended. Jobs that started meanwhile are not to blame for giving up."""
+        for job in self.jobs.values():
+            job.heard = now
+            job.unanswered = not job.worked
+            job.running_since = job.running_since and now
+
     # From the provider.
 
     def submitted(
@@ -357,7 +364,7 @@ class Supervisor:
 
     def _count_death(self, job: Job, status: JobStatus, now: float) -> None:
         """A job has ended. If it never worked, decide whether to go on trying."""
-        if job.worked or job.retired:
+        if job.worked or job.retired or job.unanswered:
             return
         # A job that somebody else ended says little about the next one.
         if CAUSES.get(status.state) != "evicted":
@@ -417,7 +424,7 @@ class Supervisor:
         self._table.end(job, "failed" if done.problem else "completed", "", now)
         if done.in_setup:
             self._halt(ClusterFailed("SetupError", done.problem), now)
-        elif done.problem:
+        elif done.problem and not job.unanswered:
             self._failures += 1
             self._backoff.setback(now)
             if self._failures >= messages.FAILURES_IN_A_ROW:

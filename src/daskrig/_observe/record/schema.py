@@ -285,6 +285,8 @@ class RunStatus(Struct):
     pid: Count = 0
     backend: str = ""
     closed: bool = False
+    stopped_by: str = ""  # the signal that made the driver close the cluster
+    script: str = ""
     error: str = ""
     calls: list[CallState] = []
     done: Count = 0

@@ -1,6 +1,7 @@
 """How a run stands now, kept up to date from its events, at a constant cost for each."""
 
 import os
+import sys
 from collections import Counter, deque
 
 from msgspec.structs import replace
@@ -55,6 +56,7 @@ class StatusTracker:
         self._counts = schema.RunStatus(
             schema.FORMAT, started, host=os.uname().nodename, pid=os.getpid(), backend=backend
         )
+        self._counts.script = os.path.basename(sys.argv[0]) if sys.argv else ""
         self._calls: dict[int, _Call] = {}
         self._ended: deque[schema.CallState] = deque(maxlen=_MOST_LISTED)
         self._failures: deque[schema.FailureState] = deque(maxlen=_MOST_LISTED)
