@@ -39,7 +39,7 @@ size: $(VENV)/.lint ## Count the lines of code, without comments, docstrings and
 docs: $(VENV)/.docs ## Build the manual into site/
 	"$(BIN)/mkdocs" build --strict
 
-chaos: $(VENV)/.test ## Run 100,000 items while killing workers and the driver
+chaos: $(VENV)/.test ## Run 100,000 items through kills, freezes and full disks
 	"$(BIN)/python" tests/chaos.py
 
 mutants: $(VENV)/.mutants ## Break the deciding code, and count what tests notice; ARGS='*name*' picks

@@ -258,6 +258,6 @@ def test_frozen_samples_resume_and_keep_what_facts_they_have(tmp_path, sample, a
 
 
 @pytest.mark.slow
-def test_random_kills_of_workers_and_driver_leave_the_answer_right(tmp_path):
-    landed, _ = chaos.run(tmp_path, count=6000, kills=3, seed=1)
+def test_kills_freezes_and_a_full_disk_leave_the_answer_right_and_nothing_behind(tmp_path):
+    landed, _ = chaos.run(tmp_path, count=30_000, kills=7, seed=1)
     assert sum(landed.values()) > 0
