@@ -268,6 +268,8 @@ class DaskTasksWaiting(Event):
 
 # What a driver tells its back end.
 Request = Demand | RecycleWanted | Waiting | WorkerDelivered
+# What an attached driver adds to the record of `daskrig up` or `daskrig run`.
+CallEvent = CallStarted | ItemsRestored | ItemsFinished | ItemFailed | ItemsRunning | CallEnded
 
 
 class Bus:

@@ -24,10 +24,11 @@ RECORD = "events.jsonl"
 SNAPSHOT = "status.json"
 _DRIVER = "driver.json"
 _TRIAL = "doctor"
+_KEEPER = "keeper"
 _FOLDERS = "folders.json"
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 _OURS = re.compile(
-    r"doctor|(driver|folders)\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log"
+    r"doctor|keeper|(driver|folders)\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log"
     r"|jobs/[^/]+\.(sh|log|out(-\d+)?)"
 )
 
@@ -65,6 +66,16 @@ class Run(NamedTuple):
         """Keep a run of `daskrig doctor` from hiding the one that the user wants explained."""
         with suppress(OSError):
             (self.path / _TRIAL).touch()
+
+    def note_keeper(self, folder: str) -> None:
+        """Name the run of the `daskrig up` or `daskrig run` that this one is attached to."""
+        with suppress(OSError):
+            (self.path / _KEEPER).write_bytes(os.fsencode(folder))
+
+    def keeper(self) -> str | None:
+        with suppress(OSError):
+            return os.fsdecode((self.path / _KEEPER).read_bytes())
+        return None
 
     def note_folders(self, *folders: str) -> None:
         """List the run's folders elsewhere on this machine, for `daskrig clean`."""

@@ -301,6 +301,26 @@ def test_run_points_every_kind_of_client_at_its_cluster_and_returns_the_status(t
     assert not names.path_of(name).exists()
 
 
+def test_the_items_of_every_script_and_the_jobs_stand_in_one_record(tmp_path):
+    source = """
+        import daskrig
+        with daskrig.Cluster() as first, daskrig.Cluster() as second:
+            second.setup(daskrig.Env(WORD="planted-word"))
+            stream = first.stream(abs, range(5))
+            second.map(float, ["1", "2", "planted-word"], errors="return")
+            list(stream)
+    """
+    with run(tmp_path, source, env={**os.environ, "DASKRIG_RUNS_DIR": "runs"}) as process:
+        assert process.wait(120) == 0, (tmp_path / "err").read_text()
+    where = ("--set", f"runs_dir={tmp_path / 'runs'}")
+    status = json.loads(command("status", "--json", *where).stdout)
+    calls = {call["name"]: (call["done"], call["failed"]) for call in status["calls"]}
+    assert (status["backend"], calls) == ("local", {"abs": (5, 0), "float": (2, 1)})
+    assert "7 of 8 items finished, 1 failed" in command("report", *where).stdout
+    record = (tmp_path / "runs" / status["run"] / "events.jsonl").read_text()
+    assert '"job"' in record and "planted" not in record
+
+
 def test_run_passes_each_signal_on_once_and_reports_a_death_by_signal(tmp_path):
     source = """
         import os, signal, time

@@ -24,9 +24,11 @@ from daskrig._dask.clients import LoopThread, borrow_client, close_client, open_
 from daskrig._dask.config import flatten
 from daskrig._dask.internals import VersionMismatchWarning, get_versions
 from daskrig._errors import ConfigError, StartupError
-from daskrig._events import Bus, CallStarted, Demand, Event, Notice, Request, Waiting
+from daskrig._events import Bus, CallEvent, CallStarted, Demand, Event, Notice, Request, Waiting
+from daskrig._runs import Run
 from daskrig._spec import Spec
 from daskrig._spec.spec import resolution_of
+from daskrig._system.secrets import scrubbed_event
 from daskrig._worker import child
 from daskrig._worker.exceptions import summary
 
@@ -74,6 +76,7 @@ class AttachBackend(Backend):
         elif spec.name:
             entry = self._look_up(spec.name)
             self._name = spec.name
+            Run(self.run_dir).note_keeper(entry.run_dir)
             self.dashboard = entry.dashboard
             self._join(entry.address, child.security(entry.key_file), f"cluster {spec.name!r}")
         else:
@@ -213,6 +216,8 @@ class AttachBackend(Backend):
     def _hear_driver(self, event: Event) -> None:
         if isinstance(event, Request):
             self._connection.send(event)
+        elif self._name and isinstance(event, CallEvent):
+            self._connection.send(scrubbed_event(event))  # only this process knows its secrets
         if isinstance(event, Demand | Waiting | CallStarted):
             self._tell(self._state.from_driver, event)
 

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from distributed import Scheduler
@@ -41,6 +43,9 @@ class EmbeddedProxy(EventProxy):
         self.settings = {name: size and f"{size}B" for name, size in sizes.items()}
         self.settings["threads"] = spec.threads
         self._bus = bus
+        self._calls = count(
+            1
+        )  # Each driver counts its own from 1, and the cluster's keeper makes none.
         self._loop = asyncio.get_running_loop()
         bus.subscribe(self._forward)
         internals.add_operation(scheduler, SCALE, self._scale)
@@ -52,6 +57,22 @@ class EmbeddedProxy(EventProxy):
         if self.importer:
             self.importer(driver.import_path)
         driver.tell(Settled())
+
+    async def left(self, driver: Driver) -> None:
+        for call in driver.calls.values():
+            self._bus.emit(events.CallEnded(call, "cancelled"))
+
+    def record(self, driver: Driver, event: events.CallEvent) -> None:
+        calls = driver.calls
+        if isinstance(event, events.CallStarted):
+            calls[event.call] = next(self._calls)
+        if isinstance(event, events.ItemsRunning):
+            items = (replace(item, call=calls.get(item.call, 0)) for item in event.items)
+            self._bus.emit(events.ItemsRunning(tuple(items)))
+            return
+        self._bus.emit(replace(event, call=calls.get(event.call, 0)))
+        if isinstance(event, events.CallEnded):
+            calls.pop(event.call, None)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         internals.send_at_once_to(scheduler, worker)

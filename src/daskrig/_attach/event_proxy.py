@@ -19,6 +19,7 @@ from daskrig._dask import internals
 from daskrig._dask.messages import received, send
 from daskrig._events import (
     LIVE_JOB_STATES,
+    CallEvent,
     DaskTaskFinished,
     DaskTasksWaiting,
     Demand,
@@ -81,6 +82,9 @@ class Driver:
     news: asyncio.Event = field(default_factory=asyncio.Event)
     demand: Demand | None = None
     awaited: int = 0  # workers that its `Cluster.wait` waits for
+    calls: dict[int, int] = field(
+        default_factory=dict
+    )  # its open ones: their numbers in the record
 
     def tell(self, message: object) -> None:
         dispensable = isinstance(message, WorkerSampled | DaskTaskFinished)
@@ -131,6 +135,9 @@ class EventProxy(SchedulerPlugin):
 
     async def left(self, driver: Driver) -> None:
         """Called once the driver is no longer among `drivers`."""
+
+    def record(self, driver: Driver, event: CallEvent) -> None:
+        """Add news of a driver's calls to the cluster's own record, if it keeps one."""
 
     def worker_name(self, address: str, dask_name: str) -> str:
         return dask_name
@@ -223,7 +230,7 @@ class EventProxy(SchedulerPlugin):
             await send(comm, messages)
             await asyncio.sleep(0.02)
 
-    def _hear(self, driver: Driver, message: Request) -> None:
+    def _hear(self, driver: Driver, message: Request | CallEvent) -> None:
         match message:
             case Demand():
                 driver.demand = message
@@ -231,6 +238,8 @@ class EventProxy(SchedulerPlugin):
             case Waiting():
                 driver.awaited = message.workers or 0
                 self._pass_on_waits()
+            case _ if isinstance(message, CallEvent):
+                self.record(driver, message)
             case _:
                 self.request(message)
 

@@ -44,7 +44,8 @@ def find_run(wanted: str | None, assignments: Assignments) -> _runs.Run:
     if wanted and (run := _runs.at(wanted)):
         return run
     try:
-        return _runs.find(load_spec(None, assignments).runs_dir, wanted)
+        run = _runs.find(load_spec(None, assignments).runs_dir, wanted)
+        return run if wanted else _whole(run)
     except ConfigError as error:
         if not wanted:
             raise
@@ -52,4 +53,9 @@ def find_run(wanted: str | None, assignments: Assignments) -> _runs.Run:
             spec = load_spec(wanted, assignments)
         except ConfigError:
             raise error from None
-    return _runs.find(spec.runs_dir, None)
+    return _whole(_runs.find(spec.runs_dir, None))
+
+
+def _whole(run: _runs.Run) -> _runs.Run:
+    """Under `daskrig run` or `up`, the command's record has the script's items and the jobs."""
+    return _runs.at(run.keeper() or str(run.path)) or run

@@ -1,6 +1,5 @@
 """Listens to a run: keeps its record, and shows its progress and notices."""
 
-import dataclasses
 import json
 import os
 import sys
@@ -15,13 +14,9 @@ from daskrig import _runs
 from daskrig._events import (
     Bus,
     ClusterFailed,
-    DaskTaskFinished,
     Demand,
     Event,
-    ItemFailed,
-    JobChanged,
     Notice,
-    WorkerEnded,
 )
 from daskrig._observe import messages
 from daskrig._observe.progress import notebook
@@ -33,21 +28,12 @@ from daskrig._runs import Run
 from daskrig._spec import Spec, explain
 from daskrig._spec.masking import MASK, masked, without_secrets
 from daskrig._system import exits
-from daskrig._system.secrets import scrubbed
+from daskrig._system.secrets import scrubbed_event
 
 _REFRESH_SECONDS = 0.2
 _FLUSH_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 30
 _CLOSE_TIMEOUT = 5
-# The fields that may quote the user's data. `short_repr` has masked the arguments.
-_FREE_TEXT: dict[type, tuple[str, ...]] = {
-    ClusterFailed: ("message",),
-    DaskTaskFinished: ("key",),
-    ItemFailed: ("item", "message", "traceback"),
-    JobChanged: ("reason",),
-    Notice: ("text",),
-    WorkerEnded: ("detail", "stack"),
-}
 
 
 class Observer:
@@ -120,9 +106,7 @@ class Observer:
         if isinstance(event, Demand):
             return
         now = time.time()
-        for name in _FREE_TEXT.get(type(event), ()):
-            if (text := scrubbed(getattr(event, name))) != getattr(event, name):
-                event = dataclasses.replace(event, **{name: text})  # type: ignore[type-var]
+        event = scrubbed_event(event)
         if self._recording:
             self._queue.append((event, now))
         with self._lock:

@@ -1,8 +1,19 @@
 """Keep credentials out of text that is stored: logs, the record, and the names of items."""
 
+import dataclasses
 import re
 import threading
 from collections.abc import Hashable, Iterable
+
+from daskrig._events import (
+    ClusterFailed,
+    DaskTaskFinished,
+    Event,
+    ItemFailed,
+    JobChanged,
+    Notice,
+    WorkerEnded,
+)
 
 MASK = "***"
 # Each match is masked, but for its first group.
@@ -13,6 +24,15 @@ _SIGNED_QUERY = (
     r"""[^&\s'"]+"""
 )
 _SHORTEST = 6  # hiding every "1" and "true" would garble the text
+# The fields that may quote the user's data. `short_repr` has masked the arguments.
+_FREE_TEXT: dict[type, tuple[str, ...]] = {
+    ClusterFailed: ("message",),
+    DaskTaskFinished: ("key",),
+    ItemFailed: ("item", "message", "traceback"),
+    JobChanged: ("reason",),
+    Notice: ("text",),
+    WorkerEnded: ("detail", "stack"),
+}
 
 _lock = threading.RLock()  # a signal's handler may close a cluster
 _by_owner: dict[Hashable, set[str]] = {}
@@ -42,6 +62,13 @@ def scrubbed(text: str) -> str:
     if "?" in text:
         text = re.sub(_SIGNED_QUERY, rf"\1{MASK}", text)
     return text
+
+
+def scrubbed_event(event: Event) -> Event:
+    for name in _FREE_TEXT.get(type(event), ()):
+        if (text := scrubbed(getattr(event, name))) != getattr(event, name):
+            event = dataclasses.replace(event, **{name: text})  # type: ignore[type-var]
+    return event
 
 
 def _sort() -> None:
