@@ -37,6 +37,8 @@ Cause = Literal[
     "retired",  # no longer needed, or the cluster closed
     "setup",  # it failed before it could take work
 ]
+# The detail of a worker that had not left by its job's end, and was killed. Records hold it.
+WALLTIME_ENDED = "its job's walltime ended"
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))

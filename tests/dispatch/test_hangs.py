@@ -18,8 +18,8 @@ from waiting import is_running, until
 
 import daskrig
 from daskrig._dispatch import dispatcher, loop
-from daskrig._events import ClusterFailed
-from daskrig._system import processes
+from daskrig._events import ClusterFailed, WorkerEnded
+from daskrig._system import clock, processes
 from daskrig._worker import monitor, protocol
 from daskrig._worker.marker import Marker
 
@@ -266,3 +266,26 @@ def test_jobs_that_gave_up_on_a_suspended_driver_are_replaced(suspended):
     site.run(60)
     failures = len(site.seen(ClusterFailed))
     assert (failures, site.workers()) == ((0, 3) if suspended else (1, 0))
+
+
+def test_a_job_that_is_replaced_early_in_its_life_has_not_expired():
+    site = Site(low=1, walltime=600)
+    site.queue_wait = 900
+    site.run(800)
+    site.queue_wait = 3  # so the replacement, which is asked for in good time, comes at once
+    site.run(250)
+    assert {event.cause for event in site.seen(WorkerEnded)} == {"retired"}
+
+
+def test_a_dask_task_that_outlasts_a_whole_job_is_not_given_another(capsys):
+    with daskrig.Cluster(workers=1, progress=False) as cluster:
+        future = cluster.client.submit(time.sleep, 600)
+        controller = cluster._backend.controller
+
+        def limit(supervisor):
+            (job,) = supervisor.jobs.values()
+            supervisor._table.set_deadline(job, clock.now() + 12, clock.now())
+
+        controller._loop.call(limit, controller._supervisor)
+        assert type(future.exception(30)).__name__ == "KilledWorker"
+    assert "needs longer than the walltime" in capsys.readouterr().err

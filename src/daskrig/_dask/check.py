@@ -30,7 +30,10 @@ IN_MODULES = {
     "process": "AsyncProcess.exitcode AsyncProcess.pid",
     "protocol.pickle": "dumps",
     "protocol.serialize": "Serialized deserialize",
-    "scheduler": "ClientState.wants_what TaskGroup.states WorkerState.last_seen",
+    "scheduler": """
+        ClientState.wants_what TaskGroup.states TaskState.suspicious WorkerState.executing
+        WorkerState.last_seen
+    """,
     "threadpoolexecutor": "ThreadPoolExecutor _worker.work_queue rejoin thread_state",
     "utils": "get_ip",
     "versions": "VersionMismatchWarning get_versions",
@@ -48,7 +51,7 @@ IN_OBJECTS = {
         handlers.adaptive_target handlers.event_set handlers.event_wait handlers.gather
         handlers.retire_workers handlers.unregister rpc services stream_comms
         stimulus_cancel.msg stimulus_cancel.reason task_groups total_nthreads worker_plugins
-        worker_send register_nanny_plugin register_worker_plugin
+        worker_send allowed_failures register_nanny_plugin register_worker_plugin
     """,
     "Worker": """
         _deque_handler active_keys active_threads batched_stream.interval

@@ -219,6 +219,22 @@ def tasks_to_run(scheduler: Scheduler, except_prefix: str) -> int:
     )
 
 
+def allow_no_retry(
+    scheduler: Scheduler, address: str, seconds: float, except_prefix: str
+) -> list[str]:
+    """Make the tasks that have run this long on a worker fail if it dies. Returns the new ones."""
+    worker = scheduler.workers.get(address)
+    tasks = [
+        task
+        for task, ran in (worker.executing.items() if worker else ())
+        if ran > seconds and task.suspicious < scheduler.allowed_failures
+        if not str(task.key).startswith(except_prefix)
+    ]
+    for task in tasks:
+        task.suspicious = scheduler.allowed_failures
+    return [str(task.key) for task in tasks]
+
+
 def cancel_unfinished(scheduler: Scheduler, reason: str, except_prefix: str) -> None:
     """Make every client's unfinished futures raise, with this reason."""
     for name, client in list(scheduler.clients.items()):

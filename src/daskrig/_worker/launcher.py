@@ -24,7 +24,7 @@ from multiprocessing.connection import Connection, wait
 import dask.config
 
 from daskrig._dask import internals
-from daskrig._events import Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
+from daskrig._events import WALLTIME_ENDED, Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
 from daskrig._system import processes
 from daskrig._worker import node_folder, protocol
 from daskrig._worker.child import WorkerSettings
@@ -290,7 +290,7 @@ class Launcher:
             if worker.expires and monitor.marker.header[STEPS]:
                 worker.expires += passed  # or a slow step would never be followed by an item
             if job.deadline and now > job.deadline - min(_LAST_SECONDS, job.margin / 2):
-                monitor.kill("walltime", "its job's walltime ended")
+                monitor.kill("walltime", WALLTIME_ENDED)
             elif worker.kill_at and now > worker.kill_at:
                 monitor.kill(*(worker.leaving or ("retired", "")))
             elif monitor.marker.header[DRAINING] == FULL:

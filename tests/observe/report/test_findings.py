@@ -3,7 +3,9 @@
 import pytest
 from made_up_runs import START, Story, bad_night, command
 
+from daskrig import Spec
 from daskrig import _events as ev
+from daskrig._observe.observer import run_line
 from daskrig._units import cost_text
 
 
@@ -64,3 +66,30 @@ def test_futures_left_over_at_the_end_are_not_called_finished(tmp_path):
     story.items("1", range(3), 0, 1)
     story.at(9, ev.CallEnded(1, "failed"))
     assert story.report().summary.headline == "Stopped early: 3 items finished"
+
+
+def test_cpu_time_from_before_a_script_attached_is_not_its_own(tmp_path):
+    story = Story(tmp_path)
+    story.spec = Spec(backend="attach", name="work")
+    story.recorder.add(run_line(story.spec, START), START)
+    story.at(0, ev.WorkerReady("1", "tls://x", "node7", 100, 1))
+    for second in range(5):
+        story.at(second, ev.WorkerSampled("1", 1, 1, 6.5 + second / 2))
+    assert "50% as CPU time" in command("report", story.end().path).stdout
+
+
+@pytest.mark.parametrize(
+    ("cause", "detail", "held", "said"),
+    [
+        ("walltime", "its job's walltime is nearly over", 2**20, "no work was lost"),
+        ("walltime", "its job's walltime ended", 2**20, "1 MiB of Dask's results"),
+        ("walltime", "its job's walltime ended", 0, "Any Dask task that was running"),
+        ("killed", "signal 9", 2**20, "1 MiB of Dask's results"),
+    ],
+)
+def test_the_report_counts_dasks_work_as_lost_work(tmp_path, cause, detail, held, said):
+    story = Story(tmp_path)
+    story.worker(0, "1")
+    story.at(3, ev.DaskTaskFinished("k", "1", START + 2, 0.1), ev.WorkerSampled("1", 1, 1, 1, held))
+    story.at(9, ev.WorkerEnded("1", cause, detail, ()))
+    assert said in " ".join(command("report", story.end().path).stdout.split())

@@ -13,7 +13,7 @@ from distributed.comm import Comm
 
 from daskrig._backends.embedded.scheduler import EmbeddedScheduler
 from daskrig._backends.supervisor.commands import LOG, Cancel, Explain, Poll, Submit, Tell
-from daskrig._backends.supervisor.messages import not_submitted, other_versions
+from daskrig._backends.supervisor.messages import not_submitted, other_versions, task_too_long
 from daskrig._backends.supervisor.provider import Provider, Submission, TryLater
 from daskrig._backends.supervisor.state_machine import Supervisor
 from daskrig._dask import internals
@@ -40,6 +40,7 @@ Send = Callable[[protocol.Order], None]
 
 _TICK = 0.25
 _STOP_SECONDS = 15
+_LAST_SECONDS = 3  # of a job; its launcher kills the workers 2 s before its end
 _SUSPENDED_SECONDS = 10  # without a tick
 _our_versions = cache(driver_connection.versions)
 
@@ -158,10 +159,24 @@ class JobController:
         if tasks and not scaling.dask_tasks:
             self._supervisor.resume()
         scaling.dask_tasks = tasks
+        if tasks:
+            self._give_up_on_long_tasks(clock.now())
         if scaling.low != scaling.high or scaling.idle_timeout:
             ours_only = not tasks and any(demand.slots for demand in scaling.demands.values())
             scaling.dask_workers = 0 if ours_only else scheduler.adaptive_target(target_duration=1)
         self._plan()
+
+    def _give_up_on_long_tasks(self, now: float) -> None:
+        """Dask would give a task that outlasts a whole job three more jobs."""
+        for job in self._supervisor.jobs.values():
+            if job.deadline and job.connected and job.deadline - now < _LAST_SECONDS:
+                most = 0.8 * (now - job.connected) - 1  # Its workers also took time to start.
+                for worker in filter(None, job.workers.values()):
+                    scheduler = self._embedded.scheduler
+                    for key in internals.allow_no_retry(
+                        scheduler, worker.address, most, KEY_PREFIX
+                    ):
+                        self._bus.emit(Notice(task_too_long(key)))
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, Request):

@@ -162,3 +162,10 @@ def _call(rules: Rules, job: Job) -> str:
 
 def _why(reason: str) -> str:
     return f" ({reason})" if reason else ""
+
+
+def task_too_long(key: str) -> str:
+    return (
+        f"The Dask task {key} needs longer than the walltime: it has run for most of a job, which "
+        "is ending. It will fail with `KilledWorker`. Raise `walltime`, or split the task."
+    )

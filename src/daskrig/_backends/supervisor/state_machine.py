@@ -278,7 +278,9 @@ class Supervisor:
         working = min(wanted, sum(job.worked for job in lasting))
         overlap = max(0, len(expiring) + working - wanted)
         for job in sorted(expiring, key=lambda job: job.deadline or 0)[:overlap]:
-            self._table.retire(job, now, for_walltime=working > 0)
+            # After a long queue, a replacement is asked for early, and may come at once.
+            is_old = now - (job.connected or now) > (job.deadline or now) - now
+            self._table.retire(job, now, for_walltime=working > 0 and is_old)
         return max(0, wanted - len(lasting))
 
     def _is_expiring(self, job: Job, now: float) -> bool:

@@ -189,6 +189,8 @@ class _Reader:
             worker.samples = np.array(self._samples[worker.name], SAMPLE)
             worker.peak = int(worker.samples["peak"].max(initial=worker.end.peak))
             worker.cpu = float(worker.samples["cpu"].max(initial=worker.end.cpu))
+            if history.run.backend in ("attach", "gateway"):  # It had a life before this run.
+                worker.cpu -= float(worker.samples["cpu"].min(initial=worker.cpu))
         numbers = {name: worker.number for name, worker in history.workers.items()}
         batches = []
         for number in {*self._items, *self._slowest}:

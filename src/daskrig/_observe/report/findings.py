@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from daskrig._events import WALLTIME_ENDED
 from daskrig._observe.messages import CAUSES, item_text, one_line, running_text
 from daskrig._observe.record.history import History, Job, Worker
 from daskrig._observe.record.item_lines import frames
 from daskrig._observe.record.schema import FailureRow
 from daskrig._observe.record.status import PLANNED_ENDS
-from daskrig._units import count_text, time_text
+from daskrig._units import count_text, size_text, time_text
 
 Tone = Literal["good", "warning", "bad", "live"]
 _EXAMPLES = 20
@@ -168,7 +169,16 @@ def _attempt(history: History, failure: FailureRow) -> str:
     )
 
 
-def _lost_work(workers: list[Worker]) -> str:
+def _lost_work(history: History, workers: list[Worker]) -> str:
+    text = _lost_items(workers)
+    if any(call.kind == "dask" for call in history.calls.values()) or not history.calls:
+        text += " Any Dask task that was running had to start again."
+    if held := sum(int(worker.samples["held"][-1]) for worker in workers if len(worker.samples)):
+        text += f" {size_text(held)} of Dask's results went too, to be computed again if needed."
+    return text
+
+
+def _lost_items(workers: list[Worker]) -> str:
     ages = [seconds for worker in workers for seconds in worker.end.running]
     if not ages:
         return "No running item is known to have been lost."
@@ -186,8 +196,11 @@ def _jobs(history: History) -> Iterator[Finding]:
         first_end = min(history.end_of(job) for job in expired)
         taken_over = bool((history.spans["start"] > first_end).any())
         killed = any(job.latest.state == "expired" for job in expired)
+        killed = killed or any(worker.end.detail == WALLTIME_ENDED for worker in workers)
         in_time = not killed and not any(worker.end.running for worker in workers)
-        text = "The workers left in time, so no work was lost." if in_time else _lost_work(workers)
+        text = "The workers left in time, so no work was lost."
+        if not in_time:
+            text = _lost_work(history, workers)
         text += " Other jobs took over." if taken_over else ""
         yield _about_jobs(history, title, text, expired)
     for state, what in _JOB_ENDS.items():
@@ -229,7 +242,8 @@ def _workers(history: History) -> Iterator[Finding]:
             yield Finding(
                 "warning",
                 f"{count_text(len(workers), noun)} {what}",
-                f"{_where(history, workers[0].name)}: {detail or what}. {_lost_work(workers)}",
+                f"{_where(history, workers[0].name)}: {detail or what}. "
+                + _lost_work(history, workers),
                 tuple(
                     f"{_where(history, worker.name)}, {time_text(history.end_of(worker))} into the "
                     f"run: {one_line(worker.end.detail) or what}"
