@@ -138,7 +138,26 @@ def test_real_cars_runs_on_slurm(desk, mode, monkeypatch):
         script = next(conductor.cluster.cluster.run_dir.glob("jobs/*.sh")).read_text()
     expected = {**variables, "SLURM_JOB_PARTITION": "short", "SLURM_JOB_ACCOUNT": account}
     assert {name: seen.get(name) for name in expected} == expected and "ecret" not in script
+    conductor.cluster.cluster.close()
     until(lambda: not desk.queued(), what="the queue to empty")
+
+
+@real
+@on("lsf")
+def test_the_stages_of_a_pipeline_queue_once(desk, runs, monkeypatch):
+    cars = pipeline()
+    monkeypatch.setenv("GDAL_CACHEMAX", "64")
+    clusters = []
+    for megabytes in (1000, 1000, 1500):
+        conf = {"backend": "lsf", "nb_workers": 1, "max_ram_per_worker": megabytes}
+        with cars.orchestrator(mode="daskrig", **conf) as conductor:
+            cluster = conductor.cluster
+            assert list(results(cluster, [cluster.create_task(abs)(-1)])) == [1]
+            clusters.append(cluster.cluster)
+    assert clusters[0] is clusters[1] is not clusters[2]
+    assert "closed" in repr(clusters[0]) and len(desk.calls("bsub")) == 2
+    until(lambda: not desk.queued(), 90, what="the last job to end by itself")
+    clusters[2].close()
 
 
 @real

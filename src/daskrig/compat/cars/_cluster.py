@@ -19,15 +19,21 @@ from daskrig._backends.embedded.scheduler import dask_configuration
 from daskrig._cluster import Cluster
 from daskrig._spec import Spec
 from daskrig._spec.masking import without_secrets
+from daskrig._spec.settings import kind_of
 from daskrig.compat.cars._config import read_conf
 from daskrig.compat.cars._results import Results
 from daskrig.compat.cars._worker import LoadCars, MemoryLogger, run_task
+
+# Each stage of a pipeline has an orchestrator of its own. The last one's cluster waits here for the
+# next, with what it was made from, so that the pipeline queues only once.
+_kept: list[tuple[object, Cluster, Results]] = []
 
 
 class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
     """Runs CARS's graphs of tasks through the client of a `daskrig.Cluster`."""
 
     cluster: Cluster | None = None
+    _is_cleaned_up = False
 
     def __init__(
         self,
@@ -52,9 +58,15 @@ class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
         folder.mkdir(parents=True, exist_ok=True)
         saved = yaml.safe_dump(without_secrets(dask_configuration(spec)))
         (folder / f"dask_config_{conf['config_name']}.yaml").write_text(saved, encoding="utf-8")
-        self.cluster = Cluster(spec)
+        self._made_from = (self._spec, conf["use_memory_logger"] and folder)
+        if _kept and _kept[0][0] == self._made_from:
+            _, self.cluster, self._results = _kept.pop()
+            self.cluster.scale(spec.workers)
+        else:
+            _close_kept()
+            self.cluster = Cluster(spec)
+            self._results = Results(self.cluster)
         self.client = self.cluster.client
-        self._results = Results(self.cluster)
 
     def check_conf(self, conf: Mapping[str, Any]) -> dict[str, Any]:
         filled, self._spec = read_conf(conf, os.environ)
@@ -94,5 +106,18 @@ class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
         return self._results.of(future_list, timeout)
 
     def cleanup(self, **kwargs: Any) -> None:
-        if self.cluster:
-            self.cluster.close()
+        cluster = self.cluster
+        if not cluster or self._is_cleaned_up:
+            return
+        self._is_cleaned_up = True
+        if kind_of(cluster.spec.backend) != "batch" or self._results.cut_short or kwargs:
+            cluster.close()  # CARS passes a keyword when it wants new workers for a second try.
+            return
+        _close_kept()
+        cluster.scale((0, self.nb_workers))  # so that its jobs end if no stage follows soon
+        _kept.append((self._made_from, cluster, self._results))
+
+
+def _close_kept() -> None:
+    while _kept:
+        _kept.pop()[1].close()

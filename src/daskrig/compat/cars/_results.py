@@ -21,6 +21,7 @@ class Results:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._death: WorkerEnded | None = None
+        self.cut_short = False  # so tasks that nobody wants may still hold workers
         cluster._bus.subscribe(self._hear)
 
     def of(self, futures: "Sequence[Future[Any]]", timeout: float | None) -> Iterator[Any]:
@@ -39,6 +40,7 @@ class Results:
                 else:  # Dask computes it again
                     future.add_done_callback(done.put)
         finally:
+            self.cut_short = self.cut_short or left > 0
             for future in futures:
                 future.release()
 

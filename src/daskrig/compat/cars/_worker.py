@@ -6,8 +6,10 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -45,7 +47,10 @@ class LoadCars(WorkerPlugin):
     name = "cars-load"
 
     def setup(self, worker: Worker) -> None:
-        # A plugin, to be on the main thread: CARS imports dask-jobqueue, which sets a signal.
+        # CARS imports dask-jobqueue, which sets a handler that only the main thread could set,
+        # and that a worker has no use for.
+        with mock.patch("signal.signal"), suppress(ImportError):
+            import_module("dask_jobqueue")
         import_module("cars.orchestrator.cluster")
         import xarray
 
