@@ -113,6 +113,15 @@ NOTICED = [
     ("the global L changed", "L = [«1|2»]\ndef fn(x):\n L.append(x)\n return sum(L)"),
     ("is assigned in", "P = {'dt': «1|2»}\ndef fn():\n P['dt'] *= 2\n return P['dt']"),
     ("M.k", "@dataclasses.dataclass\nclass M:\n k: int = 1\nM.k = «2|3»\nfn = lambda: M.k"),
+    (
+        "inside the global W",
+        "import json\nW = dict.fromkeys('«ab|ba»')\nfn = lambda: json.dumps(W)",
+    ),
+    (
+        "the types of the fields",
+        "@dataclasses.dataclass\nclass M:\n k: «int|float»\nfn = lambda: dataclasses.fields(M)",
+    ),
+    ("the members of M", "class M(enum.Enum):\n A = 1\nM.A.k = «1|2»\nfn = lambda: M.A.k"),
     ("fn._k", "def fn(): return fn._k\nfn._k = «1|2»"),
     (
         "the code of B.run changed",
@@ -192,6 +201,11 @@ def test_a_change_is_noticed_and_named(differences, expected, script):
 def test_what_cannot_change_a_result_is_no_change(differences, script):
     for on_disk in (True, False):
         assert differences(script, on_disk) == []
+
+
+def test_the_hints_count_where_a_librarys_decorator_may_act_on_them(differences):
+    script = "@typing.no_type_check\ndef fn(x: «int|float»): return x"
+    assert differences(script, True) == ["the decorators of fn changed"]
 
 
 def test_the_code_that_runs_counts_when_its_file_has_since_been_edited(differences):

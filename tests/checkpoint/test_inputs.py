@@ -157,6 +157,23 @@ CASES = {
         def fn(x): return setting("GAIN")
         """,
     ),
+    "a variable that a text names": (
+        CHANGED,
+        """
+        os.environ["DATA"] = "«a|b»"
+        def fn(x): return os.path.expandvars("$DATA/x")
+        """,
+    ),
+    "the script's own output, among the settings that the function is given": (
+        [],
+        """
+        import argparse
+        def simulate(args, x): return args.dt * x
+        fn = functools.partial(simulate, argparse.Namespace(dt=2, out=pathlib.Path("res.csv")))
+        # res.csv
+        «1|2»
+        """,
+    ),
     "the precision of decimals": (
         CHANGED,
         """

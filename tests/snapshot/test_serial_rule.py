@@ -314,6 +314,57 @@ ANYWHERE = {
         class Model:
             def run(self): return K
     """,
+    "a module's own functions have changed what its import built": """
+        import lib
+        lib.configure(dt=5)
+        def prepare(): [lib.train() for _ in range(2)]
+        prepare()
+        assert c.map(lib.f, [1]) == [lib.f(1)] == [(5, 4)]
+        # lib.py
+        import os, numpy
+        CONFIG = {"cores": os.cpu_count(), "dt": 1}
+        WEIGHTS = {"a": numpy.ones(10**6)}
+        def merge(base, new): base.update(new)
+        def configure(**values): merge(CONFIG, values)
+        def train():
+            for layer in WEIGHTS.values(): layer *= 2
+        def f(x): return CONFIG["dt"], WEIGHTS["a"][x]
+    """,
+    "only a text names a global": """
+        import pandas as pd, cuts
+        CUT, cuts.CUT = 7, 5
+        def fn(x): return len(pd.DataFrame({"a": range(10)}).query("a > @CUT")), cuts.f(x)
+        assert c.map(fn, [0]) == [(2, 4)]
+        # cuts.py
+        import pandas as pd
+        CUT = 1
+        def f(x): return len(pd.DataFrame({"a": range(10)}).query("a > @CUT"))
+    """,
+    "slots, members, deleted attributes and libraries are changed through a module": """
+        import lib
+        lib.SETTINGS.k = 4
+        lib.Kind.A.mass = 5
+        del lib.Child.k
+        lib.patch(0.5)
+        try:
+            assert c.map(lib.f, [0]) == [(4, 5, 1, 0.5)]
+        finally:
+            lib.patch(1 / 3)
+        # lib.py
+        import colorsys, dataclasses, enum, threading
+        @dataclasses.dataclass(slots=True)
+        class Settings:
+            k: int
+            lock: object
+        SETTINGS = Settings(1, threading.Lock())
+        class Kind(enum.Enum):
+            A = 1
+            def __init__(self, mass): self.mass = mass
+        class Base: k = 1
+        class Child(Base): k = 2
+        def patch(value): colorsys.ONE_THIRD = value
+        def f(x): return SETTINGS.k, Kind.A.mass, Child.k, colorsys.ONE_THIRD
+    """,
     "a stream goes on while the script changes things": """
         import lib
         class CFG: k = 1
@@ -445,6 +496,28 @@ ON_WORKERS = {
             global DATABASE
             DATABASE = sqlite3.connect(":memory:")
         def query(x): return DATABASE is None
+    """,
+    "the script has opened another file in a module's object": """
+        import lib
+        assert c.map(lib.f, [0]) == ["1"]
+        lib.READER.open("b.txt")
+        with pytest.raises(daskrig.TaskError, match="opened b.txt where its module's import opens a.txt"):
+            c.map(lib.f, [0])
+        lib.READER.file.close()
+        # a.txt
+        1
+        # b.txt
+        2
+        # lib.py
+        import os
+        class Reader:
+            file = None
+            def open(self, name):
+                self.file and self.file.close()
+                self.file = open(name, "rb")
+        READER = Reader()
+        READER.open("a.txt")
+        def f(x): return os.pread(READER.file.fileno(), 1, 0).decode()
     """,
     "a large table that only the import has set is not sent": """
         import lib

@@ -23,7 +23,7 @@ from daskrig._checkpoint.fingerprint.function import Fingerprint
 from daskrig._checkpoint.fingerprint.names import Names
 from daskrig._checkpoint.store.folder import Checkpoint
 from daskrig._snapshot.opened_files import SYSTEM_FILE, Opened, stamp_of
-from daskrig._snapshot.sources import Stamp
+from daskrig._snapshot.sources import Stamp, users_modules
 
 Stamps = dict[str, Stamp | None]
 _UNKNOWN = (-2, 0)  # the stamp of a version that no later look can find
@@ -91,7 +91,11 @@ class Inputs:
         self._accept = accept
         self._notify = notify
         self._folder = os.getcwd()
-        self._script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", None) or ".")
+        # Code is compared as code, so that a comment is no change.
+        modules = [sys.modules["__main__"], *users_modules()]
+        self._code_files = {
+            os.path.abspath(getattr(each, "__file__", None) or ".") for each in modules
+        }
         self._looks_for_files = not function.words.isdisjoint(_LOOKING)
         self._lock = threading.Lock()
         self._written: set[str] = set()
@@ -133,7 +137,7 @@ class Inputs:
             if stamp is None:
                 if (text in names.texts or _LOOKS_LIKE_PATH.match(text)) and "\0" not in text:
                     facts.files[path] = None
-            elif SYSTEM_FILE.match(path) or path == self._script:
+            elif SYSTEM_FILE.match(path) or path in self._code_files:
                 continue
             elif stamp[0] >= 0:
                 facts.files.setdefault(path, stamp)

@@ -149,6 +149,7 @@ class KeptResults:
         names = Names()
         for arg in args:
             names.collect(arg)
+        names.resolve_outputs(None)
         details = self._keys.details
         if variables := variables_named(self._snapshot, self._function.words, names):
             details += Speller().spell(variables)

@@ -6,10 +6,12 @@ import functools
 import re
 import types
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # These come and go with line breaks, or with whether a name was imported in the same file or cell.
 _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL", "RESUME", "NOT_TAKEN"}
@@ -19,9 +21,12 @@ _COLLECTING = {"append", "appendleft", "add", "extend"}
 _VIEWS = {"items", "keys", "values"}
 _ORDER_FREE = {"sorted", "sum", "min", "max", "set", "frozenset", "len", "any", "all"}
 _ITERATING = {"list", "tuple", "iter", "enumerate", "zip", "map", "join"}
+_ITERATING |= {"Series", "DataFrame", "dumps"}
 _CONTAINERS = {"dict", "list", "set", "int", "collections", "defaultdict", "OrderedDict", "Counter"}
+_SENDING = {"map", "stream", "submit", "tiles", "partial"}  # They don't call their first argument.
+_MOST_KNOWN = 100_000
 _SEEDING = {"seed", "setstate", "set_state", "manual_seed"}
-CHANGING_NAME = re.compile(
+_CHANGING_NAME = re.compile(
     r"_*(add|append|clear|config|copyto|discard|extend|fill|fit|init|insert|load|partial_fit|pop"
     r"|put|read|register|remove|reset|resize|reverse|set|shuffle|sort|train|update)"
 )
@@ -83,6 +88,7 @@ class Reads:
     cells: dict[str, Use] = field(default_factory=lambda: defaultdict(Use))
     imports: set[tuple[int, str, tuple[str, ...]]] = field(default_factory=set)
     words: set[str] = field(default_factory=set)  # the names of globals and attributes
+    used: set[str] = field(default_factory=set)  # those words that it does not just send to workers
     texts: set[str] = field(default_factory=set)  # string constants
     attributes: set[str] = field(default_factory=set)  # read, assigned or imported by name
     attributes_assigned: set[str] = field(default_factory=set)
@@ -105,6 +111,21 @@ class Reads:
         self.iterates_argument |= other.iterates_argument
 
 
+def once_for_each(analyse: Callable[[types.CodeType], T]) -> Callable[[types.CodeType], T]:
+    """A cache by identity. `lru_cache` would hash all the code within a module at each look."""
+    known: dict[int, tuple[types.CodeType, T]] = {}
+
+    @functools.wraps(analyse)
+    def cached(code: types.CodeType) -> T:
+        if (entry := known.get(id(code))) is None:
+            if len(known) > _MOST_KNOWN:
+                known.clear()
+            entry = known[id(code)] = (code, analyse(code))
+        return entry[1]
+
+    return cached
+
+
 def nested(code: types.CodeType) -> Iterator[types.CodeType]:
     """The code, and that of every function, class and comprehension within it."""
     yield code
@@ -117,7 +138,7 @@ def steps_of(code: types.CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in _LAYOUT]
 
 
-@functools.lru_cache(4096)
+@once_for_each
 def reads(code: types.CodeType) -> Reads:
     """What a function and those within it refer to. Don't change the result: it is shared."""
     found = Reads()
@@ -129,7 +150,7 @@ def reads(code: types.CodeType) -> Reads:
     return found
 
 
-@functools.lru_cache(16384)
+@once_for_each
 def own_reads(code: types.CodeType) -> Reads:
     """The same, without the functions within it."""
     found = Reads(words=set(code.co_names))
@@ -160,12 +181,30 @@ def own_reads(code: types.CodeType) -> Reads:
         elif scope.endswith("DEREF"):
             steps.note(found.cells[step.argval], at)
         if action == "LOAD" and scope in ("GLOBAL", "NAME", "ATTR", "METHOD"):
+            if not steps.is_only_sent(at):
+                found.used.add(step.argval)
             steps.note_assignment_by_name(found, at)
         if action == "LOAD" and ("FAST" in scope or scope == "DEREF"):
             # ".0" is a comprehension's hidden argument.
             is_argument = _last_name(step) in arguments and _last_name(step) != ".0"
             found.iterates_argument |= steps.iterates(at, directly=is_argument)
+    _note_names_in_texts(found)
     return found
+
+
+def _note_names_in_texts(found: Reads) -> None:
+    """pandas and numexpr find globals by the names in a text, and shells find variables."""
+    if found.words & {"query", "eval", "evaluate"}:
+        pattern = r"[A-Za-z_]\w*" if "evaluate" in found.words else r"(?<=@)\w+"
+        for name in re.findall(pattern, " ".join(found.texts)):
+            found.globals[name].add(Use(Does.PASS_ON, {()}, {()}))
+    if found.words & {"expandvars", "system", "popen", "subprocess"}:
+        variables = re.findall(r"\$\{?([A-Za-z_]\w*)", " ".join(found.texts))
+        found.texts.update(variables)
+        found.words.update(["environ"] if variables else [])
+    if found.words & {"fromtimestamp", "localtime", "mktime", "astimezone", "timestamp", "ctime"}:
+        found.texts.add("TZ")
+        found.words.add("environ")
 
 
 def _texts_in(constant: Any) -> Iterator[str]:
@@ -257,6 +296,14 @@ class _Steps:
         elif name == "exec":
             found.assigns_any_attribute = True
 
+    def is_only_sent(self, at: int) -> bool:
+        """Whether the name is part of the function in `cluster.map(module.function, ...)`."""
+        first = min(self._starting_at.get(_start(self[at]), [at]))
+        is_called = any("CALL" in self[other].opname for other in self._rest(first))
+        is_method = self[first - 1].opname in ATTRIBUTE_STEPS  # Python's own `map` does call it.
+        sender = self._name_before(first)
+        return not is_called and sender in _SENDING and (is_method or sender == "partial")
+
     def keeps_until(self, at: int, from_outside: set[str]) -> int:
         """If the step starts an assignment that outlives the call: where that value is complete."""
         step = self[at]
@@ -307,7 +354,7 @@ class _Steps:
             return Does.BLANK
         if len(path) == 1 and path[0] in _COLLECTING:
             return Does.COUNT
-        if self._changes(at) or CHANGING_NAME.match(path[-1]):
+        if self._changes(at) or _CHANGING_NAME.match(path[-1]):
             return Does.CHANGE | Does.READ
         return Does.READ
 
@@ -329,6 +376,8 @@ class _Steps:
             return Does.READ_FIELD
         if following.opname.startswith(("POP_JUMP", "TO_BOOL")) or "IS_OP" in names:
             return Does.TEST
+        if following.opname == "DICT_MERGE":  # f(**X)
+            return Does.SUM_UP
         if following.opname == "RETURN_VALUE":
             return Does.RETURN
         if self._name_before(at) in ("len", "print"):
@@ -365,7 +414,7 @@ class _Steps:
             step = self[other]
             if step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_ATTR", "DELETE_ATTR"):
                 return True
-            if step.opname in ATTRIBUTE_STEPS and CHANGING_NAME.match(step.argval):
+            if step.opname in ATTRIBUTE_STEPS and _CHANGING_NAME.match(step.argval):
                 return True
         return False
 

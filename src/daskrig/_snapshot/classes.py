@@ -80,11 +80,12 @@ def reduce_to_copy(cls: type, whole: tuple[Any, ...], for_step: bool) -> tuple[A
         arguments = (*arguments[:-2], None, arguments[-1])  # without cloudpickle's tracking id
     members = {}
     if issubclass(cls, enum.Enum):  # cloudpickle leaves out what `__init__` gave each member
-        members = {
-            name: {key: value for key, value in vars(member).items() if key not in _ENUMS_OWN}
-            for name, member in cls.__members__.items()
-        }
+        members = {name: own_attributes(member) for name, member in cls.__members__.items()}
     return _make, (token_for(cls), make, arguments), (fill, state, members), None, None, _fill
+
+
+def own_attributes(member: enum.Enum) -> dict[str, Any]:
+    return {name: value for name, value in vars(member).items() if name not in _ENUMS_OWN}
 
 
 def keep_original(token: str) -> type:

@@ -6,28 +6,29 @@ the code shows that nothing but the module's import, or the cache's own function
 
 import ast
 import enum
-import functools
 import inspect
 import os
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from daskrig._snapshot.bytecode import (
-    CHANGES,
-    CHANGING_NAME,
     Does,
     Reads,
     Use,
     nested,
+    once_for_each,
     own_reads,
     reads,
 )
 from daskrig._snapshot.context import belongs_to_node
+from daskrig._snapshot.generators import is_generator_type
 from daskrig._snapshot.script import Script
-from daskrig._snapshot.sources import source_of
+from daskrig._snapshot.sources import Source, source_of
 from daskrig._snapshot.user_code import cells_of, is_users, is_users_module, layers_of, module_of
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, frozenset, PurePath, enum.Enum)
@@ -53,6 +54,9 @@ class Depends(enum.IntEnum):
     NOTHING = 0
     PLACE = 1  # its folder, the libraries, or the environment: one run's value is the next's
     PROCESS = 2  # it may be another in each run
+
+
+_of_functions: WeakKeyDictionary[Source, dict[str, Depends]] = WeakKeyDictionary()
 
 
 def is_blank(value: Any) -> bool:
@@ -91,11 +95,14 @@ class Ownership:
         if key not in self._depends:
             self._depends[key] = Depends.NOTHING  # `X = X + 1` asks again.
             source = source_of(module.__name__)
-            found = [
-                self._statement_depends(module, node, code, value)
-                for node, code in (source.statements_for(name) if source else ())
-            ]
-            self._depends[key] = max(found, default=Depends.NOTHING)
+            # Most variables of a large package are functions, and their answer doesn't change.
+            is_function = type(value) is types.FunctionType
+            known = _of_functions.setdefault(source, {}) if source and is_function else {}
+            if name not in known:
+                statements = source.statements_for(name) if source else []
+                found = [self._statement_depends(module, *each, value) for each in statements]
+                known[name] = max(found, default=Depends.NOTHING)
+            self._depends[key] = known[name]
         return self._depends[key]
 
     def may_have_changed(self, module: types.ModuleType, name: str, value: Any) -> bool:
@@ -108,26 +115,22 @@ class Ownership:
             return True
         if not in_class and self.script.may_assign(name, module):
             return True
-        immutable = is_immutable(value)
-        for namespace, outer in self.script.everything:
-            if namespace is not vars(module):
-                found = reads(outer)
-                is_named = name in found.attributes or any(
-                    use.paths and namespace.get(alias) is value
-                    for alias, use in found.globals.items()
-                )
-                if is_named and not immutable:
-                    return True
-                continue
-            for code in nested(outer):
-                is_function = code.co_flags & inspect.CO_NEWLOCALS  # The rest runs on import.
-                if is_function and _may_change(own_reads(code), name, immutable):
-                    return True
-        return False
+        # Drawing from a generator that the import left unseeded changes nothing that matters.
+        is_fixed = is_immutable(value) or is_generator_type(type(value))
+        functions = []
+        for namespace, outer in self.script.mentioning(name, "globals"):
+            found = reads(outer)
+            if name in found.seeded:
+                return True
+            if namespace is vars(module):
+                functions += [code for code in nested(outer) if _may_change(code, name, is_fixed)]
+            elif not is_fixed and _names(namespace, found, name, value):
+                return True
+        return self.script.may_have_run(functions, vars(module))
 
     def was_replaced(self, module: types.ModuleType, name: str) -> bool:
         """Whether the script seems to have put another object in the variable."""
-        if (module, name) in self.script.assigned:
+        if self.script.assigns(module, name):
             return True
         source = source_of(module.__name__)
         for code in nested(source.code) if source else ():
@@ -145,9 +148,9 @@ class Ownership:
         value = cells_of(closure).get(name) if closure else namespace.get(name)
         if issubclass(type(value), types.ModuleType | types.FunctionType | type):
             return False
-        outers = tuple(code for space, code in self.script.running if space is namespace)
+        outers = [code for space, code in self.script.running if space is namespace]
         if (module := module_of(namespace)) and (source := source_of(module.__name__)):
-            outers += (source.code,)
+            outers.append(source.code)
         if not _is_used_as_cache(outers, name, closure and closure.__code__):
             return False
         return closure is not None or not self._is_named_elsewhere(namespace, name)
@@ -157,7 +160,7 @@ class Ownership:
             return not self.script.is_known
         return not self.script.is_known or any(
             name in reads(code).attributes or name in reads(code).texts
-            for _, code in self.script.everything
+            for _, code in self.script.mentioning(name)
         )
 
     def _statement_depends(
@@ -166,6 +169,8 @@ class Ownership:
         # Of a `def`, only the decorators and defaults run on import.
         found = own_reads(code) if isinstance(node, ast.FunctionDef) else reads(code)
         level = Depends.NOTHING
+        if isinstance(node, ast.Import):
+            return level
         if isinstance(node, ast.Try) and found.imports:  # try: import cupy
             level = Depends.PLACE
         if isinstance(node, ast.ImportFrom):
@@ -244,32 +249,42 @@ def _references(
                 yield set(), use, (owner, names[0], value)
 
 
-def _may_change(found: Reads, name: str, immutable: bool) -> bool:
-    """Whether a function of the variable's own module may change it."""
-    if "globals" in found.words:
-        return True
-    if not immutable and name in found.attributes:  # A class's attribute, by `self.name`.
-        return True
-    if (use := found.globals.get(name)) is None:
+def _names(namespace: dict[str, Any], found: Reads, name: str, value: Any) -> bool:
+    aliases = (alias for alias, use in found.globals.items() if use.paths)
+    return name in found.attributes or any(namespace.get(alias) is value for alias in aliases)
+
+
+def _may_change(code: types.CodeType, name: str, only_by_assigning: bool) -> bool:
+    """Whether this is a function that could change a variable of its own module."""
+    if not code.co_flags & inspect.CO_NEWLOCALS:  # The rest runs on import.
         return False
-    if immutable:
-        return bool(use.does & (Does.BLANK | Does.ASSIGN | Does.COUNT))
-    if use.does & (CHANGES | Does.RETURN):
+    if "globals" in code.co_names:
         return True
-    # It may be changed under another name, or as in `np.add(a, b, out=X)`.
-    changes_something = "out" in found.texts or any(map(CHANGING_NAME.match, found.attributes))
-    return bool(use.does & Does.PASS_ON) and changes_something
+    if name not in code.co_names:
+        return False
+    # Whatever gets hold of an object can change it, as in `np.multiply(X, 2, X)`.
+    use = own_reads(code).globals.get(name, Use())
+    return not only_by_assigning or bool(use.does & (Does.BLANK | Does.ASSIGN | Does.COUNT))
 
 
-@functools.lru_cache(4096)
+@once_for_each
+def _codes_by_name(outer: types.CodeType) -> dict[str, list[types.CodeType]]:
+    """The code within `outer` that has each name, or makes a cell of that name."""
+    found = defaultdict(list)
+    for code in nested(outer):
+        for name in {*code.co_names, *code.co_cellvars}:
+            found[name].append(code)
+    return dict(found)
+
+
 def _is_used_as_cache(
-    outers: tuple[types.CodeType, ...], name: str, closure: types.CodeType | None
+    outers: list[types.CodeType], name: str, closure: types.CodeType | None
 ) -> bool:
-    codes = [code for outer in outers for code in nested(outer)]
+    codes = [code for outer in outers for code in _codes_by_name(outer).get(name, ())]
     if closure:
         found = [(code, own_reads(code).cells) for code in _sharing_a_cell(codes, closure, name)]
     else:
-        found = [(code, own_reads(code).globals) for code in codes if name in code.co_names]
+        found = [(code, own_reads(code).globals) for code in codes]
     uses = [(code, variables[name]) for code, variables in found if name in variables]
     starts_blank = any(use.does & Does.BLANK for _, use in uses)
     return starts_blank and (_is_table_of_results(uses) or _is_loaded_on_first_use(uses))

@@ -22,10 +22,12 @@ from typing import Any
 
 from daskrig._snapshot.bytecode import CHANGES, Reads, Use, reads
 from daskrig._snapshot.caches import Wrapper
+from daskrig._snapshot.classes import own_attributes
 from daskrig._snapshot.modules import entries_of
 from daskrig._snapshot.ownership import Ownership, is_blank, is_immutable
 from daskrig._snapshot.pickling import ATOMS, DISPATCH_CODE
 from daskrig._snapshot.references import (
+    OpenFile,
     Outline,
     cell_of,
     find_function,
@@ -44,7 +46,7 @@ from daskrig._snapshot.user_code import (
     module_of,
     wrapped_by,
 )
-from daskrig._snapshot.variables import MISSING, Reference, Unsent, Variable
+from daskrig._snapshot.variables import MISSING, Reference, Unsent, Variable, file_of, slots_of
 
 LARGE_BYTES = 4 * 2**20  # A larger value that only the import has set is not worth sending.
 NAMING_GLOBALS = {"globals", "eval", "exec"}
@@ -183,7 +185,13 @@ class Reach:
         for other in self._ownership.script.modules_for(found):
             self.whole_module(other)
         for level, origin, names in sorted(found.imports):
-            self._import(list(imported(namespace.get("__package__") or "", level, origin, names)))
+            modules = list(imported(namespace.get("__package__") or "", level, origin, names))
+            origin = modules[-len(names) - 1] if len(modules) > len(names) else ""
+            if names and is_importable(sys.modules.get(origin)):  # `from a import b` uses only `b`.
+                for name in names:
+                    self._follow(sys.modules[origin], (name,), Use())
+                modules = [name for name in modules[-len(names) :] if name not in sys.modules]
+            self._import(modules)
 
     def _follow(self, module: Any, path: tuple[str, ...], use: Use) -> None:
         """Follow `package.module.name` to the variable that it names."""
@@ -215,7 +223,7 @@ class Reach:
         if not is_importable(module):
             return
         source = self.source(module.__name__)
-        deleted: dict[str, Any] = dict.fromkeys(sorted(source.names()) if source else (), MISSING)
+        deleted: dict[str, Any] = dict.fromkeys(source.names() if source else (), MISSING)
         for name, value in (deleted | vars(module)).items():
             if not _is_dunder(name) or name == "__getattr__":
                 self._global(module, name)
@@ -267,6 +275,12 @@ class Reach:
         source = self.source(module.__name__)
         if source and source.may_be_newer:
             self.found.append(Outline.of(cls, partial(self._ownership.depends, module)))
+        for name in source.names(f"{cls.__qualname__}.") if source else ():
+            if name not in vars(cls) and name in self._ownership.script.main.attributes_assigned:
+                self._offer(cls, name, MISSING)  # The script has deleted it.
+        for member in cls if issubclass(cls, enum.Enum) else ():
+            for name, value in own_attributes(member).items():
+                self._offer(Reference(vars, (member,)), name, value)
         for name, member in list(vars(cls).items()):
             title = f"{cls.__qualname__}.{name}"
             if functions := functions_in(member):
@@ -373,25 +387,31 @@ class Reach:
         elif isinstance(value, threading.local):
             for name, part in vars(value).items():
                 self._offer(reference, name, part)
-        elif (entries := entries_of(value)) is not None:
+        elif file := file_of(value):
+            self.found.append(OpenFile(reference, file))
+        else:
+            entries = entries_of(value)
             owner = reference if entries is value else Reference(vars, (reference,))
-            for name, part in list(entries.items()):
+            for name, part in list((entries or {}).items()):
                 if is_immutable(name) and not self._offer(owner, name, part):
                     self._offer_parts(Reference(operator.getitem, (owner, name)), part)
+            for name, part in slots_of(value).items():
+                if not self._offer(reference, name, part):
+                    self._offer_parts(Reference(getattr, (reference, name, None)), part)
 
 
 def dynamic_globals(fn: types.FunctionType) -> list[str]:
     """The script's globals that a function may name through `globals()` or `eval`."""
     found = reads(fn.__code__)
-    if not found.words & NAMING_GLOBALS:
-        return []
     namespace = fn.__globals__
+    if not found.words & NAMING_GLOBALS:  # cloudpickle misses those that only a text names.
+        return sorted(namespace.keys() & found.globals.keys() - found.words)
     texts = [*found.texts, *(namespace.get(name) for name in found.globals)]
     named = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)}
     return [
         name
         for name, value in sorted(namespace.items())
-        if not name.startswith("_") and name not in found.globals
+        if not name.startswith("_") and name not in found.words
         if name in named or is_users(value) or is_immutable(value) or inspect.ismodule(value)
     ]
 

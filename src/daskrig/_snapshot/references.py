@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import importlib
+import os
 import pickle
 import sys
 import types
@@ -15,7 +16,7 @@ from daskrig._snapshot.user_code import (
     is_users,
     layers_of,
 )
-from daskrig._snapshot.variables import Reference
+from daskrig._snapshot.variables import Reference, file_of
 
 
 def reference_to_module(module: types.ModuleType) -> Any:
@@ -79,4 +80,20 @@ class Outline:
             raise pickle.UnpicklingError(
                 f"the class {self.cls.__qualname__} was edited after the script imported "
                 f"{self.cls.__module__}. Reload that with `importlib.reload`, or start again"
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenFile:
+    """The file that one of a module's objects has open in the driver."""
+
+    handle: Any  # on a worker, its own
+    file: str
+
+    def check(self) -> None:
+        own = file_of(self.handle)
+        if own and os.path.basename(own) != os.path.basename(self.file):
+            raise pickle.UnpicklingError(
+                f"the script has opened {self.file} where its module's import opens {own}, and an "
+                "open file can't be sent. Pass the file's name, and open it inside the function"
             )

@@ -23,7 +23,7 @@ from daskrig._snapshot import classes, generators, modules, settings
 from daskrig._snapshot.caches import Wrapper, caches
 from daskrig._snapshot.ownership import is_immutable
 from daskrig._snapshot.picklers import Carried
-from daskrig._snapshot.references import Outline
+from daskrig._snapshot.references import OpenFile, Outline
 from daskrig._snapshot.snapshot import Header, process_id
 from daskrig._snapshot.variables import MISSING, Digest, Key, Unsent, Variable, key_of, read, write
 
@@ -258,7 +258,7 @@ class Restored:
                 variables.append(each)
             elif type(each) is Carried:
                 self._carried.append(each.generator)
-            elif type(each) is Outline:
+            elif isinstance(each, Outline | OpenFile):
                 each.check()
             elif type(each) is Wrapper and not self._in_driver:
                 caches.wrappers[id(each.function)] = each.function

@@ -11,14 +11,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from daskrig._snapshot.bytecode import Reads, nested, own_reads, reads
-from daskrig._snapshot.sources import source_of, users_modules
-from daskrig._snapshot.user_code import is_users_file
+from daskrig._snapshot.sources import Source, source_of, users_modules
+from daskrig._snapshot.user_code import is_importable, is_users_file
 
 Piece = tuple[dict[str, Any], types.CodeType]  # code, with the globals that it runs in
+_MOST_CALLERS = 50
 
 
 class Script:
     """The code as of one call. It is found when first asked for, on the caller's thread."""
+
+    def __init__(self) -> None:
+        self._mentioning: dict[tuple[str, ...], list[Piece]] = {}
 
     @functools.cached_property
     def running(self) -> list[Piece]:
@@ -35,15 +39,20 @@ class Script:
         pieces += [(main, _compiled_cell(cell)) for cell in main.get("_ih", ())]  # IPython's
         return list({id(code): (namespace, code) for namespace, code in pieces}.values())
 
+    def mentioning(self, *words: str) -> list[Piece]:
+        """That, and the user's modules whose text has one of the words. All would be slow."""
+        if words not in self._mentioning:
+            pieces = list(self.running)
+            for module, source in self._modules:
+                with contextlib.suppress(SyntaxError, ValueError):
+                    if any(word in source.words for word in words):
+                        pieces.append((vars(module), source.code))
+            self._mentioning[words] = pieces
+        return self._mentioning[words]
+
     @functools.cached_property
-    def everything(self) -> list[Piece]:
-        """That, and the user's modules."""
-        pieces = list(self.running)
-        for module in users_modules():
-            with contextlib.suppress(SyntaxError, ValueError):
-                if source := source_of(module.__name__):
-                    pieces.append((vars(module), source.code))
-        return pieces
+    def _modules(self) -> list[tuple[types.ModuleType, Source]]:
+        return [(each, source) for each in users_modules() if (source := source_of(each.__name__))]
 
     @functools.cached_property
     def main(self) -> Reads:
@@ -56,18 +65,21 @@ class Script:
         """Python's own prompt keeps no record of what was typed."""
         return not hasattr(sys, "ps1") or "_ih" in vars(sys.modules["__main__"])
 
+    def held_modules(self) -> list[types.ModuleType]:
+        """The user's modules that are globals of the script."""
+        values = vars(sys.modules["__main__"]).copy().values()
+        return [each for each in values if type(each) is types.ModuleType and is_importable(each)]
+
     def modules_for(self, found: Reads) -> list[types.ModuleType]:
         """The user's modules that this code may import by a name that it works out."""
         if found.words.isdisjoint({"import_module", "__import__"}):
             return []
-        held = {id(value) for value in vars(sys.modules["__main__"]).copy().values()}
-        return [
-            each for each in users_modules() if id(each) in held or each.__name__ in found.texts
-        ]
+        named = [each for each in users_modules() if each.__name__ in found.texts]
+        return [*self.held_modules(), *named]
 
     def calls(self, function: Any) -> bool:
         """Whether any code refers to a library's function, by whatever name."""
-        for namespace, code in self.everything:
+        for namespace, code in self.mentioning(function.__name__):
             for name, use in reads(code).globals.items():
                 for path in use.paths:
                     value, *rest = _end_of(namespace.get(name), path) or [namespace.get(name)]
@@ -77,11 +89,12 @@ class Script:
 
     def may_assign(self, name: str, module: types.ModuleType | None = None) -> bool:
         """Whether any code may have done `module.name = ...`. With no module, to anything."""
-        if module is not None and (module, name) in self.assigned:
+        if module is not None and self.assigns(module, name):
             return True
+        words = (name, "setattr", "vars", "__dict__") if module else (name,)
         assigning = [
             found
-            for found in (reads(code) for _, code in self.everything)
+            for found in (reads(code) for _, code in self.mentioning(*words))
             if name in found.attributes_assigned or found.assigns_any_attribute
         ]
         if module is None or not assigning or not self.is_known:
@@ -94,21 +107,46 @@ class Script:
         return not self.is_known or any(
             name in found.attributes_assigned
             or (found.assigns_any_attribute and cls in found.words)
-            for found in (reads(code) for _, code in self.everything)
+            for found in (reads(code) for _, code in self.mentioning(name, cls))
         )
 
-    @functools.cached_property
-    def assigned(self) -> set[tuple[Any, str]]:
-        """Each `module.name = ...` and `Class.name = ...` in the code."""
-        found: set[tuple[Any, str]] = set()
-        for namespace, code in self.everything:
-            found.update(assignments(namespace, reads(code)))
-        return found
+    def assigns(self, module: types.ModuleType, name: str) -> bool:
+        """Whether any code has `module.name = ...` in it."""
+        return any(
+            owner is module and attribute == name
+            for namespace, code in self.mentioning(name)
+            for owner, attribute in assignments(namespace, reads(code))
+        )
+
+    def may_have_run(self, functions: list[types.CodeType], home: dict[str, Any]) -> bool:
+        """Whether the driver may have called any of these since their module, `home`, was imported.
+
+        It goes by names alone, from each function to those that mention it, up to the script.
+        """
+        running = {code.co_name for _, code in self.running}
+        todo = list(functions)
+        seen: set[str] = set()
+        while todo:
+            qualname = todo.pop().co_qualname
+            names = [name for name in qualname.split(".") if not name.startswith("<")]
+            if not names and "<lambda>" in qualname:
+                continue  # Most are made to be sent.
+            name = names[-2] if names[-1:] == ["__init__"] else "".join(names[-1:])
+            # No code names `__call__` or `__add__` to call it.
+            if not name or name in running or name.startswith("__") or len(seen) > _MOST_CALLERS:
+                return True
+            if name not in seen:
+                seen.add(name)
+                for namespace, outer in self.mentioning(name):
+                    callers = [code for code in nested(outer) if name in code.co_names]
+                    callers = [code for code in callers if name in own_reads(code).used]
+                    todo += [code for code in callers if namespace is not home or code is not outer]
+        return False
 
     def _hands_around(self, module: types.ModuleType) -> bool:
         """Whether code may hold the module under a name that can't be followed."""
         last_name = module.__name__.rpartition(".")[2]
-        for namespace, code in self.everything:
+        for namespace, code in self.mentioning(last_name):
             found = reads(code)
             functions = [each for each in nested(code) if each.co_name != "<module>"]
             for _, origin, names in (one for each in functions for one in own_reads(each).imports):
@@ -123,7 +161,7 @@ class Script:
 
 def assignments(namespace: dict[str, Any], found: Reads) -> Iterator[tuple[Any, str]]:
     """The modules and classes to whose attributes the code assigns, with each attribute."""
-    for name, use in found.globals.items():
+    for name, use in found.globals.items() if found.attributes_assigned else ():
         for *path, attribute in sorted(use.paths_assigned):
             owner = namespace.get(name)
             for step in path:

@@ -5,6 +5,7 @@ such as an instance of another class, adds one. A part is a `Header`, which a wo
 it can unpickle, and then a series of pickles that share one memo with all earlier parts.
 """
 
+import contextlib
 import hashlib
 import io
 import os
@@ -17,6 +18,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from daskrig._snapshot import generators, settings
+from daskrig._snapshot.bytecode import reads
 from daskrig._snapshot.context import CallContext, Environment
 from daskrig._snapshot.ownership import Ownership
 from daskrig._snapshot.picklers import AccountPickler, ArgumentPickler, Picklers, Step
@@ -25,7 +27,7 @@ from daskrig._snapshot.reach import (
 )
 from daskrig._snapshot.references import module_globals
 from daskrig._snapshot.script import Script, assignments
-from daskrig._snapshot.sources import SentText
+from daskrig._snapshot.sources import SentText, source_of
 from daskrig._snapshot.user_code import (
     is_importable,
     is_users_module,
@@ -141,7 +143,12 @@ class Snapshot:
         yield from accessors(reach.words | reach.texts)
         # What an item unpickles from a file may belong to any of the user's modules.
         unpickles = reach.words & {"load", "loads", "read_pickle"} and reach.libraries & _UNPICKLING
-        for owner, name in assignments(vars(sys.modules["__main__"]), self.script.main):
+        found = list(assignments(vars(sys.modules["__main__"]), self.script.main))
+        for held in self.script.held_modules():  # The script may have called their functions.
+            with contextlib.suppress(SyntaxError, ValueError):
+                source = source_of(held.__name__)
+                found += assignments(vars(held), reads(source.code)) if source else ()
+        for owner, name in dict.fromkeys(found):
             module = (
                 owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
             )

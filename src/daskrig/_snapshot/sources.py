@@ -6,6 +6,7 @@ import hashlib
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import types
 import warnings
@@ -75,6 +76,10 @@ class Source:
         return SentText(text_digest(self.text), zlib.compress(self.text, 1), self.reloads)
 
     @functools.cached_property
+    def words(self) -> set[str]:
+        return set(re.findall(r"\w+", self.text.decode(errors="replace")))
+
+    @functools.cached_property
     def tree(self) -> ast.Module:
         """Raises `SyntaxError` if the file was saved half-edited."""
         with warnings.catch_warnings(action="ignore"):
@@ -101,9 +106,10 @@ class Source:
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
         }
 
-    def names(self) -> set[str]:
-        """The globals that its import may set."""
-        return {name for name, _, _ in self._bindings if "." not in name}
+    def names(self, prefix: str = "") -> list[str]:
+        """The globals that its import may set, or with `Class.`, that class's attributes."""
+        names = [name.removeprefix(prefix) for name in self._outers if name.startswith(prefix)]
+        return [name for name in names if "." not in name]
 
     def imports(self) -> list[str]:
         """The full names of all modules that this one may import."""
@@ -113,9 +119,16 @@ class Source:
     def statements_for(self, name: str) -> list[tuple[ast.stmt, types.CodeType]]:
         """The outermost statements that give `name`, or `Class.name`, its value on import."""
         if name not in self._statements:
-            outers = {id(outer): outer for bound, _, outer in self._bindings if bound == name}
-            self._statements[name] = [(node, self._compile([node])) for node in outers.values()]
+            outers = dict.fromkeys(self._outers.get(name, ()))
+            self._statements[name] = [(node, self._compile([node])) for node in outers]
         return self._statements[name]
+
+    @functools.cached_property
+    def _outers(self) -> dict[str, list[ast.stmt]]:
+        found = defaultdict(list)
+        for name, _, outer in self._bindings:
+            found[name].append(outer)
+        return dict(found)
 
     @functools.cached_property
     def _bindings(self) -> list[tuple[str, ast.AST, ast.stmt]]:

@@ -141,9 +141,11 @@ def functions_in(member: Any) -> list[Any]:
 
 
 def wrapped_by(wrapper: Any) -> Any:
-    if type(wrapper) in (types.FunctionType, functools.partial):
-        return vars(wrapper).get("__wrapped__")
-    return inspect.getattr_static(wrapper, "__wrapped__", None)
+    """As `functools.wraps` notes it. This runs none of the wrapper's own code."""
+    try:
+        return object.__getattribute__(wrapper, "__dict__").get("__wrapped__")
+    except (AttributeError, TypeError):
+        return None
 
 
 def layers_of(member: Any) -> Iterator[Any]:

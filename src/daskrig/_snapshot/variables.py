@@ -1,5 +1,6 @@
 """One place that holds a value: a module's global, a class's attribute, a closure's cell..."""
 
+import contextlib
 import copyreg
 import hashlib
 import io
@@ -95,10 +96,38 @@ def write(owner: Any, name: Any, value: Any) -> None:
         owner[name] = value
     elif value is MISSING:
         delattr(owner, name)
+    elif name in slots_of(owner):  # The class may be frozen.
+        object.__setattr__(owner, name, value)
     else:
         setattr(owner, name, value)
     if owner is os.environ and name == "TZ":
         time.tzset()
+
+
+def slots_of(value: Any) -> dict[str, Any]:
+    """What an instance of the user's classes keeps in `__slots__`."""
+    return {
+        name: getattr(value, name)
+        for cls in type(value).__mro__
+        if is_users(cls)
+        for name, member in vars(cls).items()
+        if type(member) is types.MemberDescriptorType and hasattr(value, name)
+    }
+
+
+def file_of(handle: Any) -> str | None:
+    """The name of the file that a library's object has open for reading."""
+    if is_users(type(handle)) or isinstance(handle, dict):
+        return None
+    with contextlib.suppress(Exception):  # It may be closed.
+        if not str(getattr(handle, "mode", "r")).startswith("r"):
+            return None
+        for attribute in ("filename", "filepath", "name"):
+            found = getattr(handle, attribute, None)
+            found = found() if callable(found) else found
+            if isinstance(found, str) and os.path.isfile(found):
+                return found
+    return None
 
 
 class Digest:

@@ -6,6 +6,7 @@ from typing import Any
 
 _BLOCK = 1 << 20
 _MOST_LOADED = 256 << 20
+_PACKING = ("scale_factor", "add_offset", "units", "calendar")
 _WORKED_OUT = {"_transform", "_vertex_to_simplex", "_vertex_neighbor_vertices", "_vertices"}
 
 
@@ -47,6 +48,8 @@ def _details(name: str, library: Any, value: Any) -> list[Any]:
         ]
     if name == "numpy" and isinstance(value, library.ma.MaskedArray) and value.ndim:
         found.append(value.fill_value)
+    if name == "xarray" and isinstance(value, library.Variable):
+        found += [(key, value.encoding[key]) for key in _PACKING if key in value.encoding]
     if name != "pandas":
         return found
     if isinstance(value, library.DataFrame | library.MultiIndex):
@@ -168,8 +171,12 @@ def _xarray(xr: Any, value: Any) -> tuple[Any, ...] | None:
     return "variable", value.dims, value.copy(deep=False).values, value.attrs
 
 
+def is_tree(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("scipy.spatial"), "cKDTree", ()))
+
+
 def _scipy(spatial: Any, value: Any) -> tuple[Any, ...] | None:
-    if isinstance(value, spatial.cKDTree):  # Its pickle holds addresses in memory.
+    if is_tree(value):  # Its pickle holds addresses in memory.
         return "kdtree", type(value), value.data, value.indices, value.leafsize, value.boxsize
     return None
 

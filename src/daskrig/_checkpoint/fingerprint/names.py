@@ -3,15 +3,17 @@
 import argparse
 import functools
 import gc
+import re
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from daskrig._snapshot import mapped_arrays
 from daskrig._snapshot.user_code import is_users, wrapped_by
+from daskrig._snapshot.variables import slots_of
 
 # Objects from these packages differ from run to run, and are no input.
 PLUMBING = {
@@ -29,6 +31,7 @@ _CONTAINERS = (
     types.SimpleNamespace,
     functools.partial,
 )
+_OUTPUT = re.compile(r"(^|_)(out|result|log|dest|save|summary|report|plot|fig)", re.IGNORECASE)
 _LONGEST_PATH = 4096
 
 
@@ -38,12 +41,21 @@ class Names:
     # Constants in code, keys of dicts, and a library's own texts. There, "data" names no folder.
     words: set[str] = field(default_factory=set)
     erased: set[str] = field(default_factory=set)  # files that a mapping has just made anew
+    # Texts in fields such as `args.output`, by the field's name, until `resolve_outputs`.
+    outputs: list[tuple[str, str]] = field(default_factory=list)
     code: list[Any] = field(default_factory=list)
 
     def add(self, other: "Names") -> None:
         self.texts |= other.texts
         self.words |= other.words
         self.erased |= other.erased
+
+    def resolve_outputs(self, mentioned: Collection[str] | None) -> None:
+        """A field that is named like an output, and that no code mentions, is the script's own."""
+        self.texts.update(
+            text for name, text in self.outputs if mentioned is None or name in mentioned
+        )
+        self.outputs.clear()
 
     def collect(self, value: Any) -> None:
         """It reads no array's numbers, and runs none of the objects' own code."""
@@ -73,13 +85,26 @@ class Names:
             return [wrapped_by(value)] if type(value) is types.FunctionType else []
         if kind == "dict":
             own = [] if type(value) is dict else [type(value), getattr(value, "__dict__", None)]
-            return [*dict.values(value), *own]
+            return [*self._without_outputs(value), *own]
+        if (
+            kind == "container"
+            and type(fields := getattr(value, "__dict__", None)) is dict
+            and not isinstance(value, Collection | functools.partial)
+        ):
+            return [type(value), *self._without_outputs(fields), *slots_of(value).values()]
         if kind == "array":
             whole = mapped_arrays.mapping_of(value)
             if whole is not None and whole.filename:
                 (self.erased if whole.mode == "w+" else self.words).add(str(whole.filename))
             return [type(value), *(value.ravel().tolist() if value.dtype.kind in "OUT" else ())]
         return value.tolist() if kind == "strings" else gc.get_referents(value)
+
+    def _without_outputs(self, fields: dict[Any, Any]) -> Iterator[Any]:
+        for name, value in dict.items(fields):
+            if isinstance(value, str | PurePath) and type(name) is str and _OUTPUT.search(name):
+                self.outputs.append((name, str(value)))
+            else:
+                yield value
 
 
 @functools.lru_cache(1024)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
@@ -20,9 +21,15 @@ from daskrig._checkpoint.fingerprint.content import (
 )
 from daskrig._checkpoint.fingerprint.identity import OPTIONAL, hashed
 from daskrig._checkpoint.fingerprint.names import Names
-from daskrig._checkpoint.fingerprint.syntax import code_digest, source_digest, tree_digest
+from daskrig._checkpoint.fingerprint.syntax import (
+    code_digest,
+    decoration_digest,
+    source_digest,
+    tree_digest,
+)
 from daskrig._checkpoint.fingerprint.values import ValueSpeller, pickle_digest, shows_its_content
 from daskrig._snapshot.bytecode import Does, Reads, Use, reads
+from daskrig._snapshot.classes import own_attributes
 from daskrig._snapshot.generators import is_generator_type
 from daskrig._snapshot.ownership import Depends, Ownership, is_blank, is_immutable, is_write_only
 from daskrig._snapshot.reach import NAMING_GLOBALS, dynamic_globals
@@ -56,6 +63,7 @@ class Parts:
         self.libraries: set[str] = set()  # and imports that the driver can't find
         self.ownership = ownership
         self._is_ordered = is_ordered  # Some function goes through a dict that it is given.
+        self._constants: set[str] = set()
         self._found = self.parts
         self._suffix = ""
         self._labels: dict[int, tuple[str, object]] = {}
@@ -70,12 +78,11 @@ class Parts:
         self._found = self.details
         self._work_off(self._for_details)
         self._suffix = f" {OPTIONAL}"
-        certain = (
-            set(self.libraries),
-            set(self.words),
-        )  # More would add parts that aren't optional.
+        # What only some runs see must add no part that isn't optional, and name no input.
+        certain = copy.deepcopy((self.libraries, self.words, self.names.texts, self.names.words))
         self._work_off(self._optional)
-        self.libraries, self.words = certain
+        self.libraries, self.words, self.names.texts, self.names.words = certain
+        self.names.resolve_outputs(self.words | self._constants)
 
     def label(self, thing: Any) -> str:
         """What to call one of the user's functions or classes, whose parts will be added."""
@@ -121,6 +128,7 @@ class Parts:
     def _note_words(self, found: Reads) -> None:
         self.words |= found.words
         self.names.words |= found.texts
+        self._constants |= found.texts
 
     def _add(self, name: str, value: Any, use: Use = _ANY_USE, also: str = "") -> None:
         """`also` is another form of the part, which shows that it is unchanged just as well."""
@@ -131,7 +139,8 @@ class Parts:
             self._put(name, f"{value!r} {also}".strip())
             return
         speller = ValueSpeller(self)
-        speller.is_ordered = bool(use.does & Does.ITERATE) or self._is_ordered
+        is_passed_on = use is not _ANY_USE and use.does & Does.PASS_ON  # perhaps to a library
+        speller.is_ordered = bool(use.does & Does.ITERATE or is_passed_on) or self._is_ordered
         try:
             digests = [hash_of(speller.spell(value))]
             if speller.has_bookkeeping:
@@ -147,7 +156,7 @@ class Parts:
         if speller.details and not also:
             self._for_details.append(
                 lambda: self._put(
-                    f"the types or order in {name}", hashed(hash_of(speller.spell_details()))
+                    f"something inside {name}", hashed(hash_of(speller.spell_details()))
                 )
             )
 
@@ -188,6 +197,8 @@ class Parts:
         code = fn.__code__
         digests = filter(None, (source_digest(code), code_digest(code)))
         self._put(f"the code of {label}", hashed(*digests))
+        if decoration := decoration_digest(code):  # It is known only where the source is at hand.
+            self.details[f"the decorators of {label}"] = f"{hashed(decoration)} {OPTIONAL}"
         positional = reversed(code.co_varnames[: code.co_argcount])
         defaults = dict(zip(positional, reversed(fn.__defaults__ or ()), strict=False))
         for name, value in sorted((defaults | (fn.__kwdefaults__ or {})).items()):
@@ -304,7 +315,7 @@ class Parts:
             add = functools.partial(
                 self._owned, f"the global {module.__name__}.{name}", module, name, value, _ANY_USE
             )
-            if (module, name) in self.ownership.script.assigned:
+            if self.ownership.script.assigns(module, name):
                 add()
             elif not self.ownership.is_cache(vars(module), name):
                 self._optional.append(add)
@@ -313,6 +324,18 @@ class Parts:
         for cls in self._classes:  # Labelling one adds it, in time.
             if type.__subclasses__(cls):
                 self._add(f"the subclasses of {self.label(cls)}", type.__subclasses__(cls))
+
+    def _field_types(self, label: str, fields: dict[str, Any]) -> None:
+        """pydantic acts on type hints, and so may code that goes through a dataclass's fields."""
+        found = [
+            (each.annotation, each.metadata)
+            for each in fields.values()
+            if hasattr(each, "annotation")
+        ]
+        if self.words & {"fields", "__annotations__", "get_type_hints"}:
+            found += [each.type for each in fields.values() if hasattr(each, "type")]
+        if found:
+            self._add(f"the types of the fields of {label}", found, Use())
 
     def _class(self, cls: type, label: str) -> None:
         self._classes.append(cls)
@@ -329,6 +352,11 @@ class Parts:
         if issubclass(cls, enum.Enum):
             outline.append({name: member.value for name, member in cls.__members__.items()})
             self.names.collect(outline[-1])
+            if any(attributes := [own_attributes(member) for member in cls]):
+                self._for_details.append(
+                    functools.partial(self._value, f"the members of {label}", attributes)
+                )
+        self._for_details.append(functools.partial(self._field_types, label, fields))
         module = module_of(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
         methods = {}
         for name, value in sorted(vars(cls).items()):

@@ -5,17 +5,19 @@ import bisect
 import dis
 import functools
 import linecache
+import re
 import types
 import warnings
 from collections import defaultdict
 from typing import Any
 
 from daskrig._checkpoint.fingerprint.content import Speller, hash_of
-from daskrig._snapshot.bytecode import ATTRIBUTE_STEPS, nested, steps_of
+from daskrig._snapshot.bytecode import ATTRIBUTE_STEPS, nested, once_for_each, steps_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores", "returns"}
+_INERT = re.compile(r"cache|property|method$|setter$|wraps")  # decorators that ignore hints
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
@@ -24,7 +26,7 @@ def tree_digest(tree: Any) -> bytes:
     return hash_of(Speller().spell(_plain(tree)))
 
 
-@functools.lru_cache(1024)
+@once_for_each
 def code_digest(code: types.CodeType) -> bytes:
     """Holds for one minor version of Python."""
     steps = steps_of(code)
@@ -56,21 +58,36 @@ def code_digest(code: types.CodeType) -> bytes:
 
 def source_digest(code: types.CodeType) -> bytes | None:
     """A digest of a function's syntax, if its file is there and still compiles to this code."""
-    text = "".join(linecache.getlines(code.co_filename))
-    candidates = _functions(text).get((code.co_name, code.co_firstlineno), [])
-    if len(candidates) != 1:
+    node = _node_of(code)
+    if node is None:
         return None
-    node, compiled = candidates[0]
-    if code_digest(compiled) != code_digest(code):
-        return None
-    # Defaults and decorators are judged by their values.
+    # Defaults are judged by their values.
     given = node.args
     parameters = (given.posonlyargs, given.args, given.vararg, given.kwonlyargs, given.kwarg)
     body = node.body if isinstance(node, ast.Lambda) else _body(node)
     return tree_digest([type(node).__name__, *parameters, body])
 
 
-@functools.lru_cache(32)
+def decoration_digest(code: types.CodeType) -> bytes | None:
+    """A library's decorator may act on its own arguments, as Numba's does, or on the type hints."""
+    node = _node_of(code)
+    if node is None or isinstance(node, ast.Lambda):
+        return None
+    acting = [each for each in node.decorator_list if not _INERT.search(ast.unparse(each))]
+    hints = [each.annotation for each in ast.walk(node.args) if isinstance(each, ast.arg)]
+    return tree_digest([acting, hints, node.returns]) if acting else None
+
+
+def _node_of(code: types.CodeType) -> _Function | None:
+    text = "".join(linecache.getlines(code.co_filename))
+    candidates = _functions(text).get((code.co_name, code.co_firstlineno), [])
+    if len(candidates) != 1:
+        return None
+    node, compiled = candidates[0]
+    return node if code_digest(compiled) == code_digest(code) else None
+
+
+@functools.lru_cache(512)
 def _functions(text: str) -> dict[tuple[str, int], list[tuple[_Function, types.CodeType]]]:
     try:
         with warnings.catch_warnings(action="ignore"):

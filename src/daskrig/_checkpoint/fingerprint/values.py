@@ -10,6 +10,7 @@ import types
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from daskrig._checkpoint.fingerprint import arrays
 from daskrig._checkpoint.fingerprint.content import (
     ATOMS,
     Speller,
@@ -23,7 +24,7 @@ from daskrig._snapshot.user_code import (
     is_library_function,
     is_users,
 )
-from daskrig._snapshot.variables import NullFile
+from daskrig._snapshot.variables import NullFile, file_of, slots_of
 
 
 class Follower(Protocol):
@@ -70,7 +71,11 @@ class ValueSpeller(Speller):
 
     def opaque(self, value: Any, reason: str) -> bytes:
         fields = getattr(value, "__dict__", None) if is_users(type(value)) else None
-        return self.tagged("opaque", type(value), fields)
+        text = self.tagged("opaque", type(value), fields)
+        file = file_of(value)
+        if details := slots_of(value) or (file and os.path.basename(file)):
+            self.details.append((text, details))
+        return text
 
     def compound(self, value: Any) -> bytes:
         kind = type(value)
@@ -101,11 +106,17 @@ class ValueSpeller(Speller):
             wrapped = inspect.getattr_static(value, "__wrapped__", None)
             if inspect.isfunction(wrapped) and is_users(inspect.unwrap(wrapped)):
                 return self.tagged("wrapper", wrapped)
+        if not self.without_bookkeeping and arrays.is_tree(value):
+            # Format 1 went by its pickle, which is the same from run to run for the smallest.
+            self.has_bookkeeping = True
+            return self.tagged(*self._pickled_parts(value, []))
         if kind is ContextVar:
             self.details.append((b"", value.get(None)))
         return super().compound(value)
 
     def _plumbing(self, value: Any) -> bytes:
+        if file := file_of(value):
+            self.details.append((b"", os.path.basename(file)))
         if isinstance(value, threading.local) and vars(value):
             self.details.append((b"", dict(vars(value))))
         return self.tagged("plumbing")
