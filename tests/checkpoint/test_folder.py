@@ -157,7 +157,7 @@ def test_damage_after_opening_is_not_returned(folder):
     with opened(folder, notices) as kept:
         spoil(folder, b"first")
         assert kept.get(key(0)) is None
-    assert "damaged" in notices[0]
+    assert "damaged at byte 0 while in use. The item there will be run again." in notices[0]
 
 
 def test_a_result_that_holds_another_checkpoint_is_not_mistaken_for_records(folder, tmp_path):
@@ -244,6 +244,7 @@ def test_a_change_is_refused_and_named_and_nothing_is_touched(folder):
         "extra is new",
         "gone is no longer used",
     ]
+    assert 'if_changed="keep" to use them anyway, or if_changed="restart"' in str(caught.value)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 

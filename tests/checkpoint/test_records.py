@@ -95,12 +95,13 @@ def test_the_record_after_damage_of_any_length_is_found():
     ("tail", "torn"),
     [
         (record(KEYS[1], b"second")[:-1], True),
+        (MARKER, True),
         (bytes(100), True),
         (record(KEYS[1], b"second")[:-1] + b"?", False),
         (b"?" * HEAD, False),
         (bytes(100) + b"?", False),
     ],
-    ids=["cut", "zeros", "changed", "noise", "zeros and noise"],
+    ids=["cut", "cut early", "zeros", "changed", "noise", "zeros and noise"],
 )
 def test_only_what_an_interrupted_write_leaves_is_dropped_without_a_word(tail, torn):
     file = io.BytesIO(record(KEYS[0], b"first") + tail)

@@ -4,7 +4,7 @@ from array import array
 
 import pytest
 
-from daskrig._dispatch.blame import Need
+from daskrig._dispatch.blame import History, Need
 from daskrig._dispatch.planner import Planner
 from daskrig._dispatch.state import (
     Closed,
@@ -158,6 +158,12 @@ def test_a_second_batch_waits_on_a_worker_only_if_items_are_quick_and_many(
     items, unread, seconds, batches
 ):
     assert len(Run(items, seconds=seconds, unread=unread).plan()) == batches
+
+
+def test_a_worker_holds_at_most_two_batches_for_each_thread():
+    run = Run(1000, "", seconds=0.01)
+    run.join("a", threads=2)
+    assert len(run.wait(0.3)) == 4
 
 
 def test_a_slow_call_does_not_queue_on_a_worker_because_a_quick_one_does():
@@ -358,6 +364,17 @@ def test_a_slow_network_gets_more_time_each_time_until_an_item_arrives():
     assert waits == pytest.approx([0.06, 0.21, 0.51, 1.11], abs=0.011)
 
 
+@pytest.mark.parametrize("why", ["slow items", "queued", "not asked"])
+def test_items_handed_back_for_other_reasons_do_not_pass_for_a_slow_network(why):
+    run = Run(1000, seconds=0.01)
+    first, second = run.plan()
+    patience = run.call.patience
+    if why != "not asked":
+        run.plan(2)
+    run.report(second if why == "queued" else first, int(why == "slow items"))
+    assert run.call.patience == patience
+
+
 def test_nothing_more_is_queued_behind_a_slow_item():
     run = Run(1000, seconds=0.01)
     first, second = run.plan()
@@ -393,6 +410,14 @@ def test_a_cancelled_call_drops_what_waits_and_closes_when_its_items_are_back():
 
 def test_a_cancelled_call_with_nothing_running_closes_at_once():
     assert Run(10).cancel() == [Closed(1)]
+
+
+def test_a_batch_that_reports_after_a_cancel_is_known_to_run_and_is_killed_if_it_goes_on():
+    run = Run(5, seconds=0.001)
+    (send,) = run.plan()
+    run.cancel()
+    run.report(send, 1, 2)
+    assert recycled(run.plan(1))[0] == ("a", True, False)
 
 
 def test_a_cancelled_item_gets_a_second_and_then_its_worker_is_killed():
@@ -484,6 +509,16 @@ def test_an_item_that_crashes_unseen_fails_the_third_time():
         outcomes.append(run.die(name, "crash", ())[0])
     assert [type(outcome) for outcome in outcomes] == [Excused, Excused, Failed]
     assert outcomes[-1].seconds == 0
+
+
+def test_an_item_that_waited_behind_another_is_not_blamed_for_an_unseen_death():
+    run = Run(10, seconds=1.0)
+    for index in (0, 1):
+        run.call.history[index] = History(kills=2)
+    assert sent(run.plan()) == [("a", [0]), ("a", [1])]
+    failed, excused, *_ = run.die("a", "lost")
+    assert (type(failed), failed.index) == (Failed, 0)
+    assert excused == Excused(1, 1, "lost", Need(alone=True))
 
 
 def with_two_suspects(items=2, **facts):

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from daskrig._tiles.grid import Grid, lengths, overlap, slabs, tile_text, widen
+from daskrig._tiles.grid import Grid, lengths, middle, overlap, slabs, tile_text, widen
 
 GRIDS = [
     Grid((7,), (3,), (1,)),
@@ -86,6 +86,10 @@ def test_windows_overlap_in_what_both_cover():
         both = covered(5, first) & covered(5, second)
         assert np.array_equal(covered(5, overlap(first, second)), both)
         assert lengths(overlap(first, second)) == (both.sum(),)
+
+
+def test_the_middle_of_a_window_lies_inside_it():
+    assert middle((slice(4, 5), slice(10, 15), slice(2, 6))) == (4, 12, 4)
 
 
 def test_axes_that_are_not_tiled_are_taken_whole():
