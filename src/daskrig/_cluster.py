@@ -352,6 +352,7 @@ class Cluster:
         exits.remember(self.close)  # again, now that Dask has registered its own exit handlers
         self._spec = spec = backend.spec
         self._workers = spec.workers
+        self._context.is_inherited = backend.owned and spec.backend != "ssh"
         self._context.is_private = backend.private or spec.tls is False
         self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr, arg-type]
 

@@ -241,6 +241,19 @@ ANYWHERE = {
             with pytest.raises(ValueError, match="(?s)read-only.*Return the values"):
                 c.map(lambda i: nameless.fill(1), [0])
     """,
+    "items write to shared memory": """
+        from multiprocessing.shared_memory import SharedMemory
+        memory = SharedMemory(create=True, size=16)
+        out = np.ndarray(2, buffer=memory.buf)
+        try:
+            with pytest.raises(ValueError, match="(?s)read-only.*Return the values"):
+                c.map(lambda i: out.fill(1), [0])
+        finally:
+            memory.unlink()
+    """,
+    "the function reads the command line": """
+        assert c.map(lambda _: sys.argv, [0]) == [sys.argv]
+    """,
     "warnings and floating-point errors are made to raise": """
         class Drift(UserWarning): pass
         def warn(kind): return warnings.warn("drifting", kind) or 1
@@ -608,6 +621,25 @@ SLOW = {
     "the script imports a library for its effects": """
         import pyte
         assert c.map(lambda _: "pyte" in sys.modules, [0]) == [True]
+    """,
+    "the script has set a style for plots, and a locale": """
+        import locale, matplotlib
+        def fn(_): return matplotlib.rcParams["font.size"], locale.setlocale(locale.LC_TIME)
+        locale.setlocale(locale.LC_TIME, "C.UTF-8")
+        try:
+            with matplotlib.rc_context({"font.size": 21}):
+                assert c.map(fn, [0]) == [(21, "C.UTF-8")]
+        finally:
+            locale.setlocale(locale.LC_TIME, "C")
+        assert c.map(fn, range(4)) == [fn(0)] * 4
+    """,
+    "the cluster was started with other variables": """
+        def fn(_): return os.environ["MODE"], os.environ["UNITS"], os.environ["SCRATCH"]
+        os.environ.update(MODE="old", UNITS="old", SCRATCH="the node's")
+        with daskrig.Cluster(workers=1, setup=[daskrig.Env(UNITS="set up")], progress=False) as first:
+            os.environ.update(MODE="new", UNITS="new", SCRATCH="the driver's")
+            with daskrig.Cluster(first.client, progress=False) as attached:
+                assert attached.map(fn, [0]) == [("new", "set up", "the node's")]
     """,
     "a logger with a file is named": """
         from loguru import logger

@@ -16,6 +16,8 @@ _NODE_VARIABLE = re.compile(
     r"|TMPDIR|TEMP|TMP|HOST|HOSTNAME|PWD|OLDPWD|DISPLAY|COLUMNS|LINES"
     r"|PYTHONHASHSEED|PYTEST_CURRENT_TEST|MALLOC_TRIM_THRESHOLD_"
 )
+# These say where things are on one machine. A worker that has its own keeps it.
+_PLACE_VARIABLE = re.compile(r"HOME|USER|SHELL|(LD_LIBRARY_|PYTHON)?PATH|.*SCRATCH.*|CONDA.*")
 _SHORTEST_AFFIX = 3
 
 
@@ -44,6 +46,7 @@ class Environment:
 
     changed: dict[str, str | None] = field(repr=False)  # since the cluster started
     wanted: dict[str, str] = field(repr=False)  # read by name; for a worker that has none
+    insisted: tuple[str, ...] = ()  # those of `wanted` that also replace what a worker began with
 
 
 class CallContext:
@@ -54,6 +57,8 @@ class CallContext:
         self.steps_taken = 0
         self.step_values: dict[str, str | None] = {}
         self.is_private = True  # whether nobody on the network can read what is sent
+        # If workers start from the driver's variables, any other value is their prologue's.
+        self.is_inherited = True
         self._credentials: set[str] = set()
         self._known = dict(os.environ)  # what workers are taken to have, or to do without
         self._last_look: tuple[Any, dict[str, str], dict[str, str | None]] = (None, {}, {})
@@ -80,7 +85,8 @@ class CallContext:
         named = self.named_by(texts, now.keys() | changed.keys()) if texts else set()
         if self.is_private:
             wanted = {name: now[name] for name in sorted(named - {*changed, *self.step_values})}
-            return Environment(changed, wanted)
+            insisted = [name for name in wanted if not _PLACE_VARIABLE.fullmatch(name)]
+            return Environment(changed, wanted, () if self.is_inherited else tuple(insisted))
         if needed := sorted(named & changed.keys()):
             raise ConfigError(
                 f"The function reads the environment variable {needed[0]}, which the script has "

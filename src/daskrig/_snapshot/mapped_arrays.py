@@ -18,6 +18,20 @@ def mapping_of(array: Any) -> Any:
     return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
 
 
+def is_shared_memory(array: Any) -> bool:
+    """As from `np.ndarray(shape, buffer=SharedMemory(...).buf)`, which has no file to open."""
+    np = sys.modules["numpy"]
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    buffer = array.base.obj if isinstance(array.base, memoryview) else array.base
+    return isinstance(buffer, mmap.mmap) and array.flags.writeable
+
+
+def reduce_to_read_only(array: Any) -> tuple[Any, ...]:
+    """No worker can reach the original. Better that a write fails than that it is lost."""
+    return _read_only, (sys.modules["numpy"].array(array),)
+
+
 def is_writable(whole: Any) -> bool:
     return whole.mode in ("r+", "w+")
 
@@ -30,8 +44,7 @@ def offset_of(array: Any, whole: Any) -> int:
 def reduce(array: Any, whole: Any) -> tuple[Any, ...]:
     np = sys.modules["numpy"]
     if whole.filename is None or not os.path.isfile(whole.filename):
-        # No worker can open the file. Better that a write fails than that it is lost.
-        return _read_only, (np.array(array),)
+        return reduce_to_read_only(array)
     host = socket.gethostname() if is_writable(whole) and array.flags.writeable else None
     place = (offset_of(array, whole), array.shape, array.strides, array.dtype)
     is_memmap = isinstance(array, np.memmap)

@@ -69,6 +69,7 @@ class Generation:
 current = Generation()
 items_running = 0
 is_worker = False  # Under `debug`, the modules are the driver's, and are left as they are.
+first_variables: dict[str, str] = {}  # of the environment, before any setup step
 _import_path: tuple[str, ...] = ()
 _followed: set[str] = set()  # folders that came from drivers
 _after_import: dict[str, Callable[[types.ModuleType], None]] = {}
@@ -78,6 +79,8 @@ _extensions: dict[str, Stamp | None] = {}  # the user's compiled modules, by fil
 def install() -> None:
     """From now on, note what the user's modules hold just after they are imported."""
     global is_worker
+    if not is_worker:
+        first_variables.update(os.environ)
     is_worker = True
     _add_finder()
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from daskrig._snapshot import classes, generators, mapped_arrays
+from daskrig._snapshot import classes, generators, mapped_arrays, modules
 from daskrig._snapshot.ownership import Ownership
 from daskrig._snapshot.pickling import ByValuePickler
 from daskrig._snapshot.reach import (
@@ -156,7 +156,13 @@ class _Pickler(ByValuePickler):
         # A copy needs no shared disk. But a module's own import would have opened the file there.
         if whole is not None and (mapped_arrays.is_writable(whole) or self._opens_files(whole)):
             return mapped_arrays.reduce(array, whole)
+        if whole is None and array.base is not None and self._writes_reach_the_script(array):
+            return mapped_arrays.reduce_to_read_only(array)
         return NotImplemented
+
+    def _writes_reach_the_script(self, array: Any) -> bool:
+        # On a worker, what a function carries is mapped too, but privately.
+        return not modules.is_worker and mapped_arrays.is_shared_memory(array)
 
     def _opens_files(self, whole: Any) -> bool:
         return self._shared.sending_variables and whole.mode == "r"

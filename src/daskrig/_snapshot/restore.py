@@ -183,6 +183,9 @@ class Restored:
         return self._place, self.header.environment.changed, process_wide
 
     def _can_share_process(self, other: "Restored") -> bool:
+        ours, theirs = (each._headers[-1].environment.wanted for each in (self, other))
+        if any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys()):
+            return False
         is_exempt = self._for_step or other._for_step or self.is_beside_script
         return is_exempt or other._surroundings() == self._surroundings()
 
@@ -221,7 +224,9 @@ class Restored:
         values: dict[str, Any] = {
             name: value
             for name, value in environment.wanted.items()
-            if _at_rest(os.environ, name) is MISSING
+            if (own := _at_rest(os.environ, name)) is MISSING
+            # One that differs from the worker's first value has been set by a step.
+            or (name in environment.insisted and own == modules.first_variables.get(name))
         }
         values |= {k: MISSING if v is None else v for k, v in environment.changed.items()}
         return [Variable(os.environ, name, value) for name, value in values.items()]

@@ -25,6 +25,7 @@ class Setting:
     apply: Callable[[Any, Values], AbstractContextManager[Any]]
     per_thread: bool = True
     is_compared: bool = True  # by checkpoints
+    words: frozenset[str] = frozenset()  # If it has any, it is only for code that has one of them.
 
 
 def _unlike(defaults: Values, now: Any) -> Values:
@@ -128,6 +129,32 @@ def _with_pandas_options(pd: Any, values: Values) -> Any:
     return pd.option_context(*(part for pair in values.items() for part in pair))
 
 
+def _matplotlib_style(matplotlib: Any) -> Values:
+    # Not `rcParams[name]`, which would choose a back end.
+    original = dict(dict.items(matplotlib.rcParamsOrig))
+    return {
+        name: value
+        for name, value in dict.items(matplotlib.rcParams)
+        if value is not original.get(name) and name not in ("backend", "interactive")
+    }
+
+
+def _locales(locale: Any) -> Values:
+    names = dict.fromkeys(("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"), "C")
+    return _unlike(names, {name: locale.setlocale(getattr(locale, name)) for name in names})
+
+
+@contextlib.contextmanager
+def _with_locales(locale: Any, values: Values) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for name, value in values.items():
+            category = getattr(locale, name)
+            undo.callback(locale.setlocale, category, locale.setlocale(category))
+            with contextlib.suppress(locale.Error):  # A node may have fewer locales.
+                locale.setlocale(category, value)
+        yield
+
+
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 _NUMPY_PRINTING = {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75}
 _NUMPY_PRINTING |= {"suppress": False, "legacy": False}
@@ -193,6 +220,15 @@ SETTINGS = {
         lambda jax: jax.config.jax_enable_x64,
         lambda jax, on: jax.config.update("jax_enable_x64", on),
     ),
+    "Matplotlib's style": Setting(
+        "matplotlib",
+        _matplotlib_style,
+        lambda matplotlib, values: matplotlib.rc_context(values),
+        per_thread=False,
+        is_compared=False,
+        words=frozenset({"rcParams", "savefig", "figure", "Figure", "subplots"}),
+    ),
+    "the locale": Setting("locale", _locales, _with_locales, per_thread=False),
     "mpmath's precision": _simple(
         "mpmath",
         53,
@@ -211,6 +247,14 @@ def capture() -> dict[str, Values]:
                 if values := setting.read(module):
                     found[name] = values
     return found
+
+
+def for_code(captured: dict[str, Values], words: set[str]) -> dict[str, Values]:
+    return {
+        name: values
+        for name, values in captured.items()
+        if not SETTINGS[name].words or SETTINGS[name].words & words
+    }
 
 
 def apply(captured: dict[str, Values], stack: contextlib.ExitStack, per_thread: bool) -> None:

@@ -5,6 +5,7 @@ such as an instance of another class, adds one. A part is a `Header`, which a wo
 it can unpickle, and then a series of pickles that share one memo with all earlier parts.
 """
 
+import builtins
 import contextlib
 import hashlib
 import io
@@ -141,6 +142,8 @@ class Snapshot:
         """What the script has put into code that can't be followed, such as a library's."""
         reach = self.reach
         yield from accessors(reach.words | reach.texts)
+        if "argv" in reach.words and "sys" in reach.libraries:
+            yield sys, "argv"
         # What an item unpickles from a file may belong to any of the user's modules.
         unpickles = reach.words & {"load", "loads", "read_pickle"} and reach.libraries & _UNPICKLING
         found = list(assignments(vars(sys.modules["__main__"]), self.script.main))
@@ -154,10 +157,12 @@ class Snapshot:
             )
             if module is None or name.startswith("__"):
                 continue
-            if is_users_module(module):
+            if module is builtins:
+                is_used = name in reach.words and name != "print"  # Workers forward their own.
+            elif is_users_module(module):
                 is_used = bool(unpickles) and is_importable(module)
             else:
-                is_used = module.__name__.partition(".")[0] in reach.libraries - {"sys", "builtins"}
+                is_used = module.__name__.partition(".")[0] in reach.libraries - {"sys"}
             if is_used:
                 yield owner, name
 
@@ -204,14 +209,14 @@ class Snapshot:
         texts = reach.texts if reach.words & READING_VARIABLES and not self._picklers.step else ()
         environment = self.context.environment(texts)
         if earlier:  # As at the moment of the call.
-            environment = Environment(earlier.environment.changed, environment.wanted)
+            environment = replace(environment, changed=earlier.environment.changed)
         return Header(
             driver=process_id(),
             steps_taken=earlier.steps_taken if earlier else self.context.steps_taken,
             sources={name: source.sent for name, source in reach.sources.items()},
             imports=earlier.imports if earlier else _imports_for_effects(self.script),
             environment=environment,
-            settings=self.settings,
+            settings=earlier.settings if earlier else settings.for_code(self.settings, reach.words),
             recursion_limit=sys.getrecursionlimit(),
             seeded=tuple(generators.seeded_by_script(self.script, reach.words, reach.libraries)),
             reseeded=tuple(sorted(reach.reseeded)),

@@ -45,8 +45,8 @@ _HINTS = {
         "`threads=1`. Use such workers, or run this code in a subprocess."
     ),
     "destination is read-only": (
-        "If this is a mapped array: only workers on the driver's machine can write to one, and "
-        "only while its file has a name. Return the values, and store them in the driver."
+        "If this is a mapped or shared array: only workers on the driver's machine can write to "
+        "one, and only if it has a named file. Return the values, and store them in the driver."
     ),
 }
 

@@ -1,6 +1,6 @@
 """The file of results in a checkpoint: append-only records, each checked on its own.
 
-docs/checkpoints.md describes the layout. It is a stored format: change it only with its version.
+docs/stored-formats.md describes the layout. Change it only with its version.
 """
 
 import bisect
