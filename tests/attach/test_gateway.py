@@ -99,6 +99,17 @@ def test_too_many_workers_is_an_error_that_leaves_no_cluster(gateway, options):
 
 
 @real
+def test_too_many_workers_leave_a_reused_cluster_at_its_size(gateway, options):
+    def wanted(dask_scheduler):
+        return dask_scheduler.services["gateway"].count
+
+    with gateway.new_cluster(**options) as theirs, theirs.get_client() as client:
+        with pytest.raises(daskrig.ConfigError, match="at most 4 workers"):
+            daskrig.Cluster("gateway", address=gateway.address, name=theirs.name, workers=1000)
+        assert client.run_on_scheduler(wanted) == 0
+
+
+@real
 def test_the_cluster_of_a_killed_driver_stops(gateway, options, tmp_path):
     source = """
         import json, sys, time, daskrig

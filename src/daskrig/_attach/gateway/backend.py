@@ -50,6 +50,8 @@ class GatewayBackend(AttachBackend):
         self.dashboard = cluster.dashboard_link
         label = f"gateway cluster {self._cluster}"
         self._join(cluster.scheduler_address, cluster.security, label, owner=not running)
+        if running:  # The gateway doesn't tell what was asked of it, so go back to what it has.
+            self._workers = len(self.client.nthreads())
         if not running or resolution_of(self.spec).origins["workers"] != "default":
             self.scale(self.spec.workers)
 
