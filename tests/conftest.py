@@ -15,6 +15,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 pytest_plugins = ["services_plugin"]
 LONG = {"test_ssh", "test_lifetimes", "test_tiles_at_scale"}  # files with few, long tests
+BY_FORMAT = {"test_tile_formats", "test_tile_metadata", "test_tile_resume"}
 
 settings.register_profile(
     "seeded",
@@ -37,6 +38,13 @@ if psutil.version_info < (6,):
 for number, handler in (signal.SIGINT, signal.default_int_handler), (signal.SIGHUP, signal.SIG_DFL):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, handler)
+
+
+def pytest_itemcollected(item):
+    """Of the tests that go through every file format, the quick tier has one case each."""
+    has_many_cases = item.path.stem in BY_FORMAT and hasattr(item, "callspec")
+    if has_many_cases and any(item.callspec.indices.values()):
+        item.add_marker(pytest.mark.slow)
 
 
 @pytest.hookimpl(trylast=True)

@@ -134,10 +134,9 @@ def check(pending):
         assert [future.result(120) for future in futures] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Do not use the `random` module")  # Dask's threads do.
-@pytest.mark.parametrize(
-    ("target", "examples"), [("debug", 15), pytest.param("local", 40, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("target", "examples"), [("debug", 15), ("local", 40)])
 def test_every_call_returns_what_the_serial_loop_does(tmp_path_factory, target, examples):
     examples *= int(os.environ.get("EXAMPLES_TIMES", 1))
 

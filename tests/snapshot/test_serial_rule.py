@@ -459,6 +459,9 @@ ON_WORKERS = {
             except TimeoutError: return x
             finally: signal.signal(signal.SIGALRM, before)
         assert c.map(limited, range(4)) == [0, 1, 2, 3]
+        def on_dasks_loop(): signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+        c.client.run(on_dasks_loop)
+        assert c.map(signal.getsignal, [signal.SIGUSR2] * 4) == [signal.SIG_IGN] * 4
         def leaves_the_pool(x):
             import distributed
             distributed.secede()

@@ -27,7 +27,7 @@ from daskrig._snapshot.bytecode import (
 )
 from daskrig._snapshot.context import belongs_to_node
 from daskrig._snapshot.generators import is_generator_type
-from daskrig._snapshot.script import Script
+from daskrig._snapshot.script import Script, imports_from
 from daskrig._snapshot.sources import Source, source_of
 from daskrig._snapshot.user_code import cells_of, is_users, is_users_module, layers_of, module_of
 
@@ -124,8 +124,16 @@ class Ownership:
                 return True
             if namespace is vars(module):
                 functions += [code for code in nested(outer) if _may_change(code, name, is_fixed)]
-            elif not is_fixed and _names(namespace, found, name, value):
-                return True
+            elif not is_fixed:
+                aliases = (
+                    namespace.get(alias) for alias, use in found.globals.items() if use.paths
+                )
+                # Of a class, any code may hold an instance.
+                may_hold = bool(in_class) or imports_from(outer, namespace, vars(module))
+                if (may_hold and name in found.attributes) or any(
+                    each is value for each in aliases
+                ):
+                    return True
         return self.script.may_have_run(functions, vars(module))
 
     def was_replaced(self, module: types.ModuleType, name: str) -> bool:
@@ -247,11 +255,6 @@ def _references(
                 yield {*names, *str(getattr(value, "__name__", "")).split(".")}, use, None
             elif owner is not None and names[0] in vars(owner):
                 yield set(), use, (owner, names[0], value)
-
-
-def _names(namespace: dict[str, Any], found: Reads, name: str, value: Any) -> bool:
-    aliases = (alias for alias, use in found.globals.items() if use.paths)
-    return name in found.attributes or any(namespace.get(alias) is value for alias in aliases)
 
 
 def _may_change(code: types.CodeType, name: str, only_by_assigning: bool) -> bool:

@@ -123,24 +123,33 @@ class Script:
 
         It goes by names alone, from each function to those that mention it, up to the script.
         """
-        running = {code.co_name for _, code in self.running}
-        todo = list(functions)
-        seen: set[str] = set()
+        running = {(id(namespace), code.co_name) for namespace, code in self.running}
+        todo = [(home, code) for code in functions]
+        seen: set[tuple[int, str]] = set()
         while todo:
-            qualname = todo.pop().co_qualname
-            names = [name for name in qualname.split(".") if not name.startswith("<")]
-            if not names and "<lambda>" in qualname:
+            origin, function = todo.pop()
+            names = [name for name in function.co_qualname.split(".") if not name.startswith("<")]
+            if not names and "<lambda>" in function.co_qualname:
                 continue  # Most are made to be sent.
             name = names[-2] if names[-1:] == ["__init__"] else "".join(names[-1:])
             # No code names `__call__` or `__add__` to call it.
-            if not name or name in running or name.startswith("__") or len(seen) > _MOST_CALLERS:
+            is_certain = not name or (id(origin), name) in running or name.startswith("__")
+            if is_certain or len(seen) > _MOST_CALLERS:
                 return True
-            if name not in seen:
-                seen.add(name)
-                for namespace, outer in self.mentioning(name):
+            if (id(origin), name) in seen:
+                continue
+            seen.add((id(origin), name))
+            for namespace, outer in self.mentioning(name):
+                # An object with this method may be anywhere, but a function has to be imported.
+                is_held = namespace.get(name, self) is origin.get(name)
+                if len(names) > 1 or is_held or imports_from(outer, namespace, origin):
                     callers = [code for code in nested(outer) if name in code.co_names]
-                    callers = [code for code in callers if name in own_reads(code).used]
-                    todo += [code for code in callers if namespace is not home or code is not outer]
+                    todo += [
+                        (namespace, code)
+                        for code in callers
+                        if name in own_reads(code).used
+                        and (namespace is not home or code is not outer)
+                    ]
         return False
 
     def _hands_around(self, module: types.ModuleType) -> bool:
@@ -157,6 +166,19 @@ class Script:
                     if _end_of(namespace.get(name), path) in ([module], [module, "__dict__"]):
                         return True
         return False
+
+
+def imports_from(code: types.CodeType, namespace: dict[str, Any], origin: dict[str, Any]) -> bool:
+    """Whether code with these globals may hold the module whose globals are `origin`."""
+    package, own = (str(each.get("__name__")).partition(".")[0] for each in (origin, namespace))
+    found = reads(code)
+    if package == own or any(
+        word.partition(".")[0] == package for word in found.words | found.texts
+    ):
+        return True
+    return any(
+        type(each) is types.ModuleType and vars(each) is origin for each in list(namespace.values())
+    )
 
 
 def assignments(namespace: dict[str, Any], found: Reads) -> Iterator[tuple[Any, str]]:

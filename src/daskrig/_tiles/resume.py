@@ -1,4 +1,4 @@
-"""What `tiles` keeps in a checkpoint. docs/tiles.md describes the format; keep the two alike."""
+"""What `tiles` keeps in a checkpoint. docs/stored-formats.md describes it; keep the two alike."""
 
 import ast
 import contextlib

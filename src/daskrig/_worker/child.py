@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import functools
 import gc
 import logging
 import os
@@ -90,7 +91,8 @@ def serve(settings: Configure, own: WorkerSettings, marker: Marker, parent: Conn
     ForkingPickler.reducer_override = _script_code_travels_whole  # type: ignore[method-assign]
     for handler in logging.getLogger("distributed").handlers:
         handler.addFilter(_shorten_lost_connections)
-    pool = internals.task_threads(settings.threads)
+    main_thread = internals.task_threads(1)
+    pool = main_thread if settings.threads == 1 else internals.task_threads(settings.threads)
 
     def run_loop_and_exit() -> None:
         status = 1
@@ -104,11 +106,26 @@ def serve(settings: Configure, own: WorkerSettings, marker: Marker, parent: Conn
                 sys.stdout.flush()
             _exit(status)  # The main thread may be in an item that never ends.
 
-    threading.Thread(target=run_loop_and_exit, name="daskrig-event-loop", daemon=True).start()
-    if settings.threads == 1:
-        internals.run_tasks(pool)
+    loop_thread = threading.Thread(target=run_loop_and_exit, name="daskrig-event-loop", daemon=True)
+    _let_set_handlers(loop_thread, main_thread)
+    loop_thread.start()
+    internals.run_tasks(main_thread)
     while True:
         signal.pause()
+
+
+def _let_set_handlers(thread: threading.Thread, main_thread: Executor) -> None:
+    """Dask runs plugins and imports tasks' modules on its loop, and some set a signal's handler."""
+    set_handler = signal.signal
+
+    @functools.wraps(set_handler)
+    def set_from_either(signalnum: int, handler: Any) -> Any:
+        if threading.current_thread() is not thread:
+            return set_handler(signalnum, handler)
+        main_thread.submit(set_handler, signalnum, handler)  # It may be busy with an item.
+        return signal.getsignal(signalnum)
+
+    signal.signal = set_from_either
 
 
 def _run_loop(

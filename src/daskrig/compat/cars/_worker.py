@@ -6,10 +6,8 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from importlib import import_module
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import psutil
@@ -47,10 +45,6 @@ class LoadCars(WorkerPlugin):
     name = "cars-load"
 
     def setup(self, worker: Worker) -> None:
-        # CARS imports dask-jobqueue, which sets a handler that only the main thread could set,
-        # and that a worker has no use for.
-        with mock.patch("signal.signal"), suppress(ImportError):
-            import_module("dask_jobqueue")
         import_module("cars.orchestrator.cluster")
         import xarray
 
