@@ -745,3 +745,15 @@ def test_tiles_are_run_again_when_a_file_that_their_function_reads_changes(clust
         assert total_and_calls() == (128, True)
         rewrite("gain.txt", "3")
         assert total_and_calls(if_changed="keep") == total_and_calls() == (128, False)
+
+
+def test_texts_that_may_be_secret_are_not_stored_as_missing_files(cluster, tmp_path):
+    password = "correct/horse"
+
+    def fn(url):
+        return os.path.exists(url) and len(password)
+
+    cluster.map(fn, ["https://example.org/a.tif?sig=staple.tif"], checkpoint=tmp_path)
+    stored = b"".join(path.read_bytes() for path in tmp_path.iterdir())
+    assert b"horse" not in stored
+    assert b"staple" not in stored

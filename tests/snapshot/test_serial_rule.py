@@ -112,6 +112,17 @@ ANYWHERE = {
         # pack/deep.py
         K = 1
     """,
+    "the script undoes what one module's import did to another": """
+        import knobs, tuned
+        for knobs.GAIN in (1, 5, 1):
+            assert c.map(tuned.f, range(4)) == [knobs.GAIN] * 4
+        # knobs.py
+        GAIN = 1
+        # tuned.py
+        import knobs
+        knobs.GAIN = 5
+        def f(x): return knobs.GAIN
+    """,
     "a module's variable changes between submits": """
         import knobs
         futures = [c.submit(knobs.f) for knobs.GAIN in (1, 2, 3, 1) for _ in range(5)]

@@ -38,7 +38,8 @@ _LOOKING = {
     "getsize",
     "access",
 }
-_LOOKS_LIKE_PATH = re.compile(r"[^\n]*(/|\.[A-Za-z]\w{0,7}$)")
+_LOOKS_LIKE_PATH = re.compile(r"\.{0,2}/.*|.*\.[A-Za-z]\w{0,7}")
+_PLAIN = re.compile(r"[\w ./~+,()-]+")
 _ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 _MANY_NAMES = 100
 _SLOW_LISTING_SECONDS = 5.0
@@ -125,7 +126,7 @@ class Inputs:
         self.run = secrets.token_hex(8)
         self._is_run_stored = False
 
-    def named(self, names: Names) -> Facts:
+    def named(self, names: Names, of_item: bool = False) -> Facts:
         """The present stamps of what these texts name."""
         facts = Facts(dict.fromkeys(names.erased, _UNKNOWN))
         texts = names.texts | names.words
@@ -135,7 +136,9 @@ class Inputs:
                 continue
             path = os.path.abspath(_expanded(text))
             if stamp is None:
-                if (text in names.texts or _LOOKS_LIKE_PATH.match(text)) and "\0" not in text:
+                # It is stored as it is, and other texts may be passwords or signed URLs.
+                is_name = _LOOKS_LIKE_PATH.fullmatch(text) or (of_item and text in names.texts)
+                if is_name and _PLAIN.fullmatch(text):
                     facts.files[path] = None
             elif SYSTEM_FILE.match(path) or path in self._code_files:
                 continue

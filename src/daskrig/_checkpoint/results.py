@@ -67,7 +67,7 @@ class KeptResults:
                 self._tell_of_unloadable(error)
         facts = _NO_FACTS
         if names is not None:
-            facts = self._inputs.named(names)
+            facts = self._inputs.named(names, of_item=True)
             facts.details = details
         self._waiting[index] = (key, facts or _NO_FACTS)
         return MISSING

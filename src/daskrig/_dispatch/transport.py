@@ -44,10 +44,10 @@ class Transport:
         self._direct = direct
         self._folder = folder
         self._listener = listener
-        self._trips: dict[int, tuple[asyncio.Task[None], WorkerReady]] = {}
-        self._shipments: dict[str, dict[str, asyncio.Task[None]]] = {}
+        self._batches: dict[int, tuple[asyncio.Task[None], WorkerReady]] = {}
+        self._transfers: dict[str, dict[str, asyncio.Task[None]]] = {}
         self._visited: dict[str, dict[str, WorkerReady]] = {}
-        self._errands: dict[str, set[asyncio.Task[None]]] = {}
+        self._tasks: dict[str, set[asyncio.Task[None]]] = {}
         self._pieces = asyncio.Semaphore(_PIECES_AT_ONCE)
         self._gone: set[str] = set()
 
@@ -62,48 +62,48 @@ class Transport:
 
         def start() -> None:
             self._visited.setdefault(work.function.id, {})[worker.worker] = worker
-            trip = self._spawn(worker, self._travel(batch.id, payload, data, worker, work))
-            self._trips[batch.id] = (trip, worker)
+            task = self._spawn(worker, self._run_batch(batch.id, payload, data, worker, work))
+            self._batches[batch.id] = (task, worker)
 
         self._soon(start)
 
     def recall(self, batch: int) -> None:
         async def ask(worker: WorkerReady) -> None:
-            if report := await self._insist(worker, worker_side.recall, batch):
+            if report := await self._run_until_answered(worker, worker_side.recall, batch):
                 self._listener.reported(batch, report)
 
         def start() -> None:
-            if batch in self._trips:
-                worker = self._trips[batch][1]
+            if batch in self._batches:
+                worker = self._batches[batch][1]
                 self._spawn(worker, ask(worker))
 
         self._soon(start)
 
     def drop(self, batch: int) -> None:
-        self._soon(lambda: batch in self._trips and self._trips.pop(batch)[0].cancel())
+        self._soon(lambda: batch in self._batches and self._batches.pop(batch)[0].cancel())
 
     def forget(self, work: Work) -> None:
         """Free a call's function, wherever it went."""
         function = work.function
 
         def start() -> None:
-            for shipment in self._shipments.pop(function.id, {}).values():
-                shipment.cancel()
+            for transfer in self._transfers.pop(function.id, {}).values():
+                transfer.cancel()
             for worker in self._visited.pop(function.id, {}).values():
-                self._errand(worker, worker_side.forget, function.id)
+                self._run_once(worker, worker_side.forget, function.id)
 
         self._soon(start)
 
     def worker_ended(self, name: str) -> None:
         def start() -> None:
             self._gone.add(name)
-            for task in self._errands.pop(name, ()):
+            for task in self._tasks.pop(name, ()):
                 task.cancel()
 
         self._soon(start)
 
     def close(self) -> None:
-        for name in list(self._errands):
+        for name in list(self._tasks):
             self.worker_ended(name)
 
     def _soon(self, callback: Callable[[], object]) -> None:
@@ -115,19 +115,19 @@ class Transport:
         self, worker: WorkerReady, coroutine: Coroutine[Any, Any, None]
     ) -> asyncio.Task[None]:
         task = asyncio.create_task(coroutine)
-        tasks = self._errands.setdefault(worker.worker, set())
+        tasks = self._tasks.setdefault(worker.worker, set())
         tasks.add(task)
         task.add_done_callback(tasks.discard)
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return task
 
-    def _errand(self, worker: WorkerReady, fn: Callable[..., None], *args: Any) -> None:
+    def _run_once(self, worker: WorkerReady, fn: Callable[..., None], *args: Any) -> None:
         if worker.worker not in self._gone:
             self._spawn(
                 worker, internals.run_on(self._client, worker.address, self._direct, fn, *args)
             )
 
-    async def _travel(
+    async def _run_batch(
         self,
         batch: int,
         payload: bytes | LargePayload,
@@ -139,14 +139,14 @@ class Transport:
         try:
             code = work.function.frames
             if isinstance(code, LargePayload) and not code.path:
-                shipments = self._shipments.setdefault(code.name, {})
-                if worker.worker not in shipments:
-                    shipments[worker.worker] = self._spawn(
-                        worker, self._ship(code, work.frames, worker)
+                transfers = self._transfers.setdefault(code.name, {})
+                if worker.worker not in transfers:
+                    transfers[worker.worker] = self._spawn(
+                        worker, self._send_ahead(code, work.frames, worker)
                     )
-                await asyncio.shield(shipments[worker.worker])
+                await asyncio.shield(transfers[worker.worker])
             if isinstance(payload, LargePayload) and not payload.path:
-                await self._ship(payload, [data], worker)
+                await self._send_ahead(payload, [data], worker)
             # Pinned to its worker, the task is not run again behind our back when that one dies.
             key = f"{KEY_PREFIX}-{uuid.uuid4().hex}"
             future = self._client.submit(
@@ -175,9 +175,9 @@ class Transport:
                     payloads.discard(name)
                     (self._folder / name).unlink(missing_ok=True)
             if isinstance(payload, LargePayload) and not payload.path:
-                self._errand(worker, payloads.discard, payload.name)
+                self._run_once(worker, payloads.discard, payload.name)
 
-    async def _ship(
+    async def _send_ahead(
         self, large: LargePayload, frames: Sequence[bytes], worker: WorkerReady
     ) -> None:
         *offsets, total = large.offsets
@@ -185,7 +185,7 @@ class Transport:
             for start in range(0, len(frame), _PIECE_BYTES):
                 async with self._pieces:
                     piece = frame[start : start + _PIECE_BYTES]
-                    await self._insist(
+                    await self._run_until_answered(
                         worker, payloads.receive, large.name, total, offset + start, piece
                     )
 
@@ -193,7 +193,9 @@ class Transport:
         address = worker.address if self._direct else None
         return await self._keep_trying(worker, lambda: internals.fetch(self._client, key, address))
 
-    async def _insist(self, worker: WorkerReady, fn: Callable[..., Any], *args: Any) -> Any:
+    async def _run_until_answered(
+        self, worker: WorkerReady, fn: Callable[..., Any], *args: Any
+    ) -> Any:
         return await self._keep_trying(
             worker,
             lambda: internals.run_on(self._client, worker.address, self._direct, fn, *args),

@@ -4,13 +4,14 @@ A generation is one consistent set of them. A call that needs another text of a 
 already imported starts a new generation, and calls that are still running keep theirs.
 """
 
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
 import sys
 import types
 import zlib
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,7 @@ class Generation:
     baseline: dict[Key, tuple[bytes, Any]] = field(default_factory=dict)
     late: set[str] = field(default_factory=set)  # modules that items imported, in a call's state
     inherited: dict[str, dict[str, tuple[bytes, Any]]] = field(default_factory=dict)
+    handed_on: set[Key] = field(default_factory=set)  # those of `inherited` that are in place
     set_aside: dict[str, types.ModuleType] = field(default_factory=dict)  # while not current
 
     def accepts(self, sources: Mapping[str, SentText]) -> bool:
@@ -169,10 +171,20 @@ def forget_late_imports() -> None:
     current.late.clear()
 
 
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """One import may change another module's variables. That is none of setup's work."""
+    known = {name for name in current.versions if name in sys.modules}
+    yield
+    new = [name for name in list(current.versions) if name in sys.modules and name not in known]
+    for name in new if len(new) > 1 else ():
+        note_baseline(vars(sys.modules[name]), name)
+
+
 def note_baseline(owner: Any, module: str, depth: int = 3) -> None:
     """`owner` is a module's globals, a class, or part of something that can't be pickled."""
     for name, value in list((vars(owner) if isinstance(owner, type) else owner).items()):
-        if str(name).startswith("__"):
+        if str(name).startswith("__") or key_of(owner, name) in current.handed_on:
             continue
         digest = Digest(value)
         current.baseline[key_of(owner, name)] = (digest.bytes, owner)
@@ -275,5 +287,6 @@ class _UsersLoader(importlib.machinery.SourceFileLoader):
         for name, (digest, value) in current.inherited.pop(self.name, {}).items():
             if current.baseline.get(key_of(vars(module), name), (None,))[0] == digest:
                 vars(module)[name] = value
+                current.handed_on.add(key_of(vars(module), name))
         if items_running:
             current.late.add(self.name)

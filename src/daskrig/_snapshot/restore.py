@@ -252,8 +252,9 @@ class Restored:
     def _load_part(self, body: Any) -> None:
         self._stream.part = io.BytesIO(body)
         found = []
-        while self._stream.part.tell() < len(body):
-            found += self._unpickler.load()
+        with modules.importing():
+            while self._stream.part.tell() < len(body):
+                found += self._unpickler.load()
         if not self._loaded_parts:
             self.fn = found.pop(0)
         self._loaded_parts += 1
