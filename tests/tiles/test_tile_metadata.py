@@ -129,12 +129,24 @@ def test_a_scaled_geotiff_needs_a_word_on_decoding(run):
             assert_same(run(source, decode=True), np.stack([stored[0] * 0.5 + 1, stored[1] * 2.0]))
     with pytest.raises(ConfigError, match="decode=True"):
         run(rioxarray.open_rasterio("a.tif"))
+    for drop in (False, True):
+        with pytest.raises(ConfigError, match="different scales"):
+            run(rioxarray.open_rasterio("a.tif").sel(band=2, drop=drop), decode=True)
     with rasterio.open("a.tif", "r+") as tif:
         tif.scales = [2, 2]
         tif.offsets = [0, 0]
     with pytest.raises(ConfigError, match="decode=True"):
         run(rioxarray.open_rasterio("a.tif"))
     assert_same(run(rioxarray.open_rasterio("a.tif"), decode=True).values, stored * 2.0)
+
+
+def test_a_netcdf4_variable_is_decoded_with_nan_for_gaps(run):
+    packing = {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -9999}
+    array = xr.DataArray(np.where(ARRAY > 50, ARRAY, np.nan), name="v")
+    array.to_netcdf("a.nc", encoding={"v": packing})
+    expected = xr.load_dataarray("a.nc").values
+    with netCDF4.Dataset("a.nc") as file:
+        assert_same(run(file["v"], decode=True), expected)
 
 
 def test_a_plain_zarr_array_is_unpacked_and_keeps_its_zeros(run):

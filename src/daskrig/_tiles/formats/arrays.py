@@ -31,9 +31,12 @@ def regular_chunks(array: Any) -> Shape | None:
 def open_array(array: Any, name: str, decode: bool | None, address: Address | None) -> Source:
     """A source that only the driver can read."""
     dtype = np.dtype(array.dtype)
-    fills = decode and isinstance(array, np.ma.MaskedArray) and dtype.kind in "iuf"
-    if fills:
-        dtype = np.result_type(dtype, "float32")
+    # A netCDF4 variable is no masked array, but its slices are, and they are scaled already.
+    corner = array[tuple(slice(0, min(n, 1)) for n in array.shape)] if decode else None
+    fills = False
+    if isinstance(corner, np.ma.MaskedArray) and dtype.kind in "iuf":
+        fills = True
+        dtype = np.result_type(corner.dtype, "float32")
 
     def read(window: Window) -> Array:
         block = array[window]

@@ -75,7 +75,9 @@ def open_xarray(
     source = replace(source, description=description, data_array=array)
 
     # rioxarray names these only where they differ from band to band.
-    if decode is not False and attrs.keys() & {"scales", "offsets"} and "band" in array.dims:
+    # They stay on a band that was selected, and no longer say which one is its own.
+    is_raster = "band" in (*array.dims, *array.coords) or "rasterio_dtype" in array.encoding
+    if decode is not False and attrs.keys() & {"scales", "offsets"} and is_raster:
         raise ConfigError(
             f"The bands of {name} have different scales or offsets. Pass decode=False for the "
             "stored values. For real ones, pass the file's path and decode=True."
