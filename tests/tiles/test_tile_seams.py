@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
@@ -57,6 +58,54 @@ def test_the_check_finds_an_island_of_data(in_process, fill, corner):
     sea = np.full((1200, 1200), fill, "f4")
     sea[corner[0] : corner[0] + 30, corner[1] : corner[1] + 30] = field(30, 30)
     assert advised(in_process, blur, sea, size=100) == 1
+
+
+@pytest.mark.parametrize(
+    ("reach", "given"),
+    [(1, 0), (7, 0), (7, 3), (7, 6), pytest.param(60, 5, marks=pytest.mark.slow)],
+)
+@pytest.mark.parametrize("is_square", [True, False])
+def test_lone_points_show_how_far_a_function_reads(in_process, reach, given, is_square):
+    def widen(block):
+        if is_square:
+            return ndimage.maximum_filter(block, 2 * reach + 1)
+        return ndimage.binary_dilation(block, iterations=reach)
+
+    points = np.zeros((400, 400), "u1")
+    points[97, 205] = points[290, 31] = 1
+    halo = advised(in_process, widen, points, size=100, halo=given)
+    assert np.min(halo) >= reach
+    for enough in (halo, reach):
+        assert_same(in_process.tiles(widen, points, size=100, halo=enough), widen(points))
+
+
+@pytest.mark.parametrize("gap", [np.nan, -9999])
+def test_a_function_that_touches_only_gaps_is_checked_at_a_gap(in_process, gap):
+    def widen(block):
+        is_gap = np.isnan(block) | (block == gap)
+        return np.where(ndimage.binary_dilation(is_gap, iterations=5), gap, block)
+
+    scene = field(700, 700)
+    assert_same(in_process.tiles(widen, scene, size=100), scene)
+    scene[595:599, 20:30] = gap
+    source = xr.DataArray(scene, attrs={"_FillValue": gap})
+    assert advised(in_process, widen, source, size=100) == 5
+    assert_same(in_process.tiles(widen, source, size=100, halo=5).values, widen(scene))
+
+
+@pytest.mark.parametrize("gaps", [np.s_[595:599, 20:30], ([97, 255], [205, 31])])
+def test_filling_gaps_with_the_blocks_mean_is_refused(in_process, gaps):
+    scene = field(700, 700)
+    scene[gaps] = np.nan
+    with pytest.raises(ConfigError, match="isn't local"):
+        in_process.tiles(lambda b: np.where(np.isnan(b), np.nanmean(b), b), scene, size=100)
+
+
+def test_no_halo_is_advised_for_dividing_by_the_maximum(in_process):
+    y, x = np.ogrid[:200, :200]
+    hill = 1 / (1 + np.hypot(y - 110, x - 90))
+    with pytest.raises(ConfigError, match="isn't local"):
+        in_process.tiles(lambda b: b / b.max(), hill, size=100)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 It has to be cheap, and must never stop a correct call. So it goes in steps:
 
 1. Small windows are cut in two where they hold data. For most functions nothing differs: done.
+   If a made-up gap would make a difference, real gaps are searched for and cut too.
 2. Otherwise the function's reach is measured. A reach beyond the halo settles it.
 3. A function with no such reach may still be right on the real grid, as one is that averages
    cells of 2 by 2. So real tiles are computed apart and together, and only that counts.
@@ -21,6 +22,7 @@ from daskrig._tiles.trials import Question, Reach, Sample, centred
 WINDOWS = 4
 # If those show nothing, larger regions are searched for data: so many in each round.
 SEARCHES = (4, 16, 64, 256)
+GAP_SEARCHES = (4, 16)  # fewer, because a source without gaps pays for them all
 SHARE = 4096  # a window has about this fraction of the array, within the next two bounds
 SMALLEST_WINDOW = 96 * 96
 LARGEST_WINDOW = 512 * 512
@@ -104,7 +106,23 @@ def _sample(ask: Ask, grid: Grid, sides: Shape, largest: int) -> list[Sample]:
             break
         answers += ask([(window, question) for window in windows])
         start += count
-    return sorted(filter(None, answers), key=lambda each: not each.has_data)
+    samples = sorted(filter(None, answers), key=lambda each: not each.has_data)
+    if not samples or any(each.evidence or each.is_random or each.is_refused for each in samples):
+        return samples
+
+    # A function may fill or widen gaps and leave all else alone, so only a gap shows its reach.
+    window = centred(samples[0].spot, sides, whole(grid.extent))
+    if not ask([(window, trials.has_seams_at_gaps)])[0]:
+        return samples
+    question = partial(trials.sample, sides=sides, even_if_flat=False, at_gaps=True)
+    start = 0
+    for count in GAP_SEARCHES:
+        windows = _spread(grid, cell, range(start, start + count), shape)
+        if not windows or any(each.evidence for each in samples):
+            break
+        samples += filter(None, ask([(window, question) for window in windows]))
+        start += count
+    return samples
 
 
 def _spread(grid: Grid, cell: Shape, steps: range, shape: Shape) -> list[Window]:

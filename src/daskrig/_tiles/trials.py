@@ -3,6 +3,7 @@
 This is the workers' side. Each question gets a `Region`, and nothing that it computes is kept.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -11,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from daskrig._tiles.description import Array
-from daskrig._tiles.gaps import any_on_axes
+from daskrig._tiles.gaps import any_on_axes, can_hold
 from daskrig._tiles.grid import Shape, Tile, Window, lengths, middle, overlap, whole, widen, within
 from daskrig._tiles.work import Work
 
@@ -19,6 +20,7 @@ ROUNDING_STEPS = 32
 NOISE_FACTOR = 16
 NODATA_FROM = 1e30  # larger values mark missing data, and say nothing of the data's scale
 FEW_VALUES = 16
+THINNEST_BLOCK = 8  # many functions refuse a block of one or two lines
 
 Results = list[tuple[Array, Shape]]  # each with its tiled axes
 Question = tuple[Window, Callable[["Region"], Any]]
@@ -90,9 +92,17 @@ class Region:
         return True
 
     def compare(
-        self, expected: Results, pieces: Sequence[Window], halo: Shape, exact: bool = False
+        self,
+        expected: Results,
+        pieces: Sequence[Window],
+        halo: Shape,
+        exact: bool = False,
+        lenient: bool = False,
     ) -> str | None:
-        """How the results of tiles differ from `expected`, which is for the whole region."""
+        """How the results of tiles differ from `expected`, which is for the whole region.
+
+        `lenient` allows the most for rounding, in pieces too thin or flat to show its size.
+        """
         steps = [np.finfo(block.dtype).eps for block in self.blocks if block.dtype.kind in "fc"]
         for piece in pieces:
             inner = within(piece, self.window)
@@ -102,7 +112,7 @@ class Region:
                     return "the result's shape or dtype depends on the tile"
                 if exact and _unequal(reference, tiled).any():
                     return "some bits differ"
-                far = _far_from_cuts(inner, lengths(self.window), axes, full.ndim)
+                far = _far_from_cuts(inner, lengths(self.window), axes, full.ndim) | lenient
                 if text := difference(reference, tiled, far, float(max(steps, default=0)), full):
                     return text
         return None
@@ -118,6 +128,53 @@ class Region:
             after.append(part if cut is None else slice(cut, part.stop))
         return [tuple(before), tuple(after)]
 
+    def slab(self, axis: int, start: int, stop: int) -> Window:
+        """The region, cut to a range along one axis. The range counts from the region's start."""
+        origin = self.window[axis].start
+        return (*self.window[:axis], slice(origin + start, origin + stop), *self.window[axis + 1 :])
+
+    def beside_features(self, axis: int, halo: int) -> list[Window]:
+        """Tiles whose halo ends just short of a lone object or gap. Dense data has none.
+
+        A cut through a point shows little, because the halo on either side holds the point.
+        """
+        pieces = []
+        least = max(halo + 1, THINNEST_BLOCK)
+        gap_edges = [_varies(gaps, tuple(range(gaps.ndim))) for gaps in self.gaps()]
+        for mask in self.changes() + gap_edges:
+            lines = any_on_axes(mask, (axis,))
+            starts = np.flatnonzero(lines[1:] & ~lines[:-1]) + 1
+            ends = np.flatnonzero(lines[:-1] & ~lines[1:])
+            for start in starts[starts >= least][:1].tolist():
+                pieces.append(self.slab(axis, 0, start - halo))
+            for end in ends[len(lines) - ends >= least][-1:].tolist():
+                pieces.append(self.slab(axis, end + halo, len(lines)))
+        return [piece for n, piece in enumerate(pieces) if piece not in pieces[:n]]
+
+    def changes(self) -> list[Array]:
+        """For each source that isn't flat, where its values change."""
+        pairs = zip(self.blocks, self.work.inputs, strict=True)
+        return [mask for block, source in pairs if (mask := _varies(block, source.axes)).any()]
+
+    def gaps(self) -> list[Array]:
+        """For each source that has both gaps and data, which positions have a gap."""
+        masks = []
+        for number, (block, source) in enumerate(zip(self.blocks, self.work.inputs, strict=True)):
+            values = np.asarray(block)
+            is_gap = np.ma.getmaskarray(block) | (values != values)
+            if (gap := self.gap_value(number)) is not None:
+                is_gap |= values == gap
+            masks.append(any_on_axes(is_gap, source.axes))
+        return [mask for mask in masks if mask.any() and not mask.all()]
+
+    def gap_value(self, number: int) -> Any:
+        """What marks a gap in a source's block. None if nothing can."""
+        dtype = self.blocks[number].dtype
+        survey = self.work.survey
+        if number == survey.source and can_hold(dtype, survey.nodata):
+            return dtype.type(survey.nodata)
+        return np.nan if dtype.kind == "f" else None
+
 
 @dataclass(frozen=True, slots=True)
 class Sample:
@@ -132,9 +189,9 @@ class Sample:
     has_labels: bool = False  # it numbers objects
 
 
-def sample(region: Region, sides: Shape, even_if_flat: bool) -> Sample:
+def sample(region: Region, sides: Shape, even_if_flat: bool, at_gaps: bool = False) -> Sample:
     """Cut a small window where the region has data, and compare the pieces with the whole."""
-    spot = _spot_with_data(region)
+    spot = _spot_with_data(region, at_gaps)
     has_data = spot is not None
     spot = spot or middle(region.window)
     if not has_data and not even_if_flat:
@@ -145,6 +202,7 @@ def sample(region: Region, sides: Shape, even_if_flat: bool) -> Sample:
     try:
         expected = small.compute()
         evidence = small.compare(expected, small.halves(seam), grid.halo)
+        evidence = evidence or _compare_beside_features(small, expected)
         if evidence and not small.is_repeatable(expected):
             return Sample(spot, has_data, is_random=True)
     except Exception:
@@ -153,6 +211,30 @@ def sample(region: Region, sides: Shape, even_if_flat: bool) -> Sample:
         return Sample(spot, has_data, evidence="objects get other numbers", has_labels=True)
     is_telling = any(_varies(result, axes).any() for result, axes in expected)
     return Sample(spot, has_data, is_telling, evidence)
+
+
+def _compare_beside_features(region: Region, expected: Results) -> str | None:
+    grid = region.work.grid
+    cut = [axis for axis, count in enumerate(grid.counts) if count > 1]
+    pieces = [piece for axis in cut for piece in region.beside_features(axis, grid.halo[axis])]
+    with contextlib.suppress(Exception):  # the function refuses a thin block
+        return region.compare(expected, pieces, grid.halo, lenient=True)
+    return None
+
+
+def has_seams_at_gaps(region: Region) -> bool:
+    """Whether a gap would show a seam. The gap is made up, so this is only a reason to search."""
+    blocks = [block.copy() for block in region.blocks]
+    centre = tuple(slice(n // 2, n // 2 + 1) for n in lengths(region.window))
+    gaps = [region.gap_value(number) for number in range(len(blocks))]
+    if all(gap is None for gap in gaps):
+        return False
+    for block, source, gap in zip(blocks, region.work.inputs, gaps, strict=True):
+        if gap is not None:
+            block[widen(centre, source.axes, block.shape)] = gap
+    with np.errstate(all="ignore"):
+        found = sample(replace(region, blocks=blocks), lengths(region.window), False, at_gaps=True)
+    return found.evidence is not None
 
 
 def _labels_noise(region: Region, expected: Results) -> bool:
@@ -202,10 +284,14 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
         return region.halves([place if n == axis else None for n, place in enumerate(spot)])
 
     def works(width: int, exact: bool = False) -> bool:
-        return not any(
-            region.compare(expected, cut(region, spot), (width,) * len(spot), exact)
-            for region, expected, spot in trials
-        )
+        for region, expected, spot in trials:
+            halo = (width,) * len(spot)
+            if region.compare(expected, cut(region, spot), halo, exact):
+                return False
+            beside = region.beside_features(axis, width)
+            if region.compare(expected, beside, halo, exact, lenient=True):
+                return False
+        return True
 
     region, expected, centre = trials[-1]
     length = lengths(region.window)[axis]
@@ -216,7 +302,11 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
     if not (works(widest) and works(widest - 1)):
         if any(_renumbers(each, full, cut(each, spot)[1]) for each, full, spot in trials):
             return "labels"
-        return "wraps" if _is_right_inside(region, expected, cut(region, centre), axis) else None
+        for each, full, _ in reversed(trials):
+            halves = cut(each, centre)
+            if any(each.compare(full, halves, (n,) * len(centre)) for n in (widest, widest - 1)):
+                return "wraps" if _is_right_inside(each, full, halves, axis) else None
+        return None
 
     too_small = -1
     enough = widest
@@ -226,6 +316,18 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
             enough = width
         else:
             too_small = width
+    # A halo may work only because both blocks hold the region's maximum. These two share nothing.
+    width = min(widest, 2 * enough + 2)
+    ends = [
+        region.slab(axis, 0, length // 2 - width),
+        region.slab(axis, length // 2 + width, length),
+    ]
+    # Or because one block is nearly the whole region. A single line is cut on both sides.
+    real, real_results, spot = trials[0]
+    place = spot[axis] - real.window[axis].start
+    pieces = [*ends, real.slab(axis, place, place + 1)]
+    if real.compare(real_results, pieces, (width,) * len(centre), lenient=True):
+        return None
     # A Gaussian's last pixels change less than rounding does. Go on to where no bit differs.
     wider = range(enough, min(widest, enough * 3 // 2) + 1)
     if len(wider) > 1 and works(wider[-1], exact=True):
@@ -311,10 +413,9 @@ def _varies(array: Array, axes: Shape) -> Array:
     return found
 
 
-def _spot_with_data(region: Region) -> Shape | None:
-    """A point in the middle of where the sources vary. None if they are flat."""
-    pairs = zip(region.blocks, region.work.inputs, strict=True)
-    masks = [mask for block, source in pairs if (mask := _varies(block, source.axes)).any()]
+def _spot_with_data(region: Region, at_gaps: bool) -> Shape | None:
+    """A point in the middle of where the sources vary, or on a gap's edge. None without one."""
+    masks = [_rim(gaps) for gaps in region.gaps()] if at_gaps else region.changes()
     if not masks:
         return None
     everywhere = np.logical_and.reduce(masks)
@@ -326,6 +427,12 @@ def _spot_with_data(region: Region) -> Shape | None:
         spot.append(part.start + median)
         mask = mask[median]
     return tuple(spot)
+
+
+def _rim(mask: Array) -> Array:
+    """The true positions that have a false neighbour."""
+    axes = tuple(range(mask.ndim))
+    return np.asarray(mask & (_varies(mask, axes) | np.flip(_varies(np.flip(mask), axes))))
 
 
 def _noise_like(block: Array) -> Array:
