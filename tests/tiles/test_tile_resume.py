@@ -10,6 +10,7 @@ from pathlib import Path
 import dask.array as da
 import h5py
 import numpy as np
+import psutil
 import pytest
 import rasterio
 import rasterio.shutil
@@ -26,7 +27,7 @@ from tile_files import (
     save,
     take_log,
 )
-from waiting import until
+from waiting import is_running, until
 
 from daskrig import ConfigError, DaskrigError, TaskError
 from daskrig._tiles import identity, staging
@@ -348,8 +349,11 @@ def test_a_killed_driver_resumes_every_format_bit_for_bit():
     with subprocess.Popen(command, env=environment) as driver:
         try:
             until(lambda: saved() >= 5, 120)
+            workers = psutil.Process(driver.pid).children(recursive=True)
         finally:
             driver.send_signal(signal.SIGKILL)
+    # Workers outlive their driver for a moment, and would log tiles as if the next run had.
+    until(lambda: not any(is_running(worker.pid) for worker in workers), 60)
     kept = saved()
     assert [name for name in FILES if os.path.exists(name.partition(":")[0])] == [FILES[3]]
     os.unlink("hold")
