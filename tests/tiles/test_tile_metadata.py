@@ -459,3 +459,13 @@ def test_a_curvilinear_result_keeps_its_coordinates_and_grid_mapping(run, monkey
     assert other[other.w.encoding["grid_mapping"]].attrs == before.crs.attrs
     assert "lat_" in other.w.encoding["coordinates"].split()
     assert_same(other.lat_.values, ARRAY)
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+def test_an_overwritten_tiffs_world_file_does_not_place_the_new_one(in_process, tmp_path):
+    out = tmp_path / "w.tif"
+    in_process.tiles(np.negative, np.ones((8, 8), "float32"), out)
+    (tmp_path / "w.tfw").write_text("2\n0\n0\n-2\n100\n200\n")
+    in_process.tiles(np.negative, np.ones((8, 8), "float32"), out, overwrite=True)
+    with rasterio.open(out) as written:
+        assert written.transform.is_identity

@@ -202,3 +202,18 @@ def test_a_refusal_comes_first_and_leaves_nothing_in_the_way_of_the_next_call(cl
     advised(cluster, blur, ARRAY, **options)
     cluster.tiles(blur, ARRAY, halo=halo, **options | {"size": 50})
     assert_same(np.load("a.npy"), blur(ARRAY))
+
+
+def test_a_small_factor_from_the_whole_block_is_not_taken_for_rounding(in_process):
+    image = np.random.default_rng(0).random((300, 340), "float32")
+    with pytest.raises(ConfigError, match="Tiling changes the result"):
+        in_process.tiles(lambda block: block / block.max(), image, size=100)
+
+
+def test_a_variance_from_running_sums_is_not_taken_for_a_seam(in_process):
+    def variance(block):
+        return ndimage.uniform_filter(block**2, 7) - ndimage.uniform_filter(block, 7) ** 2
+
+    image = 1000 + np.random.default_rng(0).random((260, 280))
+    found = in_process.tiles(variance, image, halo=3, size=130)
+    np.testing.assert_allclose(found, variance(image), rtol=1e-5)

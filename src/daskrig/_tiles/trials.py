@@ -18,6 +18,7 @@ from daskrig._tiles.work import Work
 
 ROUNDING_STEPS = 32
 NOISE_FACTOR = 16
+CANCELLATION = 1e-6  # of the result, which a variance from running sums may lose in float64
 NODATA_FROM = 1e30  # larger values mark missing data, and say nothing of the data's scale
 FEW_VALUES = 16
 THINNEST_BLOCK = 8  # many functions refuse a block of one or two lines
@@ -454,6 +455,22 @@ def _far_from_cuts(piece: Window, extent: Shape, axes: Shape, ndim: int) -> Arra
     return far
 
 
+def _noise(expected: Array, tiled: Array, where: Array) -> float:
+    """The largest difference there, without a common factor and offset.
+
+    Those come from using the whole block, as in `b / b.max()`, and not from rounding.
+    """
+    where = where & np.isfinite(expected) & (np.abs(expected) < np.float64(NODATA_FROM))
+    values = expected[where].astype(np.result_type(expected, np.float64))
+    gap = tiled[where] - values
+    if gap.size > FEW_VALUES:
+        values -= values.mean()
+        gap -= gap.mean()
+        if spread := np.vdot(values, values):
+            gap -= values * (np.vdot(values, gap) / spread)
+    return float(np.max(np.abs(gap), initial=0))
+
+
 def difference(
     expected: Array, tiled: Array, far: Array, input_step: float, around: Array | None = None
 ) -> str | None:
@@ -475,8 +492,9 @@ def difference(
             step = max(step, float(np.finfo(single.dtype).eps))  # it was only widened at the end
         sizes = size if around is None else np.abs(around)
         scale = float(np.max(sizes, where=sizes < np.float64(NODATA_FROM), initial=0))
-        noise = float(np.max(gap, where=far & np.isfinite(gap), initial=0))
-        allowed = min(NOISE_FACTOR * noise, math.sqrt(max(step, input_step)) * scale)
+        noise = _noise(expected, tiled, far & np.isfinite(gap)) if wrong.any() else 0.0
+        most = max(math.sqrt(max(step, input_step)), CANCELLATION)
+        allowed = min(NOISE_FACTOR * noise, most * scale)
         allowed = max(allowed, ROUNDING_STEPS * step * scale)
         wrong = ~((gap <= allowed) | (gap <= ROUNDING_STEPS * step * size))
     if not wrong.any():

@@ -167,6 +167,9 @@ class TiffOutput(NpyOutput):
                 os.unlink(self.location.link + suffix)
         if is_new:
             staging.replace(finished, self.location.path, durable)
+        else:  # And its world file, to a result that has no place of its own.
+            for suffix in (".tfw", ".tifw", ".tiffw"):
+                Path(self.location.link).with_suffix(suffix).unlink(missing_ok=True)
 
 
 def _stored_dtype(layout: Layout) -> np.dtype[Any]:
