@@ -25,7 +25,7 @@ from daskrig._observe.record import schema
 from daskrig._observe.record.recorder import Recorder
 from daskrig._observe.record.status import StatusTracker
 from daskrig._runs import Run
-from daskrig._spec import Spec, explain
+from daskrig._spec import Spec, explain, inheritance
 from daskrig._spec.masking import MASK, masked, without_secrets
 from daskrig._system import exits
 from daskrig._system.secrets import scrubbed_event
@@ -194,6 +194,7 @@ def run_line(spec: Spec, started: float) -> schema.RunLine:
             profile[row.name] = row.value if needs_its_type else row.text
     if "setup" in profile:
         profile["setup"] = MASK
+    extends, inherited = inheritance(spec)
     return schema.RunLine(
         format=schema.FORMAT,
         started=started,
@@ -206,6 +207,8 @@ def run_line(spec: Spec, started: float) -> schema.RunLine:
             schema.SettingRow(row.name, row.text[:4000], row.origin, row.used) for row in rows
         ],
         profile=profile,
+        extends=extends,
+        inherited=inherited,
     )
 
 

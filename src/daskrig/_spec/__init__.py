@@ -17,6 +17,14 @@ names them all. Workers of attached clusters import this package, so it needs no
 """
 
 from daskrig._spec.quantities import parse_duration, parse_size
-from daskrig._spec.spec import Spec, explain, notices, parse_workers
+from daskrig._spec.spec import Spec, explain, inheritance, notices, parse_workers
 
-__all__ = ["Spec", "explain", "notices", "parse_duration", "parse_size", "parse_workers"]
+__all__ = [
+    "Spec",
+    "explain",
+    "inheritance",
+    "notices",
+    "parse_duration",
+    "parse_size",
+    "parse_workers",
+]

@@ -48,6 +48,7 @@ class Resolved(NamedTuple):
     given: Layer
     origins: dict[str, str]
     notices: tuple[str, ...]
+    profile: tuple[str, Layer] | None = None  # the name and settings of the one in use
 
 
 def kind_of(backend: str) -> str:

@@ -44,6 +44,7 @@ def _layer(settings: Mapping[str, object], origin: str = KEYWORD) -> Layer:
 def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
     notices: list[str] = []
     variables = _variables(os.environ, mistakes)
+    found = ""
     profile: Layer = {}
     chosen: Layer = {}  # what the target itself fixes, which wins over variables
     run = os.environ.get("DASKRIG_RUN")
@@ -52,12 +53,13 @@ def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
         keywords = keywords | _attach("name", run, "$DASKRIG_RUN")
     elif target is None or isinstance(target, str):
         try:
-            profile, chosen = _named(target, mistakes, notices)
+            found, profile, chosen = _named(target, mistakes, notices)
         except ConfigError as error:
             refuse([str(error), *mistakes])
     else:
         chosen = _attach("address", _address_of(target), _TARGET)
-    return _finish(_merge(profile, variables, chosen, keywords), mistakes, notices)
+    resolved = _finish(_merge(profile, variables, chosen, keywords), mistakes, notices)
+    return resolved._replace(profile=(found, profile) if found else None)
 
 
 def _merge(*layers: Layer) -> Layer:
@@ -79,8 +81,8 @@ def _attach(name: str, value: str, origin: str) -> Layer:
     return layer | {"backend": Given("attach", origin), name: Given(value, origin)}
 
 
-def _named(target: str | None, mistakes: list[str], notices: list[str]) -> tuple[Layer, Layer]:
-    """Give the profile's settings, and those that the target itself fixes."""
+def _named(target: str | None, mistakes: list[str], notices: list[str]) -> tuple[str, Layer, Layer]:
+    """Give the profile's name, its settings, and those that the target itself fixes."""
     name = (target or "").strip()
     origin = _TARGET
     if not name:
@@ -88,13 +90,13 @@ def _named(target: str | None, mistakes: list[str], notices: list[str]) -> tuple
         origin = "$DASKRIG_PROFILE"
     if re.match("[A-Za-z]+://", name):
         layer = _attach("address", _checked_address(name), origin)
-        return ({}, layer) if origin == _TARGET else (layer, {})
+        return ("", {}, layer) if origin == _TARGET else ("", layer, {})
     profiles = read_profiles()
     if not name and profiles.default:
         name, origin = profiles.default
     if not name:
         mistakes.extend(profiles.mistakes)
-        return {}, {}
+        return "", {}, {}
     found = profiles.find(name)
     backend = find_backend(name) if not found or name.lower() in BACKENDS else None
     if not found and not backend:
@@ -106,7 +108,8 @@ def _named(target: str | None, mistakes: list[str], notices: list[str]) -> tuple
             f"{profile['backend'].origin}: backend: a profile named {quoted(name)} must use the "
             f"back end {backend}. Rename the profile."
         )
-    return (profile, fixed) if origin == _TARGET else (profile | fixed, {})
+    name = found.name if found else ""
+    return (name, profile, fixed) if origin == _TARGET else (name, profile | fixed, {})
 
 
 def _no_such_target(name: str, origin: str, profiles: Profiles) -> str:

@@ -43,7 +43,8 @@ class Spec(Settings):
         if not isinstance(target, Spec):
             return spec_from(sources.resolve(target, settings))
         resolved = resolution_of(target)
-        return spec_from(sources.resolve_over(resolved.given, settings) if settings else resolved)
+        changed = sources.resolve_over(resolved.given, settings) if settings else resolved
+        return spec_from(changed._replace(profile=resolved.profile))
 
     def __repr__(self) -> str:
         return f"Spec({display.summary(resolution_of(self))})"
@@ -71,6 +72,18 @@ def notices(spec: Spec) -> list[str]:
 def explain(spec: Spec) -> list[display.Row]:
     """Give each setting's value and origin, and whether the back end has a use for it."""
     return display.rows(resolution_of(spec))
+
+
+def inheritance(spec: Spec) -> tuple[str, list[str]]:
+    """Name a profile to extend for the same settings, if any, and those that it supplies."""
+    resolved = resolution_of(spec)
+    name, layer = resolved.profile or ("", {})
+    same = [key for key, given in layer.items() if resolved.given.get(key) is given]
+    replaced = [resolved.given.get(key) for key in layer if key not in same]
+    if any(given is None or given.value is None for given in replaced):
+        return "", []  # The profile would bring back what the run had unset.
+    # A profile that is named for its back end needn't state it, but one that extends it must.
+    return name, [key for key in same if key != "backend" or name.lower() != spec.backend]
 
 
 def parse_workers(spec: Spec, value: object) -> derive.Workers:

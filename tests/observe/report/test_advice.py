@@ -107,3 +107,35 @@ def test_a_job_replaced_just_before_its_walltime_counts_as_expired(tmp_path):
 
 def test_workers_that_died_are_not_taken_for_waste(tmp_path):
     assert "workers" not in changes(bad_night(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "written"),
+    [
+        ({}, {"extends": "hpc", "memory": "1.5GiB"}),
+        ({"queue": "long"}, {"extends": "hpc", "queue": "long", "memory": "1.5GiB"}),
+        ({"account": None}, None),
+    ],
+)
+def test_the_advice_extends_the_runs_profile(tmp_path, monkeypatch, keywords, written):
+    hpc = {"backend": "slurm", "workers": 4, "walltime": "30min", "memory": "16GiB"}
+    profiles = {"hpc": hpc | {"queue": "main", "account": "geo"}}
+    (tmp_path / "daskrig.yaml").write_text(yaml.safe_dump({"profiles": profiles}))
+    monkeypatch.chdir(tmp_path)
+    spec = Spec.load(Spec.load("hpc"), **keywords)
+    monkeypatch.setattr("made_up_runs.Spec", lambda **_: spec)
+    advised = yaml.safe_load(steady(tmp_path, memory="16GiB").report().advice.profile)["profiles"]
+    assert advised["advised"] == written if written else "extends" not in advised["advised"]
+    (tmp_path / "daskrig.yaml").write_text(yaml.safe_dump({"profiles": profiles | advised}))
+    assert Spec.load("advised") == Spec.load(spec, memory="1.5GiB")
+
+
+def test_workers_that_are_all_needed_for_a_while_become_a_range(tmp_path):
+    story = Story(tmp_path, workers=8)
+    story.at(0, ev.CallStarted(1, "map", "f", 8))
+    for number in range(8):
+        story.worker(0, str(number))
+    for number in range(8):
+        story.items(str(number), [number], 1, 1200 if number == 7 else 200)
+    story.at(1201, *(ev.WorkerEnded(str(number), "retired") for number in range(8)))
+    assert changes(story)["workers"] == "3-8"

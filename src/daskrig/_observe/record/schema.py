@@ -99,6 +99,8 @@ class RunLine(Line, tag="run"):
     walltime: Amount = 0.0
     settings: list[SettingRow] = []
     profile: dict[str, Any] = {}  # the settings that repeat this run
+    extends: str = ""  # the profile that the run used
+    inherited: list[str] = []  # the settings that it took from there
 
 
 class DaskLine(Line, tag="dask"):

@@ -181,8 +181,13 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
     # So compare with the time that workers were ready, less the gaps in which no item ran at all.
     present = float(ready["busy"].sum()) - had * (covered(ready) - active)
     if needed <= 0.75 * had and work / threads < 0.7 * present:
-        text = f"Of {had:,} workers, {at_once:,.1f} were busy on average while items ran. "
-        text += f"With {needed:,}, the items should take "
+        text = f"Of {had:,} workers, {at_once:,.1f} were busy on average while items ran."
+        # A range takes half a minute to shrink, so it can't help a short run.
+        if at_most > max(1.1 * active, active + 60):
+            text += " A range keeps them all for the busy times, and lets the idle ones go."
+            yield Tip("Workers", text, {"workers": f"{needed}-{had}"})
+            return
+        text += f" With {needed:,}, the items should take "
         if at_most > 1.1 * active:
             text += f"at most about {time_text(at_most)}, against {time_text(active)}."
         else:
@@ -269,8 +274,11 @@ def _stragglers(history: History) -> Iterator[Tip]:
 def _profile(history: History, changes: dict[str, object]) -> str:
     """Write the run's settings with the changes. Those that were masked can only be named."""
     given = dict(history.run.profile)
-    if "memory" in changes and "max_memory" in given and _outgrown(history, changes):
-        del given["max_memory"]
+    if history.run.extends.lower() not in ("", "advised"):  # a profile can't extend itself
+        own = {name: value for name, value in given.items() if name not in history.run.inherited}
+        given = {"extends": history.run.extends} | own
+    if "memory" in changes and "max_memory" in history.run.profile and _outgrown(history, changes):
+        given["max_memory"] = changes["memory"]
     withheld = [name for name, value in given.items() if MASK in str(value)]
     kept = {name: _typed(value) for name, value in given.items() if name not in withheld}
     profile = {"profiles": {"advised": kept | changes}}
