@@ -210,6 +210,34 @@ def test_this_machine_passes_in_plain_text():
     assert (code, names) == (0, ["settings", "started", "versions", "setup", "work"])
 
 
+@pytest.mark.parametrize(
+    ("commands", "words", "advised"),
+    [
+        (["sbatch", "qsub"], [], ["slurm"]),
+        (["qconf", "qsub"], [], ["sge"]),
+        (["sbatch"], ["local"], []),
+        ([], [], []),
+    ],
+)
+def test_a_scheduler_that_nobody_chose_is_named(tmp_path, monkeypatch, commands, words, advised):
+    for name in commands:
+        (tmp_path / name).touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("daskrig._cli.doctor.checks.run_trial", lambda *_: None)
+    monkeypatch.setattr("daskrig._cli.doctor.checks.diagnose", lambda *_: [])
+    code, printed = run(*words)
+    assert (code, re.findall(r"`daskrig doctor (\w+)`", printed)) == (0, advised)
+
+
+def test_a_worker_that_the_driver_cannot_connect_to_is_found(monkeypatch):
+    async def refused(*_):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr("daskrig._dask.internals.fetch", refused)
+    monkeypatch.setattr("daskrig._cli.doctor.trial._ITEM_SECONDS", 1)
+    assert_only(doctor(backend="local"), "work", "must reach the workers", "`ports`")
+
+
 def test_a_run_folder_that_cannot_be_made_is_only_a_warning_on_this_machine(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))

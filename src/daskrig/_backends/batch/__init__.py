@@ -5,5 +5,6 @@ script.py               the job script
 scheduler.py            runs a dialect's commands
 provider.py             what the supervisor calls: arrays, submit limits, lost answers
 ledger.py, watchdog.py  cancel the jobs of a driver that has died
+refusals.py             tell which settings a rejection is about
 backend.py              wires it together
 """

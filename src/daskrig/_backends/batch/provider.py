@@ -15,6 +15,7 @@ from pathlib import Path
 from daskrig._backends.batch import script
 from daskrig._backends.batch.dialect import Job
 from daskrig._backends.batch.ledger import Ledger
+from daskrig._backends.batch.refusals import suspects
 from daskrig._backends.batch.scheduler import (
     BatchScheduler,
     QueueFull,
@@ -193,8 +194,8 @@ class BatchProvider:
         advice = self._scheduler.dialect.refusal_advice
         return StartupError(
             f"{self.label} rejected the job:\n{textwrap.indent(words, '    ')}\n"
-            "  Check `queue`, `account`, `walltime`, `memory` and `directives` against the site's "
-            f"rules; `daskrig script` shows what they ask for.\n  {advice}".rstrip()
+            f"  Check {suspects(words)} against the site's rules; `daskrig script` shows the "
+            f"request. {advice}".rstrip()
         )
 
     def _unwritable(self, error: OSError) -> StartupError:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -13,11 +14,19 @@ from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.doctor.diagnosis import Check, diagnose, failure, is_probed, trial_checks
 from daskrig._cli.doctor.trial import listen_interface, run_trial
 from daskrig._errors import DaskrigError
-from daskrig._spec import Spec, notices
+from daskrig._spec import Spec, explain, notices
 from daskrig._system import commands
 from daskrig._worker import probe
 
 _SHORT = timedelta(minutes=15)
+# Slurm is first, as it may come with imitations of the others' commands.
+_SCHEDULER_COMMANDS = {
+    "slurm": "sbatch",
+    "lsf": "bsub",
+    "sge": "qconf",
+    "pbs": "qsub",
+    "htcondor": "condor_submit",
+}
 
 
 def run_checks(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
@@ -34,6 +43,19 @@ def run_checks(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
         seen = run_trial(Spec.load(small, hosts=[host]) if host else small, say)
         for check in diagnose(spec, seen):
             yield dataclasses.replace(check, host=host)
+    yield from _unchecked_scheduler(spec)
+
+
+def _unchecked_scheduler(spec: Spec) -> Iterator[Check]:
+    """Only name it: a job costs the user's allowance, and nobody asked for one."""
+    if any(row.name == "backend" and row.origin != "default" for row in explain(spec)):
+        return
+    for backend, command in _SCHEDULER_COMMANDS.items():
+        if shutil.which(command):
+            detail = f"`{command}` is here, but no back end is chosen: work runs on this machine."
+            fix = f"Run `daskrig doctor {backend}` to try a job."
+            yield Check("scheduler", "warning", detail, fix)
+            return
 
 
 def _settings(spec: Spec) -> Check:
