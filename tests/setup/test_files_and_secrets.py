@@ -232,6 +232,33 @@ def test_secrets_need_encryption_beyond_loopback(foreign, tmp_path, monkeypatch)
         assert cluster.map(os.getenv, ["A"]) == ["1"]
 
 
+@pytest.mark.slow
+def test_the_openmp_limit_reaches_every_thread_of_a_worker():
+    [library, *_] = (
+        Path(importlib.util.find_spec("sklearn").origin)
+        .parents[1]
+        .glob("scikit_learn.libs/libgomp*")
+    )
+
+    def load():
+        import ctypes
+        import threading
+
+        return ctypes.CDLL(str(library)), threading.Barrier(2)
+
+    def limit():
+        openmp, both_threads = daskrig.preloaded("openmp")
+        both_threads.wait(30)
+        return openmp.omp_get_max_threads()
+
+    steps = [Preload("openmp", load)]
+    with daskrig.Cluster(workers=1, threads=2, setup=steps, progress=False) as cluster:
+        for threads in (5, 3):
+            cluster.setup(Env(OMP_NUM_THREADS=threads))
+            futures = [cluster.client.submit(limit, pure=False) for _ in range(2)]
+            assert cluster.client.gather(futures) == [threads, threads]
+
+
 @pytest.fixture
 def no_aws(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:

@@ -34,7 +34,7 @@ IN_MODULES = {
         ClientState.wants_what TaskGroup.states TaskState.suspicious WorkerState.executing
         WorkerState.last_seen
     """,
-    "threadpoolexecutor": "ThreadPoolExecutor _worker.work_queue rejoin thread_state",
+    "threadpoolexecutor": "ThreadPoolExecutor.submit _worker.work_queue rejoin thread_state",
     "utils": "get_ip",
     "versions": "VersionMismatchWarning get_versions",
     "worker": "Worker.close.executor_wait _worker_cvar get_data_from_worker",

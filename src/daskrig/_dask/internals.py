@@ -389,6 +389,18 @@ def surround_tasks(
     worker.execute = execute  # type: ignore[method-assign]
 
 
+def precede_tasks(worker: Worker, first: Callable[[], None]) -> None:
+    """Call `first` on each task's thread, before the task. This replaces an earlier one."""
+    pool: Any = worker.executor
+
+    def run(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        first()
+        return fn(*args, **kwargs)
+
+    if isinstance(pool, distributed.threadpoolexecutor.ThreadPoolExecutor):
+        vars(pool)["submit"] = partial(type(pool).submit, pool, run)
+
+
 def has_free_thread(worker: Worker) -> bool:
     """A closing worker forgets the keys of tasks that still hold their threads."""
     return max(len(worker.active_keys), len(worker.active_threads)) < worker.state.nthreads

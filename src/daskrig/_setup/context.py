@@ -19,6 +19,7 @@ from typing import Any
 
 from distributed import Worker
 
+from daskrig._dask import internals
 from daskrig._errors import DaskrigError
 from daskrig._setup import environment
 from daskrig._steps.preloads import Preloads
@@ -105,7 +106,8 @@ class StepContext:
             self._layers.add(self.key)
             self.undo.callback(environment.set_layer, (self, self.key), {})
         environment.set_layer((self, self.key), values)
-        environment.resize_thread_pools(values, self.undo)
+        if environment.resize_thread_pools(values, self.undo):
+            internals.precede_tasks(self.worker, environment.catch_up)
 
     def make_importable(self, folder: Path, first: bool = True) -> list[str]:
         """Return the modules in it of which the worker has already imported another copy."""

@@ -3,8 +3,10 @@
 import os
 import threading
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 Values = Mapping[str, str | None]
 
@@ -16,6 +18,9 @@ _BLAS_VARIABLES = {
 _lock = threading.Lock()
 _layers: dict[Hashable, Values] = {}
 _originals: dict[str, str | None] = {}
+# The latest resizing of each library whose limit holds only for the thread that sets it.
+_resizings: dict[str, Callable[[], object]] = {}
+_this_thread = threading.local()  # those that it has run, by the same keys
 
 
 def set_layer(key: Hashable, values: Values) -> None:
@@ -43,8 +48,11 @@ def with_implied(values: Values) -> Values:
     return {**dict.fromkeys(_BLAS_VARIABLES.values(), str(threads)), **values}
 
 
-def resize_thread_pools(values: Values, undo: ExitStack) -> None:
-    """Libraries read their variables as they load, and NumPy's have already."""
+def resize_thread_pools(values: Values, undo: ExitStack) -> bool:
+    """Libraries read their variables as they load, and NumPy's have already.
+
+    Tell whether other threads must `catch_up`.
+    """
     variables = {**_BLAS_VARIABLES, "openmp": "OMP_NUM_THREADS"}
     wanted = {api: n for api, name in variables.items() if (n := _count(values.get(name)))}
     if wanted:
@@ -52,8 +60,27 @@ def resize_thread_pools(values: Values, undo: ExitStack) -> None:
 
         for library in ThreadpoolController().lib_controllers:
             if threads := wanted.get(library.internal_api):
-                undo.callback(library.set_num_threads, library.num_threads)
-                library.set_num_threads(threads)
+                undo.callback(_resize, library, library.num_threads)
+                _resize(library, threads)
+    return bool(wanted and _resizings)
+
+
+def _resize(library: Any, threads: int) -> None:
+    layer = getattr(library, "threading_layer", "")
+    if library.internal_api in ("openmp", "mkl") or layer == "openmp":
+        _resizings[library.filepath] = partial(library.set_num_threads, threads)
+        catch_up()
+    else:
+        library.set_num_threads(threads)
+
+
+def catch_up() -> None:
+    """Run each resizing once on this thread, so that a limit which the user sets later stays."""
+    done = vars(_this_thread)
+    for path, resize in _resizings.copy().items():
+        if done.get(path) is not resize:
+            done[path] = resize
+            resize()
 
 
 def _count(text: str | None) -> int:
