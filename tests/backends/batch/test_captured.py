@@ -213,3 +213,24 @@ def test_grid_engine_and_htcondor_give_the_reason_that_matters():
 def test_a_sites_banner_is_not_taken_for_the_job_id(dialect, text, id):
     assert dialect.parse_submitted(JOB, text) == [id]
     assert dialect.parse_submitted(JOB, "Welcome to node 7\n") == []
+
+
+@pytest.mark.parametrize(("word", "state"), [("REVOKED", "cancelled"), ("EXPEDITING", "pending")])
+def test_slurm_takes_neither_a_revoked_nor_an_expedited_job_for_running(word, state):
+    [row] = SLURM.parse_queue(f"7|n|{word}|0|1:00:00||main|None|\n")
+    assert (row["state"], row["seconds_left"], row["exit_code"]) == (state, None, None)
+
+
+@pytest.mark.parametrize(
+    ("given", "server"),
+    [
+        ({"queue": "work@far.example"}, "far.example"),
+        ({"directives": ["-q @far:15001"]}, "far:15001"),
+        ({"queue": "work@far", "submit_args": ["-q", "other"]}, "near"),
+        ({"queue": "work", "directives": ["-M me@mail.example"]}, "near"),
+        ({}, "near"),
+    ],
+)
+def test_pbs_asks_the_server_that_has_the_jobs(given, server):
+    usual = {"PBS_DEFAULT": "near", "PBS_SERVER": "near"}
+    assert dialect_for(Settings("pbs", **given)).environment(usual) == dict.fromkeys(usual, server)

@@ -50,6 +50,16 @@ class PbsPro(Dialect):
             return SlurmAsTorque(self.settings)
         return self
 
+    def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
+        """Our ids name no server, so make the one in `queue@server` the default for them."""
+        settings = self.settings
+        words = " ".join([f"-q {settings.queue}", *settings.directives, *settings.submit_args])
+        queues = re.findall(r"(?<!\S)-q\s*[\"']?([^\s\"']+)", words)
+        server = queues[-1].partition("@")[2] if queues else ""
+        if not server:
+            return dict(variables)
+        return {**variables, "PBS_DEFAULT": server, "PBS_SERVER": server}
+
     def directives(self, job: Job) -> list[str]:
         named = {"-q": self.settings.queue, "-A": self.settings.account}
         lines = [f"{option} {shlex.quote(value)}" for option, value in named.items() if value]
