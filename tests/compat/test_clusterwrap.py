@@ -12,6 +12,7 @@ from waiting import until
 
 import daskrig
 from daskrig import ConfigError
+from daskrig._backends.batch.script import job_of
 from daskrig._spec.machine import Machine
 from daskrig.compat import clusterwrap
 from daskrig.compat.clusterwrap._local import local_settings
@@ -210,3 +211,13 @@ def test_real_bigstream_runs_on_the_layer_and_on_a_plain_cluster():
         # This imports bigstream.metrics, and so ClusterWrap, on the worker.
         assert plain.submit(lambda: metrics.__name__).result() == "bigstream.metrics"
     assert sys.modules["ClusterWrap"] is clusterwrap
+
+
+@pytest.mark.parametrize("keywords", [{}, {"threads": 1}, {"threads": 31}, {"processes": 4}])
+def test_a_janelia_job_books_the_cpus_that_were_asked_for(monkeypatch, keywords):
+    def refuse(spec):
+        raise InterruptedError(job_of(spec, spec.memory).cores)
+
+    monkeypatch.setattr("daskrig.compat.clusterwrap.clusters.Cluster", refuse)
+    with pytest.raises(InterruptedError, match=r"^32$"):
+        clusterwrap.janelia_lsf_cluster(ncpus=32, **keywords)

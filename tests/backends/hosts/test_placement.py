@@ -1,6 +1,8 @@
 """Which host a job goes to, and what `ssh` is told."""
 
 import shutil
+import socket
+import subprocess
 from collections import Counter
 
 import pytest
@@ -70,6 +72,18 @@ def test_names_mean_what_the_users_configuration_says_and_never_an_option(tmp_pa
     assert ssh.command("-x")[-2:] == ["--", "-x"]
     with pytest.raises(daskrig.ConfigError, match="is an option"):
         daskrig.Cluster("ssh", hosts=["-x"])
+
+
+@pytest.mark.skipif(not shutil.which("ssh"), reason="needs OpenSSH's client")
+def test_a_silent_jump_host_does_not_outlast_the_timeout(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        config = tmp_path / "config"
+        config.write_text(f"Host far\n ProxyJump 127.0.0.1:{silent.getsockname()[1]}\n")
+        ssh = Ssh(("-F", str(config), "-o", "ConnectTimeout=1"))
+        with (tmp_path / "errors").open("w") as errors:
+            done = subprocess.run(ssh.command("far"), stderr=errors, timeout=30)
+    assert done.returncode == ssh.lost_code
+    assert "timed out" in (tmp_path / "errors").read_text()
 
 
 def test_no_hosts_and_no_ssh_are_clear_errors(monkeypatch):
