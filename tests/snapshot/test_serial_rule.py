@@ -427,6 +427,10 @@ ANYWHERE = {
         rng = np.random.default_rng(0)
         with pytest.raises(daskrig.ConfigError, match="`argument 1`, which several items share"):
             c.map(lambda rng: rng.random(), [rng] * 4)
+        seeds = [np.random.SeedSequence(0)] * 4
+        assert len(set(c.map(lambda seed: np.random.default_rng(seed).random(), seeds))) == 1
+        with pytest.raises(daskrig.ConfigError, match="which several items share"):
+            c.map(lambda seed: seed.spawn(1), seeds)
         futures = [c.submit(lambda rng: rng.random(), rng) for _ in range(2)]
         assert isinstance(futures[1].exception(), daskrig.ConfigError)
     """,

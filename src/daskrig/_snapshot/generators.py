@@ -18,6 +18,7 @@ from daskrig._snapshot.script import Script
 from daskrig._snapshot.variables import Reference, name_within
 
 _NUMPY_KINDS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
+_MOST_HELD = 1000
 _SHARED_NAMES = {"numpy.random": "np.random", "random": "random"}
 _FIX = """\
   Give each item a seed of its own, and make the generator inside the function:
@@ -81,14 +82,17 @@ class SeenGenerators:
 
     def __init__(self) -> None:
         self._items: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+        self._held: dict[int, tuple[Any, object]] = {}
 
     def is_shared(self, generator: Any, item: object) -> bool:
         # NumPy's take no weak references, but each has a lock that does.
-        handle = getattr(generator, "lock", generator)
+        handle = getattr(_bits(generator), "lock", generator)
         try:
             return self._items.setdefault(handle, item) is not item
-        except TypeError:  # A `Generator` is known by the bit generator within it.
-            return False
+        except TypeError:  # A `SeedSequence` has no lock either. Holding it keeps its id in use.
+            if len(self._held) > _MOST_HELD:
+                del self._held[next(iter(self._held))]
+            return self._held.setdefault(id(generator), (generator, item))[1] is not item
 
 
 def marked(pickled: bytes) -> Any:

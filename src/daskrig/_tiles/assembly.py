@@ -6,6 +6,7 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from daskrig._errors import ConfigError, DaskrigError
 from daskrig._tiles.description import Array, Description
@@ -16,10 +17,12 @@ from daskrig._tiles.inheritance import Followers, Inheritance
 from daskrig._tiles.output import FileOutput, Output, Writer
 from daskrig._tiles.paths import public
 from daskrig._tiles.results import Form, Layout, disagreement
-from daskrig._tiles.resume import Recorder, Resume, State
 from daskrig._tiles.shared_memory import unpack
 from daskrig._tiles.work import Finished
 from daskrig._units import count_text, size_text
+
+if TYPE_CHECKING:
+    from daskrig._tiles.resume import Recorder, Resume, State
 
 SLOW_TO_ASSEMBLE = 512 << 20
 
@@ -37,7 +40,7 @@ class Assembly:
         grid: Grid,
         inheritance: Inheritance,
         overwrite: bool,
-        resume: Resume | None,
+        resume: "Resume | None",
         notify: Callable[[str], None],
         inform: Callable[[str], None],
     ) -> None:
@@ -68,7 +71,7 @@ class Assembly:
             output.stage.use(self._token)
             output.stage.remove_others()
         if self._resume is not None:
-            self._recorder = Recorder(self._resume.checkpoint, self._flush_files)
+            self._recorder = self._resume.recorder(self._flush_files)
         return range(len(self._grid)) if left is None else left
 
     @property
@@ -174,7 +177,7 @@ class Assembly:
                 self._resume.note_published(number, output, self._describe(number))
         self._states[number] = "published"
 
-    def _take_up(self, resume: Resume) -> list[int] | None:
+    def _take_up(self, resume: "Resume") -> list[int] | None:
         """Restore what can be used, and list what is left. None: start from nothing."""
         plan = resume.plan
         if plan is None:

@@ -92,6 +92,9 @@ class Resume:
         left: list[int] = np.flatnonzero(~covered).tolist()
         return left
 
+    def recorder(self, flush: Callable[[], None]) -> "Recorder":
+        return Recorder(self.checkpoint, flush)
+
     def forget(self) -> None:
         self.checkpoint.clear()
         self.plan = None

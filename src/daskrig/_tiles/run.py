@@ -7,19 +7,17 @@ import pickle
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from daskrig._checkpoint import Checkpoint, fingerprint
-from daskrig._checkpoint.inputs import Inputs
 from daskrig._dispatch.dispatcher import Dispatcher, name_of
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError, TaskError
 from daskrig._events import Notice
-from daskrig._tiles import identity, seams, trials
+from daskrig._tiles import seams, trials
 from daskrig._tiles.alignment import refuse_misaligned
 from daskrig._tiles.assembly import Assembly
 from daskrig._tiles.axes import Axes, read_arguments, whole_numbers
@@ -33,12 +31,15 @@ from daskrig._tiles.inheritance import Inheritance
 from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
 from daskrig._tiles.output import Output, Writer
 from daskrig._tiles.results import ResultError
-from daskrig._tiles.resume import Resume
 from daskrig._tiles.sender import TileSender
 from daskrig._tiles.shared_memory import discard
 from daskrig._tiles.sizing import Load, Room, choose_size, largest_block, smaller_size
 from daskrig._tiles.source import Source
 from daskrig._tiles.work import Work, wants_tile
+
+if TYPE_CHECKING:
+    from daskrig._checkpoint import Checkpoint
+    from daskrig._checkpoint.inputs import Inputs
 
 MOST_TILES = 10_000_000
 ASSUMED_MEMORY = 2 << 30
@@ -65,6 +66,10 @@ def run_tiles(
 
     def inform(text: str) -> None:
         dispatcher.bus.emit(Notice(text, "info"))
+
+    if options.checkpoint is not None:  # Importing these takes as long as a small call.
+        from daskrig._tiles import identity
+        from daskrig._tiles.resume import Resume
 
     if not callable(fn):
         raise ConfigError(
@@ -130,8 +135,10 @@ def _open_checkpoint(
     outputs: Sequence[Output],
     options: Options,
     stack: contextlib.ExitStack,
-) -> tuple[Checkpoint, Inputs]:
+) -> tuple["Checkpoint", "Inputs"]:
     """Its tiles are dropped together if a file that the function read has changed."""
+    from daskrig._checkpoint import Checkpoint, fingerprint
+    from daskrig._checkpoint.inputs import Inputs
 
     def warn(text: str) -> None:
         dispatcher.bus.emit(Notice(text))

@@ -93,7 +93,9 @@ def scattered(count: int) -> Callable[[int], int]:
 def _sample(ask: Ask, grid: Grid, sides: Shape, largest: int) -> list[Sample]:
     question = partial(trials.sample, sides=sides, even_if_flat=True)
     windows = _spread(grid, sides, range(WINDOWS), sides)
-    answers = ask([(window, question) for window in windows])
+    # The first also answers the question about gaps below, which saves most calls a round trip.
+    first = partial(trials.sample_and_try_gap, sides=sides)
+    answers = ask([(windows[0], first), *((window, question) for window in windows[1:])])
 
     question = partial(trials.sample, sides=sides, even_if_flat=False)
     cell = window_sides(grid, largest, LARGEST_WINDOW)
@@ -112,7 +114,10 @@ def _sample(ask: Ask, grid: Grid, sides: Shape, largest: int) -> list[Sample]:
 
     # A function may fill or widen gaps and leave all else alone, so only a gap shows its reach.
     window = centred(samples[0].spot, sides, whole(grid.extent))
-    if not ask([(window, trials.has_seams_at_gaps)])[0]:
+    gaps_matter = samples[0].gaps_matter
+    if gaps_matter is None:
+        gaps_matter = ask([(window, trials.has_seams_at_gaps)])[0]
+    if not gaps_matter:
         return samples
     question = partial(trials.sample, sides=sides, even_if_flat=False, at_gaps=True)
     start = 0

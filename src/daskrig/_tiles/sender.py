@@ -6,9 +6,8 @@ import itertools
 import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from daskrig._checkpoint.inputs import Inputs
 from daskrig._dispatch.dispatcher import Dispatcher
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
@@ -23,6 +22,9 @@ from daskrig._tiles.sizing import MIB, Load, Room
 from daskrig._tiles.source import Source, appearance
 from daskrig._tiles.trials import Question, Trials
 from daskrig._tiles.work import Input, Sent, Unreadable, Work
+
+if TYPE_CHECKING:
+    from daskrig._checkpoint.inputs import Inputs
 
 AHEAD_BYTES = 512 * MIB
 SHARED_BYTES = 96 * MIB
@@ -41,7 +43,7 @@ class TileSender:
         grid: Grid,
         load: Load,
         room: Room,
-        files: Inputs | None,
+        files: "Inputs | None",
         notify: Callable[[str], None],
     ) -> None:
         self._dispatcher = dispatcher

@@ -188,6 +188,7 @@ class Sample:
     is_refused: bool = False  # the function raised, perhaps at the window's size
     is_random: bool = False
     has_labels: bool = False  # it numbers objects
+    gaps_matter: bool | None = None  # as `has_seams_at_gaps` says, if it was asked
 
 
 def sample(region: Region, sides: Shape, even_if_flat: bool, at_gaps: bool = False) -> Sample:
@@ -212,6 +213,13 @@ def sample(region: Region, sides: Shape, even_if_flat: bool, at_gaps: bool = Fal
         return Sample(spot, has_data, evidence="objects get other numbers", has_labels=True)
     is_telling = any(_varies(result, axes).any() for result, axes in expected)
     return Sample(spot, has_data, is_telling, evidence)
+
+
+def sample_and_try_gap(region: Region, sides: Shape) -> Sample:
+    found = sample(region, sides, even_if_flat=True)
+    if not found.has_data or found.evidence or found.is_random or found.is_refused:
+        return found
+    return replace(found, gaps_matter=has_seams_at_gaps(region))
 
 
 def _compare_beside_features(region: Region, expected: Results) -> str | None:
