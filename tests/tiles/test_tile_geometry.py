@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskrig import ConfigError
-from daskrig._tiles import seams, trials
+from daskrig._tiles import rounding, seams
 from daskrig._tiles.cache import ChunkCache, Lanes, walk
 from daskrig._tiles.formats.npy import RawFile
 from daskrig._tiles.grid import Grid, lengths, slabs
@@ -210,5 +210,5 @@ def test_a_single_precision_result_that_was_widened_may_round_as_such():
     parts, far = whole.copy(), np.arange(50) < 10
     parts[25] = np.nextafter(parts[25], np.float32(2))
     step = float(np.finfo("f4").eps)
-    assert trials.difference(whole.astype(float), parts.astype(float), far, step) is None
-    assert trials.difference(whole / np.float64([3]), parts / np.float64([3]), far, step)
+    assert rounding.difference(whole.astype(float), parts.astype(float), far, step) is None
+    assert rounding.difference(whole / np.float64([3]), parts / np.float64([3]), far, step)

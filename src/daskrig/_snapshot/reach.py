@@ -71,7 +71,7 @@ class Reach:
         self._ownership = ownership
         self._try_pickle = try_pickle
         self._seen: dict[Hashable, object] = {}  # The values keep ids from being used twice.
-        self._todo: deque[Callable[[], None]] = deque()
+        self._todo: deque[Callable[[], object]] = deque()
 
     @property
     def is_done(self) -> bool:
@@ -112,7 +112,7 @@ class Reach:
         if not isinstance(qualname, str) or "<" in qualname or not is_importable(module):
             return None
         assert module is not None
-        if getattr(layer, "__code__", None) is DISPATCH_CODE and "." not in qualname:
+        if _is_dispatcher(layer) and "." not in qualname:
             return None  # The script may have registered more types.
         source = self.source(module.__name__)
         layers = list(layers_of(member_of(module, qualname)))
@@ -128,7 +128,7 @@ class Reach:
                 return None
         return Reference(find_function, (module.__name__, qualname, depth))
 
-    def _once(self, key: Hashable, visit: Callable[..., None], *arguments: Any) -> None:
+    def _once(self, key: Hashable, visit: Callable[..., object], *arguments: Any) -> None:
         if key not in self._seen:
             self._seen[key] = arguments
             self._todo.append(partial(visit, *arguments))
@@ -361,7 +361,7 @@ class Reach:
         except Exception:
             if issubclass(type(value), list | tuple | set | frozenset | dict):
                 for member in value.values() if isinstance(value, dict) else value:
-                    self._once(("part", id(member)), lambda each: self._meet(each) and None, member)  # type: ignore[arg-type]
+                    self._once(("part", id(member)), self._meet, member)
             return False
         return True
 

@@ -15,6 +15,7 @@ Before any tile runs
     axes, sizing, grid   which axes are cut, and where
     alignment            do several sources lie on the same pixels?
     seams, trials        does tiling change the result? `trials` is the workers' side
+    rounding             whether two results differ by more than rounding explains
 
 While tiles run
     sender          hands tiles to the dispatcher, with the blocks that workers can't read

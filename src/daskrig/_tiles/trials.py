@@ -4,7 +4,6 @@ This is the workers' side. Each question gets a `Region`, and nothing that it co
 """
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
@@ -14,13 +13,9 @@ import numpy as np
 from daskrig._tiles.description import Array
 from daskrig._tiles.gaps import any_on_axes, can_hold
 from daskrig._tiles.grid import Shape, Tile, Window, lengths, middle, overlap, whole, widen, within
+from daskrig._tiles.rounding import FEW_VALUES, difference, far_from_cuts, unequal
 from daskrig._tiles.work import Work
 
-ROUNDING_STEPS = 32
-NOISE_FACTOR = 16
-CANCELLATION = 1e-6  # of the result, which a variance from running sums may lose in float64
-NODATA_FROM = 1e30  # larger values mark missing data, and say nothing of the data's scale
-FEW_VALUES = 16
 THINNEST_BLOCK = 8  # many functions refuse a block of one or two lines
 
 Results = list[tuple[Array, Shape]]  # each with its tiled axes
@@ -111,12 +106,17 @@ class Region:
                 reference = full[widen(inner, axes, full.shape)]
                 if (reference.shape, reference.dtype) != (tiled.shape, tiled.dtype):
                     return "the result's shape or dtype depends on the tile"
-                if exact and _unequal(reference, tiled).any():
+                if exact and unequal(reference, tiled).any():
                     return "some bits differ"
-                far = _far_from_cuts(inner, lengths(self.window), axes, full.ndim) | lenient
+                far = far_from_cuts(inner, lengths(self.window), axes, full.ndim) | lenient
                 if text := difference(reference, tiled, far, float(max(steps, default=0)), full):
                     return text
         return None
+
+    def seam_at(self, spot: Shape) -> list[int | None]:
+        """A point, on only the axes that the real run cuts."""
+        counts = self.work.grid.counts
+        return [place if count > 1 else None for place, count in zip(spot, counts, strict=True)]
 
     def halves(self, seam: Sequence[int | None]) -> list[Window]:
         """The two tiles that meet at a point, corner to corner. None leaves an axis whole."""
@@ -200,10 +200,9 @@ def sample(region: Region, sides: Shape, even_if_flat: bool, at_gaps: bool = Fal
         return Sample(spot, has_data)
     grid = region.work.grid
     small = region.part(centred(spot, sides, region.window))
-    seam = [place if count > 1 else None for place, count in zip(spot, grid.counts, strict=True)]
     try:
         expected = small.compute()
-        evidence = small.compare(expected, small.halves(seam), grid.halo)
+        evidence = small.compare(expected, small.halves(small.seam_at(spot)), grid.halo)
         evidence = evidence or _compare_beside_features(small, expected)
         if evidence and not small.is_repeatable(expected):
             return Sample(spot, has_data, is_random=True)
@@ -251,10 +250,7 @@ def _labels_noise(region: Region, expected: Results) -> bool:
     if not any(_counts_up(result) and result.any() for result, _ in expected):
         return False
     noise = region.noise()
-    counts = region.work.grid.counts
-    seam = [
-        n if count > 1 else None for n, count in zip(middle(region.window), counts, strict=True)
-    ]
+    seam = region.seam_at(middle(region.window))
     try:
         expected = noise.compute()
         return _renumbers(noise, expected, noise.halves(seam)[1]) and noise.is_repeatable(expected)
@@ -404,11 +400,6 @@ def centred(spot: Shape, sides: Shape, bounds: Window) -> Window:
     return tuple(window)
 
 
-def _unequal(first: Array, second: Array) -> Array:
-    """NaN equals NaN."""
-    return np.asarray((first != second) & ((first == first) | (second == second)))
-
-
 def _varies(array: Array, axes: Shape) -> Array:
     """Which positions on the tiled axes differ from the one before."""
     found = np.zeros([array.shape[axis] for axis in axes], bool)
@@ -417,7 +408,7 @@ def _varies(array: Array, axes: Shape) -> Array:
         return found
     for number, axis in enumerate(axes):
         lines = np.moveaxis(array, axis, 0)
-        steps = np.moveaxis(_unequal(lines[1:], lines[:-1]), 0, axis)
+        steps = np.moveaxis(unequal(lines[1:], lines[:-1]), 0, axis)
         found[(slice(None),) * number + (slice(1, None),)] |= any_on_axes(steps, axes)
     return found
 
@@ -448,65 +439,3 @@ def _noise_like(block: Array) -> Array:
     values = np.unique(np.asarray(block))
     finite = values[np.isfinite(values)] if block.dtype.kind == "f" else values
     return np.random.default_rng(0).choice(finite if len(finite) else values, block.shape)
-
-
-def _far_from_cuts(piece: Window, extent: Shape, axes: Shape, ndim: int) -> Array:
-    """Which values of a piece lie in the half that is farthest from where it was cut out."""
-    far = np.ones([1] * ndim, bool)
-    for part, length, axis in zip(piece, extent, axes, strict=True):
-        places = np.arange(part.start, part.stop) + 0.5
-        cuts = [edge for edge in (part.start, part.stop) if 0 < edge < length]
-        if cuts:
-            distance = np.min([np.abs(places - cut) for cut in cuts], axis=0)
-            shape = [len(places) if other == axis else 1 for other in range(ndim)]
-            far = far & (distance > max(1, distance.max() / 2)).reshape(shape)
-    return far
-
-
-def _noise(expected: Array, tiled: Array, where: Array) -> float:
-    """The largest difference there, without a common factor and offset.
-
-    Those come from using the whole block, as in `b / b.max()`, and not from rounding.
-    """
-    where = where & np.isfinite(expected) & (np.abs(expected) < np.float64(NODATA_FROM))
-    values = expected[where].astype(np.result_type(expected, np.float64))
-    gap = tiled[where] - values
-    if gap.size > FEW_VALUES:
-        values -= values.mean()
-        gap -= gap.mean()
-        if spread := np.vdot(values, values):
-            gap -= values * (np.vdot(values, gap) / spread)
-    return float(np.max(np.abs(gap), initial=0))
-
-
-def difference(
-    expected: Array, tiled: Array, far: Array, input_step: float, around: Array | None = None
-) -> str | None:
-    """Describe how two results differ, unless it is only by rounding.
-
-    Running sums and FFTs round differently everywhere, but a short halo shows only at the seams.
-    So a small difference passes if the values far from the seams are about as noisy. Rounding
-    goes by the largest values `around`, of which `expected` is a part.
-    """
-    with np.errstate(all="ignore"):
-        wrong = _unequal(expected, tiled)
-        if expected.dtype.kind not in "fc":
-            return f"{wrong.sum():,} of {wrong.size:,} values differ" if wrong.any() else None
-        gap = np.where(wrong, np.abs(expected - tiled), 0)
-        size = np.nan_to_num(np.abs(expected), nan=0, posinf=0)
-        step = float(np.finfo(expected.dtype).eps)
-        single = expected.astype("complex64" if expected.dtype.kind == "c" else "float32")
-        if input_step > step and np.array_equal(single, expected, equal_nan=True):
-            step = max(step, float(np.finfo(single.dtype).eps))  # it was only widened at the end
-        sizes = size if around is None else np.abs(around)
-        scale = float(np.max(sizes, where=sizes < np.float64(NODATA_FROM), initial=0))
-        noise = _noise(expected, tiled, far & np.isfinite(gap)) if wrong.any() else 0.0
-        most = max(math.sqrt(max(step, input_step)), CANCELLATION)
-        allowed = min(NOISE_FACTOR * noise, most * scale)
-        allowed = max(allowed, ROUNDING_STEPS * step * scale)
-        wrong = ~((gap <= allowed) | (gap <= ROUNDING_STEPS * step * size))
-    if not wrong.any():
-        return None
-    largest = float(gap[wrong].max())
-    by = f"by up to {largest:.3g}" if math.isfinite(largest) else "some by being NaN or infinite"
-    return f"{wrong.sum():,} of {wrong.size:,} values differ, {by} (the values reach {scale:.3g})"
