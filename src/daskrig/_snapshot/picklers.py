@@ -4,10 +4,11 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from daskrig._snapshot import classes, generators, mapped_arrays, modules
+from daskrig._snapshot import classes, futures, generators, mapped_arrays, modules
 from daskrig._snapshot.ownership import Ownership
 from daskrig._snapshot.pickling import ByValuePickler
 from daskrig._snapshot.reach import (
@@ -45,6 +46,7 @@ class Picklers:
         self.has_shared_generators = False
         self.sent_classes: set[type] = set()
         self.sending_variables = False
+        self.awaited: list[Future[Any]] | None = None  # while an item may hold futures
 
     def try_pickle(self, value: Any, limit: float = float("inf")) -> None:
         _TrialPickler(NullFile(limit), self).dump(value)
@@ -173,6 +175,12 @@ class _Pickler(ByValuePickler):
             return reference.__reduce__()
         return self.meet_generator(generator)
 
+    def _future(self, future: Future[Any]) -> Any:
+        awaited = self._shared.awaited
+        if awaited is None or not isinstance(self, ArgumentPickler):
+            return NotImplemented
+        return futures.reduce(future, awaited)
+
     def _sentinel(self, sentinel: object) -> Any:
         for module in filter(is_importable, users_modules()):
             for name, value in list(vars(module).items()):
@@ -201,6 +209,8 @@ def _reducer_for(kind: type) -> _Reducer | None:
         reducer = _Pickler._module
     elif kind is object:
         reducer = _Pickler._sentinel
+    elif issubclass(kind, Future):
+        reducer = _Pickler._future
     elif np and kind in (np.ndarray, np.memmap):
         reducer = _Pickler._array
     elif generators.is_generator_type(kind):

@@ -15,6 +15,7 @@ import sys
 import types
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -124,6 +125,15 @@ class Snapshot:
             # A new tuple, because another thread may be sending the old one.
             self.additions = (*self.additions, part)
         return data
+
+    def arguments_with_futures(self, args: tuple[Any, ...]) -> tuple[bytes, list[Future[Any]]]:
+        """Also return the futures among them whose values `futures.join` has to add."""
+        awaited: list[Future[Any]] = []
+        self._picklers.awaited = awaited
+        try:
+            return self.arguments(args), awaited
+        finally:
+            self._picklers.awaited = None
 
     def take_frames(self) -> list[memoryview]:
         """The first part: its header, its body, and views of the large arrays left out of it."""
