@@ -14,7 +14,7 @@ from daskrig._tiles.formats.arrays import NewArray
 from daskrig._tiles.gaps import Seen, choose_nodata
 from daskrig._tiles.grid import Grid, Tile, Window
 from daskrig._tiles.inheritance import Followers, Inheritance
-from daskrig._tiles.output import FileOutput, Output, Writer
+from daskrig._tiles.output import Destination, FileOutput, Writer
 from daskrig._tiles.paths import public
 from daskrig._tiles.results import Form, Layout, disagreement
 from daskrig._tiles.shared_memory import unpack
@@ -36,7 +36,7 @@ class Assembly:
 
     def __init__(
         self,
-        outputs: Sequence[Output] | None,
+        outputs: Sequence[Destination] | None,
         grid: Grid,
         inheritance: Inheritance,
         overwrite: bool,
@@ -271,12 +271,12 @@ class Assembly:
         names = {n: public(file.stage.folder.rpartition("/")[2]) for n, file in self._files.items()}
         return tuple(names.get(number) for number in range(count))
 
-    def _results(self) -> list[tuple[int, Output, Layout]]:
+    def _results(self) -> list[tuple[int, Destination, Layout]]:
         layouts = self.form.layouts if self.form else ()
         return [(n, self.outputs[n], layout) for n, layout in enumerate(layouts) if layout]
 
     @contextlib.contextmanager
-    def _writing(self, output: Output) -> Iterator[None]:
+    def _writing(self, output: Destination) -> Iterator[None]:
         try:
             yield
         except (OSError, RuntimeError) as error:

@@ -15,7 +15,7 @@ from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.formats.zarr_stores import version_of
 from daskrig._tiles.grid import SLAB_BYTES, Grid, Shape, Window, slab_grid, slabs
 from daskrig._tiles.opening import behind, open_location
-from daskrig._tiles.output import FileOutput, Output
+from daskrig._tiles.output import Destination, FileOutput
 from daskrig._tiles.pickling import zarr_arrays_in
 from daskrig._tiles.results import native, plain
 from daskrig._tiles.source import Source
@@ -32,7 +32,7 @@ def data_identity(
     grid: Grid,
     axes: Shape,
     sources: Sequence[Source],
-    outputs: Sequence[Output],
+    outputs: Sequence[Destination],
     notify: Callable[[str], None],
 ) -> dict[str, str]:
     """All that the tiles in a checkpoint depend on, apart from the function."""

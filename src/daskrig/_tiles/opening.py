@@ -22,7 +22,7 @@ from daskrig._tiles.formats import (
     zarr_source,
 )
 from daskrig._tiles.formats.arrays import is_like
-from daskrig._tiles.output import FileOutput, Output
+from daskrig._tiles.output import Destination, FileOutput
 from daskrig._tiles.paths import Format, Location, locate
 from daskrig._tiles.pickling import zarr_arrays_in
 from daskrig._tiles.source import Address, Source
@@ -78,14 +78,14 @@ def open_source(value: Any, name: str, decode: bool | None) -> Source:
     raise _not_an_array(value, name)
 
 
-def open_outputs(given: Any) -> list[Output] | None:
+def open_outputs(given: Any) -> list[Destination] | None:
     """The outputs, or None if the function's first result is to say how many there are."""
     if given is None:
         return None
     return [_open_output(value, name) for name, value in _named(given, "output")]
 
 
-def _open_output(value: Any, name: str) -> Output:
+def _open_output(value: Any, name: str) -> Destination:
     if value is None:
         return arrays.NewArray()
     if _is_path(value):
@@ -112,7 +112,7 @@ def _open_output(value: Any, name: str) -> Output:
     raise _not_an_array(value, name)
 
 
-def refuse_overlaps(sources: Sequence[Source], outputs: Sequence[Output]) -> None:
+def refuse_overlaps(sources: Sequence[Source], outputs: Sequence[Destination]) -> None:
     for source, output in itertools.product(sources, outputs):
         if any(_overlap(each, output) for each in (source, *behind(source))):
             raise ConfigError(
@@ -134,7 +134,7 @@ def behind(source: Source) -> list[Source]:
     return found
 
 
-def _overlap(a: Source | Output, b: Output) -> bool:
+def _overlap(a: Source | Destination, b: Destination) -> bool:
     if isinstance(a.holder, np.ndarray) and isinstance(b.holder, np.ndarray):
         if np.shares_memory(a.holder, b.holder):
             return True

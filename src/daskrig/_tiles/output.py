@@ -17,7 +17,7 @@ from daskrig._tiles.staging import Stage
 Writer = Callable[[Layout, Window, Array], bool]
 
 
-class Output(ABC):
+class Destination(ABC):
     """Takes the tiles of one result. Only `writer` leaves the driver.
 
     Until the last tile is in, the description's `nodata` is still the source's.
@@ -47,7 +47,7 @@ class Output(ABC):
         """Put what has been written on the disk."""
 
 
-class FileOutput(Output):
+class FileOutput(Destination):
     """An output given by its path. It is built on a stage, and published when complete."""
 
     def __init__(self, location: Location) -> None:

@@ -29,7 +29,7 @@ from daskrig._tiles.gaps import Survey
 from daskrig._tiles.grid import Grid, Shape, whole
 from daskrig._tiles.inheritance import Inheritance
 from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
-from daskrig._tiles.output import Output, Writer
+from daskrig._tiles.output import Destination, Writer
 from daskrig._tiles.results import ResultError
 from daskrig._tiles.sender import TileSender
 from daskrig._tiles.shared_memory import discard
@@ -60,7 +60,15 @@ def run_tiles(
     overwrite: bool,
     check_seams: bool,
     options: Options,
+    combine: Any = None,
+    where: Any = None,
+    labels: bool = False,
+    boundary: Any = None,
+    scale: Any = None,
 ) -> Any:
+    if labels or any(each is not None for each in (combine, where, boundary, scale)):
+        raise ConfigError("`tiles` can't yet take combine, where, labels, boundary or scale.")
+
     def warn(text: str) -> None:
         dispatcher.bus.emit(Notice(text))
 
@@ -132,7 +140,7 @@ def _open_checkpoint(
     dispatcher: Dispatcher,
     fn: Callable[..., Any],
     data: dict[str, str],
-    outputs: Sequence[Output],
+    outputs: Sequence[Destination],
     options: Options,
     stack: contextlib.ExitStack,
 ) -> tuple["Checkpoint", "Inputs"]:
@@ -162,7 +170,10 @@ def _open_checkpoint(
 
 
 def _survey(
-    outputs: Sequence[Output] | None, is_data_array: bool, inheritance: Inheritance, halo: Shape
+    outputs: Sequence[Destination] | None,
+    is_data_array: bool,
+    inheritance: Inheritance,
+    halo: Shape,
 ) -> Survey:
     """Only results that will carry a description need their gaps looked for."""
     described = None
@@ -325,7 +336,10 @@ def _places(tiled: Axes, extent: Shape, name: str, shape: Shape) -> Shape:
 
 
 def _load(
-    sources: Sequence[tuple[Source, Shape]], outputs: Sequence[Output], tiled: Axes, extent: Shape
+    sources: Sequence[tuple[Source, Shape]],
+    outputs: Sequence[Destination],
+    tiled: Axes,
+    extent: Shape,
 ) -> Load:
     units = []
     rows = []

@@ -8,7 +8,7 @@ import numpy as np
 from daskrig._errors import ConfigError
 from daskrig._tiles.description import Array, Description, Storage
 from daskrig._tiles.grid import Grid, Shape, Window
-from daskrig._tiles.output import Output
+from daskrig._tiles.output import Destination
 from daskrig._tiles.results import Layout
 from daskrig._tiles.source import Address, Source
 
@@ -53,7 +53,7 @@ def open_array(array: Any, name: str, decode: bool | None, address: Address | No
     return Source(name, description, read, address=address, holder=array)
 
 
-class NewArray(Output):
+class NewArray(Destination):
     """What `out=None` returns."""
 
     name = "the result"
@@ -65,7 +65,7 @@ class NewArray(Output):
         self.holder[window] = data
 
 
-class GivenArray(Output):
+class GivenArray(Destination):
     """The caller's own array, filled in place."""
 
     def __init__(self, array: Any, name: str, address: Address | None = None) -> None:

@@ -23,7 +23,7 @@ from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
 from daskrig._tiles.formats.hdf5_source import in_scope, is_dataset, open_file, opened
 from daskrig._tiles.formats.npy import NpyOutput
 from daskrig._tiles.grid import SLAB_BYTES, slabs
-from daskrig._tiles.output import Output
+from daskrig._tiles.output import Destination
 from daskrig._tiles.paths import Location, library, only_member
 from daskrig._tiles.place import with_coordinates
 from daskrig._tiles.results import Layout, native
@@ -35,7 +35,7 @@ _STORED_AS = {"bool": "int8", "float16": "float32"}
 _IN_CLASSIC_MODEL = {"uint8": "int16", "uint16": "int32", "uint32": "float64"}
 
 
-def given_output(dataset: Any, name: str) -> Output:
+def given_output(dataset: Any, name: str) -> Destination:
     if not dataset or dataset.file.mode == "r":
         raise read_only(name)
     if cf.is_scaled(cf.packing(dataset.dtype, hdf5_source.attributes(dataset))):

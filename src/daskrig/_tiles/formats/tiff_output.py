@@ -18,7 +18,7 @@ from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
 from daskrig._tiles.formats.npy import NpyOutput
 from daskrig._tiles.formats.raster_source import bands, bounds, gdal
 from daskrig._tiles.grid import SLAB_BYTES, Shape, Window, lengths, slabs
-from daskrig._tiles.output import Output
+from daskrig._tiles.output import Destination
 from daskrig._tiles.paths import Location, library
 from daskrig._tiles.place import place_of
 from daskrig._tiles.results import Layout
@@ -252,7 +252,7 @@ class _Sliced:
             self._dataset.write(data, bands(window), window=bounds(window))
 
 
-def given_output(dataset: Any, name: str) -> Output:
+def given_output(dataset: Any, name: str) -> Destination:
     if dataset.closed or dataset.mode == "r":
         raise read_only(dataset.name)
     if raster_source.is_scaled(dataset):

@@ -33,7 +33,7 @@ from daskrig._tiles.formats.zarr_stores import (
 )
 from daskrig._tiles.gaps import can_hold, is_ordinary
 from daskrig._tiles.grid import Grid, Shape, Window, cells, slab_grid
-from daskrig._tiles.output import FileOutput, Output, Writer
+from daskrig._tiles.output import Destination, FileOutput, Writer
 from daskrig._tiles.paths import Location, is_shared, is_url, library
 from daskrig._tiles.place import place_of, with_coordinates
 from daskrig._tiles.results import Layout, native
@@ -397,7 +397,7 @@ class _GivenZarr(GivenArray):
         return _GivenWriter(path, grid) if local else None
 
 
-def given_output(array: Any, name: str) -> Output:
+def given_output(array: Any, name: str) -> Destination:
     if array.read_only:
         raise read_only(name)
     if cf.is_scaled(cf.packing(array.dtype, array.attrs)):
