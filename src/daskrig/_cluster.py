@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -187,10 +187,15 @@ class Cluster:
         source: Any = None,
         out: Any = None,
         *,
-        size: int | Sequence[int] | None = None,
-        halo: int | Sequence[int] = 0,
-        axes: int | Sequence[int] | None = None,
+        size: int | Sequence[int] | Mapping[str, int] | None = None,
+        halo: int | Sequence[int] | Mapping[str, int] = 0,
+        axes: int | str | Sequence[int | str] | None = None,
         shape: Sequence[int] | None = None,
+        combine: Callable[[Any, Any], Any] | None = None,
+        where: Any = None,
+        labels: bool = False,
+        boundary: str | float | Sequence[Any] | Mapping[str, Any] | None = None,
+        scale: float | Sequence[float] | Mapping[str, float] | None = None,
         decode: bool | None = None,
         overwrite: bool = False,
         check_seams: bool = True,
@@ -208,12 +213,19 @@ class Cluster:
                 of arrays and `None`s, as large on the tiled axes. A further parameter named
                 `tile` gets the `Tile`.
             source: An array or a path, or a tuple of them that agree on the tiled axes.
-            out: An array or a path, or a tuple of them, which is returned. By default, new arrays.
-            size: Of a tile, on all tiled axes or on each. By default it is chosen for you.
+            out: An array, a path or an `Output`, or a tuple of them, which is returned. By
+                default, new arrays.
+            size: Of a tile: on all tiled axes, on each, or by name. By default it is chosen.
             halo: How far `fn` looks around each pixel.
             axes: The tiled axes. By default the last `len(size)` or `len(halo)`, else the last two.
                 Where axes have names, y and x, and never time.
             shape: With no source, the shape to tile. `fn` then gets only the `Tile`.
+            combine: Reduce whatever `fn` returns with this, in tile order, and return that.
+            where: A mask, or a function of the `Tile`. Tiles with no true pixel are skipped.
+            labels: `fn` numbers objects. Number them from 1 over the whole array.
+            boundary: What the halo holds beyond the array's edge: `"wrap"`, `"reflect"`,
+                `"mirror"`, `"nearest"` or a number. By default, nothing.
+            scale: The result's size over the block's, such as 0.5 or 4.
             decode: `True` gives `fn` real values, with NaN for gaps, and `False` stored ones. By
                 default, what the format's usual library gives.
             overwrite: Replace an `out` that exists, once the new one is complete.
@@ -233,6 +245,11 @@ class Cluster:
             halo=halo,
             axes=axes,
             shape=shape,
+            combine=combine,
+            where=where,
+            labels=labels,
+            boundary=boundary,
+            scale=scale,
             decode=decode,
             overwrite=overwrite,
             check_seams=check_seams,
