@@ -1,10 +1,10 @@
 """What a `Cluster` needs from a back end. The back ends are in `_backends` and `_attach`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from daskrig._events import Bus
 from daskrig._spec import Spec
@@ -18,6 +18,14 @@ _LOOPBACK = ("127.", "localhost:", "[::1]")
 def is_private(address: str) -> bool:
     scheme, _, place = address.partition("://")
     return scheme in ("tls", "wss", "gateway", "inproc") or place.startswith(_LOOPBACK)
+
+
+class PoolWorkers(NamedTuple):
+    """What a back end offers of one pool."""
+
+    spec: Spec
+    scale: Callable[[int | tuple[int, int]], None]
+    shared_folder: Path | None = None
 
 
 class Backend(ABC):
@@ -38,6 +46,8 @@ class Backend(ABC):
         self.bus = bus
         self.run_dir = run_dir
         self.target = target
+        self.pools: dict[str, PoolWorkers] = {}  # those that it runs, beside its own workers
+        self.is_one_machine = spec.backend in ("local", "debug")  # then any pool's work may run
         self._undo = ExitStack()
 
     @property

@@ -2,12 +2,14 @@
 
 Workers are known by name. A name is never reused, so a replacement has a new one. Times are
 seconds since the epoch on the driver's clock, and sizes are bytes.
+
+A pool is one kind of workers. The cluster's own are the pool whose name is empty.
 """
 
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, dataclass_transform
 
 JobState = Literal[
@@ -41,8 +43,18 @@ Cause = Literal[
 WALLTIME_ENDED = "its job's walltime ended"
 
 
+def job_prefix(pool: str) -> str:
+    """How the names of a pool's jobs and workers start: `j1-2.1`, or `gpu-j1-2.1`."""
+    return f"{pool}-j" if pool else "j"
+
+
+def pool_of(name: str) -> str:
+    """The pool of a submission, job or worker that daskrig has started."""
+    return name.rpartition("-j")[0]
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-class Event:
+class _Data:
     """Each subclass is a dataclass. Several threads see one event, so nobody may change it.
 
     mypy holds us to that. Freezing at run time too would double the time to import this module,
@@ -51,6 +63,11 @@ class Event:
 
     def __init_subclass__(cls) -> None:
         dataclass(cls)
+
+
+class Event(_Data):
+    # `PoolBus` sets it. An event without one is for all pools to hear.
+    pool: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
 
 class Notice(Event):
@@ -299,3 +316,32 @@ class Bus:
                 listener(event)
             except Exception:
                 logging.getLogger("daskrig").exception("Could not handle %s", type(event).__name__)
+
+    def of_pool(self, pool: str) -> "Bus":
+        return PoolBus(self, pool)
+
+
+class PoolBus(Bus):
+    """The bus as one pool's parts see it, so that they need not know of other pools."""
+
+    def __init__(self, whole: Bus, pool: str) -> None:
+        super().__init__()
+        self._whole = whole
+        self._pool = pool
+        whole.subscribe(self._hear)
+
+    def emit(self, event: Event) -> None:
+        if self._pool and isinstance(event, Notice):
+            event = replace(event, text=f"Pool {self._pool}: {event.text}")
+        elif self._pool and isinstance(event, ClusterFailed):
+            event = replace(event, message=f"Pool {self._pool}: {event.message}")
+        # In place, since nobody has heard it yet, and a copy would slow every batch.
+        vars(event)["pool"] = self._pool
+        self._whole.emit(event)
+
+    def of_pool(self, pool: str) -> Bus:
+        return self._whole.of_pool(pool)
+
+    def _hear(self, event: Event) -> None:
+        if event.pool in (self._pool, None):
+            super().emit(event)

@@ -188,6 +188,8 @@ def run_line(spec: Spec, started: float) -> schema.RunLine:
     rows = explain(spec)
     profile = {}
     for row in rows:
+        if row.name.startswith("pools"):
+            continue
         if row.name == "backend" or (row.used and row.origin != "default"):
             is_range = row.name in ("workers", "ports")
             needs_its_type = isinstance(row.value, list | dict | bool) and not is_range

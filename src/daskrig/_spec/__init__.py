@@ -8,6 +8,7 @@ from keywords, variables and profiles to a finished `Spec`:
       jobqueue    dask-jobqueue's keys as our settings; found by `dask_config`
       validation  one source's names and values, with the parsers in `values` and `quantities`
       derive      defaults that follow from other settings, and from the `machine`
+      pools       each pool's settings, over the cluster's
       resources   what a job holds beside its workers' memory, and which GPUs
     spec          the public `Spec`
     display       settings as text, through `masking`
@@ -17,7 +18,7 @@ names them all. Workers of attached clusters import this package, so it needs no
 """
 
 from daskrig._spec.quantities import parse_duration, parse_size
-from daskrig._spec.spec import Spec, explain, inheritance, notices, parse_workers
+from daskrig._spec.spec import Spec, explain, inheritance, notices, parse_workers, pool_specs
 
 __all__ = [
     "Spec",
@@ -27,4 +28,5 @@ __all__ = [
     "parse_duration",
     "parse_size",
     "parse_workers",
+    "pool_specs",
 ]

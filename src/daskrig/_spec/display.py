@@ -25,11 +25,27 @@ class Row(NamedTuple):
 def rows(resolved: Resolved) -> list[Row]:
     backend = resolved.values["backend"]
     found = []
+    of_pools = {}
+    for pool, own in resolved.values["pools"].items():
+        all_rows = rows(resolved.pools[pool])
+        of_pools[pool] = [row for row in all_rows if row.name in own or row.name == "workers"]
     for name, value in resolved.values.items():
+        if name == "pools" and value:
+            found += _pool_rows(of_pools, resolved.origins[name], backend)
+            continue
         plain = _without_credentials(name, value)
         text = printable(_text(name, value, plain, backend))
         used = SETTINGS[name].is_used_by(backend)
         found.append(Row(name, text, resolved.origins[name], used, plain))
+    return found
+
+
+def _pool_rows(pools: dict[str, list[Row]], origin: str, backend: str) -> list[Row]:
+    """One row that names the pools, then one for each of their settings: `pools.gpu.memory`."""
+    values = {pool: {row.name: row.value for row in own} for pool, own in pools.items()}
+    found = [Row("pools", ", ".join(pools), origin, SETTINGS["pools"].is_used_by(backend), values)]
+    for pool, own in pools.items():
+        found += [row._replace(name=f"pools.{pool}.{row.name}") for row in own]
     return found
 
 

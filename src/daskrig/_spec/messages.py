@@ -1,7 +1,7 @@
 """Messages about mistakes: quoting what was given, guessing what was meant, listing them all."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from daskrig._errors import ConfigError
 
@@ -44,6 +44,14 @@ def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
 def did_you_mean(name: str, names: Iterable[str]) -> str:
     match = nearest(name, names)
     return f" Did you mean {quoted(match)}?" if match else ""
+
+
+def no_such_pool(name: str, pools: Collection[str]) -> ConfigError:
+    if known := ", ".join(pools):
+        advice = f"{did_you_mean(name, pools)} The pools are: {known}."
+    else:
+        advice = " Define it in the setting `pools`, or leave `pool` out."
+    return ConfigError(f"There is no pool {quoted(name)}.{advice}")
 
 
 def refuse(mistakes: Sequence[str]) -> None:

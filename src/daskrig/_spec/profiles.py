@@ -77,10 +77,7 @@ class Profiles:
         for other in itertools.chain(*self._by_name.values()):
             if chain and other.file == chain[0].file and (other.file, other.name) not in used:
                 mistakes += other.mistakes
-                settings = other.settings.items()
-                check(
-                    {k: given for k, given in settings if canonical(k) not in _SITE_BOUND}, mistakes
-                )
+                check(_without_site_bound(other.settings), mistakes)
         return mistakes
 
     def _chain(self, profile: Profile | None, mistakes: list[str]) -> list[Profile]:
@@ -158,6 +155,41 @@ class Profiles:
                 )
 
 
+def _without_site_bound(settings: Layer) -> Layer:
+    kept = {key: given for key, given in settings.items() if canonical(key) not in _SITE_BOUND}
+    for key, given in kept.items():
+        if pools := _pools_in(key, given):
+            cut = {name: _without_site_bound(layer) for name, layer in pools.items()}
+            kept[key] = Given(given.value | cut, given.origin)
+    return kept
+
+
+def _pools_in(key: str, given: Given) -> dict[str, Layer]:
+    """The pools that a profile's entry holds, as far as they have the shape of pools."""
+    if canonical(key) != "pools" or not isinstance(given.value, dict):
+        return {}
+    return {name: layer for name, layer in given.value.items() if isinstance(layer, dict)}
+
+
+def _with_lines(pools: Any, profile: str, file: Path, mistakes: list[str]) -> Any:
+    """Give each setting of each pool its own origin."""
+    from daskrig._spec.yaml_reader import Table
+
+    if not isinstance(pools, Table):
+        return pools
+    mistakes += _repeats(pools, file)
+    found = dict(pools)
+    for name, body in pools.items():
+        if isinstance(body, Table):
+            mistakes += _repeats(body, file)
+            where = printable(f"(profile {profile[:80]}, pool {name[:80]})")
+            found[name] = {
+                key: Given(value, f"{_place(file, body.lines[key])} {where}")
+                for key, value in body.items()
+            }
+    return found
+
+
 def _profile(name: str, body: "Table", file: Path) -> Profile:
     settings = {}
     parent = None
@@ -168,6 +200,8 @@ def _profile(name: str, body: "Table", file: Path) -> Profile:
             origin = f"daskrig's own profile {name}"
         if canonical(key) in ("extend", "inherits", "inherit", "base", "parent"):
             mistakes.append(f"{origin}: unknown setting {quoted(key)}. Did you mean 'extends'?")
+        elif canonical(key) == "pools":
+            settings[key] = Given(_with_lines(value, name, file, mistakes), origin)
         elif canonical(key) != "extends":
             settings[key] = Given(value, origin)
         elif isinstance(value, str):
@@ -190,11 +224,15 @@ def _refusals(profile: Profile, distrust: str) -> list[str]:
             return any(word in str(value).lower() for word in ("preload", "environ"))
         return name in _RUNS_CODE and bool(value)
 
+    entries = list(profile.settings.items())
+    for key, given in profile.settings.items():
+        for layer in _pools_in(key, given).values():
+            entries += layer.items()
     return [
         f"{given.origin}: {canonical(key)}: this would run code as you, from a file that can't be "
         f"trusted: {distrust}. Read it, and then name it: "
         f"export DASKRIG_CONFIG={printable(shlex.quote(str(profile.file)))}"
-        for key, given in profile.settings.items()
+        for key, given in entries
         if runs_code(canonical(key), given.value)
     ]
 

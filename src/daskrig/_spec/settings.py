@@ -49,6 +49,7 @@ class Resolved(NamedTuple):
     origins: dict[str, str]
     notices: tuple[str, ...]
     profile: tuple[str, Layer] | None = None  # the name and settings of the one in use
+    pools: Mapping[str, "Resolved"] = {}
 
 
 def kind_of(backend: str) -> str:
@@ -80,6 +81,7 @@ class Settings:
     lifetime: timedelta | None = _setting(q.parse_duration, None, _LAUNCHED)
     idle_timeout: timedelta | None = _setting(q.parse_duration, None, _LAUNCHED)
     setup: tuple[Any, ...] = _setting(v.parse_setup, ())
+    pools: Mapping[str, Mapping[str, Any]] = _setting(v.parse_pools, {}, ("debug", *_LAUNCHED))
     runs_dir: Path = _setting(v.parse_path)
     progress: bool | None = _setting(v.parse_flag)
     log_level: int | None = _setting(v.parse_level)
@@ -115,3 +117,8 @@ class Settings:
 
 
 SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Settings)}
+# These belong to the driver and its one scheduler, so no pool can have its own.
+CLUSTER_WIDE = frozenset(
+    {"backend", "pools", "jobqueue", "runs_dir", "progress", "log_level", "dashboard", "tls"}
+    | {"interface", "address", "scheduler_file", "name", "options", "reuse"}
+)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from daskrig._errors import ConfigError
+from daskrig._spec import pools
 from daskrig._spec.derive import derive
 from daskrig._spec.machine import this_machine
 from daskrig._spec.messages import KEYWORD, did_you_mean, nearest, printable, quoted, refuse
@@ -68,6 +69,8 @@ def _merge(*layers: Layer) -> Layer:
         # An address and a scheduler file say the same thing, so either replaces both.
         if any(_value(layer, name) for name in _ADDRESSES):
             merged = {name: given for name, given in merged.items() if name not in _ADDRESSES}
+        if "pools" in layer:
+            layer = layer | {"pools": pools.merged(merged.get("pools"), layer["pools"])}
         merged |= layer
     return merged
 
@@ -214,6 +217,20 @@ def _finish(given: Layer, mistakes: list[str], notices: list[str]) -> Resolved:
     merged = implied | given
     if not backend and "backend" in implied:
         merged["backend"] = implied["backend"]
-    resolved = derive(merged, this_machine(), mistakes)
+    resolved = _with_pools(derive(merged, this_machine(), mistakes), mistakes)
     refuse(mistakes)
     return resolved._replace(given=given, notices=(*notices, *resolved.notices))
+
+
+def _with_pools(cluster: Resolved, mistakes: list[str]) -> Resolved:
+    layers: pools.Pools = cluster.values["pools"]
+    resolved = {}
+    values = {}
+    notices = list(cluster.notices)
+    for name, own in layers.items():
+        resolved[name] = pool = derive(pools.layer_of(own, cluster), this_machine(), mistakes)
+        values[name] = {key: pool.values[key] for key in own}
+        notices += [f"Pool {name}: {notice}" for notice in pool.notices]
+    return cluster._replace(
+        values=cluster.values | {"pools": values}, notices=tuple(notices), pools=resolved
+    )

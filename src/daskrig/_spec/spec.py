@@ -64,6 +64,11 @@ def resolution_of(spec: Spec) -> Resolved:
     return resolved
 
 
+def pool_specs(spec: Spec) -> dict[str, Spec]:
+    """Give each pool's settings, with those that it takes from the cluster."""
+    return {name: spec_from(pool) for name, pool in resolution_of(spec).pools.items()}
+
+
 def notices(spec: Spec) -> list[str]:
     """List what the user should be told about how the settings were resolved."""
     return list(resolution_of(spec).notices)

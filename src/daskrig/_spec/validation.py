@@ -1,9 +1,12 @@
 """Check the settings that one source gives: keywords, variables, or a profile."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from daskrig._errors import ConfigError
 from daskrig._spec import values as v
 from daskrig._spec.messages import KEYWORD, MOST_SHOWN, nearest, prefix, printable, quoted
-from daskrig._spec.settings import SETTINGS, Given, Layer
+from daskrig._spec.settings import CLUSTER_WIDE, SETTINGS, Given, Layer
 
 # What Dask, dask-jobqueue, joblib and the schedulers call the same things.
 _KNOWN_AS = {
@@ -62,7 +65,25 @@ def check(layer: Layer, mistakes: list[str]) -> Layer:
                 given[name] = Given(_parse(name, value), origin)
             except ConfigError as error:
                 mistakes.append(f"{prefix(name, origin)}{error}")
+    if "pools" in given and given["pools"].value:
+        pools, origin = given["pools"]
+        checked = {name: _check_pool(name, own, origin, mistakes) for name, own in pools.items()}
+        given["pools"] = Given(checked, origin)
     return given
+
+
+def _check_pool(pool: str, settings: Mapping[str, Any], origin: str, mistakes: list[str]) -> Layer:
+    origin = f"pool {pool}" if origin == KEYWORD else f"{origin}, pool {pool}"
+    layer = {}
+    for written, value in settings.items():
+        given = value if isinstance(value, Given) else Given(value, origin)  # a file's has a line
+        if (name := canonical(written)) in CLUSTER_WIDE:
+            mistakes.append(
+                f"{prefix(name, given.origin)}all pools share this setting. Give it to the cluster."
+            )
+        else:
+            layer[written] = given
+    return check(layer, mistakes)
 
 
 def _parse(name: str, value: object) -> object:
@@ -82,6 +103,8 @@ def _unknown(written: str, origin: str) -> str:
     name = canonical(written)
     if name in _CALL_OPTIONS:
         advice = f"It is an option of each call: cluster.map(fn, items, {name}=…)."
+    elif name == "pool":
+        advice = "Define `pools`, and choose one in each call: cluster.map(fn, items, pool=…)."
     elif match := nearest_setting(name):
         advice = f"Did you mean '{match}'?"
     else:

@@ -216,6 +216,26 @@ def parse_resources(value: object) -> dict[str, float]:
     return amounts
 
 
+def parse_pools(value: object) -> dict[str, Mapping[str, Any]]:
+    """Check the names and the shape. Each pool's settings are checked as any other source's."""
+    example = "as in {gpu: {gpus: 1, workers: 0-4}}"
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"expected each pool's name and settings, {example}.")
+    pools = {}
+    for name, settings in value.items():
+        # The name becomes part of the names of jobs and files.
+        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][\w-]{0,31}", name, re.ASCII)):
+            raise ConfigError(
+                f"{quoted(name)} can't name a pool. Use a letter, then up to 31 letters, digits, "
+                "`_` or `-`."
+            )
+        settings = {} if settings is None else settings
+        if not (isinstance(settings, Mapping) and all(isinstance(key, str) for key in settings)):
+            raise ConfigError(f"{quoted(name)} stands for a pool, so it needs settings, {example}.")
+        pools[str.__str__(name)] = settings
+    return pools
+
+
 def parse_setup(value: object) -> tuple[Any, ...]:
     """Keep steps and functions as they are, and make steps of what a profile describes."""
     steps = []

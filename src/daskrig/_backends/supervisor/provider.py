@@ -9,6 +9,11 @@ from daskrig._events import JobState
 ENDING = "ending"  # the reason of a running job that the scheduler is taking down
 
 
+def launch_file(pool: str) -> str:
+    """Where, in the run's folder, a pool's batch jobs read how to reach the driver."""
+    return f"private/launch-{pool}.json" if pool else "private/launch.json"
+
+
 @dataclass(frozen=True)
 class Submission:
     """Identical jobs to start."""
