@@ -14,18 +14,21 @@ from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
+from daskrig._dispatch import chains
 from daskrig._dispatch.call import unpack
 from daskrig._dispatch.dispatcher import Dispatcher, current_place, name_of
-from daskrig._dispatch.failures import short_repr, to_raise
+from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.reading import pickle_failure
-from daskrig._dispatch.work import Aborted, ItemError, Message, Results, Work
-from daskrig._errors import TaskError
+from daskrig._dispatch.work import Aborted, ItemError, Message, Results, RunHere, Work
+from daskrig._errors import DaskrigError, TaskError
 from daskrig._events import CallEnded, CallStarted, Notice
 from daskrig._snapshot.generators import SeenGenerators
 from daskrig._snapshot.restore import Place
+from daskrig._snapshot.snapshot import Snapshot
 from daskrig._units import count_text
-from daskrig._worker.batch import apply
+from daskrig._worker.batch import Report, apply, run
+from daskrig._worker.exceptions import Failure
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,7 +37,8 @@ _IDLE_SECONDS = 30.0  # a function stays on the workers this long after its last
 _MOST_IDLE = 16
 _CANCELLED = pickle.dumps((None, None))
 
-_Identity = tuple[bytes, Place, Options]  # The bytes are the snapshot's digest.
+# The snapshot's digest first. The last says whether the items wait for futures.
+_Identity = tuple[bytes, Place, Options, bool]
 
 
 @dataclass(eq=False)
@@ -43,9 +47,13 @@ class _Group:
 
     identity: _Identity
     work: Work
+    packer: chains.ValuePacker | None  # if its items wait for futures
+    is_open: bool = False  # Not before an item can run, since each open call costs the planner.
     numbers: "count[int]" = field(default_factory=count)
     futures: dict[int, Future[Any]] = field(default_factory=dict)
     unclaimed: set[int] = field(default_factory=set)
+    waiting: dict[int, chains.Link] = field(default_factory=dict)  # for values
+    ready: dict[int, chains.Link] = field(default_factory=dict)  # for a worker
 
 
 class Submissions:
@@ -54,7 +62,7 @@ class Submissions:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._bus = dispatcher.bus
-        self._groups: dict[_Identity, _Group] = {}
+        self._groups: dict[_Identity, _Group] = {}  # those that take more items
         self._by_work: dict[Work, _Group] = {}
         self._idle: dict[_Group, float] = {}
         self._generators = SeenGenerators()
@@ -70,50 +78,51 @@ class Submissions:
         dispatcher.check(fn, options)
         future: Future[T] = Future()
         try:
-            if dispatcher.in_process:
-                return self._run_here(fn, args, kwargs, options)
             snapshot = dispatcher.snapshot(partial(apply, fn), name, self._generators)
         except TaskError as error:
             future.set_exception(error)
             return future
-        failure = None
+        packed: bytes | Failure
         try:
-            packed = snapshot.arguments((args, kwargs))
+            packed, awaited = snapshot.arguments_with_futures((args, kwargs))
+            if awaited:
+                chains.expect_values(snapshot, awaited)
         except Exception as error:
-            failure = pickle_failure(snapshot, (*args, *kwargs.values()), error)
+            plain = [
+                None if isinstance(each, Future) else each for each in (*args, *kwargs.values())
+            ]
+            packed = pickle_failure(snapshot, tuple(plain), error)
+            awaited = []
+        chains.note_classes(future, snapshot.reach.classes)
         # By content, because the same function may carry other values than it did a moment ago.
-        identity = (snapshot.digest(), current_place(), options)
-        snapshot.release()
+        identity = (snapshot.digest(), current_place(), options, bool(awaited))
+        runs_here = dispatcher.in_process and not awaited
+        if not awaited:
+            snapshot.release()
         with self._lock:
-            group = self._groups.get(identity)
-            if group and group in self._idle and snapshot.reach.changes_state:
-                # Workers hold what its items left, which the script has never seen.
-                self._end(group)
-                group = None
-            group = group or self._open(
-                identity, dispatcher.make_work(name, snapshot, options, self._inbox)
-            )
-            work = group.work
+            group = self._group_for(identity, name, snapshot, runs_here)
             index = next(group.numbers)
             self._idle.pop(group, None)
             group.futures[index] = future
             group.unclaimed.add(index)
-            work.args[index] = args
-            if failure:
-                failed = ItemError(work, index, failure)
-                failed.announce(self._bus)
-                self._inbox.put(failed)
-                return future
-            work.packed[index] = packed
-        future.add_done_callback(
-            lambda done: self._claim(work, [index] if done.cancelled() else [])
-        )
-        dispatcher.loop.add(work, [index], None, len(packed), 0)
+            group.work.args[index] = args
+            if group.packer and isinstance(packed, bytes):
+                on_end = partial(self._end_wait, group, index)
+                group.waiting[index] = link = chains.Link(
+                    packed, len(awaited), group.packer, on_end
+                )
+            else:
+                self._start(group, index, packed)
+        future.add_done_callback(partial(self._if_cancelled, group, index))
+        if awaited:
+            link.wait_for(awaited)
+        elif runs_here:
+            self._run_here(group, future)
         return future
 
     def warn_of_unfinished(self) -> None:
         with self._lock:
-            futures = [each for group in self._groups.values() for each in group.futures.values()]
+            futures = [each for group in self._by_work.values() for each in group.futures.values()]
         if unfinished := sum(not future.done() for future in futures):
             text = (
                 f"The cluster is closing with {count_text(unfinished, 'future')} unfinished, whose "
@@ -122,53 +131,114 @@ class Submissions:
             self._bus.emit(Notice(text))
 
     def close(self) -> None:
-        """Call it after the dispatcher has closed, which fails what is unfinished."""
+        """Call it after the dispatcher has closed, which fails the calls that it knows."""
         if self._thread:
+            error = DaskrigError("The cluster was closed before the call had finished.")
+            with self._lock:
+                for work in self._by_work:
+                    self._inbox.put(Aborted(work, error))
             self._inbox.put(None)
             if threading.current_thread() is not self._thread:
                 self._thread.join(5)
 
-    def _run_here(
-        self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
-    ) -> Future[T]:
-        future: Future[T] = Future()
-        name = name_of(fn)
-        label = f"{name}({short_repr(args)})"
-        (outcome,) = self._dispatcher.stream(
-            partial(apply, fn),
-            [[args], [kwargs]],
-            options,
-            kind="submit",
-            seen=self._generators,
-            name=name,
-            label=lambda _: f"the call {label}",
-        )
-        if outcome.error:
-            outcome.error.item = args
-            future.set_exception(to_raise(outcome.error))
-        else:
-            future.set_result(outcome.value)
-        return future
-
-    def _open(self, identity: _Identity, work: Work) -> _Group:
-        self._groups[identity] = self._by_work[work] = group = _Group(identity, work)
+    def _group_for(
+        self, identity: _Identity, name: str, snapshot: Snapshot, runs_here: bool
+    ) -> _Group:
+        group = self._groups.get(identity)
+        if group and group in self._idle and snapshot.reach.changes_state:
+            # Workers hold what its items left, which the script has never seen.
+            self._end(group)
+        elif group and not (group.packer and group.packer.has_grown):
+            return group
+        *_, options, waits = identity
+        inbox: SimpleQueue[Message] = SimpleQueue() if runs_here else self._inbox
+        work = self._dispatcher.make_work(name, snapshot, options, inbox)
         work.claim = self._claim
-        self._bus.emit(CallStarted(work.id, "submit", work.name, None))
-        self._dispatcher.loop.open(work)
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="daskrig-futures", daemon=True)
-            self._thread.start()
+        group = _Group(identity, work, chains.ValuePacker(snapshot) if waits else None)
+        self._by_work[work] = group
+        if not runs_here:
+            self._groups[identity] = group
+            if self._thread is None:
+                self._thread = threading.Thread(
+                    target=self._run, name="daskrig-futures", daemon=True
+                )
+                self._thread.start()
         return group
+
+    def _start(self, group: _Group, index: int, packed: bytes | Failure, size: int = 0) -> None:
+        """Hand an item to the dispatcher. The lock is held."""
+        work = group.work
+        if not group.is_open:
+            group.is_open = True
+            self._bus.emit(CallStarted(work.id, "submit", work.name, None))
+            self._dispatcher.loop.open(work)
+        if isinstance(packed, Failure):
+            failed = ItemError(work, index, packed)
+            failed.announce(self._bus)
+            work.inbox.put(failed)
+        else:
+            work.packed[index] = packed
+            self._dispatcher.loop.add(work, [index], None, size or len(packed), 0)
+
+    def _end_wait(self, group: _Group, index: int, obstacle: Future[Any] | Failure | None) -> None:
+        """See `chains.Link`. Whoever takes the link from `waiting` decides what becomes of it."""
+        error = None
+        if isinstance(obstacle, Future):
+            error = None if obstacle.cancelled() else obstacle.exception()
+        elif obstacle is None and index in group.waiting:
+            try:
+                self._dispatcher.registry.raise_unreported_failure()
+            except DaskrigError as failure:
+                error = failure
+        with self._lock:
+            if (link := group.waiting.pop(index, None)) is None:
+                return
+            if obstacle is None and error is None:
+                group.ready[index] = link
+                self._start(group, index, b"", link.size)
+                return
+            link.drop()
+            if isinstance(obstacle, Failure):
+                self._start(group, index, obstacle)
+                return
+            group.unclaimed.remove(index)
+            future = self._take(group, index)
+        if error is None:
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            _resolve(future, None, error)
+
+    def _if_cancelled(self, group: _Group, index: int, future: Future[Any]) -> None:
+        if future.cancelled():
+            self._end_wait(group, index, future)
+            self._claim(group.work, [index])
 
     def _claim(self, work: Work, indices: Sequence[int]) -> None:
         """From here on these can't be cancelled. Those that were become empty items."""
         with self._lock:
-            group = self._by_work.get(work)
-            for index in group.unclaimed.intersection(indices) if group else ():
-                assert group is not None
+            if (group := self._by_work.get(work)) is None:
+                return
+            for index in group.unclaimed.intersection(indices):
                 group.unclaimed.remove(index)
-                if not group.futures[index].set_running_or_notify_cancel() and index in work.packed:
-                    work.packed[index] = _CANCELLED
+                link = group.ready.pop(index, None)
+                if not group.futures[index].set_running_or_notify_cancel():
+                    if index in work.packed:
+                        work.packed[index] = _CANCELLED
+                elif link:
+                    work.packed[index] = link.packed()
+
+    def _run_here(self, group: _Group, future: Future[Any]) -> None:
+        """Under `debug`, an item that need not wait runs on the thread that submits it."""
+        try:
+            while not future.done():
+                message = group.work.inbox.get()
+                self._settle(message, escapes=(KeyboardInterrupt,))
+                if isinstance(message, Aborted):
+                    raise message.error
+        finally:
+            with self._lock:
+                if group.work in self._by_work:
+                    self._end(group)
 
     def _run(self) -> None:
         while True:
@@ -177,13 +247,16 @@ class Submissions:
                     break
                 self._settle(message)
                 del message
-            with self._lock:
-                for group, since in list(self._idle.items()):
-                    if len(self._idle) <= _MOST_IDLE and time.monotonic() - since < _IDLE_SECONDS:
-                        break
-                    self._end(group)
+            self._end_idle()
 
-    def _settle(self, message: Message) -> None:
+    def _end_idle(self) -> None:
+        with self._lock:
+            for group, since in list(self._idle.items()):
+                if len(self._idle) <= _MOST_IDLE and time.monotonic() - since < _IDLE_SECONDS:
+                    break
+                self._end(group)
+
+    def _settle(self, message: Message, escapes: tuple[type[BaseException], ...] = ()) -> None:
         match message:
             case Results(work):
                 work.consumed_bytes += message.size
@@ -193,13 +266,15 @@ class Submissions:
                     self._finish(work, index, unpack(self._bus, message, position))
             case ItemError(work):
                 self._finish(work, message.index, message)
-            case Aborted(work, error) if work in self._by_work:
-                with self._lock:
-                    group = self._by_work[work]
-                    self._claim(work, list(group.unclaimed))
-                    self._end(group)
-                for future in group.futures.values():
-                    _resolve(future, None, error)
+            case Aborted(work, error):
+                self._abort(work, error)
+            case RunHere(batch):
+                report = Report(end=0, final=True)
+                try:
+                    with self._dispatcher._as_worker():
+                        report = run(batch, escapes)
+                finally:
+                    self._dispatcher.loop.reported(batch.id, report)
 
     def _finish(self, work: Work, index: int, value: Any) -> None:
         error = to_raise(work.error(value)) if isinstance(value, ItemError) else None
@@ -207,17 +282,37 @@ class Submissions:
             if (group := self._by_work.get(work)) is None:
                 return
             self._claim(work, [index])
-            future = group.futures.pop(index)
-            del work.args[index]
-            if not group.futures:
-                self._idle[group] = time.monotonic()
+            future = self._take(group, index)
         _resolve(future, value, error)
 
+    def _abort(self, work: Work, error: BaseException) -> None:
+        with self._lock:
+            if (group := self._by_work.get(work)) is None:
+                return
+            while group.waiting:
+                group.waiting.popitem()[1].drop()
+            self._claim(work, list(group.unclaimed))
+            self._end(group)
+        for future in group.futures.values():
+            _resolve(future, None, error)
+
+    def _take(self, group: _Group, index: int) -> Future[Any]:
+        future = group.futures.pop(index)
+        del group.work.args[index]
+        if not group.futures:
+            self._idle[group] = time.monotonic()
+        return future
+
     def _end(self, group: _Group) -> None:
-        del self._groups[group.identity], self._by_work[group.work]
+        del self._by_work[group.work]
+        if self._groups.get(group.identity) is group:
+            del self._groups[group.identity]
         self._idle.pop(group, None)
+        if group.packer:
+            group.packer.release()
         self._dispatcher.loop.cancel(group.work)
-        self._bus.emit(CallEnded(group.work.id, "failed" if group.futures else "finished"))
+        if group.is_open:
+            self._bus.emit(CallEnded(group.work.id, "failed" if group.futures else "finished"))
 
 
 def _resolve(future: Future[Any], value: Any, error: BaseException | None) -> None:
@@ -225,7 +320,7 @@ def _resolve(future: Future[Any], value: Any, error: BaseException | None) -> No
         return
     try:
         if error is None:
-            future.set_result(value)
+            chains.set_result(future, value)
         else:
             future.set_exception(error)
     except BaseException:  # A future lets a callback's `SystemExit` through, to end our thread.
