@@ -6,7 +6,7 @@ Start at `results`, which is what a `map` uses. It ties together:
     fingerprint/   what the function is, and by which key a later call knows an item
     inputs         the files that items read
 
-docs/stored-formats.md describes what is stored.
+`reader` is the public `Checkpoint`. docs/stored-formats.md describes what is stored.
 """
 
 from daskrig._checkpoint.fingerprint.function import fingerprint

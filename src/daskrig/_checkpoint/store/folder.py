@@ -12,6 +12,7 @@ from typing import BinaryIO, Self
 
 from daskrig._checkpoint.fingerprint.identity import changes
 from daskrig._checkpoint.store import manifest, records
+from daskrig._checkpoint.store.growth import GrowthLog
 from daskrig._checkpoint.store.lock import Lock
 from daskrig._checkpoint.store.manifest import Manifest
 from daskrig._errors import ConfigError, DaskrigError
@@ -70,6 +71,7 @@ class Checkpoint:
                 undo.callback(os.close, self._fd)
                 self._reader = records.Reader(self._fd)
                 self._resume(copies, dict(identity), if_changed)
+                self._growth = GrowthLog(self.folder, self.kept)
                 self._syncer.start()
                 self._undo = undo.pop_all()
         except OSError as error:
@@ -117,6 +119,7 @@ class Checkpoint:
                 records.append(self._fd, self._marker, keys, payloads)
             finally:
                 self._unsynced = True
+            self._growth.add(keys)
 
     def clear(self) -> None:
         """Forget every result."""
@@ -157,7 +160,8 @@ class Checkpoint:
                 self._notify(f"{self.folder / name} was damaged or missing. Its copy was used.")
             self._load()
         if not os.fstat(self._fd).st_size:
-            self._marker = stored.marker if stored else secrets.token_bytes(records.MARKER_SIZE)
+            # A new one, so that a reader can't take new records for those that were discarded.
+            self._marker = secrets.token_bytes(records.MARKER_SIZE)
         current = Manifest(self._marker, identity)
         if any(copy != current for copy in copies):
             manifest.write(self.folder, current)

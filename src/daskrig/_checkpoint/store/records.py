@@ -15,6 +15,7 @@ from typing import BinaryIO, NamedTuple
 
 MARKER_SIZE = 8
 KEY_SIZE = 16
+NOTE = b"daskrig:"  # starts the key of a record that holds no result
 _HEAD = struct.Struct(f"<{MARKER_SIZE}sI{KEY_SIZE}sQ")  # marker, checksum, key, payload size
 _CHECKED_FROM = MARKER_SIZE + 4
 _CHUNK = 1 << 20
@@ -38,10 +39,10 @@ def _head(marker: bytes, key: bytes, payload: bytes) -> bytes:
     return marker + zlib.crc32(payload, zlib.crc32(checked)).to_bytes(4, "little") + checked
 
 
-def scan(file: BinaryIO, marker: bytes) -> Iterator[Span]:
+def scan(file: BinaryIO, marker: bytes, start: int = 0) -> Iterator[Span]:
     """Go through the file. After damage, pick up again at the next marker."""
     size = file.seek(0, os.SEEK_END)
-    start = file.seek(0)
+    file.seek(start)
     while start < size:
         first = file.read(_HEAD.size)
         if len(first) == _HEAD.size:
