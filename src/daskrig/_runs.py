@@ -79,6 +79,8 @@ class Run(NamedTuple):
 
     def note_folders(self, *folders: str) -> None:
         """List the run's folders elsewhere on this machine, for `daskrig clean`."""
+        with suppress(OSError, ValueError, LookupError):  # each pool adds its own
+            folders += tuple(json.loads((self.path / _FOLDERS).read_bytes())[_machine()])
         with suppress(OSError):
             (self.path / _FOLDERS).write_text(json.dumps({_machine(): folders}))
 

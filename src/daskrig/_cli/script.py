@@ -14,7 +14,7 @@ from daskrig._cli.arguments import (
     set_option,
     target_argument,
 )
-from daskrig._spec import notices
+from daskrig._spec import Spec, notices, pool_specs
 
 
 @click.command("script")
@@ -27,10 +27,17 @@ def command(target: str | None, assignments: Assignments) -> None:
     run gets. Where the site allows it, many such jobs go in as one array.
     """
     spec = load_spec(target, assignments)
+    _print_script(spec)
+    for name, pool in pool_specs(spec).items():
+        click.echo(f"\n# A job of the pool {name}:")
+        _print_script(pool)
+    for notice in notices(spec):
+        click.echo(notice, err=True)
+
+
+def _print_script(spec: Spec) -> None:
     dialect = BatchScheduler(settings_of(spec), Path.cwd()).dialect
     job = job_of(spec, spec.memory or 0)
     text = render(dialect, job, spec, spec.runs_dir / "RUN", Path.cwd())
     submit = shlex.join(dialect.submit_command(job))
     click.echo(os.fsencode(f"{text}\n# Submitted with: {submit}"))
-    for notice in notices(spec):
-        click.echo(notice, err=True)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from daskrig._backends.batch.dialect import Dialect, Job, Settings
 from daskrig._backends.shell import launch_lines, quote
+from daskrig._backends.supervisor.provider import launch_file
+from daskrig._events import pool_of
 from daskrig._snapshot.context import belongs_to_node
 from daskrig._spec import Spec
 from daskrig._spec.masking import masked
@@ -66,6 +68,7 @@ def render(dialect: Dialect, job: Job, spec: Spec, run_dir: Path, folder: Path) 
     theirs = (line.removeprefix(dialect.prefix).strip() for line in settings_of(spec).directives)
     index = f"${{{dialect.array_index}:-1}}"
     variables = f'"$daskrig_run/{VARIABLES_FILE}"'
+    launch = f'"$daskrig_run/{launch_file(pool_of(job.submission))}"'
     lines = [
         "#!/usr/bin/env bash",
         *(f"{dialect.prefix} {line}" for line in (*dialect.directives(job), *theirs)),
@@ -75,7 +78,7 @@ def render(dialect: Dialect, job: Job, spec: Spec, run_dir: Path, folder: Path) 
         f"daskrig_run={quote(str(run_dir))}",
         'if [ -d "$daskrig_run/jobs" ]; then',
         '    exec >>"$daskrig_run/jobs/$daskrig_job.log" 2>&1',
-        '    [ -e "$daskrig_run/private/launch.json" ] || { echo "The run is over."; exit 0; }',
+        f'    [ -e {launch} ] || {{ echo "The run is over."; exit 0; }}',
         "else",
         '    echo "daskrig: $HOSTNAME can\'t see the run folder, $daskrig_run" >&2',
         "fi",
@@ -83,6 +86,6 @@ def render(dialect: Dialect, job: Job, spec: Spec, run_dir: Path, folder: Path) 
         "shopt -s execfail",
         *([] if dialect.passes_environment else [f"[ ! -r {variables} ] || . {variables}"]),
         "export PATH HOME=${HOME:-~}",
-        *launch_lines(spec, str(folder), '"$daskrig_run/private/launch.json" "$daskrig_job"'),
+        *launch_lines(spec, str(folder), f'{launch} "$daskrig_job"'),
     ]
     return "\n".join(lines) + "\n"
