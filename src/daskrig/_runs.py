@@ -1,9 +1,14 @@
-"""Run folders: making one, finding them, telling whether a driver lives, and pruning."""
+"""Run folders: making one, finding them, telling whether a driver lives, and pruning.
+
+`daskrig submit` makes a run too. Each cluster that its command opens has a run of its own, and the
+two name each other.
+"""
 
 import json
 import os
 import re
 import shutil
+import signal
 import tempfile
 import time
 import zlib
@@ -13,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from daskrig._errors import ConfigError
-from daskrig._system.files import is_private
+from daskrig._system.files import append_to_log, is_private
 
 KEEP_RUNS = 100
 KEEP_DAYS = 7
@@ -22,14 +27,20 @@ SILENCE_SECONDS = 600
 
 RECORD = "events.jsonl"
 SNAPSHOT = "status.json"
+SUBMITTED = "submitted.json"
+ENDED = "ended.json"
+SUBMITTED_VARIABLE = "DASKRIG_JOB_RUN"  # in a submitted command: the folder of its run
+_CANCEL = "cancel"
+_CLUSTERS = "clusters"
+_PARENT = "parent"
 _DRIVER = "driver.json"
 _TRIAL = "doctor"
 _KEEPER = "keeper"
 _FOLDERS = "folders.json"
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 _OURS = re.compile(
-    r"doctor|keeper|(driver|folders)\.json|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log"
-    r"|jobs/[^/]+\.(sh|log|out(-\d+)?)"
+    r"doctor|keeper|cancel|clusters|parent|growth|(driver|folders|submitted|ended)\.json"
+    r"|events\.jsonl|status\.json(\.new)?|workers/[^/]+\.log|jobs/[^/]+\.(sh|log|id|out(-\d+)?)"
 )
 
 
@@ -42,11 +53,19 @@ class Run(NamedTuple):
     def name(self) -> str:
         return self.path.name
 
+    @property
+    def is_submitted(self) -> bool:
+        return os.path.isfile(self.path / SUBMITTED)
+
     def is_alive(self) -> bool:
-        """Tell whether the driver still has this run open. In doubt, it has."""
+        """Tell whether the run is still going, or waits to. In doubt, it is."""
+        return not os.path.isfile(self.path / ENDED) if self.is_submitted else self.has_driver()
+
+    def has_driver(self, silence: float = SILENCE_SECONDS) -> bool:
+        """Tell whether a process has this run open. In doubt, one has."""
         try:
             driver = json.loads((self.path / _DRIVER).read_bytes())
-            beating = time.time() - (self.path / _DRIVER).stat().st_mtime < SILENCE_SECONDS
+            beating = time.time() - (self.path / _DRIVER).stat().st_mtime < silence
             if driver["machine"] != _machine():
                 return beating
             born = _birth(driver["pid"])
@@ -56,6 +75,57 @@ class Run(NamedTuple):
             return False
         except OSError:
             return True
+
+    def note_driver(self, pid: int) -> None:
+        """Raises `OSError`."""
+        driver = {"machine": _machine(), "pid": pid, "started": time.time()}
+        write_whole(self.path / _DRIVER, json.dumps(driver))
+
+    def forget_driver(self) -> None:
+        with suppress(OSError):
+            (self.path / _DRIVER).unlink()
+
+    def local_driver(self) -> int | None:
+        """Return the driver's process id, if it certainly runs on this machine."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            driver = json.loads((self.path / _DRIVER).read_bytes())
+            is_ours = driver["machine"] == _machine() and is_private(self.path)
+            if is_ours and self.has_driver(silence=0):
+                return int(driver["pid"])
+        return None
+
+    def ask_to_cancel(self) -> None:
+        """Raises `OSError`."""
+        (self.path / _CANCEL).touch()
+
+    def is_cancelled(self) -> bool:
+        return os.path.isfile(self.path / _CANCEL)
+
+    def take_cancel(self) -> bool:
+        """Tell whether `daskrig cancel` has asked. Only one caller is told, so one signal goes."""
+        with suppress(OSError):
+            (self.path / _CANCEL).unlink()
+            return True
+        return False
+
+    def obey_cancel(self) -> None:
+        """In the driver: `daskrig cancel` can't send a signal from another machine."""
+        if self.take_cancel():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def clusters(self) -> list["Run"]:
+        """List the runs that a submitted command has opened, oldest first."""
+        try:
+            folders = (self.path / _CLUSTERS).read_bytes().split(b"\0")
+        except OSError:
+            return []
+        return [run for folder in folders if folder and (run := at(os.fsdecode(folder)))]
+
+    def parent(self) -> "Run | None":
+        """Return the submitted run whose command opened this one."""
+        with suppress(OSError):
+            return at(os.fsdecode((self.path / _PARENT).read_bytes()))
+        return None
 
     def beat(self) -> None:
         """Show other hosts that the driver lives."""
@@ -97,12 +167,22 @@ class Run(NamedTuple):
         shutil.rmtree(self.path / "private", ignore_errors=True)
 
     def finish(self) -> None:
-        for name in (_FOLDERS, _DRIVER):
-            with suppress(OSError):
-                (self.path / name).unlink()
+        with suppress(OSError):
+            (self.path / _FOLDERS).unlink()
+        self.forget_driver()
 
 
-def create(runs_dir: Path) -> Run:
+def write_whole(path: Path, text: str) -> None:
+    """Nobody reads half of it. Raises `OSError`."""
+    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
+    try:
+        draft.write_text(text)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def create(runs_dir: Path, *, is_cluster: bool = True) -> Run:
     """Make a private folder for a new run, marked as live. Raises `OSError`."""
     runs_dir = runs_dir.absolute()
     runs_dir.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -115,14 +195,16 @@ def create(runs_dir: Path) -> Run:
             path.mkdir(mode=0o700)
             break
         now += 1 / 0x10000
-    driver = {"machine": _machine(), "pid": os.getpid(), "started": now}
     try:
-        (path / _DRIVER).write_text(json.dumps(driver))
+        Run(path).note_driver(os.getpid())
         for folder in ("workers", "jobs"):
             (path / folder).mkdir(mode=0o700)
     except OSError:  # a full disk may still allow an empty file
         shutil.rmtree(path, ignore_errors=True)
         raise
+    if is_cluster and (parent := os.environ.get(SUBMITTED_VARIABLE)):
+        append_to_log(path / _PARENT, os.fsencode(parent))
+        append_to_log(Path(parent, _CLUSTERS), os.fsencode(path) + b"\0")
     return Run(path)
 
 
@@ -169,7 +251,9 @@ def find(runs_dir: Path, wanted: str | None) -> Run:
     runs = all_runs(runs_dir)
     matches = [run for run in runs if run.name.startswith(wanted or "")]
     if matches and (not wanted or len(matches) == 1):
-        return next((run for run in matches if not (run.path / _TRIAL).exists()), matches[0])
+        # The latest is the last that the user started, not one that a driver's job did meanwhile.
+        chosen = (run for run in matches if not ((run.path / _TRIAL).exists() or run.parent()))
+        return next(chosen, matches[0])
     if matches:
         names = ", ".join(run.name for run in matches[:5])
         raise ConfigError(f"{len(matches)} runs start with {wanted!r}: {names}. Give more of one.")
@@ -214,7 +298,8 @@ def _is_spent(run: Run) -> bool:
 
 def _is_run(path: Path) -> bool:
     # Unlike Path.exists, this is False for a colleague's private folder.
-    return any(os.path.isfile(path / name) for name in (RECORD, _DRIVER, "ledger.jsonl"))
+    names = (RECORD, _DRIVER, SUBMITTED, "ledger.jsonl")
+    return any(os.path.isfile(path / name) for name in names)
 
 
 def _machine() -> str:

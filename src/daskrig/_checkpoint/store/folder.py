@@ -160,8 +160,9 @@ class Checkpoint:
                 self._notify(f"{self.folder / name} was damaged or missing. Its copy was used.")
             self._load()
         if not os.fstat(self._fd).st_size:
-            # A new one, so that a reader can't take new records for those that were discarded.
-            self._marker = secrets.token_bytes(records.MARKER_SIZE)
+            # After a restart it is new, so that a reader can tell that the old records are gone.
+            old = stored.marker if stored and stored.identity == identity else None
+            self._marker = old or secrets.token_bytes(records.MARKER_SIZE)
         current = Manifest(self._marker, identity)
         if any(copy != current for copy in copies):
             manifest.write(self.folder, current)
