@@ -24,14 +24,14 @@ def launch_lines(spec: Spec, folder: str, arguments: str) -> list[str]:
     python = "-- " * spec.python[0].startswith("-") + " ".join(map(quote, spec.python))
     return [
         f"cd {quote(folder)} 2>/dev/null",
-        *_prologue_lines(spec.prologue),
+        *prologue_lines(spec.prologue),
         *([f"export DASKRIG_JOB_SCRATCH={expanding(spec.scratch)}"] if spec.scratch else []),
         *(_FOR_CONTAINERS if spec.scratch or spec.gpus else []),
         f"exec {python} -m daskrig._worker {arguments}",
     ]
 
 
-def _prologue_lines(entries: Sequence[str]) -> list[str]:
+def prologue_lines(entries: Sequence[str]) -> list[str]:
     """Make any failing line end the job.
 
     `set -e` won't do: it also trips on what `module`, `conda activate` and sourced files try and
