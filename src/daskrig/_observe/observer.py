@@ -162,6 +162,7 @@ class Observer:
                 if last or age >= run_status_due:
                     run_status_due = age + min(age / 30, 5)
                     self._write_run_status()
+                    self._run.obey_cancel()
                 if last:
                     return
                 if age >= beat_due:

@@ -287,10 +287,10 @@ def _named_file(path: str) -> Path:
     return file
 
 
-def read_profiles() -> Profiles:
+def read_profiles(here: str = os.curdir) -> Profiles:
     named = os.path.expanduser(os.environ.get("DASKRIG_CONFIG", "").strip())
     site = platformdirs.site_config_dir("daskrig", multipath=True).split(os.pathsep)
-    folders = [os.curdir, platformdirs.user_config_dir("daskrig"), *site]
+    folders = [here, platformdirs.user_config_dir("daskrig"), *site]
     files = [_named_file(named) if named else None, *map(_file_in, folders)]
     searched = [os.path.join(folder, _FILE_NAMES[0]) for folder in folders]
     profiles = Profiles([named or "$DASKRIG_CONFIG (not set)", *searched])

@@ -1,5 +1,6 @@
 """Gather the settings from every source, in order of precedence."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from daskrig._spec.settings import SETTINGS, Given, Layer, Resolved, kind_of
 from daskrig._spec.validation import canonical, check, nearest_setting
 from daskrig._spec.values import BACKENDS, added_backends, find_backend
 
+SUBMITTED = "DASKRIG_JOB_TARGET"  # JSON: what `daskrig submit` was given, and in which folder
 _PREFIX = "DASKRIG_"
 _OTHER_VARIABLES = ("PROFILE", "CONFIG", "RUN")
 _TARGET = "target"
@@ -53,10 +55,17 @@ def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
     if target is None and run and not names_a_cluster:
         keywords = keywords | _attach("name", run, "$DASKRIG_RUN")
     elif target is None or isinstance(target, str):
+        submitted = json.loads(os.environ.get(SUBMITTED) or "{}")
+        is_submitted = submitted and target in (None, submitted["target"]) and not names_a_cluster
+        if is_submitted:
+            target = submitted["target"]
         try:
-            found, profile, chosen = _named(target, mistakes, notices)
+            folder = submitted.get("folder", os.curdir)
+            found, profile, chosen = _named(target, folder, mistakes, notices)
         except ConfigError as error:
             refuse([str(error), *mistakes])
+        if is_submitted:
+            chosen |= _check_typed(_layer(submitted["settings"], "daskrig submit"), mistakes)
     else:
         chosen = _attach("address", _address_of(target), _TARGET)
     resolved = _finish(_merge(profile, variables, chosen, keywords), mistakes, notices)
@@ -84,7 +93,9 @@ def _attach(name: str, value: str, origin: str) -> Layer:
     return layer | {"backend": Given("attach", origin), name: Given(value, origin)}
 
 
-def _named(target: str | None, mistakes: list[str], notices: list[str]) -> tuple[str, Layer, Layer]:
+def _named(
+    target: str | None, folder: str, mistakes: list[str], notices: list[str]
+) -> tuple[str, Layer, Layer]:
     """Give the profile's name, its settings, and those that the target itself fixes."""
     name = (target or "").strip()
     origin = _TARGET
@@ -94,7 +105,7 @@ def _named(target: str | None, mistakes: list[str], notices: list[str]) -> tuple
     if re.match("[A-Za-z]+://", name):
         layer = _attach("address", _checked_address(name), origin)
         return ("", {}, layer) if origin == _TARGET else ("", layer, {})
-    profiles = read_profiles()
+    profiles = read_profiles(folder)
     if not name and profiles.default:
         name, origin = profiles.default
     if not name:
