@@ -57,6 +57,11 @@ class Run(NamedTuple):
     def is_submitted(self) -> bool:
         return os.path.isfile(self.path / SUBMITTED)
 
+    @property
+    def has_jobs(self) -> bool:
+        """Whether jobs of its workers may be in the queue."""
+        return os.path.isfile(self.path / "ledger.jsonl")
+
     def is_alive(self) -> bool:
         """Tell whether the run is still going, or waits to. In doubt, it is."""
         return not os.path.isfile(self.path / ENDED) if self.is_submitted else self.has_driver()

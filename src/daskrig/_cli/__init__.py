@@ -1,8 +1,8 @@
 """The `daskrig` command. Each subcommand is the `command` of the module with its name.
 
-Start with `config.py`, a short one. `arguments.py` has the options that they share, and
-`shared_cluster.py` the cluster behind `up` and `run`. `--help` loads every command, so each
-imports Dask and NumPy only once it runs.
+Start with `config.py`, a short one. `arguments.py` has the options that they share,
+`shared_cluster.py` the cluster behind `up` and `run`, and `user_command.py` what `run` and `submit`
+have in common. `--help` loads every command, so each imports Dask and NumPy only once it runs.
 """
 
 import io
@@ -14,7 +14,11 @@ import click
 
 from daskrig._errors import DaskrigError
 
-_COMMANDS = ("config", "script", "doctor", "run", "up", "status", "logs", "report", "clean")
+_COMMANDS = (
+    *("init", "config", "script", "doctor"),
+    *("submit", "run", "up"),
+    *("status", "logs", "report", "cancel", "clean"),
+)
 
 
 class _UserError(click.ClickException):

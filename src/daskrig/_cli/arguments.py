@@ -26,13 +26,17 @@ set_option = click.option(
 
 
 def load_spec(target: str | None, assignments: Assignments) -> Spec:
+    return spec_from(resolve_options(target, read_assignments(assignments)))
+
+
+def read_assignments(assignments: Assignments) -> dict[str, str]:
     settings = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
         if not equals:
             raise ConfigError(f"--set {quoted(name)} has no value. Write --set name=value.")
         settings[canonical(name)] = text
-    return spec_from(resolve_options(target, settings))
+    return settings
 
 
 def print_json(data: object) -> None:

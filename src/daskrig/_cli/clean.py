@@ -1,13 +1,15 @@
 """`daskrig clean`."""
 
+from contextlib import suppress
+
 import click
 
 from daskrig import _runs
-from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.watchdog import sweep
 from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.arguments import Assignments, load_spec, print_json, set_option, target_argument
-from daskrig._errors import DaskrigError
+from daskrig._cli.submit.state import look
+from daskrig._errors import ConfigError, DaskrigError
 from daskrig._units import count_text
 
 
@@ -25,12 +27,17 @@ def command(target: str | None, assignments: Assignments, as_json: bool) -> None
     cancelled = {}
     problems = {}
     live = []
-    for run in _runs.all_runs(spec.runs_dir):
+    runs = _runs.all_runs(spec.runs_dir)
+    for run in runs:  # First, since only this shows that a submitted run's clusters are dead.
+        if run.is_submitted:
+            with suppress(ConfigError):
+                look(run, tidy=False)
+    for run in runs:
         if run.is_alive():
             live.append(run.name)
             continue
         run.remove_leftovers()
-        if Ledger(run.path).path.exists():
+        if run.has_jobs:
             try:
                 if ids := sweep(run.path):
                     cancelled[run.name] = ids

@@ -1,8 +1,13 @@
 """`daskrig logs`."""
 
+from dataclasses import replace
+from itertools import chain
+
 import click
 
 from daskrig._cli.arguments import Assignments, find_run, print_json, run_argument, set_option
+from daskrig._cli.submit.record import Submitted
+from daskrig._cli.submit.state import Watch, look
 from daskrig._errors import ConfigError
 from daskrig._observe.logs import Log, all_logs, matching, owner_of_workers, read_logs
 from daskrig._observe.messages import one_line, plain
@@ -31,29 +36,37 @@ def command(
     as_list: bool,
     as_json: bool,
 ) -> None:
-    """Show what a run's workers and jobs printed.
+    """Show what a submitted command, and a run's workers and jobs, printed.
 
     RUN is a run's folder, its name or the start of its name; by default, the latest run.
     It may also name a worker or job of the latest run.
-    Without --worker or --job, the last 20 lines of every log are shown.
+    Without --worker or --job, a submitted command's output is shown whole, after the last 20
+    lines of every other log.
     """
     asked = [(kind, name) for kind, name in (("worker", worker), ("job", job)) if name]
     try:
         run = owner_of_workers(find_run(wanted, assignments))
     except ConfigError:  # so it may be the name of a worker or job
         run = owner_of_workers(find_run(None, assignments))
-        named = [log for log in all_logs(run, with_ids=True) if wanted in (log.name, log.id)]
+        named = [log for log in _logs_of(run, with_ids=True) if wanted in (log.name, log.id)]
         if not named:
             raise
         asked += [(log.kind, log.name) for log in named]
-    logs = all_logs(run, with_ids=bool(job) or as_list or as_json)
+    logs = _logs_of(run, with_ids=bool(job) or as_list or as_json)
     chosen = [log for kind, name in asked for log in _named(run, logs, kind, name)]
     if as_list or as_json:
         _list(chosen or logs, as_json)
         return
-    if lines is None and not asked:
-        lines = _LINES_OF_EACH
-    texts = read_logs(lambda: chosen or all_logs(run), lines, lambda: follow and run.is_alive())
+    last = _LINES_OF_EACH if lines is None and not asked else lines
+    go_on = Watch(run).is_going if follow else lambda: False
+    texts = read_logs(lambda: chosen or all_logs(run), last, go_on)
+    if run.is_submitted and not asked:
+        others = [log for log in logs if not log.path.is_relative_to(run.path)]
+        # What items print reaches the command's output too, so it is the only one to follow.
+        texts = chain(
+            read_logs(lambda: [] if follow else others, last, lambda: False),
+            read_logs(lambda: all_logs(run), lines, go_on),
+        )
     shown = None
     gap = ""  # what it takes to leave one empty line above the next heading
     try:
@@ -73,7 +86,18 @@ def command(
     except KeyboardInterrupt:
         return
     if shown is None and lines != 0:
-        click.echo(f"Nothing was printed there, in run {one_line(run.name)}.", err=True)
+        why = f" It is {look(run).state}." if run.is_submitted else ""
+        click.echo(f"Nothing was printed there, in run {one_line(run.name)}.{why}", err=True)
+
+
+def _logs_of(run: Run, with_ids: bool) -> list[Log]:
+    """A submitted run's are its last cluster's, and then its own."""
+    if not run.is_submitted:
+        return all_logs(run, with_ids)
+    ids = {f"driver-{n}": receipt.id for n, receipt in Submitted(run).receipts().items()}
+    own = [replace(log, id=ids.get(log.name, "")) for log in all_logs(run)]
+    owners = map(owner_of_workers, run.clusters()[-1:])
+    return [*(log for cluster in owners for log in all_logs(cluster, with_ids)), *own]
 
 
 def _named(run: Run, logs: list[Log], kind: str, name: str) -> list[Log]:

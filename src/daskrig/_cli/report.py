@@ -1,6 +1,7 @@
 """`daskrig report`."""
 
 import gc
+import json
 import os
 from dataclasses import asdict
 from pathlib import Path
@@ -14,6 +15,7 @@ from daskrig._cli.arguments import (
     run_argument,
     set_option,
 )
+from daskrig._cli.submit.state import look
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import plain
 
@@ -45,7 +47,23 @@ def command(
         raise ConfigError(f"-o {output!r}: the suffix picks the format. Use .html, .csv or .json.")
     gc.disable()  # a long record is millions of objects, and none of them is garbage
     click.get_current_context().call_on_close(gc.enable)
-    report = Report(find_run(wanted, assignments))
+    run = find_run(wanted, assignments)
+    if run.is_submitted:
+        standing = look(run)
+        clusters = run.clusters()
+        about = plain(f"Run {run.name}: {standing.state}: {standing.text}.")
+        if not clusters and path:
+            raise ConfigError(f"{about}\nIt has opened no cluster, so there is nothing to write.")
+        if not clusters:
+            empty = json.dumps({"run": run.name, "state": standing.state}, indent=2)
+            click.echo(empty if as_json else f"{about}\nIt has opened no cluster.")
+            return
+        *earlier, run = clusters
+        if earlier:
+            names = ", ".join(cluster.name for cluster in earlier)
+            about += f"\nThis is its last cluster. The earlier ones have reports too: {names}."
+        click.echo(f"{about}\n", err=as_json)
+    report = Report(run)
     note = report.write(path) if path else ""
     if as_json:
         parts = {

@@ -6,6 +6,7 @@ from contextlib import suppress
 import click
 
 from daskrig import _runs
+from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.arguments import (
     Assignments,
     find_run,
@@ -14,27 +15,40 @@ from daskrig._cli.arguments import (
     run_argument,
     set_option,
 )
-from daskrig._errors import ConfigError
-from daskrig._observe.messages import one_line, plain, state_rows
+from daskrig._cli.submit.record import Ending, Submitted
+from daskrig._cli.submit.state import Standing, Watch, look
+from daskrig._errors import ConfigError, DaskrigError
+from daskrig._observe.messages import one_line, plain, say, state_rows
 from daskrig._observe.record.schema import RunStatus, as_data, read_run_status
 from daskrig._runs import Run
 from daskrig._spec import Spec
 from daskrig._units import time_text
 
 _STALE_SECONDS = 60
+_TIDYING_SECONDS = 60
 
 
 @click.command("status")
 @run_argument
 @set_option
 @click.option("--all", "every", is_flag=True, help="List all runs, newest first.")
+@click.option("--wait", is_flag=True, help="Wait for the run's end, and exit with its status.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(wanted: str | None, assignments: Assignments, every: bool, as_json: bool) -> None:
+def command(
+    wanted: str | None, assignments: Assignments, every: bool, wait: bool, as_json: bool
+) -> None:
     """Show how a run is going, and whether its driver is alive.
 
     RUN is a run's folder, its name or the start of its name; by default, the latest run.
     With `gateway`, or a profile for one, list your clusters on the gateway.
     """
+    if every and wait:
+        raise ConfigError("--wait waits for one run. Leave out --all.")
+    if wait:
+        run = find_run(wanted, assignments)
+        _wait_for(run)
+        _print_run(run, as_json)
+        raise SystemExit(_exit_status(run))
     if every:
         runs = _runs.all_runs(load_spec(wanted, assignments).runs_dir)
         _print_table([_brief(run) for run in runs], "There are no runs.", as_json)
@@ -55,6 +69,37 @@ def _gateway(wanted: str | None, assignments: Assignments) -> Spec | None:
     return None
 
 
+def _wait_for(run: Run) -> None:
+    """Say what is being waited for, whenever that changes."""
+    watch = Watch(run)
+    shown = ""
+    while watch.is_going():
+        standing = watch.standing or Standing("running", f"run {run.name}")
+        text = f"{standing.state}: {standing.text.partition(', with ')[0]}"
+        if text != shown:
+            shown = text
+            say(plain(f"Waiting. The driver is {text}."))
+        time.sleep(0.2)
+    # The driver notes the end first, and then stops its command and cancels what is left.
+    deadline = time.monotonic() + _TIDYING_SECONDS
+    with suppress(TryLater, DaskrigError):
+        while run.is_submitted and time.monotonic() < deadline:
+            submitted = Submitted(run)
+            if not (submitted.is_in_queue() if submitted.request.job else run.local_driver()):
+                break
+            time.sleep(0.5)
+
+
+def _exit_status(run: Run) -> int:
+    """Only `submit` and `run` know a script's own. For any other, the record has to do."""
+    if ending := Ending.read(run):
+        return ending.exit_status
+    if run.is_submitted:  # Its end could not be written down.
+        return look(run).exit_status or 1
+    state, run_status = _state_of(run)
+    return 0 if state == "closed" and run_status and not run_status.error else 1
+
+
 def _state_of(run: Run) -> tuple[str, RunStatus | None]:
     alive = run.is_alive()  # first, so that a run which closes meanwhile doesn't look killed
     run_status = read_run_status(run)
@@ -66,6 +111,14 @@ def _state_of(run: Run) -> tuple[str, RunStatus | None]:
 
 
 def _brief(run: Run) -> dict[str, str]:
+    if run.is_submitted:
+        blank = dict.fromkeys(["script", "backend", "time", "done", "failed"], "")
+        row = {"run": run.name, "state": "damaged"} | blank
+        with suppress(ConfigError):
+            request = Submitted(run).request
+            row |= {"script": one_line(request.command, 40), "backend": request.backend}
+            row["state"] = look(run).state
+        return row
     state, run_status = _state_of(run)
     return {
         "run": run.name,
@@ -92,7 +145,49 @@ def _table(rows: list[dict[str, str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
+def _print_submitted(run: Run, as_json: bool) -> None:
+    standing = look(run)
+    submitted = Submitted(run)
+    request = submitted.request
+    ids = [receipt.id for receipt in submitted.receipts().values()]
+    clusters = run.clusters()
+    state, run_status = _state_of(clusters[-1]) if clusters else ("", None)
+    if as_json:
+        about = {
+            "run": run.name,
+            "folder": str(run.path),
+            "state": standing.state,
+            "alive": standing.exit_status is None,
+            "exit_status": standing.exit_status,
+            "detail": standing.text,
+            "command": request.command,
+            "driver_jobs": ids,
+            "clusters": [cluster.name for cluster in clusters],
+        }
+        print_json((as_data(run_status) if run_status else {}) | about)
+        return
+    first, *more = f"{standing.state}: {standing.text}".split("\n")
+    rows = [("Run", f"{run.name} ({request.backend})"), ("Command", one_line(request.command))]
+    rows += [("Driver", first), *(("", line) for line in more)]
+    if len(ids) > 1:
+        rows.append(("", f"submitted {len(ids)} times, as jobs {one_line(', '.join(ids))}"))
+    if clusters:
+        which = f", the last of {len(clusters)}" if len(clusters) > 1 else ""
+        rows.append(("Cluster", f"{clusters[-1].name}{which}"))
+    if run_status:
+        rows += state_rows(run_status, state == "running")
+    _print_rows([*rows, ("Folder", str(run.path))])
+
+
+def _print_rows(rows: list[tuple[str, str]]) -> None:
+    for label, text in rows:
+        click.echo(plain(f"{label:11}{text}"))
+
+
 def _print_run(run: Run, as_json: bool) -> None:
+    if run.is_submitted:
+        _print_submitted(run, as_json)
+        return
     state, run_status = _state_of(run)
     alive = state == "running"
     if as_json:
@@ -103,8 +198,7 @@ def _print_run(run: Run, as_json: bool) -> None:
     rows = [("Run", title), ("Driver", _driver(state, run_status))]
     if run_status:
         rows += state_rows(run_status, alive)
-    for label, text in [*rows, ("Folder", str(run.path))]:
-        click.echo(plain(f"{label:11}{text}"))
+    _print_rows([*rows, ("Folder", str(run.path))])
 
 
 def _driver(state: str, run_status: RunStatus | None) -> str:

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from daskrig._events import JobState
+
 # One job as a scheduler lists it: `id`, `name`, and any fields of `JobStatus`.
 Row = Mapping[str, Any]
 
@@ -42,6 +44,11 @@ class Job:
     count: int = 1  # more than 1: an array, numbered from 1
     submission: str = "job"
     number: int = 1  # within the submission, unless it is an array
+    # The rest is for the job of `daskrig submit`.
+    is_driver: bool = False  # the scheduler may start it again, since it resumes
+    notify: str = ""  # a mail address
+    nodes: int = 1  # `cores`, `gpus` and `memory` are for each
+    whole_nodes: bool = False  # in place of `cores` and `memory`
 
     @property
     def mebibytes(self) -> int:
@@ -65,6 +72,9 @@ class Dialect:
     version_command: Sequence[str] = ()
     passes_environment = True  # a job starts with the submit command's variables
     refusal_advice = ""  # how to look up the site's rules
+    sizing_options = r"(?!)"  # with their values: those of the user's that a driver can do without
+    mail_directives: Sequence[str] = ()  # `{}` stands for the address
+    trial_command: Sequence[str] = ()  # judges the script on its input, and submits nothing
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -130,6 +140,22 @@ class Dialect:
 
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
         raise NotImplementedError
+
+    def parse_interruption(self, log: str, is_ending: bool) -> JobState:
+        """Tell why a driver's job got a signal. `pending` leaves it to the scheduler.
+
+        That is the answer where a user's cancelling can't be told from a pre-emption: only after
+        the latter does the scheduler start the job again.
+        """
+        return "cancelled" if is_ending else "pending"
+
+    def requeue_command(self, id: str) -> list[str]:
+        """Have a running job start again, where its node may not submit another."""
+        return []
+
+    def no_mail_command(self, id: str) -> list[str]:
+        """Call off a running job's mail."""
+        return []
 
 
 def user_gave(settings: Settings, pattern: str) -> bool:

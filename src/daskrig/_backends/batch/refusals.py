@@ -1,6 +1,10 @@
 """Tell which settings a scheduler's refusal of a job is about."""
 
 import re
+import textwrap
+
+from daskrig._backends.batch.dialect import Dialect
+from daskrig._errors import StartupError
 
 # The first match counts, since Slurm follows its reason with a line that names every limit.
 _SUSPECTS = {
@@ -18,6 +22,14 @@ _SUSPECTS = {
         "`directives` and `submit_args`"
     ),
 }
+
+
+def rejection(dialect: Dialect, words: str) -> StartupError:
+    return StartupError(
+        f"{dialect.label} rejected the job:\n{textwrap.indent(words, '    ')}\n"
+        f"  Check {suspects(words)} against the site's rules; `daskrig script` shows the "
+        f"request. {dialect.refusal_advice}".rstrip()
+    )
 
 
 def suspects(words: str) -> str:

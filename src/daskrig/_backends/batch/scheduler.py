@@ -66,6 +66,20 @@ class BatchScheduler:
         command = self.dialect.check_command(job)
         return self.dialect.parse_check(self._run(command, EXTRA_SECONDS).words) if command else ""
 
+    def try_out(self, job: Job, script: str, arguments: Sequence[str]) -> str:
+        """Return the scheduler's words if it would refuse this job. Nothing is submitted."""
+        dialect = self.dialect
+        if not dialect.trial_command:
+            return self.check(job)
+        reply = self._run([*dialect.trial_command, *arguments], COMMAND_SECONDS, script)
+        is_passing = _line_with(dialect.outage_words, reply.words)
+        return reply.words if reply.exit_code and not is_passing else ""
+
+    def ask(self, command: Sequence[str]) -> str | None:
+        """Return the output of a command that a run can do without, or None if it failed."""
+        reply = self._run(command, EXTRA_SECONDS) if command else None
+        return reply.output if reply and reply.exit_code == 0 else None
+
     def submit(self, job: Job, script: str) -> list[str]:
         """Return the ids. Raises `Refused`, `QueueFull` or `Unconfirmed`."""
         dialect = self.dialect

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from daskrig._backends.batch.dialect import Dialect, Job, Settings
@@ -20,6 +20,11 @@ VARIABLES_FILE = "private/variables.sh"
 _JOBS_OWN = re.compile(
     r"_|SHLVL|SHELLOPTS|BASH\w*|E?UID|PPID|IFS|daskrig_\w*|KRB5CCNAME|X509_\w*"
     r"|GPU_DEVICE_ORDINAL|OMP_THREAD_LIMIT"
+)
+# A worker gets these from its driver, or sets its own. A submitted driver needs the shell's.
+_DRIVERS_TOO = re.compile(
+    r"DASK_.*|DASKRIG_(?!JOB_).*|XDG_(?!RUNTIME|SESSION).*|PYTHONHASHSEED|.*_THREADS"
+    r"|CONDOR_CONFIG|PBS_(SERVER|DEFAULT|CONF_FILE)"
 )
 
 
@@ -50,35 +55,49 @@ def job_of(spec: Spec, memory: int) -> Job:
     )
 
 
-def exports(variables: Mapping[str, str]) -> str:
-    """Return the driver's variables as bash, but none that may be a credential: it goes to disk.
+def exports(variables: Mapping[str, str], *, for_driver: bool = False) -> str:
+    """Return variables as bash. It goes to disk, so workers get none that may be a credential.
 
     The schedulers' own options for this, such as `qsub -V`, would put them in the queue's records.
     """
-    return "".join(
-        f"export {name}={quote(value)}\n"
-        for name, value in variables.items()
-        if name.isascii() and name.isidentifier() and masked({name: value}) == {name: value}
-        if not (belongs_to_node(name) or _JOBS_OWN.fullmatch(name))
-    )
+
+    def is_passed_on(name: str) -> bool:
+        if not (name.isascii() and name.isidentifier()) or _JOBS_OWN.fullmatch(name):
+            return False
+        if for_driver:
+            return not belongs_to_node(name) or bool(_DRIVERS_TOO.fullmatch(name))
+        variable = {name: variables[name]}
+        return not belongs_to_node(name) and masked(variable) == variable
+
+    names = filter(is_passed_on, variables)
+    return "".join(f"export {name}={quote(variables[name])}\n" for name in names)
 
 
 def render(dialect: Dialect, job: Job, spec: Spec, run_dir: Path, folder: Path) -> str:
-    """Return the script. `folder` is where the prologue runs, if the node can see it."""
-    theirs = (line.removeprefix(dialect.prefix).strip() for line in settings_of(spec).directives)
+    """Return a worker job's script. `folder` is where the prologue runs, if the node can see it."""
+    launch = f'"$daskrig_run/{launch_file(pool_of(job.submission))}"'
+    body = launch_lines(spec, str(folder), f'{launch} "$daskrig_job"')
+    return job_script(dialect, job, settings_of(spec), run_dir, launch, body)
+
+
+def job_script(
+    dialect: Dialect, job: Job, settings: Settings, run_dir: Path, needed: str, body: Sequence[str]
+) -> str:
+    """The job ends at once if the file `needed`, a word of bash, is gone."""
+    mail = (line.format(job.notify) for line in dialect.mail_directives if job.notify)
+    theirs = (line.removeprefix(dialect.prefix).strip() for line in settings.directives)
     index = f"${{{dialect.array_index}:-1}}"
     variables = f'"$daskrig_run/{VARIABLES_FILE}"'
-    launch = f'"$daskrig_run/{launch_file(pool_of(job.submission))}"'
     lines = [
         "#!/usr/bin/env bash",
-        *(f"{dialect.prefix} {line}" for line in (*dialect.directives(job), *theirs)),
+        *(f"{dialect.prefix} {line}" for line in (*dialect.directives(job), *theirs, *mail)),
         "",
         "export DASKRIG_JOB_STARTED=$(date +%s)",
         f"daskrig_job={job.stem(index)}",
         f"daskrig_run={quote(str(run_dir))}",
         'if [ -d "$daskrig_run/jobs" ]; then',
         '    exec >>"$daskrig_run/jobs/$daskrig_job.log" 2>&1',
-        f'    [ -e {launch} ] || {{ echo "The run is over."; exit 0; }}',
+        f'    [ -e {needed} ] || {{ echo "The run is over."; exit 0; }}',
         "else",
         '    echo "daskrig: $HOSTNAME can\'t see the run folder, $daskrig_run" >&2',
         "fi",
@@ -86,6 +105,6 @@ def render(dialect: Dialect, job: Job, spec: Spec, run_dir: Path, folder: Path) 
         "shopt -s execfail",
         *([] if dialect.passes_environment else [f"[ ! -r {variables} ] || . {variables}"]),
         "export PATH HOME=${HOME:-~}",
-        *launch_lines(spec, str(folder), f'{launch} "$daskrig_job"'),
+        *body,
     ]
     return "\n".join(lines) + "\n"

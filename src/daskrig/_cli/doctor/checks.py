@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
 
-from daskrig._backends.batch.scheduler import COMMAND_SECONDS, BatchScheduler
+from daskrig._backends.batch import site
+from daskrig._backends.batch.scheduler import BatchScheduler
 from daskrig._backends.batch.script import job_of, render, settings_of
 from daskrig._backends.hosts import allocation, ssh
 from daskrig._backends.supervisor.provider import TryLater
@@ -15,18 +15,9 @@ from daskrig._cli.doctor.diagnosis import Check, diagnose, failure, is_probed, t
 from daskrig._cli.doctor.trial import listen_interface, run_trial
 from daskrig._errors import DaskrigError
 from daskrig._spec import Spec, explain, notices
-from daskrig._system import commands
 from daskrig._worker import probe
 
 _SHORT = timedelta(minutes=15)
-# Slurm is first, as it may come with imitations of the others' commands.
-_SCHEDULER_COMMANDS = {
-    "slurm": "sbatch",
-    "lsf": "bsub",
-    "sge": "qconf",
-    "pbs": "qsub",
-    "htcondor": "condor_submit",
-}
 
 
 def run_checks(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
@@ -50,12 +41,11 @@ def _unchecked_scheduler(spec: Spec) -> Iterator[Check]:
     """Only name it: a job costs the user's allowance, and nobody asked for one."""
     if any(row.name == "backend" and row.origin != "default" for row in explain(spec)):
         return
-    for backend, command in _SCHEDULER_COMMANDS.items():
-        if shutil.which(command):
-            detail = f"`{command}` is here, but no back end is chosen: work runs on this machine."
-            fix = f"Run `daskrig doctor {backend}` to try a job."
-            yield Check("scheduler", "warning", detail, fix)
-            return
+    for backend in site.installed()[:1]:
+        command = site.COMMANDS[backend]
+        detail = f"`{command}` is here, but no back end is chosen: work runs on this machine."
+        fix = f"Run `daskrig doctor {backend}` to try a job, or `daskrig init` to write a profile."
+        yield Check("scheduler", "warning", detail, fix)
 
 
 def _settings(spec: Spec) -> Check:
@@ -114,8 +104,7 @@ def _smallest(spec: Spec) -> Spec:
 
 def _slurm_would_accept(spec: Spec) -> bool:
     here = Path.cwd()
-    dialect = BatchScheduler(settings_of(spec), here).dialect
-    script = render(dialect, job_of(spec, spec.memory or 0), spec, here, here)
-    command = ["sbatch", "--test-only", *spec.submit_args]
-    reply = commands.run(command, COMMAND_SECONDS, dialect.environment(os.environ), given=script)
-    return reply.exit_code == 0
+    scheduler = BatchScheduler(settings_of(spec), here)
+    job = job_of(spec, spec.memory or 0)
+    script = render(scheduler.dialect, job, spec, here, here)
+    return not scheduler.try_out(job, script, spec.submit_args)

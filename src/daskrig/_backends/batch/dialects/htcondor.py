@@ -22,6 +22,8 @@ class HTCondor(Dialect):
     prefix = "#CONDOR"
     array_index = "1"  # the script's argument
     passes_environment = False
+    sizing_options = r"(?i:request_?(gpus|cpus|memory)) *=.*"
+    mail_directives = ("notify_user = {}", "notification = Complete")
     limit_words = r"MAX_JOBS_(PER_OWNER|SUBMITTED)"
     outage_words = r"failed to connect|can't find address|timed? ?out|failed to fetch ads"
 
@@ -36,7 +38,7 @@ class HTCondor(Dialect):
         # Left alone, it would start an evicted job again, and keep one that passed a limit.
         removal = (
             "(JobStatus == 2 && time() - EnteredCurrentStatus > MaxRuntime)",
-            "(JobStatus == 1 && NumJobStarts > 0)",
+            *([] if job.is_driver else ["(JobStatus == 1 && NumJobStarts > 0)"]),
             f"(JobStatus == 5 && member(HoldReasonCode, {set(ENDED_BY_HOLD)}))",
         )
         return [

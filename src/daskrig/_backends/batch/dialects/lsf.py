@@ -46,6 +46,8 @@ class Lsf(Dialect):
     label = "LSF"
     prefix = "#BSUB"
     refusal_advice = "`bqueues` lists the queues."
+    sizing_options = r"""-gpu ("[^"]*"|'[^']*'|\S+)|-[nWM] \S+|-x"""
+    mail_directives = ("-u {}", "-N")
     array_index = "LSB_JOBINDEX"
     limit_words = r"pending job (slot )?threshold"
     outage_words = r"LSF is down|not responding|cannot connect|timed? ?out|daemon.*(down|internal)"
@@ -71,7 +73,8 @@ class Lsf(Dialect):
             lines.append(f"-M {job.mebibytes if request == 'job' else job.mebibytes_per_core}MB")
         if job.gpus and not user_gave(self.settings, r"-gpu\b"):
             lines.append(f'-gpu "num={job.gpus}/host"')
-        return [*lines, f'-J "{_name(job)}"', f"-o {job.stem('%I')}.out", "-rn"]
+        rerun = "-r" if job.is_driver else "-rn"
+        return [*lines, f'-J "{_name(job)}"', f"-o {job.stem('%I')}.out", rerun]
 
     def _named(self) -> list[tuple[str, str]]:
         named = {"-q": self.settings.queue, "-P": self.settings.account, "-sla": self.settings.qos}

@@ -27,6 +27,8 @@ class PbsPro(Dialect):
     refusal_advice = "`qstat -Q` lists the queues."
     array_index = "PBS_ARRAY_INDEX"
     passes_environment = False
+    sizing_options = r"-l ?(walltime|v?mem|ngpus)=[^\s,]+"
+    mail_directives = ("-M {}", "-m ae")
     limit_words = r"would exceed .*limit(?! on resource)|maximum number of jobs"
     outage_words = r"cannot connect|connection refused|timed out|end of (file|message)|protocol"
     version_command = ("qstat", "--version")
@@ -85,7 +87,7 @@ class PbsPro(Dialect):
     def _array(self, job: Job) -> list[str]:
         output = f"-o {job.stem('^array_index^')}.out"
         # PBS refuses an array that may not be run again.
-        return [output, f"-J 1-{job.count}", "-r y"] if job.count > 1 else [output, "-r n"]
+        return [output, f"-J 1-{job.count}", "-r y"] if job.count > 1 else [output, _rerun(job)]
 
     def submit_command(self, job: Job) -> list[str]:
         return ["qsub", *self.settings.submit_args, "-N", job.name, job.script]
@@ -157,6 +159,10 @@ class PbsPro(Dialect):
         return ["qdel", *self.settings.cancel_args, *ids]
 
 
+def _rerun(job: Job) -> str:
+    return "-r y" if job.is_driver else "-r n"
+
+
 def _value(text: str) -> str:
     """Keep a comma from starting another resource."""
     quote = "'" if '"' in text else '"'
@@ -179,7 +185,7 @@ class Torque(PbsPro):
     def _array(self, job: Job) -> list[str]:
         if job.count > 1:  # Torque adds "-INDEX" to the file's name, and to the job's.
             return [f"-o {job.submission}.out", f"-t 1-{job.count}", "-r n"]
-        return [f"-o {job.stem('')}.out", "-r n"]
+        return [f"-o {job.stem('')}.out", _rerun(job)]
 
     def _row(self, id: str, fields: Mapping[str, str]) -> Row:
         row = super()._row(id, fields)

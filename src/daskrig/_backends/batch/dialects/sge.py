@@ -25,6 +25,8 @@ class GridEngine(Dialect):
     refusal_advice = "`qconf -sql` lists the queues."
     array_index = "SGE_TASK_ID"
     passes_environment = False
+    sizing_options = r"-pe \S+ \S+|-l (\w*gpu\w*|h_rt)=[^\s,]+"
+    mail_directives = ("-M {}", "-m ea")
     limit_words = r"jobs are allowed per|jobs are allowed .*cluster"
     outage_words = r"unable to (contact|send message)|commlib error|failed receiving gdi|timeout"
     version_command = ("qconf", "-sc")  # the site's resources
@@ -52,7 +54,7 @@ class GridEngine(Dialect):
         output = (
             ["-o /dev/null"] if "$" in job.folder else ["-cwd", f"-o {job.stem('$TASK_ID')}.log"]
         )
-        return [*lines, "-S /bin/bash", *output, "-j y", "-r n"]
+        return [*lines, "-S /bin/bash", *output, "-j y", "-r y" if job.is_driver else "-r n"]
 
     def check_command(self, job: Job) -> list[str]:
         # A job that no queue can run waits for ever. The check knows nothing of measured values,

@@ -14,6 +14,7 @@ from daskrig._backends.batch.dialect import (
     user_gave,
 )
 from daskrig._backends.supervisor.provider import ENDING
+from daskrig._events import JobState
 from daskrig._spec.resources import GPU_VARIABLES
 
 STATES = {
@@ -37,6 +38,14 @@ STATES = {
     "OUT_OF_MEMORY": "out_of_memory",
 }
 FIELDS = ("JobArrayID", "Name", "State", "exit_code", "TimeLeft", "NodeList", "Partition", "Reason")
+# What Slurm writes to a job's log before it signals.
+INTERRUPTIONS: Mapping[str, JobState] = {
+    "": "cancelled",
+    "TIME LIMIT": "expired",
+    "PREEMPTION": "preempted",
+    "NODE FAILURE": "node_failed",
+    "JOB REQUEUE": "pending",
+}
 HELD = re.compile(r"held|BadConstraints|DependencyNeverSatisfied", re.IGNORECASE)
 
 # These describe the driver's own job, or would filter the queue, or make a command wait.
@@ -51,6 +60,12 @@ class Slurm(Dialect):
     label = "Slurm"
     prefix = "#SBATCH"
     refusal_advice = "`sinfo -s` lists the queues, and `sshare -U` your accounts."
+    sizing_options = (
+        r"--gres[= ]\S*gpu\S*|--exclusive\S*|-[Gctn] ?\d\S*|--(gpus(-per-\w+)?|mem(-per-[cg]pu)?"
+        r"|cpus-per-\w+|ntasks(-per-\w+)?|time(-min)?|signal|output)[= ]\S+"
+    )
+    mail_directives = ("--mail-user={}", "--mail-type=END,FAIL")
+    trial_command = ("sbatch", "--test-only")
     array_index = "SLURM_ARRAY_TASK_ID"
     limit_words = r"(Max|Grp)Submit|temporarily (unavailable|unable)"
     outage_words = (
@@ -78,17 +93,21 @@ class Slurm(Dialect):
         settings = self.settings
         named = {"partition": settings.queue, "account": settings.account, "qos": settings.qos}
         lines = [f"--{option}={_word(value)}" for option, value in named.items() if value]
-        lines += [f"--time={clock_text(job.seconds)}", "--nodes=1", "--ntasks=1"]
-        lines.append(f"--cpus-per-task={job.cores}")
+        lines += [f"--time={clock_text(job.seconds)}", f"--nodes={job.nodes}"]
+        lines.append("--ntasks=1" if job.nodes == 1 else "--ntasks-per-node=1")
+        lines.append("--exclusive" if job.whole_nodes else f"--cpus-per-task={job.cores}")
         if not user_gave(settings, r"--mem(-per-[cg]pu)?[= ]"):
-            if settings.memory_request == "job":
+            if job.whole_nodes and settings.memory_request == "job":
+                lines.append("--mem=0")  # all of it
+            elif settings.memory_request == "job":
                 lines.append(f"--mem={job.mebibytes}M")
             elif settings.memory_request == "cpu":
                 lines.append(f"--mem-per-cpu={job.mebibytes_per_core}M")
         lines += self._gres(job)
         if job.count > 1:
             lines.append(f"--array=1-{job.count}")
-        return [*lines, f"--output={output(job, '.log')}", "--open-mode=append", "--no-requeue"]
+        lines += [f"--output={output(job, '.log')}", "--open-mode=append"]
+        return lines if job.is_driver else [*lines, "--no-requeue"]
 
     def submit_command(self, job: Job) -> list[str]:
         own = ["--parsable", f"--job-name={job.name}", job.script]
@@ -99,11 +118,11 @@ class Slurm(Dialect):
         """Ask for our GPUs together with the user's other generic resources."""
         if not job.gpus or user_gave(self.settings, r"(--gpus|-G|(--gres=)?gpu\b:|--gres=gpu\b)"):
             return []
-        theirs = self._given(r"--gres[= ]", "SBATCH_GRES").split(",")
+        theirs = self.given(r"--gres[= ]", "SBATCH_GRES").split(",")
         others = [entry for entry in theirs if entry.partition(":")[0] not in ("", "none", "gpu")]
         return [f"--gres={','.join([*others, f'gpu:{job.gpus}'])}"]
 
-    def _given(self, option: str, variable: str) -> str:
+    def given(self, option: str, variable: str) -> str:
         """Return the user's value for an option, from where `sbatch` would take it."""
         pattern = rf"(?<!\S)(?:{option})\s*[\"']?([\w.,:/=-]+)"
         directives = re.findall(pattern, " ".join(self.settings.directives))
@@ -140,9 +159,21 @@ class Slurm(Dialect):
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
         return ["scancel", *self._cluster(), *self.settings.cancel_args, *ids]
 
+    def parse_interruption(self, log: str, is_ending: bool) -> JobState:
+        said = re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", log)
+        if said:
+            return INTERRUPTIONS.get(said[-1], "cancelled")
+        return "cancelled" if is_ending else "preempted"  # a warning, while it still runs
+
+    def requeue_command(self, id: str) -> list[str]:
+        return ["scontrol", "requeue", id]
+
+    def no_mail_command(self, id: str) -> list[str]:
+        return ["scontrol", "update", f"JobId={id}", "MailType=NONE"]
+
     def _cluster(self) -> list[str]:
         """Follow the jobs to another cluster, if they were sent to one."""
-        name = self._given(r"-M|--clusters?[= ]", "SBATCH_CLUSTERS")
+        name = self.given(r"-M|--clusters?[= ]", "SBATCH_CLUSTERS")
         return [f"--clusters={name}"] if name else []
 
 

@@ -1,0 +1,105 @@
+"""`daskrig cancel`."""
+
+import signal
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+import click
+
+from daskrig._backends.batch.watchdog import sweep
+from daskrig._backends.supervisor.provider import TryLater
+from daskrig._cli.arguments import Assignments, find_run, run_argument, set_option
+from daskrig._cli.submit.record import Submitted
+from daskrig._cli.submit.state import look
+from daskrig._errors import ConfigError, DaskrigError
+from daskrig._observe.messages import plain, say
+from daskrig._runs import Run
+from daskrig._system import processes
+
+_PATIENCE_SECONDS = 45.0  # a little more than a cluster takes to close
+_QUIET_SECONDS = 5.0
+
+
+@click.command("cancel")
+@run_argument
+@set_option
+def command(wanted: str | None, assignments: Assignments) -> None:
+    """Stop a run, and cancel all of its jobs. Its checkpoints stay.
+
+    RUN is a run's folder, its name or the start of its name; by default, the latest run.
+    The exit status is 1 if the run may still be going.
+    """
+    run = find_run(wanted, assignments)
+    run = run.parent() or run
+    was_live = look(run).exit_status is None if run.is_submitted else run.is_alive()
+    try:
+        if was_live:
+            run.ask_to_cancel()
+        problem = _cancel_submitted(run) if run.is_submitted else _cancel_driver(run)
+    except (TryLater, DaskrigError) as error:
+        problem = str(error)
+    except OSError as error:
+        raise ConfigError(
+            f"{run.path} can't be written: {error.strerror}. Make room there, or cancel the run's "
+            "job by hand."
+        ) from None
+    if problem:
+        say(plain(f"Run {run.name} was asked to stop, but may not have: {problem}."))
+        raise SystemExit(1)
+    click.echo(f"Cancelled run {run.name}." if was_live else f"Run {run.name} has ended already.")
+
+
+def _cancel_submitted(run: Run) -> str:
+    submitted = Submitted(run)
+
+    def is_gone() -> bool:
+        if not submitted.request.job:
+            return not run.has_driver(_PATIENCE_SECONDS / 2)
+        submitted.cancel_jobs()  # each time, as the driver may just have submitted its successor
+        return not submitted.is_in_queue()
+
+    if run.is_cancelled():
+        _wait(is_gone)
+    standing = look(run)
+    if standing.exit_status is None:
+        return standing.text
+    _wait(lambda: not any(cluster.has_jobs and sweep(cluster.path) for cluster in _dead(run)))
+    return ""
+
+
+def _dead(run: Run) -> list[Run]:
+    return [cluster for cluster in run.clusters() if not cluster.has_driver()]
+
+
+def _cancel_driver(run: Run) -> str:
+    """A driver on another machine finds the request in its folder, and signals itself."""
+    pid = run.local_driver()
+    if pid and run.take_cancel():
+        processes.send_signal(pid, signal.SIGTERM)
+        processes.send_signal(pid, signal.SIGCONT)  # after Ctrl-Z
+    if not _wait(lambda: not run.is_alive()):
+        if not (pid and pid == run.local_driver()):
+            return "its driver is on another machine, and doesn't answer. Try there"
+        processes.kill_family(pid)
+        _wait(lambda: not run.is_alive())
+    run.remove_leftovers()
+    with suppress(FileNotFoundError):
+        sweep(run.path)
+    return ""
+
+
+def _wait(is_done: Callable[[], bool]) -> bool:
+    start = time.monotonic()
+    pause = 0.1
+    has_spoken = False
+    while not is_done():
+        waited = time.monotonic() - start
+        if waited > _PATIENCE_SECONDS:
+            return False
+        if waited > _QUIET_SECONDS and not has_spoken:
+            has_spoken = True
+            say("Waiting for the run to stop.")
+        time.sleep(pause)
+        pause = min(1.5 * pause, 2.0)
+    return True

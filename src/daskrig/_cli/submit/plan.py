@@ -1,0 +1,200 @@
+"""What the job of `daskrig submit` asks for, and whatever can be refused before it is sent."""
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from daskrig._backends.batch import site
+from daskrig._backends.batch.dialect import Dialect, Job, Settings
+from daskrig._backends.batch.refusals import rejection
+from daskrig._backends.batch.scheduler import BatchScheduler
+from daskrig._backends.batch.script import job_of, render, settings_of
+from daskrig._backends.supervisor.backend import bounds
+from daskrig._cli.arguments import Assignments, load_spec, read_assignments
+from daskrig._errors import ConfigError
+from daskrig._spec import Spec, parse_size, pool_specs
+from daskrig._spec.quantities import parse_walltime
+from daskrig._spec.resources import job_memory
+from daskrig._spec.settings import kind_of
+from daskrig._spec.spec import resolution_of
+from daskrig._units import count_text, size_text, time_text
+
+T = TypeVar("T")
+
+_MEMORY = 4 * 2**30
+_MEMORY_BESIDE_WORKERS = 2 * 2**30  # Slurm books it on every node
+_LEAST_MEMORY = 64 * 2**20
+_SECONDS = (24 * 3600, 12 * 3600, 4 * 3600)  # tried in turn, since a refusal costs nothing
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The command's options, as typed."""
+
+    driver_memory: str | None = None
+    driver_walltime: str | None = None
+    notify: str | None = None
+    nodes: int | None = None
+
+
+@dataclass
+class Plan:
+    spec: Spec
+    target: str | None
+    overrides: dict[str, str]  # for the command's `Cluster()`, as for `--set`
+    settings: Settings | None = None
+    jobs: list[Job] = field(default_factory=list)  # the first that is taken counts; none: run here
+    holds_workers: bool = False
+    remarks: list[str] = field(default_factory=list)
+
+
+def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> Plan:
+    memory = _parse("--driver-memory", parse_size, wishes.driver_memory)
+    walltime = _parse("--driver-walltime", parse_walltime, wishes.driver_walltime)
+    seconds = math.ceil(walltime.total_seconds()) if walltime else None
+    if memory is not None and memory < _LEAST_MEMORY:
+        raise ConfigError(f"--driver-memory: {size_text(memory)} is too little. Write '4GiB'.")
+    if wishes.notify is not None and not re.fullmatch(r"\w[\w.+@,=-]*", wishes.notify, re.ASCII):
+        raise ConfigError(f"--notify {wishes.notify!r} is no address. Write name@example.org.")
+
+    spec = load_spec(target, assignments)
+    if spec.backend == "allocation" and not wishes.nodes:
+        raise ConfigError("The allocation back end needs a job to run in. Add --nodes N.")
+    if spec.backend == "allocation":
+        spec = load_spec(target, (*assignments, "backend=slurm"))
+    if wishes.nodes and spec.backend != "slurm":
+        raise ConfigError(
+            f"--nodes works on Slurm only, and the back end is {spec.backend}. Leave it out."
+        )
+    profile = resolution_of(spec).profile
+    overrides = read_assignments(assignments) | {"runs_dir": str(spec.runs_dir.absolute())}
+    plan = Plan(spec, target or (profile[0] if profile else spec.backend), overrides)
+    if spec.backend in ("attach", "gateway") and not (target or profile):
+        plan.target = None  # The variables say where that is.
+    if kind_of(spec.backend) != "batch":
+        if wishes != Wishes():
+            plan.remarks.append(f"There is no job on {spec.backend}, so its options are unused.")
+        return plan
+
+    settings = settings_of(spec)
+    scheduler = BatchScheduler(settings, Path.cwd())
+    scheduler.require_commands(job_of(spec, 1))
+    if wishes.notify and not scheduler.dialect.mail_directives:
+        raise ConfigError(
+            f"daskrig can't ask {scheduler.dialect.label} for mail. Leave out --notify."
+        )
+    if spec.worker_interface:  # The driver is on a compute node too.
+        overrides["interface"] = spec.worker_interface
+    usual = math.ceil(spec.walltime.total_seconds())
+    certain, most = site.time_limits(settings, scheduler)
+    if seconds and seconds > most:
+        raise _too_long("--driver-walltime", seconds, most)
+    if usual > most and not (wishes.nodes and seconds):
+        raise _too_long("`walltime`", usual, most)
+
+    job = Job(
+        name=f"daskrig-{os.urandom(4).hex()}-",
+        script="",
+        cores=1,
+        gpus=0,
+        memory=memory or _MEMORY,
+        seconds=seconds or usual,
+        submission="driver",
+        is_driver=True,
+        notify=wishes.notify or "",
+    )
+    if wishes.nodes:
+        plan.settings = settings
+        plan.jobs = [_with_workers(plan, job, wishes.nodes, memory or _MEMORY_BESIDE_WORKERS)]
+        return plan
+    for each in (spec, *pool_specs(spec).values()):
+        _try_out_workers(each)
+    plan.settings = _without_sizes(settings, scheduler.dialect)
+    longer = {int(min(each, certain)) for each in _SECONDS if not seconds}
+    lengths = sorted({job.seconds, *(each for each in longer if each > usual)}, reverse=True)
+    plan.jobs = [replace(job, seconds=each) for each in lengths]
+    return plan
+
+
+def _parse(option: str, parse: Callable[[str], T], text: str | None) -> T | None:
+    try:
+        return None if text is None else parse(text)
+    except ConfigError as error:
+        raise ConfigError(f"{option}: {error}") from None
+
+
+def _too_long(what: str, seconds: int, most: float) -> ConfigError:
+    return ConfigError(
+        f"{what} is {time_text(seconds)}, but the queue allows {time_text(most)}, so the job "
+        "would never start. Lower it, or choose another `queue`."
+    )
+
+
+def _with_workers(plan: Plan, job: Job, nodes: int, own_memory: int) -> Job:
+    """Size the job for the workers that were asked for. If none were, take whole nodes."""
+    spec = plan.spec
+    origins = resolution_of(spec).origins
+    plan.holds_workers = True
+    # `submit_args` are for `sbatch`, and the allocation back end would give them to `srun`.
+    plan.overrides |= {"backend": "allocation", "submit_args": "[]"}
+    if origins["workers"] != "default":
+        workers = bounds(spec.workers)[1]
+    elif origins["workers_per_job"] != "default":
+        workers = nodes * spec.workers_per_job
+        plan.overrides["workers"] = str(workers)
+    else:
+        return replace(job, nodes=nodes, whole_nodes=True, gpus=spec.gpus)
+    if workers < nodes:
+        raise ConfigError(
+            f"{count_text(workers, 'worker')} ({origins['workers']}) would leave some of {nodes} "
+            "nodes idle. Ask for more, or fill whole nodes with --set workers=auto."
+        )
+    each = math.ceil(workers / nodes)
+    plan.overrides["memory"] = f"{spec.memory}B"  # or they would share the driver's too
+    memory = job_memory(each, spec.memory or 0) + own_memory
+    return replace(job, nodes=nodes, cores=each * spec.cores, gpus=each * spec.gpus, memory=memory)
+
+
+def _try_out_workers(spec: Spec) -> None:
+    """Or a mistake in their settings would show only after the driver's wait in the queue."""
+    here = Path.cwd()
+    scheduler = BatchScheduler(settings_of(spec), here)
+
+    def refusal(job: Job) -> str:
+        script = render(scheduler.dialect, job, spec, here, here)
+        return scheduler.try_out(job, script, spec.submit_args)
+
+    job = job_of(spec, spec.memory or 0)
+    words = refusal(job)
+    is_full = re.search(scheduler.dialect.limit_words, words, re.IGNORECASE)
+    # Slurm's trial also fails while the nodes are down, and then so does the smallest job's.
+    smallest = replace(job, cores=1, gpus=0, memory=_LEAST_MEMORY)
+    if words and not is_full and not ("not available" in words and refusal(smallest)):
+        raise rejection(scheduler.dialect, words)
+
+
+def _without_sizes(settings: Settings, dialect: Dialect) -> Settings:
+    """A site's own options hold for every job, but the workers' GPUs and sizes don't."""
+    sizes = re.compile(rf"(?<!\S)(?:{dialect.sizing_options})(?!\S)")
+    lines = (sizes.sub("", line.removeprefix(dialect.prefix)) for line in settings.directives)
+    return replace(
+        settings,
+        directives=[line.strip() for line in lines if line.strip()],
+        submit_args=_without(sizes, list(settings.submit_args)),
+    )
+
+
+def _without(sizes: re.Pattern[str], words: list[str]) -> list[str]:
+    """An option and its value may be one argument, or two."""
+    kept: list[str] = []
+    for word in words:
+        if kept and sizes.fullmatch(shlex.join([kept[-1], word])):
+            kept.pop()
+        elif not sizes.fullmatch(shlex.quote(word)):
+            kept.append(word)
+    return kept
