@@ -120,6 +120,8 @@ class Checkpoint:
     def _load(self, payload: bytes) -> Any:
         try:
             return pickle.loads(payload)
+        except DaskrigError:  # A reduction's result that is kept only combined with others.
+            raise
         except Exception as error:
             raise DaskrigError(
                 f"A result in the checkpoint {self._folder} can't be loaded: {error}.\n"

@@ -55,22 +55,28 @@ class KeptResults:
             self.checkpoint.close()
             raise
 
-    def find(self, index: int, args: tuple[Any, ...]) -> Any:
-        """The item's result, if the serial loop would still give it. Else `MISSING`."""
+    def find(self, index: int, args: tuple[Any, ...], may_run: bool = False) -> Any:
+        """The item's result, if the serial loop would still give it. Else `MISSING`.
+
+        With `may_run`, a new result can be kept even if one is found, until `forget`.
+        """
+        found = MISSING
         key = self._keys(args)
         names, details = (None, "") if ATOMS.issuperset(map(type, args)) else self._look_into(args)
         payload = self.checkpoint.get(key)
         if payload is not None and self._is_current(payload, details):
             try:
-                return pickle.loads(payload)
+                found = pickle.loads(payload)
             except Exception as error:
                 self._tell_of_unloadable(error)
+        if found is not MISSING and not may_run:
+            return found
         facts = _NO_FACTS
         if names is not None:
             facts = self._inputs.named(names, of_item=True)
             facts.details = details
         self._waiting[index] = (key, facts or _NO_FACTS)
-        return MISSING
+        return found
 
     def forget(self, index: int) -> None:
         self._waiting.pop(index, None)

@@ -75,7 +75,7 @@ class Checkpoint:
                 self._syncer.start()
                 self._undo = undo.pop_all()
         except OSError as error:
-            raise self._failure("open", error) from error
+            raise self.failure("open", error) from error
 
     def __enter__(self) -> Self:
         return self
@@ -100,7 +100,7 @@ class Checkpoint:
                 try:
                     payload = self._reader.payload(start, end, key)
                 except OSError as error:
-                    raise self._failure("read", error) from error
+                    raise self.failure("read", error) from error
                 if payload is None:
                     self._notify(
                         f"The checkpoint {self.folder} was damaged at byte {start:,} while in "
@@ -139,7 +139,7 @@ class Checkpoint:
                 if self._sync_error:
                     raise self._sync_error
         except OSError as error:
-            raise self._failure("write to", error) from error
+            raise self.failure("write to", error) from error
 
     def _resume(
         self, copies: list[Manifest | None], identity: dict[str, str], if_changed: str
@@ -234,7 +234,7 @@ class Checkpoint:
                     raise error
                 yield
             except OSError as error:
-                raise self._failure("write to", error) from error
+                raise self.failure("write to", error) from error
 
     def _sync_often(self) -> None:
         while not self._closed.wait(SYNC_SECONDS):
@@ -248,7 +248,7 @@ class Checkpoint:
             except OSError as error:  # NFS tells of a full disk only now.
                 self._sync_error = error
 
-    def _failure(self, verb: str, error: OSError) -> DaskrigError:
+    def failure(self, verb: str, error: OSError) -> DaskrigError:
         what = f"Can't {verb} the checkpoint {self.folder}: {error.strerror or error}."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return DaskrigError(
