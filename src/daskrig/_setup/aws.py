@@ -1,15 +1,44 @@
 """Find the driver's AWS credentials, as variables for its workers."""
 
+import gc
 import os
+import sys
 import time
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from daskrig._errors import ConfigError
+from daskrig._setup.actions import SetVariables
+from daskrig._setup.context import StepContext
 from daskrig._steps import Aws
 
 _MOST_SECONDS = 5.0  # between two looks at temporary credentials
+_KEYS = {
+    "access_key": "AWS_ACCESS_KEY_ID",
+    "secret_key": "AWS_SECRET_ACCESS_KEY",
+    "token": "AWS_SESSION_TOKEN",
+}
+
+
+class SetAwsVariables(SetVariables):
+    """botocore reads keys with no expiry only once, so clients that a worker keeps are told.
+
+    An invented expiry would do that too, but would end each subprocess that outlasts it.
+    """
+
+    def apply(self, context: StepContext) -> None:
+        old = _keys_in_use()
+        super().apply(context)
+        new = _keys_in_use()
+        if (module := sys.modules.get("botocore.credentials")) and new != old:
+            for each in gc.get_objects():
+                if issubclass(type(each), module.Credentials) and old.items() <= vars(each).items():
+                    vars(each).update(new)
+
+
+def _keys_in_use() -> dict[str, str | None]:
+    return {name: os.environ.get(variable) for name, variable in _KEYS.items()}
 
 
 class AwsVariables:

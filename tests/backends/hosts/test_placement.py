@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import daskrig
 from daskrig._backends.hosts.placement import Host, Placement
-from daskrig._backends.hosts.ssh import Ssh
+from daskrig._backends.hosts.ssh import Ssh, workers_per_session
 
 
 def fill(placement, jobs, now=0):
@@ -92,3 +92,11 @@ def test_no_hosts_and_no_ssh_are_clear_errors(monkeypatch):
     monkeypatch.setenv("PATH", "/nowhere")
     with pytest.raises(daskrig.StartupError, match="`ssh` was not found"):
         daskrig.Cluster("ssh", hosts=["127.0.0.1"])
+
+
+@pytest.mark.parametrize(
+    ("weights", "workers", "expected"),
+    [([1], 8, 1), ([1], 12, 2), ([1], 11, 11), ([1, 1], 64, 4), ([2, 1], 30, 5), ([1, 1], 25, 2)],
+)
+def test_workers_share_sessions_so_that_no_host_needs_more_than_eight(weights, workers, expected):
+    assert workers_per_session(weights, workers) == expected

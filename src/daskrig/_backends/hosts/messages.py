@@ -14,13 +14,21 @@ def lost(host: Host, log: str) -> str:
 
 
 def not_reached(host: Host, log: str, fix: str) -> str:
+    if "Session open refused by peer" in log:
+        fix = (
+            "Its shared connection holds no more sessions (sshd's `MaxSessions`). Close others on "
+            "it, or give `Cluster` a range of `workers`, not `scale` later, so that they share some"
+        )
     return f"{host.name} can't be reached{_quoted(log)}\n  {fix}, then try `daskrig doctor`."
 
 
 def no_route(host: Host, log: str) -> str:
+    cause = ""
+    if "Network is unreachable" in log or "Address family" in log:
+        cause = "The driver has one address, so all hosts need its kind: IPv4 or IPv6.\n  "
     return (
-        f"{host.name} can't reach the driver{_quoted(log)}\n  Set `interface` to a network that "
-        "it can reach, or `ports` to an open range, then try `daskrig doctor`."
+        f"{host.name} can't reach the driver{_quoted(log)}\n  {cause}Set `interface` to a network "
+        "that it can reach, or `ports` to an open range, then try `daskrig doctor`."
     )
 
 

@@ -260,8 +260,10 @@ class HostProvider:
     def _news(self, failure: bool) -> list[Event]:
         """What to tell the user of hosts in trouble. `failure`: one has just failed."""
         troubled = self._placement.troubled()
-        usable = self._placement.usable_slots() * self._workers_per_job
-        settled = not any(attempt.slot.host.trouble for attempt in self._attempts)
+        doubtful = [attempt for attempt in self._attempts if attempt.slot.host.trouble]
+        # A host may refuse more logins, and go on running the workers that it has.
+        settled = all(attempt.connected and not attempt.slot.host.lost for attempt in doubtful)
+        usable = (self._placement.usable_slots() + len(doubtful)) * self._workers_per_job
         if failure and settled and self._awaited > usable > 0 and not self._busy:
             awaited = self._awaited
             self._awaited = 0
