@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskrig import ConfigError
-from daskrig._tiles import rounding, seams
+from daskrig._tiles import rounding, windows
 from daskrig._tiles.cache import ChunkCache, Lanes, walk
 from daskrig._tiles.formats.npy import RawFile
 from daskrig._tiles.grid import Grid, lengths, slabs
@@ -172,7 +172,7 @@ def test_a_stuck_lane_holds_back_only_the_tiles_that_it_was_given():
 
 @given(st.integers(1, 500))
 def test_the_search_for_data_visits_each_region_once(count):
-    assert sorted(map(seams.scattered(count), range(count))) == list(range(count))
+    assert sorted(map(windows.scattered(count), range(count))) == list(range(count))
 
 
 @pytest.mark.parametrize(

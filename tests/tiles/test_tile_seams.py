@@ -114,7 +114,10 @@ def test_no_halo_is_advised_for_dividing_by_the_maximum(in_process):
         (lambda b: b - b.mean(), "isn't local"),
         (lambda b: (b, np.cumsum(b, axis=1)), r"along axis 1.*axes=\(0,\)"),
         (lambda b: ndimage.uniform_filter(b, 3, mode="wrap"), "wraps around"),
-        (lambda b: b - np.roll(b, 1, axis=1), r"wraps around the edges of axis 1.*axes=\(0,\)"),
+        (
+            lambda b: b - np.roll(b, 1, axis=1),
+            r"wraps around the edges of axis 1.*boundary.*axes=\(0,\)",
+        ),
         (lambda b: ndimage.label(b > 70)[0], "numbers objects"),
     ],
 )

@@ -16,12 +16,13 @@ from daskrig._tiles.source import Source
 _SAMPLE = 64  # along each axis of a coordinate that has several
 
 
-def refuse_misaligned(placed: Sequence[tuple[Source, Shape]]) -> None:
-    """`placed` has each source with its tiled axes."""
+def refuse_misaligned(placed: Sequence[tuple[Source, Shape]], tolerance: float = TOLERANCE) -> None:
+    """`placed` has each source with its tiled axes. `tolerance` is in pixels."""
     for (first, first_axes), (second, second_axes) in itertools.combinations(placed, 2):
         a = first.description
         b = second.description
-        if difference := _of_places(a, b) or _of_coordinates(a, first_axes, b, second_axes):
+        difference = _of_places(a, b, tolerance)
+        if difference := difference or _of_coordinates(a, first_axes, b, second_axes, tolerance):
             raise ConfigError(
                 f"The pixels of {first.name} and {second.name} don't match: {difference}.\n"
                 "  Resample one onto the other's grid first, with rioxarray's `reproject_match`, "
@@ -30,7 +31,7 @@ def refuse_misaligned(placed: Sequence[tuple[Source, Shape]]) -> None:
             )
 
 
-def _of_places(a: Description, b: Description) -> str | None:
+def _of_places(a: Description, b: Description, tolerance: float) -> str | None:
     if not all(each.place or each.coordinates for each in (a, b)):
         return None
     are_plain_cf = all(
@@ -54,11 +55,13 @@ def _of_places(a: Description, b: Description) -> str | None:
     if ours.transform and theirs.transform:
         height, width = (a.shape[axis] for axis in ours.axes)
         apart = pixels_apart(ours.transform, theirs.transform, height, width)
-        if apart > TOLERANCE:
+        if apart > tolerance:
             return (
                 f"their transforms are {ours.transform} and {theirs.transform}, "
                 f"up to {apart:.3g} pixels apart"
             )
+    if tolerance > TOLERANCE:
+        return None
     points = [[(p.row, p.col, p.x, p.y) for p in each.gcps] for each in (ours, theirs)]
     return "their control points differ" if all(points) and points[0] != points[1] else None
 
@@ -83,7 +86,9 @@ def _of_crs(first: str, second: str, corner: Sequence[float]) -> str | None:
     return f"their CRSs are {a.to_string()[:80]} and {b.to_string()[:80]}"
 
 
-def _of_coordinates(a: Description, a_axes: Shape, b: Description, b_axes: Shape) -> str | None:
+def _of_coordinates(
+    a: Description, a_axes: Shape, b: Description, b_axes: Shape, tolerance: float
+) -> str | None:
     names = [a.dim(axis) for axis in a_axes]
     other_names = [b.dim(axis) for axis in b_axes]
     if names != other_names and set(names) == set(other_names):
@@ -102,7 +107,7 @@ def _of_coordinates(a: Description, a_axes: Shape, b: Description, b_axes: Shape
             continue
         values = _sample(first)
         other_values = _sample(second)
-        wrong = np.flatnonzero(~_agree(values, other_values))
+        wrong = np.flatnonzero(~_agree(values, other_values, tolerance))
         if len(wrong):
             return (
                 f"their coordinates {name!r} differ, as in "
@@ -118,7 +123,7 @@ def _sample(coordinate: Variable) -> Array:
     return cf.real_values(coordinate, middle)
 
 
-def _agree(first: Array, second: Array) -> Array:
+def _agree(first: Array, second: Array, tolerance: float) -> Array:
     kinds = {first.dtype.kind, second.dtype.kind}
     if kinds == {"M"}:
         first, second = (each.astype("M8[us]").astype(float) for each in (first, second))
@@ -128,4 +133,4 @@ def _agree(first: Array, second: Array) -> Array:
     steps = [np.abs(np.diff(values, axis=axis)) for axis in range(values.ndim)]
     pixel = max((np.nanmean(step) for step in steps if np.isfinite(step).any()), default=0)
     rounding = 1e-7 if "float32" in (first.dtype.name, second.dtype.name) else 0
-    return np.asarray(np.isclose(values, second, rounding, TOLERANCE * pixel, equal_nan=True))
+    return np.asarray(np.isclose(values, second, rounding, tolerance * pixel, equal_nan=True))

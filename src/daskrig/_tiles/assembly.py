@@ -6,18 +6,21 @@ import math
 import os
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from daskrig._errors import ConfigError, DaskrigError
+from daskrig._tiles.choices import made
 from daskrig._tiles.description import Array, Description
 from daskrig._tiles.formats.arrays import NewArray
-from daskrig._tiles.gaps import Seen, choose_nodata
-from daskrig._tiles.grid import Grid, Tile, Window
+from daskrig._tiles.gaps import Seen, can_hold, choose_nodata
+from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, whole
 from daskrig._tiles.inheritance import Followers, Inheritance
 from daskrig._tiles.output import Destination, FileOutput, Writer
 from daskrig._tiles.paths import public
 from daskrig._tiles.results import Form, Layout, disagreement
-from daskrig._tiles.shared_memory import unpack
+from daskrig._tiles.shared_memory import discard, unpack
 from daskrig._tiles.work import Finished
 from daskrig._units import count_text, size_text
 
@@ -38,6 +41,7 @@ class Assembly:
         self,
         outputs: Sequence[Destination] | None,
         grid: Grid,
+        kept: Array,
         inheritance: Inheritance,
         overwrite: bool,
         resume: "Resume | None",
@@ -46,9 +50,13 @@ class Assembly:
     ) -> None:
         self.outputs = list(outputs or [])
         self.form: Form | None = None
+        self.is_labelled = False  # results in memory become xarray's, which can mark gaps
         self._counted = outputs is not None
         self._files = {n: o for n, o in enumerate(self.outputs) if isinstance(o, FileOutput)}
         self._grid = grid
+        self._kept = kept
+        self._has_pieces = False
+        self._is_blank = True  # No earlier call has written to the outputs.
         self._inheritance = inheritance
         self._seen: dict[int, Seen] = {}
         self._resume = resume
@@ -59,30 +67,53 @@ class Assembly:
         self._replaceable = set(self._files) if overwrite else set()
         self._recorder: Recorder | None = None
 
-    def open(self) -> Sequence[int]:
-        """Claim the outputs, and list the tiles that are still to do."""
+    def open(self, has_pieces: bool = False) -> Sequence[int]:
+        """Claim the outputs, and list the tiles that are still to do.
+
+        `has_pieces` says that the checkpoint holds labelled pieces, which outlast any output.
+        """
+        self._has_pieces = has_pieces
         for output in self._files.values():
             output.stage.claim()
         left = self._take_up(self._resume) if self._resume else None
         self._refuse_existing()
         if left is None and self._resume is not None:
-            self._resume.forget()
-        for output in self._files.values():
-            output.stage.use(self._token)
-            output.stage.remove_others()
+            (self._resume.drop_plan if has_pieces else self._resume.forget)()
+        self._use_stages()
         if self._resume is not None:
             self._recorder = self._resume.recorder(self._flush_files)
-        return range(len(self._grid)) if left is None else left
+        self._is_blank = left is None
+        return self._every_tile() if left is None else left
+
+    def start_over(self) -> Sequence[int]:
+        """Drop what an earlier call wrote, and list the tiles that are then to do."""
+        assert self._resume is not None
+        self._resume.drop_plan()
+        self._reset()
+        self._use_stages()
+        return self._every_tile()
 
     @property
     def is_resumed(self) -> bool:
         """Until the first tile comes in, only a checkpoint can tell the results' form."""
         return self.form is not None
 
-    def abandon(self) -> None:
-        """Before the first tile: leave nothing that would make another halo count as a change."""
-        if self._resume is not None:
-            self._resume.forget()
+    @property
+    def needs_followers(self) -> bool:
+        return self._inheritance.has_named_untiled_axes
+
+    @property
+    def scratch_folder(self) -> str | None:
+        """A folder on an output's disk, which is likelier to have room than /tmp."""
+        files = self._files.values()
+        return next((each.stage.folder for each in files if not each.location.is_url), None)
+
+    def wanted(self, extent: Shape | None) -> Array:
+        """The tiles that `where` keeps, without those that give no pixel of a scaled result."""
+        wanted = np.zeros_like(self._kept)
+        counts = self._grid.of_result(extent).counts if extent else wanted.shape
+        wanted[whole(counts)] = self._kept[whole(counts)]
+        return wanted
 
     def use_followers(self, followers: Followers) -> None:
         self._inheritance = dataclasses.replace(self._inheritance, followers=followers)
@@ -92,20 +123,68 @@ class Assembly:
     def description(self, number: int) -> Description:
         """A result's, once every tile is in."""
         result = self._describe(number)
-        seen = self._seen.get(number, Seen(0))
-        nodata = choose_nodata(result.nodata, self._inheritance.source.dtype, result.dtype, seen)
-        return dataclasses.replace(result, nodata=nodata)
+        chosen = self.outputs[number].choices.nodata
+        return dataclasses.replace(result, nodata=self._gap(number) if chosen is None else chosen)
 
     def writers(self, local: bool) -> list[Writer | None]:
         durable = self._resume is not None
+        grid = self._grid.of_result(self._grid.result_extents()[0])
         return [
-            None if durable and n not in self._files else output.writer(self._grid, local, durable)
+            None if durable and n not in self._files else output.writer(grid, local, durable)
             for n, output in enumerate(self.outputs)
         ]
 
-    def take(self, tile: Tile, finished: Finished) -> None:
+    def check(self, form: Form) -> None:
+        """Refuse results that the outputs can't hold."""
+        if self._counted and len(form.layouts) != len(self.outputs):
+            raise ConfigError(
+                f"The function returns {count_text(len(form.layouts), 'result')}, but `out` has "
+                f"{count_text(len(self.outputs), 'place')}. Give `out` a tuple with one for each; "
+                "a None there returns that result in memory."
+            )
+        for number, (output, layout) in enumerate(zip(self.outputs, form.layouts, strict=False)):
+            if layout and self._states.get(number) not in ("moved", "published"):
+                output.check(layout, self._describe(number, form))
+
+    def start(self, form: Form) -> None:
+        if not self._counted:
+            self.outputs = [NewArray() for _ in form.layouts]
+        self.check(form)
+        self.form = form
+        for number, output, layout in self._results():
+            if self._states.get(number) not in ("moved", "published"):
+                with self._writing(output):
+                    grid = self._grid.of_result(layout.extent)
+                    output.start(layout, grid, self._describe(number))
+        if self._resume is not None:
+            self._resume.begin(self._token, self._paths(len(self.outputs)), form)
+
+    def start_labels(self, form: Form, count: int) -> None:
+        for output in self.outputs:
+            dtype = getattr(output, "dtype", None)
+            if dtype is not None and not can_hold(dtype, count):
+                raise ConfigError(
+                    f"There are {count:,} objects, and {output.name} holds {dtype}. "
+                    "Give it a wider dtype."
+                )
+            if output.nodata is not None and 1 <= output.nodata <= count:
+                raise ConfigError(
+                    f"There are {count:,} objects, so the nodata of {output.name}, "
+                    f"{output.nodata}, would hide one. Use 0, or a negative number."
+                )
         if self.form is None:
-            self._start(finished.form)
+            self.start(form)
+
+    def take(self, index: int, finished: Finished) -> None:
+        try:
+            self._take(self._grid.tile(index), finished)
+        finally:
+            for packed in finished.unwritten:
+                discard(packed)
+
+    def _take(self, tile: Tile, finished: Finished) -> None:
+        if self.form is None:
+            self.start(finished.form)
         elif finished.form != self.form:
             raise disagreement(tile, finished.form, self.form)
         kept = []
@@ -113,7 +192,7 @@ class Assembly:
             if (packed := finished.unwritten[number]) is not None:
                 data = unpack(packed)
                 with self._writing(output):
-                    output.write(layout.window(tile.write), data)
+                    output.write(self._window(layout, tile.write), data)
                 if number not in self._files:
                     kept.append(data)
         for number, seen in finished.seen.items():
@@ -133,6 +212,9 @@ class Assembly:
                     self._notify(f"Result {number} is None, so {output.name} was not written.")
                 continue
             with self._writing(output):
+                if self._states.get(number) not in ("moved", "published"):
+                    self._mark_gaps(number, output, layout)
+                    self._fill_skipped(number, output, layout)
                 if isinstance(output, FileOutput):
                     self._publish(number, output, layout)
                 else:
@@ -145,9 +227,66 @@ class Assembly:
         for number, output in self._files.items():
             output.stage.release(keep=resumable and self._states.get(number) != "published")
 
-    def _describe(self, number: int) -> Description:
-        assert self.form is not None
-        return self._inheritance.describe(self.form, number)
+    def _every_tile(self) -> Sequence[int]:
+        return range(self._kept.size) if self._kept.all() else np.flatnonzero(self._kept).tolist()
+
+    def _use_stages(self) -> None:
+        for output in self._files.values():
+            output.stage.use(self._token)
+            output.stage.remove_others()
+
+    def _reset(self) -> None:
+        self._token = secrets.token_hex(16)
+        self._states = {}
+        self._seen = {}
+        self.form = None
+
+    def _window(self, layout: Layout, window: Window) -> Window:
+        return layout.window(self._grid.scaled(window, layout.extent))
+
+    def _describe(self, number: int, form: Form | None = None) -> Description:
+        form = form or self.form
+        assert form is not None
+        result = self._inheritance.describe(form, number)
+        chosen = self.outputs[number].choices.nodata if self._counted else None
+        return result if chosen is None else dataclasses.replace(result, nodata=chosen)
+
+    def _gap(self, number: int) -> Any:
+        """The value that marks gaps in what the function returned."""
+        source = self._inheritance.source
+        seen = self._seen.get(number, Seen(0))
+        return choose_nodata(source.nodata, source.dtype, self._describe(number).dtype, seen)
+
+    def _mark_gaps(self, number: int, output: Destination, layout: Layout) -> None:
+        """Give the gaps the nodata that the caller chose. Only now is it known which they are."""
+        chosen = output.choices.nodata
+        if chosen is None or not isinstance(output, FileOutput):
+            return
+        seen = self._seen.get(number, Seen(0))
+        old = self._gap(number) if Seen.NODATA in seen else None
+        if old in (None, chosen) and (Seen.NAN not in seen or math.isnan(chosen)):
+            return
+        for index in self._every_tile():
+            window = self._window(layout, self._grid.tile(index).write)
+            data = output.read(window)
+            if (is_gap := (data != data) | (data == old)).any():
+                data[is_gap] = chosen
+                output.write(window, data)
+
+    def _fill_skipped(self, number: int, output: Destination, layout: Layout) -> None:
+        if self._kept.all():
+            return
+        is_described = output.is_described or (self.is_labelled and isinstance(output, NewArray))
+        nodata = self.description(number).nodata if is_described else output.nodata
+        value = np.zeros((), layout.dtype)
+        if can_hold(layout.dtype, nodata):
+            value[...] = nodata
+        if self._is_blank and output.is_filled_with(value):
+            return
+        for index in np.flatnonzero(~self._kept).tolist():
+            window = self._window(layout, self._grid.tile(index).write)
+            if all(lengths(window)):
+                output.write(window, np.full(lengths(window), value))
 
     def _note_seen(self, number: int, seen: Seen) -> None:
         known = self._seen.get(number, Seen(0))
@@ -197,23 +336,21 @@ class Assembly:
             self._start_again(f"what was written for {lost[0]} has been removed or changed")
             return None
         self._refuse_existing()
-        inheritance = dataclasses.replace(self._inheritance, followers=resume.followers())
-        for number in states:
-            if resume.is_outdated(number, inheritance.describe(plan.form, number)):
-                self._start_again("the source's place, coordinates or nodata have changed")
-                return None
-        self._inheritance = inheritance
+        inheritance = self._inheritance
+        self._inheritance = dataclasses.replace(inheritance, followers=resume.followers())
+        if any(resume.is_outdated(n, self._describe(n, plan.form)) for n in states):
+            self._start_again("the source's place, coordinates or nodata have changed")
+            self._inheritance = inheritance
+            return None
         self._seen = {n: resume.seen(n, inheritance.source.nodata) for n in range(count)}
         self._token = plan.token
         self._states = states
-        self._start(plan.form)
-        left = resume.restore(self._replay)
+        self.start(plan.form)
+        wanted = self.wanted(plan.form.extent).ravel()
+        left = [index for index in resume.restore(self._replay) if wanted[index]]
         if left and {"moved", "published"} & set(states.values()):
             self._start_again("some are missing, and the rest are no longer staged")
-            self._token = secrets.token_hex(16)
-            self._states = {}
-            self._seen = {}
-            self.form = None
+            self._reset()
             return None
         return left
 
@@ -221,37 +358,14 @@ class Assembly:
         assert self._resume is not None
         self._notify(
             f"The tiles in the checkpoint {self._resume.checkpoint.folder} can't be used: "
-            f"{reason}. All of them will be computed again."
+            f"{reason}. All of them will be {'written' if self._has_pieces else 'computed'} again."
         )
-
-    def _start(self, form: Form) -> None:
-        if not self._counted:
-            self.outputs = [NewArray() for _ in form.layouts]
-        if len(form.layouts) != len(self.outputs):
-            raise ConfigError(
-                f"The function returns {count_text(len(form.layouts), 'result')}, but `out` has "
-                f"{count_text(len(self.outputs), 'place')}. Give `out` a tuple with one for each; "
-                "a None there returns that result in memory."
-            )
-        self.form = form
-        unpublished = [
-            (output, layout, self._describe(number))
-            for number, output, layout in self._results()
-            if self._states.get(number) not in ("moved", "published")
-        ]
-        for output, layout, result in unpublished:
-            output.check(layout, result)
-        for output, layout, result in unpublished:
-            with self._writing(output):
-                output.start(layout, self._grid, result)
-        if self._resume is not None:
-            self._resume.begin(self._token, self._paths(len(self.outputs)), form)
 
     def _replay(self, window: Window, arrays: list[Array]) -> None:
         held = [each for each in self._results() if each[0] not in self._files]
         for (_, output, layout), data in zip(held, arrays, strict=True):
             with self._writing(output):
-                output.write(layout.window(window), data)
+                output.write(self._window(layout, window), data)
 
     def _refuse_existing(self) -> None:
         for number, output in self._files.items():
@@ -269,6 +383,9 @@ class Assembly:
     def _paths(self, count: int) -> tuple[str | None, ...]:
         """The outputs' names without their folders, so that a project can be moved."""
         names = {n: public(file.stage.folder.rpartition("/")[2]) for n, file in self._files.items()}
+        for number, file in self._files.items():
+            if choices := made(file.choices):
+                names[number] += f" {choices}"
         return tuple(names.get(number) for number in range(count))
 
     def _results(self) -> list[tuple[int, Destination, Layout]]:

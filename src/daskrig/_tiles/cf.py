@@ -17,6 +17,7 @@ from daskrig._tiles.source import Source
 
 FILLS = ("_FillValue", "missing_value")
 PACKING = ("scale_factor", "add_offset", *FILLS, "_Unsigned")
+ABOUT_STORED_VALUES = (*PACKING, "valid_range", "valid_min", "valid_max")
 SLAB_VALUES = 1 << 20
 _NOT_COPIED = ("CLASS", "NAME", "REFERENCE_LIST", "DIMENSION_LIST", "_Netcdf4", "_ARRAY", "bounds")
 
@@ -44,6 +45,11 @@ def packing(dtype: np.dtype[Any], attrs: Attributes) -> dict[str, Any]:
     if attrs.get("dtype") == "bool":  # as xarray stores it
         found["dtype"] = "bool"
     return found
+
+
+def nodata_of(attrs: Attributes) -> Any:
+    fills = [np.ravel(attrs[name]) for name in FILLS if name in attrs]
+    return next((f[0].item() for f in fills if f.size and f.dtype.kind in "iuf"), None)
 
 
 def is_scaled(attrs: Attributes) -> bool:
@@ -145,8 +151,7 @@ def described_by(attrs: Attributes) -> list[str]:
 
 def describe(array: Description, attrs: Attributes, find: Find) -> Description:
     """Add the gaps, coordinates and place that an array's attributes name."""
-    fills = [np.ravel(attrs[name]) for name in FILLS if name in attrs]
-    nodata = next((f[0].item() for f in fills if f.size and f.dtype.kind in "iuf"), None)
+    nodata = nodata_of(attrs)
     dims = [dim for dim in array.dims or () if dim]
     lengths = dict(zip(array.dims or (), array.shape, strict=False))
     mappings = mapping_names(attrs.get("grid_mapping"))

@@ -44,6 +44,15 @@ class Survey:
     def covers(self, number: int) -> bool:
         return self.outputs is None or number in self.outputs
 
+    def copy(self, block: Array, axes: Shape, sides: Shape) -> Array:
+        """A block in the result's pixels. One that covers any gap is a gap."""
+        for axis, side in zip(axes, sides, strict=True):
+            if side not in (0, block.shape[axis]):
+                starts = np.arange(side) * block.shape[axis] // side
+                gaps = np.logical_or.reduceat(block == self.nodata, starts, axis)
+                block = np.where(gaps, self.nodata, block.take(starts, axis))
+        return block.copy()
+
     def of(
         self, result: Array, axes: Shape, block: Array | None, block_axes: Shape, tile: Tile
     ) -> Seen:

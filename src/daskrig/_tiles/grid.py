@@ -4,9 +4,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 Shape = tuple[int, ...]
 Window = tuple[slice, ...]
+Boundary = str | float | None  # what a halo holds beyond the array's edge
 
 SLAB_BYTES = 8 << 20  # how much the driver holds as it goes through a whole array
 
@@ -17,7 +19,8 @@ class Tile:
 
     Attributes:
         index: Its position in the grid, counted in C order.
-        read: The part of the whole array that its block holds, halo included.
+        read: The part of the whole array that its block holds, halo included. With a `boundary`
+            it passes the array's edge, and may start below 0.
         write: The part of the result that it fills.
         crop: `write`, as slices of the block.
 
@@ -44,6 +47,8 @@ class Grid:
     extent: Shape
     size: Shape
     halo: Shape
+    boundary: tuple[Boundary, ...] = ()  # for each axis, or empty
+    scale: tuple[Fraction, ...] = ()  # likewise. `size` and `halo` are whole `steps`
 
     @property
     def counts(self) -> Shape:
@@ -52,8 +57,21 @@ class Grid:
     @property
     def block(self) -> Shape:
         """The shape of the largest block."""
-        sides = zip(self.extent, self.size, self.halo, strict=True)
-        return tuple(min(n, step + 2 * halo) for n, step, halo in sides)
+        return tuple(
+            step + 2 * halo if self.is_padded(axis) else min(self.extent[axis], step + 2 * halo)
+            for axis, (step, halo) in enumerate(zip(self.size, self.halo, strict=True))
+        )
+
+    @property
+    def steps(self) -> Shape:
+        """The fewest pixels of the source that give whole pixels of the result."""
+        return tuple(scale.denominator for scale in self.scale) or (1,) * len(self.extent)
+
+    def is_padded(self, axis: int) -> bool:
+        return bool(self.boundary) and self.boundary[axis] is not None and all(self.extent)
+
+    def wraps(self, axis: int) -> bool:
+        return self.is_padded(axis) and self.boundary[axis] == "wrap"
 
     def __len__(self) -> int:
         return math.prod(self.counts)
@@ -66,13 +84,52 @@ class Grid:
             write.append(slice(position * step, min(n, (position + 1) * step)))
         return self.around(tuple(reversed(write)), index)
 
-    def around(self, write: Window, index: int) -> Tile:
-        """Make a tile of any window, by adding the halo."""
-        read = tuple(
-            slice(max(0, part.start - halo), min(n, part.stop + halo))
-            for part, halo, n in zip(write, self.halo, self.extent, strict=True)
+    def around(self, write: Window, index: int, bounds: Window | None = None) -> Tile:
+        """Make a tile of any window, by adding the halo. `bounds` stand for the array's edges."""
+        read: list[slice] = []
+        for axis, (part, bound) in enumerate(zip(write, bounds or whole(self.extent), strict=True)):
+            wide = slice(part.start - self.halo[axis], part.stop + self.halo[axis])
+            read += (wide,) if self.is_padded(axis) else overlap((wide,), (bound,))
+        return Tile(index, tuple(read), write, within(write, tuple(read)))
+
+    def snapped(self, window: Window) -> Window:
+        """Widen a window to whole `steps`."""
+        return tuple(
+            slice(part.start // step * step, min(n, round_up(part.stop, step)))
+            for part, step, n in zip(window, self.steps, self.extent, strict=True)
         )
-        return Tile(index, read, write, within(write, read))
+
+    def result_extents(self) -> list[Shape]:
+        """What the result's may be, the largest first: a function keeps or drops a partial step."""
+        exact = [
+            n * scale for n, scale in zip(self.extent, self.scale, strict=False)
+        ] or self.extent
+        return list(itertools.product(*(dict.fromkeys([math.ceil(n), int(n)]) for n in exact)))
+
+    def scaled(self, window: Window, result: Shape) -> Window:
+        """A window in the pixels of a result of that extent."""
+        if not self.scale:
+            return window
+        parts = []
+        for part, scale, n, m in zip(window, self.scale, self.extent, result, strict=True):
+            # A window that ends within a step does so as the whole array does.
+            stop = part.stop * scale if part.stop % scale.denominator == 0 else None
+            stop = m + (part.stop - n) * scale if stop is None else stop
+            parts.append(slice(int(part.start * scale), int(stop)))
+        return tuple(parts)
+
+    def scaled_tile(self, tile: Tile, result: Shape) -> Tile:
+        read = self.scaled(tile.read, result)
+        write = self.scaled(tile.write, result)
+        return Tile(tile.index, read, write, within(write, read))
+
+    def of_result(self, result: Shape) -> "Grid":
+        """The same tiles in a result's pixels. It lacks those at the edge that give no pixel."""
+        if not self.scale:
+            return self
+        size = tuple(math.ceil(n * scale) for n, scale in zip(self.size, self.scale, strict=True))
+        halo = tuple(int(n * scale) for n, scale in zip(self.halo, self.scale, strict=True))
+        return Grid(result, size, halo, self.boundary)
 
     def after(self, tile: Tile) -> list[Window]:
         """Windows that hold all that is read by the tiles which follow `tile` in C order."""
@@ -97,6 +154,10 @@ class Grid:
         """Whether each chunk of this shape lies in only one tile."""
         sides = zip(self.extent, self.size, unit, strict=True)
         return all(step >= n or step % chunk == 0 for n, step, chunk in sides)
+
+
+def round_up(length: int, step: int) -> int:
+    return -(-length // step) * step
 
 
 def tile_text(tile: Tile) -> str:

@@ -42,6 +42,11 @@ def data_identity(
         "the halo": str(grid.halo),
         "the tiled axes": str(axes),
     }
+    # Only where they are used, so that the checkpoints of other calls stay as they were.
+    if grid.boundary:
+        parts["the boundary"] = str(grid.boundary)
+    if grid.scale:
+        parts["the scale"] = ", ".join(map(str, grid.scale))
     written = {output.address[0] for output in outputs if output.address}
     for number, source in enumerate(sources):
         name = f"source {number}" if len(sources) > 1 else "the source"

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 
 import numpy as np
 
 from daskrig._tiles.description import Description, Origins, Place
 from daskrig._tiles.grid import Shape
 from daskrig._tiles.results import Form, Layout
+from daskrig._tiles.scaling import rescaled
 from daskrig._tiles.source import Source
 
 # For an untiled axis of the source, and each result that isn't None: its axes that grow with it.
@@ -20,6 +22,7 @@ class Inheritance:
     axes: Shape  # its tiled axes
     nodata_from: int = 0  # the source whose nodata that is
     followers: Followers = field(default_factory=dict)
+    scale: tuple[Fraction, ...] = ()
 
     @classmethod
     def of(cls, placed: Sequence[tuple[Source, Shape]], shape: Shape, axes: Shape) -> "Inheritance":
@@ -40,6 +43,11 @@ class Inheritance:
                 merged = _with_mask_of(theirs, merged)
         return cls(merged, axes, nodata_from)
 
+    def for_labels(self) -> "Inheritance":
+        """Labels have no gaps and no colours, whatever the source's values meant."""
+        storage = replace(self.source.storage, fill_value=None, bands={}, palette=None)
+        return replace(self, source=replace(self.source, nodata=None, storage=storage))
+
     @property
     def has_named_untiled_axes(self) -> bool:
         """Whether it matters which of them remain. A GeoTIFF's bands have nothing to pass on."""
@@ -55,7 +63,9 @@ class Inheritance:
         position = sum(each is not None for each in form.layouts[:number])
         followers = {axis: results[position] for axis, results in self.followers.items()}
         origins = _origins(layout, self.source.shape, self.axes, followers)
-        return self.source.for_result(layout.shape, layout.dtype, origins)
+        scales = dict(zip(self.axes, self.scale, strict=False))
+        source = rescaled(self.source, scales, dict(zip(self.axes, layout.extent, strict=True)))
+        return source.for_result(layout.shape, layout.dtype, origins)
 
 
 def _origins(

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
+from daskrig._tiles import cf
+from daskrig._tiles.choices import Output
 from daskrig._tiles.formats import (
     arrays,
     hdf5_output,
@@ -88,13 +90,20 @@ def open_outputs(given: Any) -> list[Destination] | None:
 def _open_output(value: Any, name: str) -> Destination:
     if value is None:
         return arrays.NewArray()
+    if isinstance(value, Output) and not _is_path(value.path):
+        kind = type(value.path).__name__
+        raise ConfigError(f"`Output` takes a path, not a {kind}. Pass that as `out` itself.")
     if _is_path(value):
         location = locate(value)
-        return _WRITERS[location.format](location)
+        output = _WRITERS[location.format](location)
+        output.choices = value if isinstance(value, Output) else output.choices
+        return output
     if is_like(value, "xarray", "DataArray"):
         if not getattr(value.variable, "_in_memory", False):
             raise ConfigError(f"{name} is a lazy DataArray, which can't be filled. Give a path.")
-        value = value.data
+        inner = _open_output(value.data, name)
+        inner.nodata = cf.nodata_of(value.attrs)
+        return inner
     if isinstance(value, np.ndarray):
         if not value.flags.writeable:
             raise arrays.read_only(name)

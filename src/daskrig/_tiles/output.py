@@ -2,11 +2,14 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from daskrig._errors import ConfigError
+from daskrig._tiles.axes import find_axis, whole_numbers
+from daskrig._tiles.choices import Output, check_choices
 from daskrig._tiles.description import Array, Description
+from daskrig._tiles.gaps import can_hold
 from daskrig._tiles.grid import Grid, Shape, Window
 from daskrig._tiles.paths import Location
 from daskrig._tiles.results import Layout
@@ -27,8 +30,19 @@ class Destination(ABC):
     address: Address | None = None
     holder: Any = None  # the caller's object
     shape: Shape | None = None  # if it is fixed before the first result
-    unit: Shape | None = None  # likewise: what can only be written whole
+    # What can only be written whole: on every axis if `shape` is known, else on the tiled ones.
+    unit: Shape | None = None
+    nodata: Any = None  # the caller's, if any
+    choices = Output("")
+    is_staged = False
     is_described = False  # whether it keeps more than values: gaps, axes and place
+
+    def plan(self, source: Description, axes: Shape) -> None:  # noqa: B027
+        """Refuse what is known to be impossible before any tile runs."""
+
+    def is_filled_with(self, value: Array) -> bool:
+        """Whether what hasn't been written reads as this value."""
+        return False
 
     def check(self, layout: Layout, result: Description) -> None:  # noqa: B027
         """Refuse a result that can't be stored here."""
@@ -50,11 +64,58 @@ class Destination(ABC):
 class FileOutput(Destination):
     """An output given by its path. It is built on a stage, and published when complete."""
 
+    is_staged = True
+    honours: Collection[str] = ()  # of the choices of `Output`, apart from compression
+    compressions: Collection[str] = ()
+
     def __init__(self, location: Location) -> None:
         self.location = location
         self.name = location.text
         self.address = (location.path, location.member)
         self.stage = Stage(location)
+        self._chunks_by_name: dict[str | None, int] = {}
+
+    def plan(self, source: Description, axes: Shape) -> None:
+        check_choices(self.choices, self.name, self.honours, self.compressions)
+        self.nodata = self.choices.nodata
+        chunks = self.choices.chunks
+        if isinstance(chunks, Mapping):
+            by_axis = {find_axis(source, key) % len(source.shape): chunks[key] for key in chunks}
+            whole_numbers("chunks", list(by_axis.values()), 1, shown=chunks)
+            self.unit = tuple(by_axis.get(axis, max(1, source.shape[axis])) for axis in axes)
+            self._chunks_by_name = {source.dim(axis): n for axis, n in by_axis.items()}
+        elif chunks is not None:
+            sides = whole_numbers("chunks", chunks, 1)
+            if len(sides) == len(source.shape):
+                self.unit = tuple(sides[axis] for axis in axes)
+            elif len(sides) in (1, len(axes)):
+                self.unit = sides * (len(axes) // len(sides))
+            elif len(sides) < len(axes):
+                raise self._unfit_chunks(source.shape)
+
+    def chunks(self, layout: Layout, result: Description) -> Shape | None:
+        """Those that the caller chose, on every axis. An axis that they leave out is whole."""
+        chunks = self.choices.chunks
+        if chunks is None:
+            return None
+        sides = [max(1, n) for n in layout.shape]
+        if isinstance(chunks, Mapping):
+            sides = [self._chunks_by_name.get(result.dim(n), side) for n, side in enumerate(sides)]
+        else:
+            given = whole_numbers("chunks", chunks, 1)
+            if len(given) == len(sides):
+                return given
+            if len(given) not in (1, len(layout.axes)):
+                raise self._unfit_chunks(layout.shape)
+        for axis, side in zip(layout.axes, self.unit or (), strict=False):
+            sides[axis] = side
+        return tuple(sides)
+
+    def _unfit_chunks(self, shape: Shape) -> ConfigError:
+        return ConfigError(
+            f"chunks={self.choices.chunks} doesn't fit {self.name}, of shape {shape}. "
+            "Give one int, one for each tiled axis, or one for every axis."
+        )
 
     def exists(self) -> bool:
         """Whether there is a result to overwrite. Raises if something else is in the way."""
@@ -67,6 +128,16 @@ class FileOutput(Destination):
             raise ConfigError(
                 f"{self.name} can't hold Python objects. Return numbers, or leave `out` as None."
             )
+        if self.nodata is not None and not can_hold(layout.dtype, self.nodata):
+            raise ConfigError(
+                f"The function returns {layout.dtype}, which can't hold the nodata of {self.name}, "
+                f"{self.nodata}. Choose another nodata, or return another dtype."
+            )
+        self.chunks(layout, result)
+
+    @abstractmethod
+    def read(self, window: Window) -> Array:
+        """What has been written to the stage."""
 
     @abstractmethod
     def staged(self, layout: Layout) -> bool:

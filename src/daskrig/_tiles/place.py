@@ -23,11 +23,11 @@ Transform = tuple[float, ...]
 
 def place_of(array: Description) -> Place | None:
     """The array's place as GDAL would say it. None if it has none, or no regular grid."""
-    axes = _map_axes(array)
+    axes = map_axes(array)
     if axes is None:
         return None
     stated = array.place or Place(axes)
-    if (mapping := _mapping(array)) is not None:
+    if (mapping := mapping_of(array)) is not None:
         stated = _read_mapping(mapping, axes)
     elif stated.crs is None and not array.grid_mapping and _is_in_degrees(array, axes):
         stated = replace(stated, crs="EPSG:4326")
@@ -43,15 +43,15 @@ def place_of(array: Description) -> Place | None:
 
 def crs_of(array: Description) -> str | None:
     """The CRS that the array states, whether or not its grid is regular."""
-    if (mapping := _mapping(array)) is not None:
+    if (mapping := mapping_of(array)) is not None:
         return _read_mapping(mapping, (0, 1)).crs
     return array.place.crs if array.place else None
 
 
 def with_coordinates(array: Description) -> Description:
     """The same array with its place as CF says it."""
-    if _mapping(array) is not None:
-        return _with_current_transform(array)
+    if mapping_of(array) is not None:
+        return with_current_transform(array)
     place = array.place
     if place is None or not (place.crs or place.transform or place.gcps or place.rpcs):
         return array
@@ -69,7 +69,7 @@ def with_coordinates(array: Description) -> Description:
             added[str(dims[axis])] = Variable.of([str(dims[axis])], centres, axis_attrs[role])
     coordinates = {**added, **array.coordinates}
     array = replace(array, dims=tuple(dims), coordinates=coordinates, grid_mapping=_MAPPING)
-    return _with_current_transform(array)
+    return with_current_transform(array)
 
 
 def pixels_apart(first: Transform, second: Transform, height: int, width: int) -> float:
@@ -81,7 +81,7 @@ def pixels_apart(first: Transform, second: Transform, height: int, width: int) -
     return float((np.abs((ours - theirs) @ corners) / pixel).max())
 
 
-def _map_axes(array: Description) -> tuple[int, int] | None:
+def map_axes(array: Description) -> tuple[int, int] | None:
     """The axes of the rows and the columns."""
     xs = array.axes_of("x")
     ys = array.axes_of("y")
@@ -90,10 +90,10 @@ def _map_axes(array: Description) -> tuple[int, int] | None:
     if array.place is not None:
         return array.place.axes
     last = len(array.shape) - 1
-    return (last - 1, last) if _mapping(array) is not None and last > 0 else None
+    return (last - 1, last) if mapping_of(array) is not None and last > 0 else None
 
 
-def _mapping(array: Description) -> Variable | None:
+def mapping_of(array: Description) -> Variable | None:
     names = cf.mapping_names(array.grid_mapping)
     return array.coordinates.get(names[0]) if names else None
 
@@ -109,34 +109,34 @@ def _is_in_degrees(array: Description, axes: tuple[int, int]) -> bool:
     return all(is_geographic(array.coordinate(axis)) for axis in axes)
 
 
-def _stored_transform(mapping: Variable) -> Transform | None:
+def stored_transform(mapping: Variable) -> Transform | None:
     with contextlib.suppress(KeyError, ValueError):
         c, a, b, f, d, e = map(float, str(mapping.attrs["GeoTransform"]).strip("[]").split())
         return a, b, c, d, e, f
     return None
 
 
-def _geotransform(transform: Transform) -> str:
+def geotransform(transform: Transform) -> str:
     return " ".join(repr(float(transform[n])) for n in (2, 0, 1, 5, 3, 4))
 
 
-def _with_current_transform(array: Description) -> Description:
+def with_current_transform(array: Description) -> Description:
     """Slicing a DataArray leaves its GeoTransform behind, and readers would trust it."""
-    mapping = _mapping(array)
-    axes = _map_axes(array)
-    if mapping is None or axes is None or (stored := _stored_transform(mapping)) is None:
+    mapping = mapping_of(array)
+    axes = map_axes(array)
+    if mapping is None or axes is None or (stored := stored_transform(mapping)) is None:
         return array
     attrs = {key: value for key, value in mapping.attrs.items() if key != "GeoTransform"}
     current = _transform(array, axes, stored, None)
     if current == stored:
         return array
-    if current is not None and not _is_transposed(array, axes):
-        attrs["GeoTransform"] = _geotransform(current)
+    if current is not None and not is_transposed(array, axes):
+        attrs["GeoTransform"] = geotransform(current)
     name = cf.mapping_names(array.grid_mapping)[0]
     return replace(array, coordinates={**array.coordinates, name: replace(mapping, attrs=attrs)})
 
 
-def _is_transposed(array: Description, axes: tuple[int, int]) -> bool:
+def is_transposed(array: Description, axes: tuple[int, int]) -> bool:
     return array.axes_of("x") == [axes[0]]
 
 
@@ -145,9 +145,9 @@ def _transform(
 ) -> Transform | None:
     """The transform that the coordinates give, because `stored` may be from before a slicing."""
     height, width = (array.shape[axis] for axis in axes)
-    if stored is not None and _is_transposed(array, axes):
+    if stored is not None and is_transposed(array, axes):
         stored = tuple(stored[n] for n in (1, 0, 2, 4, 3, 5))
-    y_axis, x_axis = reversed(axes) if _is_transposed(array, axes) else axes
+    y_axis, x_axis = reversed(axes) if is_transposed(array, axes) else axes
     # rioxarray gives a rotated grid the coordinates `xc` and `yc`, each of two axes.
     x = array.coordinate(x_axis) or array.coordinates.get("xc")
     y = array.coordinate(y_axis) or array.coordinates.get("yc")
@@ -195,7 +195,7 @@ def _fit(coordinate: Variable, dims: list[str | None], known: Any) -> list[float
 def _to_crs_units(coordinate: Variable, array: Description, crs: str | None) -> float:
     """CF lets a projection's coordinates have other units than its CRS."""
     units = str(coordinate.attrs.get("units"))
-    mapping = _mapping(array)
+    mapping = mapping_of(array)
     if crs is None or mapping is None:
         return 1.0
     if units.startswith("rad"):  # the scanning angles of a geostationary satellite
@@ -218,7 +218,7 @@ def _read_mapping(mapping: Variable, axes: tuple[int, int]) -> Place:
     if "rpcs" in mapping.attrs:
         rpcs = library("rasterio.rpc", "A CRS").RPC(**json.loads(mapping.attrs["rpcs"]))
     crs = rio.crs.to_wkt() if rio.crs else None
-    return Place(axes, crs, _stored_transform(mapping), rio.get_gcps() or (), rpcs)
+    return Place(axes, crs, stored_transform(mapping), rio.get_gcps() or (), rpcs)
 
 
 def _write_mapping(place: Place) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -230,7 +230,7 @@ def _write_mapping(place: Place) -> tuple[dict[str, Any], dict[str, Any]]:
         small = small.rio.write_gcps(place.gcps, place.crs)
     attrs = dict(small[_MAPPING].attrs)
     if place.transform:
-        attrs["GeoTransform"] = _geotransform(place.transform)
+        attrs["GeoTransform"] = geotransform(place.transform)
     if place.rpcs:
         attrs["rpcs"] = json.dumps(place.rpcs.to_dict())
     return attrs, {role: small[role].attrs for role in "xy"}

@@ -8,7 +8,7 @@ import numpy as np
 from daskrig._errors import TaskError
 from daskrig._tiles.axes import Axes
 from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Shape, Tile, Window, lengths, tile_text, widen
+from daskrig._tiles.grid import Shape, Tile, Window, tile_text, widen
 
 
 class ResultError(TaskError, ValueError):
@@ -22,6 +22,10 @@ class Layout:
     shape: Shape
     dtype: np.dtype[Any]
     axes: Shape  # the tiled ones
+
+    @property
+    def extent(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.axes)
 
     def window(self, part: Window) -> Window:
         return widen(part, self.axes, self.shape)
@@ -37,15 +41,20 @@ class Form:
     layouts: tuple[Layout | None, ...]
     is_tuple: bool
 
+    @property
+    def extent(self) -> Shape | None:
+        """On the tiled axes. None if every result is."""
+        return next((layout.extent for layout in self.layouts if layout), None)
+
     def __str__(self) -> str:
         text = ", ".join(map(str, self.layouts))
         return f"({text})" if self.is_tuple else text
 
 
-def crop_results(
-    value: object, tile: Tile, axes: Axes, extent: Shape, block_shape: Shape
+def check_results(
+    value: object, tile: Tile, axes: Axes, wanted: Shape, extent: Shape, block_shape: Shape
 ) -> tuple[Form, list[Array | None]]:
-    """Check what the function returned for `tile`, and take the halo off."""
+    """Check what the function returned for `tile`: arrays that are `wanted` on the tiled axes."""
     layouts: list[Layout | None] = []
     arrays: list[Array | None] = []
     for number, part in enumerate(value if isinstance(value, tuple) else (value,)):
@@ -57,26 +66,30 @@ def crop_results(
         if isinstance(value, tuple):
             where += f", as result {number},"
         array = _as_array(part, where)
-        places = axes.find(array.shape, lengths(tile.read))
+        places = axes.find(array.shape, wanted)
         if places is None:
-            colour = " If the tiled axes come first, as in a colour image, pass axes=(0, 1)."
+            hint = " For a larger or smaller result, pass `scale=`."
+            if max(array.ndim, len(block_shape)) > 2:
+                hint += " If the tiled axes come first, as in a colour image, pass axes=(0, 1)."
             raise ResultError(
                 f"{where} shape {array.shape} for a block of shape {block_shape}. The result "
-                f"must be {lengths(tile.read)} on the tiled axes, halo included: daskrig crops "
-                f"it.{colour if max(array.ndim, len(block_shape)) > 2 else ''}"
+                f"must be {wanted} on the tiled axes, halo included: daskrig crops it.{hint}"
             )
         shape = list(array.shape)
         for place, length in zip(places, extent, strict=True):
             shape[place] = length
         layouts.append(Layout(tuple(shape), native(array.dtype), places))
-        arrays.append(array[widen(tile.crop, places, array.shape)])
+        arrays.append(array)
     return Form(tuple(layouts), isinstance(value, tuple)), arrays
 
 
 def _as_array(value: object, where: str) -> Array:
     if not hasattr(value, "__array__"):
         kind = "None" if value is None else f"a {type(value).__name__}"
-        raise ResultError(f"{where} {kind}. Return an array, or a tuple of arrays and Nones.")
+        raise ResultError(
+            f"{where} {kind}. Return an array, or a tuple of arrays and Nones. To reduce other "
+            "values, pass `combine=`."
+        )
     if np.any(getattr(value, "_mask", False)):
         raise ResultError(
             f"{where} a masked array, whose mask would be lost. Return `result.filled(numpy.nan)`, "

@@ -99,6 +99,12 @@ class Resume:
         self.checkpoint.clear()
         self.plan = None
 
+    def drop_plan(self) -> None:
+        """Forget the outputs' tiles, and keep the labelled pieces that they were made from."""
+        if self.plan is not None:
+            self.checkpoint.add([PLAN_KEY], [b""])
+        self.plan = None
+
     def begin(self, token: str, paths: tuple[str | None, ...], form: Form) -> None:
         sizes = dict.fromkeys((*(self.plan.sizes if self.plan else ()), self._grid.size))
         plan = Plan(token, self._grid.extent, tuple(sizes), paths, form)
@@ -149,8 +155,12 @@ class Resume:
         return hashlib.sha256(":".join(map(str, (self.plan.token, *parts))).encode()).digest()[:16]
 
     def _tile_key(self, grid: Grid, index: int) -> bytes:
-        name = b"" if self._user_key is None else digest(self._user_key(grid.tile(index)))
-        return self._key("tile", "x".join(map(str, grid.size)), index, name.hex())
+        return self._key("tile", tile_name(grid, index, self._user_key))
+
+
+def tile_name(grid: Grid, index: int, key: Callable[[Tile], Any] | None) -> str:
+    name = b"" if key is None else digest(key(grid.tile(index)))
+    return f"{'x'.join(map(str, grid.size))}:{index}:{name.hex()}"
 
 
 def _encode_plan(plan: Plan) -> bytes:
@@ -170,7 +180,7 @@ def _encode_plan(plan: Plan) -> bytes:
 
 def _read_plan(checkpoint: Checkpoint) -> Plan | None:
     payload = checkpoint.get(PLAN_KEY)
-    if payload is None:
+    if not payload:
         return None
     fields = json.loads(payload)
     if fields["version"] > VERSION:

@@ -1,40 +1,41 @@
 """One call of `Cluster.tiles`, from its arguments to its result."""
 
 import contextlib
-import functools
+import dataclasses
+import hashlib
 import math
-import pickle
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from daskrig._dispatch.dispatcher import Dispatcher, name_of
-from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
-from daskrig._dispatch.outcome import Outcome
-from daskrig._errors import ConfigError, TaskError
+from daskrig._errors import ConfigError, DaskrigError
 from daskrig._events import Notice
-from daskrig._tiles import seams, trials
+from daskrig._tiles import combining, filling
 from daskrig._tiles.alignment import refuse_misaligned
 from daskrig._tiles.assembly import Assembly
 from daskrig._tiles.axes import Axes, read_arguments, whole_numbers
+from daskrig._tiles.boundary import refuse_unfit
+from daskrig._tiles.call import Call
 from daskrig._tiles.description import Description
 from daskrig._tiles.formats import lazy
 from daskrig._tiles.formats.arrays import NewArray
 from daskrig._tiles.formats.npy import NpyOutput
 from daskrig._tiles.gaps import Survey
-from daskrig._tiles.grid import Grid, Shape, whole
+from daskrig._tiles.grid import Grid, Shape, round_up
 from daskrig._tiles.inheritance import Inheritance
+from daskrig._tiles.labels import passes
 from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
-from daskrig._tiles.output import Destination, Writer
-from daskrig._tiles.results import ResultError
+from daskrig._tiles.output import Destination
 from daskrig._tiles.sender import TileSender
-from daskrig._tiles.shared_memory import discard
-from daskrig._tiles.sizing import Load, Room, choose_size, largest_block, smaller_size
-from daskrig._tiles.source import Source
+from daskrig._tiles.sizing import Load, Room, choose_size, largest_block
+from daskrig._tiles.source import Source, ask_for_decode
+from daskrig._tiles.where import kept_tiles
 from daskrig._tiles.work import Work, wants_tile
 
 if TYPE_CHECKING:
@@ -43,7 +44,6 @@ if TYPE_CHECKING:
 
 MOST_TILES = 10_000_000
 ASSUMED_MEMORY = 2 << 30
-FAILURES_SHOWN = 10
 
 
 def run_tiles(
@@ -66,9 +66,6 @@ def run_tiles(
     boundary: Any = None,
     scale: Any = None,
 ) -> Any:
-    if labels or any(each is not None for each in (combine, where, boundary, scale)):
-        raise ConfigError("`tiles` can't yet take combine, where, labels, boundary or scale.")
-
     def warn(text: str) -> None:
         dispatcher.bus.emit(Notice(text))
 
@@ -79,61 +76,128 @@ def run_tiles(
         from daskrig._tiles import identity
         from daskrig._tiles.resume import Resume
 
+    sources = open_sources(source, decode)
+    first = _first_description(sources, shape)
+    tiled, size, grid = read_arguments(first, axes, size, halo, boundary, scale)
+    _refuse_meaningless(fn, sources, out, grid, combine, labels)
+    placed = [(each, _source_places(each, first, tiled, grid.extent)) for each in sources]
+    refuse_misaligned(placed)
+    inheritance = Inheritance.of(placed, first.shape, tiled.places)
+    inheritance = dataclasses.replace(inheritance, scale=grid.scale)
+    outputs = open_outputs(out)
+    refuse_overlaps(sources, outputs or [])
+    for output in outputs or []:
+        output.plan(inheritance.source, tiled.places)
+        if grid.scale and output.is_described and inheritance.source.valid is not None:
+            raise ask_for_decode("The source", "a mask band, which can't follow `scale`")
+
+    load = _load(placed, outputs or [], tiled, grid, is_sparse=where is not None)
+    room = _room(dispatcher)
+    if size is None and options.checkpoint is not None:
+        size = identity.stored_size(options.checkpoint, grid.extent)
+    elif size is not None:
+        size = tuple(grid.extent[n] if n in tiled.uncut else side for n, side in enumerate(size))
+    grid = _cut(grid, size or choose_size(grid.extent, grid.halo, load, room, tiled.uncut))
+    if labels:
+        passes.refuse_unmatchable(grid, tiled.places)
+    kept = np.ones(grid.counts, bool)
+    if where is not None:
+        kept = kept_tiles(where, grid, inheritance.source, tiled.places)
+    data_array = sources[0].data_array if sources else None
+
+    with contextlib.ExitStack() as stack:
+        checkpoint = None
+        inputs = None
+        if options.checkpoint is not None:
+            data = identity.data_identity(grid, tiled.places, sources, outputs or [], inform)
+            if combine or labels:
+                data["`labels=True`" if labels else "`combine`"] = "used"
+            if not kept.all():
+                mask = hashlib.sha256(kept.tobytes()).hexdigest()[:16]
+                data["the tiles that `where` keeps"] = f"#{mask}"
+            checkpoint, inputs = _open_checkpoint(
+                dispatcher, fn, data, outputs or [], options, stack
+            )
+        sender = TileSender(dispatcher, options, placed, grid, load, room, inputs, warn)
+        work = Work(
+            fn=fn,
+            tile_by=wants_tile(fn, len(sources)) or (None if sources else "position"),
+            grid=grid,
+            axes=tiled,
+            inputs=sender.inputs,
+            writers=(),
+            shared_folder=_shared_folder(dispatcher, stack),
+            survey=_survey(outputs, data_array is not None, inheritance, grid),
+            extent=grid.result_extents()[0],
+            returns="values" if combine else "labels" if labels else "arrays",
+        )
+        largest = largest_block(load, room)
+        call = Call(dispatcher, options, sender, work, kept, largest, checkpoint, stack)
+        if combine:
+            return _combined(call, combine, check_seams)
+
+        resume = None
+        # Labels in memory are made again from their pieces, which are far smaller.
+        if checkpoint is not None and (not labels or any(o.is_staged for o in outputs or [])):
+            resume = Resume(checkpoint, grid, options.key)
+        inheritance = inheritance.for_labels() if labels else inheritance
+        assembly = Assembly(outputs, grid, kept, inheritance, overwrite, resume, warn, inform)
+        assembly.is_labelled = data_array is not None
+        stack.callback(assembly.close)
+        if left := assembly.open(has_pieces=labels):
+            (passes.label if labels else filling.fill)(call, assembly, left, check_seams)
+        if assembly.form is None:
+            assembly.start(filling.form_without_tiles(call, sources, first))
+        assembly.publish()
+    scaled = [axis for axis, each in zip(tiled.places, grid.scale, strict=False) if each != 1]
+    return _returned(out, assembly, data_array, scaled)
+
+
+def _refuse_meaningless(
+    fn: Any, sources: Sequence[Source], out: Any, grid: Grid, combine: Any, labels: Any
+) -> None:
     if not callable(fn):
         raise ConfigError(
             f"The first argument of `tiles` is a function, not {type(fn).__name__}. "
             "Call it as tiles(fn, source)."
         )
-    sources = open_sources(source, decode)
-    first = _first_description(sources, shape)
-    tiled, size, halo = read_arguments(first, axes, size, halo)
-    extent = tuple(first.shape[axis] for axis in tiled.places)
-    placed = [(each, _source_places(each, first, tiled, extent)) for each in sources]
-    refuse_misaligned(placed)
-    outputs = open_outputs(out)
-    refuse_overlaps(sources, outputs or [])
-
-    load = _load(placed, outputs or [], tiled, extent)
-    room = _room(dispatcher)
-    if size is None and options.checkpoint is not None:
-        size = identity.stored_size(options.checkpoint, extent)
-    elif size is not None:
-        size = tuple(extent[n] if n in tiled.uncut else side for n, side in enumerate(size))
-    grid = _grid(extent, size or choose_size(extent, halo, load, room, tiled.uncut), halo)
-    inheritance = Inheritance.of(placed, first.shape, tiled.places)
-    data_array = sources[0].data_array if sources else None
-    survey = _survey(outputs, data_array is not None, inheritance, halo)
-
-    with contextlib.ExitStack() as stack:
-        resume = None
-        inputs = None
-        if options.checkpoint is not None:
-            data = identity.data_identity(grid, tiled.places, sources, outputs or [], inform)
-            checkpoint, inputs = _open_checkpoint(
-                dispatcher, fn, data, outputs or [], options, stack
+    if not isinstance(labels, bool | np.bool_):
+        raise ConfigError(f"`labels` is True or False, not a {type(labels).__name__}.")
+    if combine is not None and not callable(combine):
+        raise ConfigError(
+            f"`combine` is a function of two results, such as operator.add, not {combine!r}."
+        )
+    for name, is_given in (("out", out is not None), ("labels", labels), ("scale", grid.scale)):
+        if combine is not None and is_given:
+            raise ConfigError(
+                f"`combine` returns one value and makes no array, so `{name}` has no meaning with "
+                "it. Leave one out, or make the array in one call and reduce it in another."
             )
-            resume = Resume(checkpoint, grid, options.key)
-        assembly = Assembly(outputs, grid, inheritance, overwrite, resume, warn, inform)
-        stack.callback(assembly.close)
-        left = assembly.open()
-        if left:
-            sender = TileSender(dispatcher, options, placed, grid, load, room, inputs, warn)
-            writers = assembly.writers(local=dispatcher.shared_folder is not None)
-            work = Work(
-                fn=fn,
-                tile_by=wants_tile(fn, len(sources)) or (None if sources else "position"),
-                grid=grid,
-                axes=tiled,
-                inputs=sender.inputs,
-                writers=tuple(None if dispatcher.in_process else _pickled(w) for w in writers),
-                shared_folder=_shared_folder(dispatcher, stack),
-                survey=survey,
-            )
-            if check_seams and not assembly.is_resumed:
-                _try_function(sender, work, assembly, inheritance, largest_block(load, room))
-            _compute(sender, work, left, assembly, options)
-        assembly.publish()
-    return _returned(out, assembly, data_array)
+    if labels and isinstance(out, tuple | list) and len(out) > 1:
+        raise ConfigError("labels=True gives one array, but `out` has several. Give it one.")
+    if grid.boundary and not sources:
+        raise ConfigError("`boundary` fills the halo of a source, and there is none. Leave it out.")
+    for source in sources:
+        refuse_unfit(grid.boundary, source.name, source.dtype)
+
+
+def _combined(call: Call, combine: combining.Combine, check_seams: bool) -> Any:
+    order = call.indices
+    if not order:
+        raise ConfigError("`where` keeps no tile, so there is nothing to combine. Check the mask.")
+    records = call.records("value")
+    left = records.missing(order)
+    if check_seams and len(left) == len(order):
+        takes_tile = call.work.tile_by is not None
+        call.check(
+            lambda: combining.check_seams(call.ask, call.name, call.windows, combine, takes_tile)
+        )
+    fold = combining.Fold(combine, order, records)
+    fold.catch_up()
+    call.compute(call.work, left, fold.take)
+    if not fold.is_complete:
+        raise DaskrigError("The checkpoint has lost a tile while in use. Run the call again.")
+    return fold.total
 
 
 def _open_checkpoint(
@@ -170,10 +234,7 @@ def _open_checkpoint(
 
 
 def _survey(
-    outputs: Sequence[Destination] | None,
-    is_data_array: bool,
-    inheritance: Inheritance,
-    halo: Shape,
+    outputs: Sequence[Destination] | None, is_data_array: bool, inheritance: Inheritance, grid: Grid
 ) -> Survey:
     """Only results that will carry a description need their gaps looked for."""
     described = None
@@ -183,104 +244,11 @@ def _survey(
             for number, output in enumerate(outputs or ())
             if output.is_described or (is_data_array and isinstance(output, NewArray))
         )
+    halo = grid.of_result(grid.extent).halo
     return Survey(described, halo, inheritance.nodata_from, inheritance.source.nodata)
 
 
-def _try_function(
-    sender: TileSender, work: Work, assembly: Assembly, inheritance: Inheritance, largest: int
-) -> None:
-    """Check the seams, and find out which of the source's untiled axes the results keep."""
-    name = name_of(work.fn)
-    ask = functools.partial(sender.ask, work, name=f"{name} (seam check)")
-    try:
-        seams.check_seams(ask, name, work.grid, work.axes.places, largest)
-    except ConfigError:
-        assembly.abandon()
-        raise
-    if inheritance.has_named_untiled_axes and work.survey.outputs != frozenset():
-        window = whole(tuple(map(min, seams.window_sides(work.grid, largest), work.grid.block)))
-        assembly.use_followers(ask([(window, trials.follow_axes)])[0] or {})
-
-
-def _compute(
-    sender: TileSender, work: Work, left: Sequence[int], assembly: Assembly, options: Options
-) -> None:
-    grid = work.grid
-    failures: list[TaskError] = []
-
-    def take(outcome: Outcome[Any]) -> None:
-        error = outcome.error
-        if error is None:
-            try:
-                assembly.take(grid.tile(outcome.index), outcome.value)
-            except ResultError as wrong:
-                error = wrong
-            for packed in outcome.value.unwritten:
-                discard(packed)
-        if error is not None:
-            failures.append(_explained(error, grid, options))
-            if options.errors == "raise":
-                raise _raised(error)
-
-    restored = len(grid) - len(left)
-    sender.run(work, left, take, name=name_of(work.fn), grid=grid.counts, restored=restored)
-    if failures:
-        raise _summary(failures, grid, options) from failures[0].__cause__
-
-
-def _explained(error: TaskError, grid: Grid, options: Options) -> TaskError:
-    """Name the tile, and suggest a size if it was too large."""
-    error.item = grid.tile(error.index)
-    cause = error.__cause__
-    if isinstance(cause, ResultError):
-        cause.index = error.index
-        cause.item = error.item
-        cause.attempts = error.attempts
-    if _out_of_memory(error):
-        smaller = smaller_size(grid)
-        advice = f"Tiles are {grid.size} with a halo of {grid.halo}. Try size={smaller}"
-        if options.checkpoint is not None:
-            advice += ', with if_changed="keep" to keep the finished tiles'
-        if smaller == grid.size:
-            advice = "Tiles can't be smaller. Tile more axes, or raise `memory`"
-        error.args = (f"{error}\n  {advice}.",)
-        if cause is not None:
-            cause.add_note(f"{advice}.")
-    return error
-
-
-def _out_of_memory(error: TaskError) -> bool:
-    return error.kind == "memory" or isinstance(error.__cause__, MemoryError)
-
-
-def _raised(error: TaskError) -> BaseException:
-    return error if isinstance(error, ResultError) else to_raise(error)
-
-
-def _summary(failures: list[TaskError], grid: Grid, options: Options) -> TaskError:
-    failures.sort(key=lambda failure: failure.index)
-    lines = [f"{len(failures):,} of {len(grid):,} tiles failed, so the result is not complete."]
-    lines += ["  " + str(failure).partition("\n")[0] for failure in failures[:FAILURES_SHOWN]]
-    if len(failures) > FAILURES_SHOWN:
-        lines.append(f"  and {len(failures) - FAILURES_SHOWN:,} more: see `failures`.")
-    if any(map(_out_of_memory, failures)):
-        lines.append(f"  To use less memory, try size={smaller_size(grid)}.")
-    if options.checkpoint is None:
-        lines.append("  With `checkpoint=`, another run would repeat only the tiles that failed.")
-    else:
-        lines.append("  The checkpoint keeps the others: run again to repeat only these.")
-    first = failures[0]
-    return TaskError(
-        "\n".join(lines),
-        index=first.index,
-        item=first.item,
-        kind=first.kind,
-        attempts=first.attempts,
-        failures=failures,
-    )
-
-
-def _returned(out: Any, assembly: Assembly, data_array: Any) -> Any:
+def _returned(out: Any, assembly: Assembly, data_array: Any, scaled: Sequence[int]) -> Any:
     assert assembly.form is not None
     if out is not None and not any(isinstance(each, NewArray) for each in assembly.outputs):
         return out
@@ -292,7 +260,9 @@ def _returned(out: Any, assembly: Assembly, data_array: Any) -> Any:
         elif layout is None or data_array is None:
             values.append(output.holder)
         else:
-            values.append(lazy.like(data_array, output.holder, assembly.description(number)))
+            values.append(
+                lazy.like(data_array, output.holder, assembly.description(number), scaled)
+            )
     return tuple(values) if assembly.form.is_tuple or out is not None else values[0]
 
 
@@ -304,7 +274,6 @@ def _first_description(sources: Sequence[Source], shape: Any) -> Description:
             )
         return sources[0].description
     numbers = whole_numbers("shape", shape, least=0)
-    numbers = numbers if isinstance(numbers, tuple) else (numbers,)
     if sources and numbers != sources[0].shape:
         raise ConfigError(
             f"shape={numbers} is not the shape of {sources[0].name}, {sources[0].shape}. "
@@ -322,14 +291,14 @@ def _source_places(source: Source, first: Description, tiled: Axes, extent: Shap
         same_order = np.array_equal(np.argsort(places), np.argsort(tiled.places))
         if same_order and tuple(source.shape[axis] for axis in places) == extent:
             return places
-    return _places(tiled, extent, source.name, source.shape)
+    return _places(tiled, [extent], source.name, source.shape)
 
 
-def _places(tiled: Axes, extent: Shape, name: str, shape: Shape) -> Shape:
-    places = tiled.find(shape, extent)
+def _places(tiled: Axes, extents: Sequence[Shape], name: str, shape: Shape) -> Shape:
+    places = next(filter(None, (tiled.find(shape, extent) for extent in extents)), None)
     if places is None:
         raise ConfigError(
-            f"The shape of {name} is {shape}, which is not {extent} on the tiled axes. "
+            f"The shape of {name} is {shape}, which is not {extents[0]} on the tiled axes. "
             "All sources and outputs must agree there: check them, and `axes`."
         )
     return places
@@ -339,16 +308,23 @@ def _load(
     sources: Sequence[tuple[Source, Shape]],
     outputs: Sequence[Destination],
     tiled: Axes,
-    extent: Shape,
+    grid: Grid,
+    is_sparse: bool,
 ) -> Load:
     units = []
     rows = []
     values = 0
     size = 0
+    scales = grid.scale or (Fraction(1),) * len(grid.extent)
     for output in outputs:
+        unit = output.unit
         if output.shape is not None:
-            places = _places(tiled, extent, output.name, output.shape)
-            units += [tuple(output.unit[axis] for axis in places)] if output.unit else []
+            places = _places(tiled, grid.result_extents(), output.name, output.shape)
+            unit = unit and tuple(unit[axis] for axis in places)
+        if unit:  # The fewest pixels of the source that give whole chunks.
+            units.append(
+                tuple(Fraction(n, each).numerator for n, each in zip(unit, scales, strict=True))
+            )
     for source, places in sources:
         depth = math.prod(n for axis, n in enumerate(source.shape) if axis not in places)
         values += depth
@@ -358,8 +334,9 @@ def _load(
     # Results that are staged in a plain file will most likely keep the source's last axis.
     if any(isinstance(each, NpyOutput) for each in outputs) and tiled.ndim - 1 in tiled.places:
         rows.append(tiled.places.index(tiled.ndim - 1))
-    unit = units[0] if units else (1,) * len(extent)
-    return Load(max(1, values), size or 8, unit, rows[0] if rows else None)
+    unit = units[0] if units else (1,) * len(grid.extent)
+    values = math.ceil(max(1, values) * max(1, math.prod(scales)))
+    return Load(values, size or 8, unit, rows[0] if rows else None, is_sparse)
 
 
 def _room(dispatcher: Dispatcher) -> Room:
@@ -372,11 +349,11 @@ def _room(dispatcher: Dispatcher) -> Room:
     )
 
 
-def _grid(extent: Shape, size: Shape, halo: Shape) -> Grid:
-    sides = zip(extent, size, strict=True)
-    grid = Grid(
-        extent, tuple(max(1, min(n, step) if all(extent) else n) for n, step in sides), halo
-    )
+def _cut(grid: Grid, size: Shape) -> Grid:
+    extent = grid.extent
+    sides = zip(extent, map(round_up, size, grid.steps), strict=True)
+    fitted = tuple(max(1, min(n, step) if all(extent) else n) for n, step in sides)
+    grid = dataclasses.replace(grid, size=fitted)
     if (count := math.prod(grid.counts)) > MOST_TILES:
         raise ConfigError(
             f"size={size} cuts {extent} into {count:,} tiles, and the limit is {MOST_TILES:,}. "
@@ -394,10 +371,3 @@ def _shared_folder(dispatcher: Dispatcher, stack: contextlib.ExitStack) -> str |
         return None
     stack.callback(shutil.rmtree, folder, ignore_errors=True)
     return folder
-
-
-def _pickled(writer: Writer | None) -> bytes | None:
-    try:
-        return None if writer is None else pickle.dumps(writer)
-    except Exception:  # a store that holds an open connection; the driver writes instead
-        return None

@@ -16,34 +16,34 @@ from typing import Any
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import trials
-from daskrig._tiles.grid import Grid, Shape, Window, middle, whole
-from daskrig._tiles.trials import Question, Reach, Sample, centred
+from daskrig._tiles.grid import Grid, Shape, Window, lengths, overlap, round_up
+from daskrig._tiles.trials import Question, Reach, Sample
+from daskrig._tiles.windows import LARGEST_WINDOW, Windows
 
 WINDOWS = 4
 # If those show nothing, larger regions are searched for data: so many in each round.
 SEARCHES = (4, 16, 64, 256)
 GAP_SEARCHES = (4, 16)  # fewer, because a source without gaps pays for them all
-SHARE = 4096  # a window has about this fraction of the array, within the next two bounds
-SMALLEST_WINDOW = 96 * 96
-LARGEST_WINDOW = 512 * 512
 LARGEST_MEASURED = 1024 * 1024
 LEAST_CONTEXT = 32  # pixels on each side of a real seam
-_GOLDEN = 0.618
 
 # Gives each question's answer, or None if its worker raised or died.
 Ask = Callable[[Sequence[Question]], list[Any]]
 
 
-def check_seams(ask: Ask, name: str, grid: Grid, axes: Shape, largest: int) -> None:
-    """Raise if tiling changes the result. `largest` is how many positions a block may have."""
-    if len(grid) == 1:
+def check_seams(ask: Ask, name: str, windows: Windows, axes: Shape, is_labels: bool) -> None:
+    """Raise if tiling changes the result."""
+    grid = windows.grid
+    if not _seamed(grid):
         return
-    sides = window_sides(grid, largest)
-    samples = _sample(ask, grid, sides, largest)
+    sides = windows.sides()
+    samples = _sample(ask, windows, sides)
     if any(each.is_random for each in samples):
         return
     suspects = [each for each in samples if each.evidence]
     refused = [each for each in samples if each.is_refused]
+    if is_labels and samples and not suspects:
+        _check_label_gaps(ask, name, grid, windows.at(samples[0].spot, sides))
     if not suspects and not (refused and not any(each.is_telling for each in samples)):
         return
 
@@ -51,59 +51,59 @@ def check_seams(ask: Ask, name: str, grid: Grid, axes: Shape, largest: int) -> N
     if any(each.has_labels for each in suspects):
         reach = ["labels"]
     elif suspects:
-        reach = _measure(ask, grid, suspects[0].spot, sides, largest)
+        reach = _measure(ask, windows, suspects[0].spot, sides)
     evidence = suspects[0].evidence if "labels" in reach or _too_small(grid, reach) else None
     spots = [each.spot for each in suspects[:2] or refused[:1]]
     if "wraps" in reach:
         # Only the array's own edges go wrong: in its corners, and level with the data.
         level = tuple(0 if each == "wraps" else n for each, n in zip(reach, spots[0], strict=True))
         spots = [level, (0,) * len(axes), tuple(n - 1 for n in grid.extent)]
-    for spot in spots:
-        evidence = evidence or next(filter(None, ask(_real_seams(grid, spot))), None)
+    for spot in filter(windows.is_kept, spots):
+        evidence = evidence or next(filter(None, ask(_real_seams(windows, spot))), None)
     if evidence:
-        advice = _advice(grid, axes, reach)
-        raise ConfigError(
-            f"Tiling changes the result of {name}: at a seam, {evidence}.\n  {advice}\n"
-            "  If it is meant to depend on its tile, pass check_seams=False."
+        raise refusal(name, f"at a seam, {evidence}", _advice(grid, axes, reach))
+
+
+def refusal(name: str, evidence: str, advice: str) -> ConfigError:
+    return ConfigError(
+        f"Tiling changes the result of {name}: {evidence}.\n  {advice}\n"
+        "  If it is meant to depend on its tile, pass check_seams=False."
+    )
+
+
+def _seamed(grid: Grid) -> list[int]:
+    """The tiled axes on which the halo matters: those that are cut, or have a boundary."""
+    margin = trials.margin_of(grid)
+    return [number for number, count in enumerate(grid.counts) if count > 1 or margin[number]]
+
+
+def _check_label_gaps(ask: Ask, name: str, grid: Grid, window: Window) -> None:
+    """A label may have parts that don't touch. No tile joins those that its halo can't span."""
+    gaps = ask([(window, trials.label_gaps)])[0]
+    if gaps and any(gaps[n] > grid.halo[n] for n, count in enumerate(grid.counts) if count > 1):
+        raise refusal(
+            name,
+            f"one label has parts that lie {max(gaps)} pixels apart, so a seam could split it",
+            "Give each object a number of its own, as scipy.ndimage.label does. If it is meant "
+            "to group them, pass a halo of the largest distance that it bridges.",
         )
 
 
-def window_sides(grid: Grid, largest: int, wanted: int | None = None) -> Shape:
-    """The shape of a window of about `wanted` positions, apart from the halo."""
-    wanted = wanted or min(max(math.prod(grid.extent) // SHARE, SMALLEST_WINDOW), LARGEST_WINDOW)
-    side = max(32, round(wanted ** (1 / len(grid.extent))))
-    while True:
-        pairs = zip(grid.extent, grid.halo, strict=True)
-        sides = tuple(min(n, side + 2 * halo) for n, halo in pairs)
-        if side <= 4 or math.prod(map(max, sides, grid.size)) <= max(
-            largest, math.prod(grid.block)
-        ):
-            return sides
-        side = side * 3 // 4
-
-
-def scattered(count: int) -> Callable[[int], int]:
-    """A walk through `range(count)` that visits each number once, in long strides."""
-    stride = max(1, round(count * _GOLDEN))
-    while math.gcd(stride, count) > 1:
-        stride += 1
-    return lambda step: (count // 2 + step * stride) % count
-
-
-def _sample(ask: Ask, grid: Grid, sides: Shape, largest: int) -> list[Sample]:
+def _sample(ask: Ask, places: Windows, sides: Shape) -> list[Sample]:
+    grid = places.grid
     question = partial(trials.sample, sides=sides, even_if_flat=True)
-    windows = _spread(grid, sides, range(WINDOWS), sides)
+    windows = places.spread(sides, range(WINDOWS), sides)
     # The first also answers the question about gaps below, which saves most calls a round trip.
     first = partial(trials.sample_and_try_gap, sides=sides)
     answers = ask([(windows[0], first), *((window, question) for window in windows[1:])])
 
     question = partial(trials.sample, sides=sides, even_if_flat=False)
-    cell = window_sides(grid, largest, LARGEST_WINDOW)
+    cell = places.sides(LARGEST_WINDOW)
     # A region overlaps its neighbours, in case the data changes only from one to the next.
     shape = tuple(side + 2 for side in map(max, cell, grid.size))
     start = 0
     for count in SEARCHES:
-        windows = _spread(grid, cell, range(start, start + count), shape)
+        windows = places.spread(cell, range(start, start + count), shape)
         if _is_settled(answers) or not windows:
             break
         answers += ask([(window, question) for window in windows])
@@ -113,7 +113,7 @@ def _sample(ask: Ask, grid: Grid, sides: Shape, largest: int) -> list[Sample]:
         return samples
 
     # A function may fill or widen gaps and leave all else alone, so only a gap shows its reach.
-    window = centred(samples[0].spot, sides, whole(grid.extent))
+    window = places.at(samples[0].spot, sides)
     gaps_matter = samples[0].gaps_matter
     if gaps_matter is None:
         gaps_matter = ask([(window, trials.has_seams_at_gaps)])[0]
@@ -122,20 +122,12 @@ def _sample(ask: Ask, grid: Grid, sides: Shape, largest: int) -> list[Sample]:
     question = partial(trials.sample, sides=sides, even_if_flat=False, at_gaps=True)
     start = 0
     for count in GAP_SEARCHES:
-        windows = _spread(grid, cell, range(start, start + count), shape)
+        windows = places.spread(cell, range(start, start + count), shape)
         if not windows or any(each.evidence for each in samples):
             break
         samples += filter(None, ask([(window, question) for window in windows]))
         start += count
     return samples
-
-
-def _spread(grid: Grid, cell: Shape, steps: range, shape: Shape) -> list[Window]:
-    """Windows of `shape` all over the array, each on a tile, or on a `cell` if that is larger."""
-    cells = Grid(grid.extent, tuple(map(max, cell, grid.size)), (0,) * len(cell))
-    walk = scattered(len(cells))
-    spots = [middle(cells.tile(walk(step)).write) for step in steps if step < len(cells)]
-    return [centred(spot, shape, whole(grid.extent)) for spot in spots]
 
 
 def _is_settled(answers: list[Sample | None]) -> bool:
@@ -149,39 +141,39 @@ def _is_settled(answers: list[Sample | None]) -> bool:
     )
 
 
-def _measure(ask: Ask, grid: Grid, spot: Shape, small: Shape, largest: int) -> list[Reach]:
+def _measure(ask: Ask, windows: Windows, spot: Shape, small: Shape) -> list[Reach]:
     reach: list[Reach] = []
-    for sides in dict.fromkeys([small, window_sides(grid, largest, LARGEST_MEASURED)]):
-        window = centred(spot, sides, whole(grid.extent))
-        reach = ask([(window, partial(trials.measure_reach, spot=spot))])[0] or reach
-        if all(
-            each is not None for each, count in zip(reach, grid.counts, strict=False) if count > 1
-        ):
+    for sides in dict.fromkeys([small, windows.sides(LARGEST_MEASURED)]):
+        question = partial(trials.measure_reach, spot=spot)
+        reach = ask([(windows.at(spot, sides), question)])[0] or reach
+        if not reach or all(reach[number] is not None for number in _seamed(windows.grid)):
             break
     return reach
 
 
 def _too_small(grid: Grid, reach: Sequence[Reach]) -> bool:
-    along = zip(reach, grid.halo, grid.counts, strict=False)
-    return any(isinstance(each, int) and each > halo and count > 1 for each, halo, count in along)
+    along = [(reach[number], grid.halo[number]) for number in _seamed(grid) if reach]
+    return any(isinstance(each, int) and each > halo for each, halo in along)
 
 
-def _real_seams(grid: Grid, spot: Shape) -> list[Question]:
-    """For each axis that is cut, the tile at `spot` and a neighbour."""
+def _real_seams(windows: Windows, spot: Shape) -> list[Question]:
+    """For each axis with seams, the tile at `spot` and a neighbour."""
+    grid = windows.grid
     tile = grid.tile(next(grid.touching(tuple(slice(n, n + 1) for n in spot)))).write
+    bounds = windows.bounds(spot, tuple(2 * (n + LEAST_CONTEXT) for n in grid.block))
     questions: list[Question] = []
-    for axis, (part, step, length) in enumerate(zip(tile, grid.size, grid.extent, strict=True)):
-        if step >= length:
-            continue
+    for axis in _seamed(grid):
 
-        def span(start: int, stop: int, axis: int = axis, length: int = length) -> Window:
-            return (*tile[:axis], slice(max(0, start), min(length, stop)), *tile[axis + 1 :])
+        def span(start: int, stop: int, axis: int = axis) -> Window:
+            return overlap((*tile[:axis], slice(start, stop), *tile[axis + 1 :]), bounds)
 
-        seam = part.stop if part.stop < length else part.start
+        step = grid.size[axis]
+        seam = tile[axis].stop if tile[axis].stop < bounds[axis].stop else tile[axis].start
         # Whole tiles, so that the window starts where a real block does.
         context = step * math.ceil(LEAST_CONTEXT / step)
-        window = grid.around(span(seam - context, seam + context), 0).read
+        window = overlap(grid.around(span(seam - context, seam + context), 0).read, bounds)
         pieces = [span(seam - step, seam), span(seam, seam + step)]
+        pieces = [piece for piece in pieces if all(lengths(piece))]
         questions.append((window, partial(trials.compare_real_tiles, pieces=pieces)))
     return questions
 
@@ -189,35 +181,34 @@ def _real_seams(grid: Grid, spot: Shape) -> list[Question]:
 def _advice(grid: Grid, axes: Shape, reach: Sequence[Reach]) -> str:
     if all(isinstance(each, int) for each in reach) and not _too_small(grid, reach):
         return (
-            f"Either the halo is too small ({_halo_text(grid.halo)}), or the function isn't local. "
+            f"Either the halo is too small ({halo_text(grid.halo)}), or the function isn't local. "
             "Raise `halo` to the distance from which it reads."
         )
     if "labels" in reach:
         return (
-            "It numbers objects, and each tile starts again from 1, whatever the halo. Let `tiles` "
-            "compute the mask, and label that as a whole, with scipy.ndimage.label or, if it is "
-            "too large for memory, dask_image.ndmeasure.label."
+            "It numbers objects, and each tile starts again from 1. Pass labels=True and a halo of "
+            "at least 1, to have them numbered over the whole array."
         )
-    cut = [number for number, count in enumerate(grid.counts) if count > 1]
+    cut = _seamed(grid)
     unbounded = [number for number in cut if not isinstance(reach[number], int)]
     pairs = zip(reach, grid.halo, strict=True)
     halo = [max(each, old) if isinstance(each, int) else old for each, old in pairs]
+    halo = list(map(round_up, halo, grid.steps))
     if not unbounded:
-        return f"It reads farther than the halo reaches. Pass {_halo_text(halo)}."
+        return f"It reads farther than the halo reaches. Pass {halo_text(halo)}."
     names = " and ".join(f"axis {axes[number]}" for number in unbounded)
     others = [number for number in range(len(axes)) if number not in unbounded]
     keep_whole = ""
     if others:
         keep_whole = (
             f"Keep that whole, with axes={tuple(axes[number] for number in others)} and "
-            f"{_halo_text([halo[number] for number in others])}. "
+            f"{halo_text([halo[number] for number in others])}. "
         )
     if "wraps" in reach:
         return (
-            f"It wraps around the edges of {names}, and a halo stops at the array's edge. "
-            f"{keep_whole}To tile it, first pad the source with numpy.pad(mode='wrap'), use "
-            "another mode in the function, and crop the result."
-        )
+            f"It wraps around the edges of {names}, and a halo stops at the array's edge. Pass "
+            f'boundary="wrap", or one value for each tiled axis. {keep_whole}'
+        ).rstrip()
     return (
         f"The function isn't local: along {names}, it reads farther than any halo that was tried. "
         f"{keep_whole}If it uses something of the whole block, such as its mean, compute that "
@@ -225,5 +216,5 @@ def _advice(grid: Grid, axes: Shape, reach: Sequence[Reach]) -> str:
     )
 
 
-def _halo_text(halo: Sequence[int]) -> str:
+def halo_text(halo: Sequence[int]) -> str:
     return f"halo={halo[0] if len(set(halo)) == 1 else tuple(halo)}"

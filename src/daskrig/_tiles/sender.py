@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import math
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from daskrig._dispatch.dispatcher import Dispatcher
@@ -30,6 +31,9 @@ AHEAD_BYTES = 512 * MIB
 SHARED_BYTES = 96 * MIB
 DRIVER_CACHE_BYTES = 128 * MIB
 TRIAL_CALLS = 8  # a trial calls the function several times, though mostly on less than a tile
+
+# What to send with an index, in place of the sources' blocks.
+Carry = Callable[[int], tuple[Any, ...]]
 
 
 class TileSender:
@@ -62,7 +66,9 @@ class TileSender:
             if each.reader is None:
                 self._read_here(number)
 
-    def ask(self, work: Work, questions: Sequence[Question], name: str) -> list[Any]:
+    def ask(
+        self, work: Work, questions: Sequence[Question], name: str, carry: Carry | None = None
+    ) -> list[Any]:
         """Put questions to workers. One that fails has the answer None: the real run will tell."""
         answers: list[Any] = [None] * len(questions)
 
@@ -71,7 +77,8 @@ class TileSender:
 
         # While jobs are queued, only a call's progress says what it is waiting for.
         quiet = bool(self._dispatcher.workers())
-        self.run(Trials.of(work, questions), range(len(questions)), take, name=name, quiet=quiet)
+        trials = Trials.of(work, questions)
+        self.run(trials, range(len(questions)), take, carry, name=name, quiet=quiet)
         return answers
 
     def run(
@@ -79,14 +86,16 @@ class TileSender:
         work: Work,
         indices: Sequence[int],
         take: Callable[[Outcome[Any]], None],
+        carry: Carry | None = None,
         **display: Any,
     ) -> None:
         """Give `take` each outcome that isn't `Unreadable`. `display` is for the dispatcher."""
         while len(indices):
             returned = []
-            is_trial = isinstance(work, Trials)
-            lanes, apart = (Lanes(indices, 1), False) if is_trial else self._lanes(indices)
-            with self._stream(work, lanes, len(indices), apart, display) as outcomes:
+            in_order = isinstance(work, Trials) or carry is not None
+            lanes, apart = (Lanes(indices, 1), False) if in_order else self._lanes(indices)
+            blocks = carry or functools.partial(self._blocks, work)
+            with self._stream(work, lanes, blocks, len(indices), apart, display) as outcomes:
                 for outcome in outcomes:
                     lanes.finished(outcome.index)
                     for block in outcome.args[1]:
@@ -104,7 +113,13 @@ class TileSender:
             indices = sorted(returned)
 
     def _stream(
-        self, work: Work, lanes: Lanes, total: int, apart: bool, display: dict[str, Any]
+        self,
+        work: Work,
+        lanes: Lanes,
+        blocks: Carry,
+        total: int,
+        apart: bool,
+        display: dict[str, Any],
     ) -> Any:
         options = self._options
         if isinstance(work, Trials):
@@ -122,7 +137,7 @@ class TileSender:
         names, arguments, wanted = itertools.tee(lanes, 3)
         return self._dispatcher.stream(
             work,
-            (arguments, self._blocks(work, wanted)),
+            (arguments, map(blocks, wanted)),
             options,
             kind="tiles",
             inputs=self._files,
@@ -154,14 +169,11 @@ class TileSender:
         order = walk(self._grid, indices, self._load, self._room.cache_bytes)
         return Lanes(order, self._room.slots), True
 
-    def _blocks(self, work: Work, indices: Iterator[int]) -> Iterator[tuple[Sent, ...]]:
-        nothing = (None,) * len(self.inputs)
-        for index in indices:
-            if self._readers:
-                tile = work.tile(index)
-                yield tuple(self._block(work, number, tile) for number in range(len(nothing)))
-            else:
-                yield nothing
+    def _blocks(self, work: Work, index: int) -> tuple[Sent, ...]:
+        if not self._readers:
+            return (None,) * len(self.inputs)
+        tile = work.tile(index)
+        return tuple(self._block(work, number, tile) for number in range(len(self.inputs)))
 
     def _block(self, work: Work, number: int, tile: Tile) -> Sent:
         if number not in self._readers:

@@ -10,6 +10,7 @@ TILE_BYTES = 4 * MIB  # larger tiles run no faster, and miss the processor's cac
 IDLE_WORKER_BYTES = 150 * MIB
 WORKING_COPIES = 16  # of the block, as float64, that a function may hold at once
 TILES_PER_THREAD = 4
+SPARSE_TILES = 256  # with `where`, so that they follow the mask's outline
 CUTS_PER_TILE = 6  # in a narrower tile, the cost of its cuts adds over a sixth
 ROW_BYTES = 4096  # starting on a new row of a plain file costs as much as processing this
 
@@ -22,6 +23,7 @@ class Load:
     bytes: int
     unit: Shape  # the storage's chunks
     rows_along: int | None = None  # the tiled axis along which a plain file is contiguous
+    is_sparse: bool = False  # `where` will skip tiles, so small ones save work
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,7 @@ def choose_size(extent: Shape, halo: Shape, load: Load, room: Room, uncut: Shape
         return tuple(size)
     # A cut across an axis costs a halo on both sides, and on a plain file a seek for each row.
     costs = [2.0 * width + 1 for width in halo]
-    if load.rows_along is not None:
+    if load.rows_along is not None and not load.is_sparse:
         costs[load.rows_along] += ROW_BYTES / max(1, load.bytes)
     while True:
         grid = Grid(extent, tuple(size), halo)
@@ -68,6 +70,9 @@ def choose_size(extent: Shape, halo: Shape, load: Load, room: Room, uncut: Shape
             floors = list(halo)
         elif math.prod(size) * max(4 * load.values, load.bytes) > TILE_BYTES:
             floors = [int(CUTS_PER_TILE * cost) for cost in costs]
+            cut_chunks = False
+        elif load.is_sparse and len(grid) < SPARSE_TILES:
+            floors = [max(32, int(CUTS_PER_TILE * cost)) for cost in costs]
             cut_chunks = False
         else:
             return grid.size

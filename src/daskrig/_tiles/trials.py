@@ -4,17 +4,35 @@ This is the workers' side. Each question gets a `Region`, and nothing that it co
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
 
+from daskrig._snapshot.pickling import pack_result
+from daskrig._tiles.boundary import read_beyond
 from daskrig._tiles.description import Array
 from daskrig._tiles.gaps import any_on_axes, can_hold
-from daskrig._tiles.grid import Shape, Tile, Window, lengths, middle, overlap, whole, widen, within
+from daskrig._tiles.grid import (
+    Grid,
+    Shape,
+    Tile,
+    Window,
+    lengths,
+    middle,
+    overlap,
+    round_up,
+    widen,
+    within,
+)
+from daskrig._tiles.labels import pieces as label_pieces
+from daskrig._tiles.results import Form, ResultError
 from daskrig._tiles.rounding import FEW_VALUES, difference, far_from_cuts, unequal
-from daskrig._tiles.work import Work
+from daskrig._tiles.windows import centred
+from daskrig._tiles.work import Work, settings_of
 
 THINNEST_BLOCK = 8  # many functions refuse a block of one or two lines
 
@@ -32,15 +50,13 @@ class Trials(Work):
 
     @classmethod
     def of(cls, work: Work, questions: Sequence[Question]) -> "Trials":
-        settings = {each.name: getattr(work, each.name) for each in fields(work) if each.init}
+        settings = settings_of(work)
         # The windows are far apart, so no chunk is worth keeping.
         settings["inputs"] = tuple(replace(each, cache_capacity=0) for each in work.inputs)
         return cls(**settings, questions=questions)
 
     def tile(self, index: int) -> Tile:
-        window = self.questions[index][0]
-        number = next(self.grid.touching(window), 0)
-        return Tile(number, window, window, whole(lengths(window)))
+        return self.window_tile(self.questions[index][0])
 
     def __call__(self, index: int, sent: Any) -> Any:
         blocks = self.blocks(self.tile(index), sent)
@@ -57,8 +73,10 @@ class Region:
     work: Work
     window: Window
     blocks: list[Array]
+    margin: Shape = ()  # if not `margin_of` the grid
 
     def part(self, window: Window) -> "Region":
+        window = self.work.grid.snapped(window)
         inner = within(window, self.window)
         pairs = zip(self.blocks, self.work.inputs, strict=True)
         blocks = [block[widen(inner, source.axes, block.shape)] for block, source in pairs]
@@ -67,15 +85,32 @@ class Region:
     def noise(self) -> "Region":
         return replace(self, blocks=[_noise_like(block) for block in self.blocks])
 
+    def tile(self, write: Window, halo: Shape, shift: int = 0) -> tuple[Tile, list[Array]]:
+        """A tile in the region, and its blocks."""
+        grid = self.work.grid
+        write = grid.snapped(write)
+        index = (next(grid.touching(write), 0) + shift) % len(grid)
+        widened = replace(grid, halo=tuple(map(round_up, halo, grid.steps)))
+        tile = widened.around(write, index, self.window)
+        blocks = []
+        for block, source in zip(self.blocks, self.work.inputs, strict=True):
+            window = widen(within(tile.read, self.window), source.axes, block.shape)
+            read = read_beyond(block.__getitem__, window, block.shape, source.axes, grid.boundary)
+            blocks.append(read.copy())  # The function may change its blocks.
+        return tile, blocks
+
+    def in_result(self, piece: Window) -> Window:
+        """Where a tile lies in the region's result."""
+        grid = self.work.grid
+        extent = self.work.extent
+        return within(grid.scaled(grid.snapped(piece), extent), grid.scaled(self.window, extent))
+
     def compute(self, write: Window | None = None, halo: Shape = (), shift: int = 0) -> Results:
         """The results for the whole region, or for a tile in it."""
         grid = self.work.grid
-        write = write or self.window
-        read = overlap(replace(grid, halo=halo or grid.halo).around(write, 0).read, self.window)
-        index = (next(grid.touching(write), 0) + shift) % len(grid)
-        # Copies, because the function may change its blocks, and use its result's buffer again.
-        blocks = [block.copy() for block in self.part(read).blocks]
-        form, results = self.work.compute(Tile(index, read, write, within(write, read)), blocks)
+        halo = halo or (grid.halo if write else self.margin or margin_of(grid))
+        form, results = self.work.compute(*self.tile(write or self.window, halo, shift))
+        # Copies, because the function may use its result's buffer again.
         pairs = zip(results, form.layouts, strict=True)
         return [(np.array(result), layout.axes) for result, layout in pairs if layout]
 
@@ -100,15 +135,18 @@ class Region:
         `lenient` allows the most for rounding, in pieces too thin or flat to show its size.
         """
         steps = [np.finfo(block.dtype).eps for block in self.blocks if block.dtype.kind in "fc"]
+        extent = lengths(self.in_result(self.window))
         for piece in pieces:
-            inner = within(piece, self.window)
+            inner = self.in_result(piece)
+            if not all(lengths(inner)):
+                continue
             for (full, axes), (tiled, _) in zip(expected, self.compute(piece, halo), strict=True):
                 reference = full[widen(inner, axes, full.shape)]
                 if (reference.shape, reference.dtype) != (tiled.shape, tiled.dtype):
                     return "the result's shape or dtype depends on the tile"
                 if exact and unequal(reference, tiled).any():
                     return "some bits differ"
-                far = far_from_cuts(inner, lengths(self.window), axes, full.ndim) | lenient
+                far = far_from_cuts(inner, extent, axes, full.ndim) | lenient
                 if text := difference(reference, tiled, far, float(max(steps, default=0)), full):
                     return text
         return None
@@ -208,7 +246,7 @@ def sample(region: Region, sides: Shape, even_if_flat: bool, at_gaps: bool = Fal
             return Sample(spot, has_data, is_random=True)
     except Exception:
         return Sample(spot, has_data, is_refused=True)
-    if not evidence and _labels_noise(small, expected):
+    if not evidence and region.work.returns == "arrays" and _labels_noise(small, expected):
         return Sample(spot, has_data, evidence="objects get other numbers", has_labels=True)
     is_telling = any(_varies(result, axes).any() for result, axes in expected)
     return Sample(spot, has_data, is_telling, evidence)
@@ -274,6 +312,7 @@ def compare_real_tiles(region: Region, pieces: Sequence[Window]) -> str | None:
 
 def measure_reach(region: Region, spot: Shape) -> list[Reach]:
     """For each tiled axis, the least halo with which a cut across it changes nothing."""
+    region = replace(region, margin=tuple(n // 2 for n in lengths(region.window)))
     trials = [(region, region.compute(), spot)]
     # Flat stretches hide how far a function reads. Noise made of the same values doesn't.
     noise = region.noise()
@@ -288,9 +327,13 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
     def cut(region: Region, spot: Shape) -> list[Window]:
         return region.halves([place if n == axis else None for n, place in enumerate(spot)])
 
+    def halo_of(width: int) -> Shape:
+        margin = trials[0][0].margin
+        return (*margin[:axis], width, *margin[axis + 1 :])
+
     def works(width: int, exact: bool = False) -> bool:
         for region, expected, spot in trials:
-            halo = (width,) * len(spot)
+            halo = halo_of(width)
             if region.compare(expected, cut(region, spot), halo, exact):
                 return False
             beside = region.beside_features(axis, width)
@@ -307,9 +350,11 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
     if not (works(widest) and works(widest - 1)):
         if any(_renumbers(each, full, cut(each, spot)[1]) for each, full, spot in trials):
             return "labels"
+        if region.work.grid.is_padded(axis):
+            return None
         for each, full, _ in reversed(trials):
             halves = cut(each, centre)
-            if any(each.compare(full, halves, (n,) * len(centre)) for n in (widest, widest - 1)):
+            if any(each.compare(full, halves, halo_of(n)) for n in (widest, widest - 1)):
                 return "wraps" if _is_right_inside(each, full, halves, axis) else None
         return None
 
@@ -331,7 +376,7 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
     real, real_results, spot = trials[0]
     place = spot[axis] - real.window[axis].start
     pieces = [*ends, real.slab(axis, place, place + 1)]
-    if real.compare(real_results, pieces, (width,) * len(centre), lenient=True):
+    if real.compare(real_results, pieces, halo_of(width), lenient=True):
         return None
     # A Gaussian's last pixels change less than rounding does. Go on to where no bit differs.
     wider = range(enough, min(widest, enough * 3 // 2) + 1)
@@ -360,7 +405,7 @@ def _is_right_inside(region: Region, expected: Results, halves: list[Window], ax
 def _renumbers(region: Region, expected: Results, piece: Window) -> bool:
     """Whether a tile finds the same objects as the whole region, and gives them other numbers."""
     for (full, axes), (tiled, _) in zip(expected, region.compute(piece), strict=True):
-        reference = full[widen(within(piece, region.window), axes, full.shape)]
+        reference = full[widen(region.in_result(piece), axes, full.shape)]
         if not _counts_up(full):
             continue
         # Classes count up too, but keep their numbers away from the seam. Labels don't.
@@ -391,13 +436,48 @@ def follow_axes(region: Region) -> dict[int, list[list[int]]]:
     return followers
 
 
-def centred(spot: Shape, sides: Shape, bounds: Window) -> Window:
-    """A window around a point, moved or cut to fit within `bounds`."""
-    window = []
-    for place, side, bound in zip(spot, sides, bounds, strict=True):
-        start = max(bound.start, min(place - side // 2, bound.stop - side))
-        window.append(slice(start, min(bound.stop, start + side)))
-    return tuple(window)
+def form_of(region: Region) -> Form | str:
+    """The form of the whole result, or what the function raises."""
+    work = region.work
+    tile = work.window_tile(region.window)
+    try:
+        with np.errstate(all="ignore"):
+            value = work.call(tile, region.blocks)
+        *others, last = work.grid.result_extents()
+        for extent in others:
+            with contextlib.suppress(ResultError):
+                return work.check(value, tile, region.blocks, extent)[0]
+        return work.check(value, tile, region.blocks, last)[0]
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def label_gaps(region: Region) -> Shape:
+    """Along each tiled axis, how far apart the parts of one label lie, in the source's pixels."""
+    work = region.work
+    tile, blocks = region.tile(region.window, (0,) * len(region.window))
+    layout, labels = label_pieces.only_labels(*work.uncropped(tile, blocks), tile)
+    gaps = label_pieces.widest_gaps(labels, layout.axes)
+    scales = work.grid.scale or [Fraction(1)] * len(gaps)
+    return tuple(-(-gap // scale) for gap, scale in zip(gaps, scales, strict=True))
+
+
+def values_of_parts(region: Region, halos: Sequence[Shape]) -> list[list[bytes]]:
+    """For `combine`, and each halo: the value of the whole region, and those of its parts."""
+    spot = _spot_with_data(region, at_gaps=False) or middle(region.window)
+    before, after = region.halves(region.seam_at(spot))
+    sides = [[a] if a == b else [a, b] for a, b in zip(before, after, strict=True)]
+    parts = [region.window, *itertools.product(*sides)]
+    return [
+        [pack_result(region.work.call(*region.tile(part, halo))) for part in parts]
+        for halo in halos
+    ]
+
+
+def margin_of(grid: Grid) -> Shape:
+    """How much of the boundary a whole region gets: twice the halo, which may be too small."""
+    wide = [2 * halo for halo in grid.halo] if any(grid.halo) else [4 * n for n in grid.steps]
+    return tuple(width if grid.is_padded(axis) else 0 for axis, width in enumerate(wide))
 
 
 def _varies(array: Array, axes: Shape) -> Array:

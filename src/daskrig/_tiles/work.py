@@ -5,18 +5,22 @@ import inspect
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
+from daskrig._snapshot.pickling import pack_result
 from daskrig._tiles.axes import Axes
+from daskrig._tiles.boundary import read_beyond
 from daskrig._tiles.cache import ChunkCache
 from daskrig._tiles.description import Array, Reader
 from daskrig._tiles.gaps import Seen, Survey
-from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, widen
+from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, widen, within
+from daskrig._tiles.labels import pieces
 from daskrig._tiles.output import Writer
-from daskrig._tiles.results import Form, Layout, crop_results, plain
+from daskrig._tiles.results import Form, Layout, check_results, plain
 from daskrig._tiles.shared_memory import SharedArray, pack, unpack
 from daskrig._tiles.sizing import WORKING_COPIES
 from daskrig._tiles.source import Appearance, check_appearance
@@ -46,10 +50,17 @@ class Input:
         def wide(window: Window) -> Window:
             return widen(window, self.axes, self.shape)
 
-        if self.chunks is None or not self.cache_capacity:
-            return lambda tile: plain(read(wide(tile.read)))
-        cache = ChunkCache(read, self.shape, self.chunks, self.cache_capacity)
-        return lambda tile: plain(cache(wide(tile.read), list(map(wide, grid.after(tile)))))
+        cache = None
+        if self.chunks is not None and self.cache_capacity:
+            cache = ChunkCache(read, self.shape, self.chunks, self.cache_capacity)
+
+        def block(tile: Tile) -> Array:
+            inside = read
+            if cache is not None:
+                inside = functools.partial(cache, later=list(map(wide, grid.after(tile))))
+            return plain(read_beyond(inside, wide(tile.read), self.shape, self.axes, grid.boundary))
+
+        return block
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +90,17 @@ class Work:
     writers: tuple[bytes | None, ...]
     shared_folder: str | None
     survey: Survey
+    extent: Shape  # of the results, on the tiled axes
+    returns: Literal["arrays", "values", "labels", "careful labels"] = "arrays"
     _readers: dict[int, Callable[[Tile], Array]] = field(default_factory=dict, init=False)
     _writers: dict[int, Writer | None] = field(default_factory=dict, init=False)
 
     def tile(self, index: int) -> Tile:
         return self.grid.tile(index)
+
+    def window_tile(self, window: Window) -> Tile:
+        """Any window as a tile without a halo."""
+        return Tile(next(self.grid.touching(window), 0), window, window, within(window, window))
 
     def __call__(self, index: int, sent: Sequence[Sent]) -> Any:
         tile = self.tile(index)
@@ -91,13 +108,26 @@ class Work:
         if isinstance(blocks, Unreadable):
             return blocks
         _reuse_freed_memory(sum(block.size for block in blocks) or math.prod(self.grid.block))
+        if self.returns == "values":
+            # Now, because the function may use the same buffer again before the batch is sent.
+            return pack_result(self.call(tile, blocks))
+        scaled = self.grid.scaled_tile(tile, self.extent)
+        if self.returns != "arrays":
+            layout, labels = pieces.only_labels(*self.uncropped(tile, blocks), tile)
+            wraps = tuple(axis for n, axis in enumerate(layout.axes) if self.grid.wraps(n))
+            found = pieces.cut_out(labels, layout, scaled, wraps, self.returns != "labels")
+            return msgspec.msgpack.encode(found)
         original = None
-        original_axes: Shape = ()
-        if self.survey.needs_block:
-            original = blocks[self.survey.source].copy()  # The function may change its block.
-            original_axes = self.inputs[self.survey.source].axes
+        if self.survey.needs_block:  # A copy, since the function may change its block.
+            axes = self.inputs[self.survey.source].axes
+            original = self.survey.copy(blocks[self.survey.source], axes, lengths(scaled.read))
+        return self.store(scaled, *self.compute(tile, blocks), original)
 
-        form, results = self.compute(tile, blocks)
+    def store(
+        self, tile: Tile, form: Form, results: list[Array | None], original: Array | None = None
+    ) -> Finished:
+        """Write cropped results, or leave them to the driver. `tile` is in their pixels."""
+        original_axes = () if original is None else self.inputs[self.survey.source].axes
         finished = Finished(form, [None] * len(results), {})
         for number, (layout, result) in enumerate(zip(form.layouts, results, strict=True)):
             if layout is None or result is None:
@@ -121,13 +151,31 @@ class Work:
             blocks.append(block)
         return blocks
 
-    def compute(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
-        block_shape = blocks[0].shape if blocks else lengths(tile.read)
+    def call(self, tile: Tile, blocks: list[Array]) -> Any:
         if self.tile_by == "keyword":
-            value = self.fn(*blocks, tile=tile)
-        else:
-            value = self.fn(*blocks, tile) if self.tile_by else self.fn(*blocks)
-        return crop_results(value, tile, self.axes, self.grid.extent, block_shape)
+            return self.fn(*blocks, tile=tile)
+        return self.fn(*blocks, tile) if self.tile_by else self.fn(*blocks)
+
+    def check(
+        self, value: Any, tile: Tile, blocks: list[Array], extent: Shape
+    ) -> tuple[Form, list[Array | None]]:
+        wanted = lengths(self.grid.scaled(tile.read, extent))
+        block_shape = blocks[0].shape if blocks else lengths(tile.read)
+        return check_results(value, tile, self.axes, wanted, extent, block_shape)
+
+    def uncropped(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
+        return self.check(self.call(tile, blocks), tile, blocks, self.extent)
+
+    def compute(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
+        """The results without their halo. For labels, only what no numbering changes."""
+        form, results = self.uncropped(tile, blocks)
+        if self.returns != "arrays":
+            results = [pieces.outlines(pieces.only_labels(form, results, tile)[1])]
+        crop = self.grid.scaled_tile(tile, self.extent).crop
+        return form, [
+            None if layout is None or each is None else each[widen(crop, layout.axes, each.shape)]
+            for layout, each in zip(form.layouts, results, strict=True)
+        ]
 
     def _read(self, number: int, tile: Tile) -> Array | Unreadable:
         if read := self._readers.get(number):
@@ -162,6 +210,25 @@ class Work:
         except Exception:
             self._writers[number] = None
             return False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Numbering(Work):
+    """The second pass over labels. It gets a tile's runs, and the numbers of its pieces."""
+
+    layout: Layout
+
+    def __call__(self, index: int, sent: Sequence[Any]) -> Finished:
+        run_lengths, run_pieces, numbers = sent
+        tile = self.grid.scaled_tile(self.tile(index), self.layout.extent)
+        labels = np.repeat(numbers.astype(self.layout.dtype)[run_pieces], run_lengths)
+        shape = lengths(self.layout.window(tile.write))
+        return self.store(tile, Form((self.layout,), False), [labels.reshape(shape)])
+
+
+def settings_of(work: Work) -> dict[str, Any]:
+    """What another kind of work is made from."""
+    return {each.name: getattr(work, each.name) for each in fields(Work) if each.init}
 
 
 def _receive(given: Array | SharedArray | Exception) -> Array:

@@ -59,7 +59,10 @@ class NewArray(Destination):
     name = "the result"
 
     def start(self, layout: Layout, grid: Grid, result: Description) -> None:
-        self.holder = np.empty(layout.shape, layout.dtype)
+        self.holder = np.zeros(layout.shape, layout.dtype)
+
+    def is_filled_with(self, value: Array) -> bool:
+        return not value.any()
 
     def write(self, window: Window, data: Array) -> None:
         self.holder[window] = data
@@ -68,8 +71,11 @@ class NewArray(Destination):
 class GivenArray(Destination):
     """The caller's own array, filled in place."""
 
-    def __init__(self, array: Any, name: str, address: Address | None = None) -> None:
+    def __init__(
+        self, array: Any, name: str, address: Address | None = None, nodata: Any = None
+    ) -> None:
         self.holder = array
+        self.nodata = nodata
         self.name = name
         self.address = address
         self.shape = tuple(array.shape)

@@ -17,12 +17,13 @@ import numpy as np
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import cf, staging
+from daskrig._tiles.choices import compression_of
 from daskrig._tiles.description import Description, Variable
 from daskrig._tiles.formats import hdf5_source
 from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
 from daskrig._tiles.formats.hdf5_source import in_scope, is_dataset, open_file, opened
 from daskrig._tiles.formats.npy import NpyOutput
-from daskrig._tiles.grid import SLAB_BYTES, slabs
+from daskrig._tiles.grid import SLAB_BYTES, Shape, slabs
 from daskrig._tiles.output import Destination
 from daskrig._tiles.paths import Location, library, only_member
 from daskrig._tiles.place import with_coordinates
@@ -30,6 +31,7 @@ from daskrig._tiles.results import Layout, native
 from daskrig._tiles.source import ask_for_decode, file_version
 
 DEFAULT_NAME = "data"
+LARGEST_ATTRIBUTE = 60_000
 # The narrowest type of NetCDF that holds every value.
 _STORED_AS = {"bool": "int8", "float16": "float32"}
 _IN_CLASSIC_MODEL = {"uint8": "int16", "uint16": "int32", "uint32": "float64"}
@@ -38,17 +40,21 @@ _IN_CLASSIC_MODEL = {"uint8": "int16", "uint16": "int32", "uint32": "float64"}
 def given_output(dataset: Any, name: str) -> Destination:
     if not dataset or dataset.file.mode == "r":
         raise read_only(name)
-    if cf.is_scaled(cf.packing(dataset.dtype, hdf5_source.attributes(dataset))):
+    attrs = hdf5_source.attributes(dataset)
+    if cf.is_scaled(cf.packing(dataset.dtype, attrs)):
         raise packed_output(name)
-    return GivenArray(dataset, name, hdf5_source.address_of(dataset))
+    return GivenArray(dataset, name, hdf5_source.address_of(dataset), cf.nodata_of(attrs))
 
 
 class Hdf5Output(NpyOutput):
     is_described = True
+    honours = ("nodata", "chunks", "attrs")
 
     def __init__(self, location: Location) -> None:
         self._h5py = library("h5py", location.text)
         self._is_netcdf = location.suffix == "nc"
+        self.compressions = ("deflate",) if self._is_netcdf else ("deflate", "lzf")
+        self._storage: dict[str, Any] = {}  # for h5py's `create_dataset`
         if self._is_netcdf:
             library("h5netcdf", location.text)
         # The stage goes by the name as it was typed, which publishing doesn't change.
@@ -61,6 +67,25 @@ class Hdf5Output(NpyOutput):
         self._member = self._member or DEFAULT_NAME
         self.address = (location.path, self._member)
         self.location = replace(location, member=self._member)
+
+    def plan(self, source: Description, axes: Shape) -> None:
+        super().plan(source, axes)
+        for key, value in (self.choices.attrs or {}).items():
+            if not self._can_be_attribute(key, value):
+                raise ConfigError(
+                    f"{self.name} can't have the attribute {key}={value!r}. "
+                    "Give text, a number, or a list of numbers, under an ordinary name."
+                )
+
+    def _can_be_attribute(self, key: str, value: Any) -> bool:
+        if key in ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST") or "/" in key:
+            return False
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            return False
+        kinds = "iufU" if self._is_netcdf else "biufcU"
+        return array.dtype.kind in kinds and array.ndim < 2 and array.nbytes < LARGEST_ATTRIBUTE
 
     def exists(self) -> bool:
         if not super().exists():
@@ -133,6 +158,14 @@ class Hdf5Output(NpyOutput):
         finished = f"{self.stage.path}/finished"
         result = with_coordinates(result)
         dtype = self._stored_dtype(layout.dtype)
+        if math.prod(layout.shape):  # HDF5 has no chunks of an empty array
+            chunks = self.chunks(layout, result)
+            compression = {"deflate": "gzip", "lzf": "lzf"}.get(compression_of(self.choices) or "")
+            self._storage = {
+                "chunks": chunks and tuple(map(min, chunks, layout.shape)),
+                "compression": compression,
+                "shuffle": compression is not None,
+            }
         if self._is_open_here_for_writing():
             with staging.exclusive(path), self._set_aside(finished):
                 return self._add(finished, result, dtype, locking=self._locking(finished))
@@ -200,7 +233,7 @@ class Hdf5Output(NpyOutput):
     ) -> str | None:
         assert self.file is not None
         folder, name = posixpath.split(self._member)
-        attrs: dict[str, Any] = {}
+        attrs = dict(self.choices.attrs or {})
         if result.dtype.kind == "b" and self._is_netcdf:
             attrs["dtype"] = "bool"  # for xarray
         if result.nodata is not None and (self._is_netcdf or not math.isnan(result.nodata)):
@@ -224,7 +257,9 @@ class Hdf5Output(NpyOutput):
                     labels = None
                     lost = "coordinates beside its broken links. A new file has"
             if not self._is_netcdf:
-                dataset = group.create_dataset(name, result.shape, dtype, track_order=True)
+                dataset = group.create_dataset(
+                    name, result.shape, dtype, track_order=True, **self._storage
+                )
                 dataset.attrs.update(attrs | (labels.attrs if labels else {}))
                 for axis, dim in enumerate(labels.dims if labels else ()):
                     dataset.dims[axis].attach_scale(in_scope(group, dim))
@@ -273,11 +308,16 @@ class Hdf5Output(NpyOutput):
                 for window in cf.windows(each.shape):
                     variable[window or ...] = each.read(window).astype(kind)
             if self._is_netcdf:
-                _create_variable(group, name, labels.dims, dtype, attrs | labels.attrs)
+                _create_variable(
+                    group, name, labels.dims, dtype, attrs | labels.attrs, **self._storage
+                )
 
 
-def _create_variable(group: Any, name: str, dims: Any, dtype: Any, attrs: cf.Attributes) -> Any:
-    variable = group.create_variable(name, tuple(dims), dtype, fillvalue=attrs.get("_FillValue"))
+def _create_variable(
+    group: Any, name: str, dims: Any, dtype: Any, attrs: cf.Attributes, **storage: Any
+) -> Any:
+    fill = attrs.get("_FillValue")
+    variable = group.create_variable(name, tuple(dims), dtype, fillvalue=fill, **storage)
     variable.attrs.update({key: value for key, value in attrs.items() if key != "_FillValue"})
     return variable
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,10 +15,9 @@ from daskrig._tiles import cf
 from daskrig._tiles.description import Array, Description, Storage, Variable
 from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.grid import Window
+from daskrig._tiles.place import with_current_transform
 from daskrig._tiles.results import native
 from daskrig._tiles.source import Source, ask_for_decode, file_version
-
-_ABOUT_STORED_VALUES = (*cf.PACKING, "valid_range", "valid_min", "valid_max")
 
 
 def _compute(array: Any, scheduler: Any, window: Window) -> Array:
@@ -162,11 +161,14 @@ def _find(array: Any, name: str) -> Variable | None:
 
 
 def _without_packing(attrs: cf.Attributes) -> dict[str, Any]:
-    return {key: value for key, value in attrs.items() if key not in _ABOUT_STORED_VALUES}
+    return {key: value for key, value in attrs.items() if key not in cf.ABOUT_STORED_VALUES}
 
 
-def like(original: Any, data: Array, result: Description) -> Any:
-    """A result as a `DataArray`, with the name, attributes and coordinates of its source."""
+def like(original: Any, data: Array, result: Description, scaled: Collection[int]) -> Any:
+    """A result as a `DataArray`, with the name, attributes and coordinates of its source.
+
+    `scaled` are the axes of the source along which the result has other pixels.
+    """
     kept = {dim for dim in original.dims if str(dim) in (result.dims or ())}
     by_name = {str(dim): dim for dim in kept}
     dims = []
@@ -184,8 +186,30 @@ def like(original: Any, data: Array, result: Description) -> Any:
         attrs = {key: value for key, value in attrs.items() if key not in cf.FILLS}
     elif not same and (data == result.nodata).any():
         attrs["_FillValue"] = data.dtype.type(result.nodata)
-    coords = original.drop_vars(dropped).coords
+    moved = {original.dims[axis] for axis in scaled}
+    stale = [name for name, value in original.coords.items() if moved & set(value.dims)]
+    coords = original.drop_vars([*dropped, *stale]).coords
     labelled = type(original)(data, coords=coords, dims=dims, name=original.name, attrs=attrs)
+    if moved:
+        labelled = _with_new_pixels(labelled, with_current_transform(result), stale)
     if original.encoding.get("grid_mapping") in coords:
         labelled.encoding["grid_mapping"] = original.encoding["grid_mapping"]
     return labelled
+
+
+def _with_new_pixels(array: Any, result: Description, stale: list[Any]) -> Any:
+    for name in stale:
+        if (each := result.coordinates.get(str(name))) is not None:
+            values = cf.real_values(each)
+            about_time = ("units", "calendar") if values.dtype.kind in "MO" else ()
+            attrs = {key: value for key, value in each.attrs.items() if key not in about_time}
+            array = array.assign_coords({name: (each.dims, values, attrs)})
+    for name in cf.mapping_names(result.grid_mapping)[:1]:
+        if name in array.coords and name in result.coordinates:
+            array = array.assign_coords({name: ((), 0, dict(result.coordinates[name].attrs))})
+    array.attrs.pop("res", None)
+    for key in array.attrs.keys() & {"transform", "spatial:transform"}:
+        del array.attrs[key]
+        if result.place is not None and result.place.transform is not None:
+            array.attrs[key] = result.place.transform
+    return array

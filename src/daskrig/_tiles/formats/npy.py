@@ -180,6 +180,13 @@ class NpyOutput(FileOutput):
         assert self.file is not None
         self.file.write(window, data)
 
+    def read(self, window: Window) -> Array:
+        assert self.file is not None
+        return self.file(window)
+
+    def is_filled_with(self, value: Array) -> bool:
+        return not any(value.tobytes())
+
     def writer(self, grid: Grid, local: bool, durable: bool) -> Writer | None:
         # Machines that share a file cache it by the page, and would undo each other's writes.
         return _StageWriter(self.stage.data) if local else None

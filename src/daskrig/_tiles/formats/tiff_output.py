@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import numbers
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import staging
+from daskrig._tiles.choices import check_choices, compression_of
 from daskrig._tiles.description import Array, Description, Place
 from daskrig._tiles.formats import raster_source, tiff_stack
 from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
@@ -25,6 +27,7 @@ from daskrig._tiles.results import Layout
 from daskrig._tiles.source import ask_for_decode
 
 BLOCK = 256
+COG_BLOCK = 512
 _STORED_AS = {"bool": "uint8", "float16": "float32"}
 # The pixel scale, tie points, transform, three for the CRS, GDAL's nodata, and RPCs.
 _GEOTIFF_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 42113, 50844)
@@ -34,6 +37,8 @@ class TiffOutput(NpyOutput):
     """A half-written TIFF can't be resumed, so it is assembled from the stage at the end."""
 
     is_described = True
+    honours = ("nodata", "chunks", "cog", "attrs")
+    compressions = ("deflate", "lzw", "zstd", "lzma", "packbits")
 
     def __init__(self, location: Location) -> None:
         if location.is_url or location.member or not location.suffix.startswith("tif"):
@@ -43,6 +48,41 @@ class TiffOutput(NpyOutput):
         library("rasterio", location.text)
         super().__init__(location)
         self._is_ome = location.link.lower().endswith((".ome.tif", ".ome.tiff"))
+
+    def plan(self, source: Description, axes: Shape) -> None:
+        super().plan(source, axes)
+        if self._is_ome or source.storage.stack is not None:
+            self._check_stack_choices()
+        if self.unit is not None and len(axes) > 1:
+            self._check_blocks(self.unit[-2:])
+        compression = compression_of(self.choices)
+        if self.choices.cog and compression == "packbits":
+            raise ConfigError(f"With cog=True, {self.name} can't have packbits. Use 'deflate'.")
+        for key, value in (self.choices.attrs or {}).items():
+            if not isinstance(value, str | numbers.Real) or key in ("ns", "bidx") or "=" in key:
+                raise ConfigError(
+                    f"{self.name} can't have the tag {key}={value!r}. Give text or a number."
+                )
+
+    def _check_stack_choices(self) -> None:
+        name = f"The stack {self.name}"
+        check_choices(self.choices, name, ("nodata", "chunks"), ("deflate", "lzma"))
+
+    def _check_blocks(self, blocks: Shape) -> None:
+        if any(n % 16 for n in blocks) or (self.choices.cog and len(set(blocks)) > 1):
+            raise ConfigError(
+                f"{self.name} can't have chunks={self.choices.chunks}. A TIFF's are multiples of "
+                "16 along both y and x, and square with cog=True."
+            )
+
+    def _blocks(self, layout: Layout, result: Description) -> Shape | None:
+        """The chunks that the caller chose, along y and x. A TIFF has no others."""
+        if (chunks := self.chunks(layout, result)) is None:
+            return None
+        axes = _order(layout, place_of(result))[-2:]
+        if self._is_stack(result):
+            axes = tiff_stack.page_axes(result, layout.axes)
+        return tuple(chunks[axis] for axis in axes)
 
     def check(self, layout: Layout, result: Description) -> None:
         dtype = _stored_dtype(layout)
@@ -62,6 +102,10 @@ class TiffOutput(NpyOutput):
             )
         if self._is_stack(result) and result.valid is not None:
             raise ask_for_decode("The source", f"a mask band, which {self.name} can't hold")
+        super().check(layout, result)
+        if self._is_stack(result):
+            self._check_stack_choices()
+        self._check_blocks(self._blocks(layout, result) or ())
         place_of(result)  # to name a missing library now, and not after the last tile
 
     def publish(self, layout: Layout, result: Description, durable: bool) -> str | None:
@@ -78,7 +122,21 @@ class TiffOutput(NpyOutput):
         if is_stack:
             dtype = _stored_dtype(layout)
             tags = _geotiff_tags(place, result.nodata, dtype)
-            tiff_stack.write(finished, self.file, result, dtype, layout.axes, self._is_ome, tags)
+            options = tiff_stack.options_for(result, dtype, layout.axes, self._is_ome)
+            options |= {"extratags": tags, "tile": self._blocks(layout, result)}
+            if compression_of(self.choices) not in (None, "none"):
+                options["compression"] = {"deflate": "zlib"}.get(
+                    compression_of(self.choices) or "", "lzma"
+                )
+            tiff_stack.write(
+                finished, self.file, dtype, tiff_stack.page_axes(result, layout.axes), options
+            )
+        elif self.choices.cog:
+            plain = f"{self.stage.path}/plain"
+            self._write_geotiff(plain, layout, result, order, place)
+            _check_written(plain, self.name)
+            self._optimise(plain, finished, layout, result)
+            _check_written(finished, self.name)
         else:
             self._write_geotiff(finished, layout, result, order, place)
             _check_written(finished, self.name)
@@ -101,6 +159,7 @@ class TiffOutput(NpyOutput):
         shape = tuple(layout.shape[axis] for axis in order)
         dtype = _stored_dtype(layout)
         storage = result.storage
+        blocks = self._blocks(layout, result) or (BLOCK, BLOCK)
         profile = {
             "driver": "GTiff",
             "count": shape[0] if len(shape) == 3 else 1,
@@ -109,10 +168,12 @@ class TiffOutput(NpyOutput):
             "dtype": dtype.name,
             "nodata": result.nodata,
             "tiled": True,
-            "blockxsize": BLOCK,
-            "blockysize": BLOCK,
+            "blockxsize": blocks[1],
+            "blockysize": blocks[0],
             "interleave": "band",
-            "compress": "deflate",
+            "compress": "deflate"
+            if self.choices.cog
+            else compression_of(self.choices) or "deflate",
             "zlevel": 1,
             "bigtiff": "if_safer",
             "num_threads": min(4, os.cpu_count() or 1),
@@ -137,16 +198,31 @@ class TiffOutput(NpyOutput):
             gdal(self.name, GDAL_TIFF_INTERNAL_MASK=True) as rasterio,
             rasterio.open(path, "w", **profile) as dataset,
         ):
-            dataset.update_tags(**storage.tags)
+            dataset.update_tags(**{**storage.tags, **(self.choices.attrs or {})})
             if storage.palette:
                 dataset.write_colormap(1, storage.palette)
             for key, value in storage.bands.items():
                 setattr(dataset, key, value)
-            unit = (1, BLOCK, BLOCK)[-len(shape) :]
+            unit = (1, *blocks)[-len(shape) :]
             for window in slabs(shape, unit, SLAB_BYTES // dtype.itemsize):
                 dataset.write(read(window), bands(window), window=bounds(window))
             if result.valid is not None:
                 _write_mask(dataset, result, shape, read)
+
+    def _optimise(self, plain: str, finished: str, layout: Layout, result: Description) -> None:
+        """GDAL makes a cloud-optimised file only as a copy of another."""
+        with gdal(self.name, GDAL_TIFF_INTERNAL_MASK=True):
+            library("rasterio.shutil", self.name).copy(
+                plain,
+                finished,
+                driver="COG",
+                compress=compression_of(self.choices) or "deflate",
+                blocksize=(self._blocks(layout, result) or (COG_BLOCK,))[0],
+                # Integers may be classes or labels, which have nothing between them.
+                resampling="average" if layout.dtype.kind == "f" else "nearest",
+                bigtiff="if_safer",
+                num_threads=min(4, os.cpu_count() or 1),
+            )
 
     def _move_into_place(self, finished: str, durable: bool) -> None:
         """GDAL keeps a CRS that a TIFF can't state, such as a rotated pole, in PATH.aux.xml."""
@@ -257,4 +333,4 @@ def given_output(dataset: Any, name: str) -> Destination:
         raise read_only(dataset.name)
     if raster_source.is_scaled(dataset):
         raise packed_output(dataset.name)
-    return GivenArray(_Sliced(dataset), name, raster_source.address_of(dataset))
+    return GivenArray(_Sliced(dataset), name, raster_source.address_of(dataset), dataset.nodata)

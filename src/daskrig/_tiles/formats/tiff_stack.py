@@ -16,7 +16,7 @@ from daskrig._errors import ConfigError
 from daskrig._tiles import cf
 from daskrig._tiles.description import Array, Description, Storage, Variable
 from daskrig._tiles.formats.npy import RawFile
-from daskrig._tiles.grid import SLAB_BYTES, Grid, Window, lengths, overlap, slabs, within
+from daskrig._tiles.grid import SLAB_BYTES, Grid, Shape, Window, lengths, overlap, slabs, within
 from daskrig._tiles.paths import Location, library
 from daskrig._tiles.source import Source, file_version, reading
 
@@ -278,7 +278,12 @@ def _sizes(result: Description, letters: str) -> Sizes:
     return sizes
 
 
-def _options(result: Description, dtype: np.dtype[Any], tiled: Sequence[int], ome: bool) -> Any:
+def page_axes(result: Description, tiled: Sequence[int]) -> Shape:
+    letters = _letters(result, tiled)
+    return letters.index("Y"), letters.index("X")
+
+
+def options_for(result: Description, dtype: np.dtype[Any], tiled: Sequence[int], ome: bool) -> Any:
     """How `imwrite` is to state the axes and pixel sizes: as the source did, if it can."""
     letters = _letters(result, tiled)
     sizes = _sizes(result, letters)
@@ -319,23 +324,20 @@ def _options(result: Description, dtype: np.dtype[Any], tiled: Sequence[int], om
 
 
 def write(
-    path: str,
-    staged: RawFile,
-    result: Description,
-    dtype: np.dtype[Any],
-    tiled: Sequence[int],
-    ome: bool,
-    tags: Sequence[Any],
+    path: str, staged: RawFile, dtype: np.dtype[Any], page_axes: Shape, options: dict[str, Any]
 ) -> None:
-    """tifffile lays out an empty file, which is then filled a slab at a time."""
-    offset, _ = library("tifffile", path).imwrite(
-        path,
-        shape=result.shape,
-        dtype=dtype,
-        returnoffset=True,
-        extratags=tags,
-        **_options(result, dtype, tiled, ome),
-    )
-    file = RawFile.in_c_order(path, offset, result.shape, dtype)
-    for window in slabs(result.shape, None, SLAB_BYTES // dtype.itemsize):
+    shape = staged.shape
+    imwrite = partial(library("tifffile", path).imwrite, path, shape=shape, dtype=dtype, **options)
+    if options.get("tile") or options.get("compression"):
+        # tifffile takes one tile or page at a time, and pads those at the edge.
+        piece = [1 if axis < page_axes[0] else n for axis, n in enumerate(shape)]
+        for axis, side in zip(page_axes, options["tile"] or (), strict=False):
+            piece[axis] = side
+        grid = Grid(shape, tuple(piece), (0,) * len(shape))
+        pieces = (staged(grid.tile(index).write) for index in range(len(grid)))
+        imwrite(data=(each.reshape(each.shape[page_axes[0] :]).astype(dtype) for each in pieces))
+        return
+    # tifffile lays out an empty file, which is then filled a slab at a time.
+    file = RawFile.in_c_order(path, imwrite(returnoffset=True)[0], shape, dtype)
+    for window in slabs(shape, None, SLAB_BYTES // dtype.itemsize):
         file.write(window, staged(window).astype(dtype, copy=False))

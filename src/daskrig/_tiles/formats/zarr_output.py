@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import itertools
+import json
 import math
 import os
 import posixpath
@@ -17,6 +18,7 @@ import numpy as np
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import cf, staging
+from daskrig._tiles.choices import compression_of
 from daskrig._tiles.description import Array, Description, Variable
 from daskrig._tiles.formats import zarr_publish, zarr_source
 from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
@@ -41,6 +43,12 @@ from daskrig._tiles.source import ask_for_decode, reading
 
 LARGEST_CHUNK = 32 << 20
 SMALLEST_CHUNK = 256 << 10  # to inherit from another format: a TIFF's strips would be too many
+_CODECS: dict[str, tuple[str, dict[str, Any]]] = {
+    "zstd": ("zstd", {"level": 3}),
+    "deflate": ("gzip", {"level": 4}),
+    "blosc": ("blosc", {"cname": "zstd", "clevel": 3}),
+    "lz4": ("blosc", {"cname": "lz4", "clevel": 5}),
+}
 
 
 @dataclass(slots=True)
@@ -128,6 +136,8 @@ class ZarrOutput(FileOutput):
     """An array in a group gets coordinates beside it. One on its own has only attributes."""
 
     is_described = True
+    honours = ("nodata", "chunks", "attrs")
+    compressions = tuple(_CODECS)
 
     def __init__(self, location: Location) -> None:
         self._zarr = library("zarr", location.text)
@@ -138,6 +148,15 @@ class ZarrOutput(FileOutput):
         self._durable = False
         parts = location.member.split("/") if location.member else []
         self._groups = [join(location.path, "/".join(parts[:n])) for n in range(len(parts))]
+
+    def plan(self, source: Description, axes: Shape) -> None:
+        super().plan(source, axes)
+        try:
+            json.dumps(_as_json(self.choices.attrs or {}))
+        except (TypeError, ValueError) as error:
+            raise ConfigError(
+                f"{self.name} keeps `attrs` as JSON: {error}. Give text, numbers or lists."
+            ) from None
 
     def exists(self) -> bool:
         with reading(self.name):
@@ -193,13 +212,15 @@ class ZarrOutput(FileOutput):
         if node_at(self.stage.data) is not None:
             return
         chunks, tile = choose_chunks(layout, grid, result)
+        chosen = self.chunks(layout, result)
         version = self._format(result)
         self._zarr.create_array(
             self.stage.data,
             shape=layout.shape,
             dtype=layout.dtype,
-            chunks=chunks,
-            shards=tile if version == 3 and result.storage.sharded else None,
+            chunks=chosen or chunks,
+            shards=tile if version == 3 and result.storage.sharded and not chosen else None,
+            compressors=_compressor(compression_of(self.choices), version),
             zarr_format=version,
             **self._fill_value(result, version),
         )
@@ -231,6 +252,13 @@ class ZarrOutput(FileOutput):
     def write(self, window: Window, data: Array) -> None:
         self._staged.write(window, data)
 
+    def read(self, window: Window) -> Array:
+        return np.array(self._staged.array()[window])
+
+    def is_filled_with(self, value: Array) -> bool:
+        fill = self._staged.array().metadata.fill_value
+        return fill is not None and np.asarray(fill, value.dtype).tobytes() == value.tobytes()
+
     def writer(self, grid: Grid, local: bool, durable: bool) -> Writer | None:
         self._durable = self._staged.durable = durable
         write = partial(_write_on_stage, _StagedArray(self.stage.data, durable), grid)
@@ -244,7 +272,7 @@ class ZarrOutput(FileOutput):
                 return None
             attrs = _place_attributes(result)
             dims = [result.dim(axis) or f"dim_{axis}" for axis in range(len(result.shape))]
-            _label(self.stage.data, dims if result.dims else None, attrs, result.nodata)
+            self._label_result(dims if result.dims else None, attrs, result)
             self._put(self.stage.data, self._path, durable)
         is_lost = (result.coordinates and not attrs) or (result.place and result.place.gcps)
         inside = self.name.rstrip("/") + "/result"
@@ -303,8 +331,13 @@ class ZarrOutput(FileOutput):
             staged = f"{self.stage.path}/coordinate-{os.urandom(4).hex()}"
             self._write_coordinate(staged, variable, version)
             self._put(staged, join(self._groups[-1], name), durable)
-        _label(self.stage.data, labels.dims, labels.attrs, result.nodata)
+        self._label_result(labels.dims, labels.attrs, result)
         self._put(self.stage.data, self._path, durable)
+
+    def _label_result(
+        self, dims: list[str] | None, attrs: cf.Attributes, result: Description
+    ) -> None:
+        _label(self.stage.data, dims, {**(self.choices.attrs or {}), **attrs}, result.nodata)
 
     def _write_coordinate(self, path: str, variable: Variable, version: int) -> None:
         attrs = dict(variable.attrs)
@@ -336,6 +369,20 @@ class ZarrOutput(FileOutput):
         zarr_publish.consolidate(self._groups)
 
 
+def _compressor(name: str | None, version: int) -> Any:
+    if name in (None, "none"):
+        return None if name else "auto"
+    kind, settings = _CODECS[str(name)]
+    return {"id": kind, **settings} if version == 2 else {"name": kind, "configuration": settings}
+
+
+def _as_json(attrs: cf.Attributes) -> dict[str, Any]:
+    return {
+        key: value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        for key, value in attrs.items()
+    }
+
+
 def _place_attributes(result: Description) -> dict[str, Any]:
     """The place of an array that has no group, for GeoZarr's readers."""
     place = place_of(result)
@@ -353,7 +400,7 @@ def _label(path: str, dims: list[str] | None, attrs: cf.Attributes, nodata: Any)
     """Give a staged array its dimensions, attributes and gaps, as xarray stores them."""
     metadata = metadata_at(path)
     array = open_at(path)
-    plain = {key: np.asarray(value).tolist() for key, value in attrs.items()}
+    plain = _as_json(attrs)
     if nodata is not None and array.dtype.kind in "iuf":
         nodata = array.dtype.type(nodata).item()
         if metadata["zarr_format"] == 3:
@@ -404,5 +451,6 @@ def given_output(array: Any, name: str) -> Destination:
         raise packed_output(name)
     path = path_of(array)
     output = _GivenZarr(array, name, None if path is None else (path, ""))
+    output.nodata = cf.nodata_of(zarr_source.attributes(array))
     output.unit = tuple(max(1, n) for n in write_unit(array))
     return output
