@@ -1,6 +1,5 @@
 """One `map`, `stream` or `tiles` call, on the thread that made it."""
 
-import pickle
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from daskrig._dispatch.reading import Item, Portion, Reader, ReaderThread
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
 from daskrig._errors import TaskError
 from daskrig._events import Bus, CallEnded, ItemsRestored
-from daskrig._snapshot.pickling import ATOMS
+from daskrig._snapshot.items import PLAIN_RESULTS
 from daskrig._worker import batch as worker_side
 from daskrig._worker.exceptions import Failure, summary
 
@@ -33,7 +32,7 @@ def unpack(bus: Bus, results: Results, position: int) -> Any:
     """Return one value, or the `ItemError` that stands in for it."""
     value = results.values[position]
     try:
-        return value if type(value) in ATOMS else pickle.loads(value)
+        return value if type(value) in PLAIN_RESULTS else results.load(value)
     except BaseException as problem:
         raise_if_ctrl_c(problem)
         failure = Failure(
@@ -49,6 +48,18 @@ def unpack(bus: Bus, results: Results, position: int) -> Any:
         )
         error.announce(bus)
         return error
+
+
+def _unpack_all(results: Results) -> list[Any] | None:
+    """`None` if one of the values can't be loaded."""
+    if PLAIN_RESULTS.issuperset(map(type, results.values)):
+        return results.values
+    load = results.load
+    try:
+        return [each if type(each) in PLAIN_RESULTS else load(each) for each in results.values]
+    except BaseException as problem:
+        raise_if_ctrl_c(problem)
+        return None
 
 
 class Call:
@@ -160,13 +171,14 @@ class Call:
                 elif isinstance(got, list):
                     for index, value in got:
                         place(index, value)
-                elif not ATOMS.issuperset(map(type, got.values)):
+                elif (values := _unpack_all(got)) is None:
                     for position, index in enumerate(got.indices):
                         place(index, unpack(self._bus, got, position))
                 elif isinstance(got.indices, range):
-                    found[got.indices.start : got.indices.stop] = got.values
+                    found[got.indices.start : got.indices.stop] = values
+                    work.drop_args(got.indices)
                 else:
-                    for index, value in zip(got.indices, got.values, strict=True):
+                    for index, value in zip(got.indices, values, strict=True):
                         place(index, value)
             ending = "finished"
             return found

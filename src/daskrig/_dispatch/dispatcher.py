@@ -23,12 +23,12 @@ from daskrig._events import Bus, CallStarted, ItemsRestored, Notice, WorkerReady
 from daskrig._snapshot import sources
 from daskrig._snapshot.context import CallContext
 from daskrig._snapshot.generators import SeenGenerators
-from daskrig._snapshot.pickling import ATOMS
+from daskrig._snapshot.items import Columns
 from daskrig._snapshot.restore import Place
 from daskrig._snapshot.snapshot import Snapshot, Unsendable
 from daskrig._spec import Spec
 from daskrig._worker import payloads
-from daskrig._worker.batch import Columns, Function
+from daskrig._worker.batch import Function
 from daskrig._worker.exceptions import summary
 from daskrig._worker.protocol import own_import_path
 
@@ -224,7 +224,7 @@ class Dispatcher:
         work.halt = kind == "map" and options.errors == "raise"
         work.in_memory = all(type(iterable) in (range, list, tuple) for iterable in iterables)
         if total and work.in_memory and not (kept or options.affinity or indices):
-            work.columns = _as_columns(iterables, lazily=kind != "map")
+            work.columns = Columns.of(iterables, lazily=kind != "map")
         may_block = kind == "stream" and total is None and not self.in_process
         call = Call(
             self.loop,
@@ -262,15 +262,6 @@ def current_place() -> Place:
 @lru_cache(1)
 def _place(folder: str, *_import_path: str) -> Place:
     return Place(folder, own_import_path())
-
-
-def _as_columns(inputs: Sequence[Any], lazily: bool) -> Columns | None:
-    """Plain numbers, the commonest of very short items, need no work one by one."""
-    for column in inputs:
-        if type(column) is not range and (lazily or not ATOMS.issuperset(map(type, column))):
-            return None
-    # Copies, since another thread may change a list.
-    return Columns([column[:] for column in inputs])
 
 
 def _unequal(method: str, evidence: object) -> ValueError:

@@ -367,7 +367,9 @@ class DispatchLoop:
         work.delivered_bytes += size
         work.batch_items = self._planner.calls[work.id].sizer.full_batch(self.slots)
         work.inbox.put(
-            Results(work, done.indices, values, seconds, done.worker, done.attempts, size)
+            Results(
+                work, done.indices, values, seconds, done.worker, done.attempts, size, report.table
+            )
         )
         if size:
             self._throttle(work)

@@ -53,9 +53,7 @@ def pickle_failure(snapshot: Snapshot, args: tuple[Any, ...], error: Exception) 
     """Say which argument is at fault."""
     which = "an argument that"
     for number, arg in reversed(list(enumerate(args, 1))):
-        try:
-            snapshot.arguments((arg,))
-        except Exception:
+        if not snapshot.can_send(arg):
             which = f"argument {number}, of type {type(arg).__name__}, which"
     return Failure("pickle", f"has {which} can't be pickled ({summary(error)})")
 
@@ -65,45 +63,54 @@ class Reader:
         self._work = work
         self._items = items
         self._kept = work.kept  # The dispatcher's thread takes it from the work when it closes it.
+        self._pack = work.snapshot.packer()
         self._position = 0  # in the columns
 
     def read(self, most: int) -> Portion:
         if columns := self._work.columns:
             span = range(len(columns))[self._position : self._position + most]
             self._position = span.stop
-            return Portion(span, size=16 * len(span), last=span.stop == len(columns))
+            size = columns.item_bytes * len(span)
+            return Portion(span, size=size, last=span.stop == len(columns))
+        portion = Portion()
         indices: list[int] = []
-        work = self._work
-        portion = Portion(indices)
-        pack = work.snapshot.arguments
-        affinity = work.options.affinity
-        clock = time.monotonic
-        stop_at = clock() + _READ_SECONDS
         try:
-            for index, args in islice(self._items, most):
-                work.args[index] = args
-                try:
-                    packed = pack(args)
-                except Exception as error:
-                    portion.failed.append(
-                        ItemError(work, index, pickle_failure(work.snapshot, args, error))
-                    )
-                    continue
-                if self._kept and (value := self._kept.find(index, args)) is not MISSING:
-                    portion.restored.append((index, value))
-                else:
-                    if affinity:
-                        portion.labels.append(_hashable(affinity(*args)))
-                    work.packed[index] = packed
-                    indices.append(index)
-                    portion.size += len(packed)
-                if portion.size > MOST_BYTES or clock() > stop_at:
-                    return portion
-            portion.last = len(portion) < most
+            portion.last = self._fill(portion, indices, most) and len(portion) + len(indices) < most
         except (Exception, SystemExit) as error:
             portion.last = True
             portion.error = error
+        # Everything that follows is cheaper for a range.
+        span = range(indices[0], indices[0] + len(indices)) if indices else range(0)
+        portion.indices = span if indices == list(span) else indices
         return portion
+
+    def _fill(self, portion: Portion, indices: list[int], most: int) -> bool:
+        """Returns `False` if it has stopped early, for size or time."""
+        work = self._work
+        kept = self._kept
+        pack = self._pack
+        affinity = work.options.affinity
+        clock = time.monotonic
+        stop_at = clock() + _READ_SECONDS
+        for index, args in islice(self._items, most):
+            work.args[index] = args
+            try:
+                packed = pack(args)
+            except Exception as error:
+                failure = pickle_failure(work.snapshot, args, error)
+                portion.failed.append(ItemError(work, index, failure))
+                continue
+            if kept and (value := kept.find(index, args)) is not MISSING:
+                portion.restored.append((index, value))
+            else:
+                if affinity:
+                    portion.labels.append(_hashable(affinity(*args)))
+                work.packed[index] = packed
+                indices.append(index)
+                portion.size += len(packed)
+            if portion.size > MOST_BYTES or clock() > stop_at:
+                return False
+        return True
 
 
 class ReaderThread:

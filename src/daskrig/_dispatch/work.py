@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -10,8 +11,9 @@ from daskrig._dispatch.failures import short_repr, task_error
 from daskrig._dispatch.options import Options
 from daskrig._errors import TaskError
 from daskrig._events import Bus, ItemFailed
+from daskrig._snapshot.items import Columns, Items, Pickles, loader
 from daskrig._snapshot.snapshot import Snapshot
-from daskrig._worker.batch import Batch, Columns, Function
+from daskrig._worker.batch import Batch, Function
 from daskrig._worker.exceptions import Failure
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ class Work:
     inputs: "Inputs | None" = (
         None  # told of the files that items open, where the caller keeps results
     )
-    columns: Columns | None = None  # an input of atoms, which then stands in for the next two
+    columns: Columns | None = None  # an immutable input, which then stands in for the next two
     args: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     packed: dict[int, bytes] = field(default_factory=dict)
     closed: threading.Event = field(default_factory=threading.Event)
@@ -57,12 +59,18 @@ class Work:
         """Let go of each item's arguments as they are taken."""
         return iter(self.columns.take(indices)) if self.columns else map(self.args.pop, indices)
 
-    def to_send(self, indices: Sequence[int]) -> list[bytes] | Columns:
-        return self.columns.take(indices) if self.columns else [self.packed[i] for i in indices]
+    def to_send(self, indices: Sequence[int]) -> Items:
+        if self.columns:
+            return self.columns.take(indices)
+        return Pickles(list(map(self.packed.__getitem__, indices)), tuple(self.snapshot.table))
 
     def drop_packed(self, indices: Sequence[int]) -> None:
         for index in () if self.columns else indices:
             del self.packed[index]
+
+    def drop_args(self, indices: Sequence[int]) -> None:
+        for index in () if self.columns else indices:
+            del self.args[index]
 
     def describe(self, index: int) -> str:
         return (
@@ -85,11 +93,16 @@ class Work:
 class Results:
     work: Work
     indices: Sequence[int]
-    values: list[Any]  # atoms and pickles
+    values: list[Any]  # plain values and pickles
     seconds: Sequence[float]
     worker: str
     attempts: Mapping[int, int]  # by index, where not 1
     size: int
+    table: Sequence[bytes] = ()  # of the pickles
+
+    @cached_property
+    def load(self) -> Callable[[Any], Any]:
+        return loader(self.table)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from daskrig._snapshot import classes, futures, generators, mapped_arrays, modules
+from daskrig._snapshot.items import Packer, is_dtype
 from daskrig._snapshot.ownership import Ownership
 from daskrig._snapshot.pickling import ByValuePickler
 from daskrig._snapshot.reach import (
@@ -83,6 +84,9 @@ class _Pickler(ByValuePickler):
     def meet_generator(self, generator: Any) -> Any:
         return NotImplemented
 
+    def note_constant(self, constant: Any) -> None:
+        pass
+
     def extra_globals(self, fn: types.FunctionType) -> list[str]:
         can_send = self._shared.can_send
         return [name for name in dynamic_globals(fn) if can_send(fn.__globals__[name])]
@@ -153,6 +157,10 @@ class _Pickler(ByValuePickler):
             self._reach.library(module.__name__)
         return NotImplemented
 
+    def _dtype(self, dtype: Any) -> Any:
+        self.note_constant(dtype)
+        return NotImplemented
+
     def _array(self, array: Any) -> Any:
         whole = None if array.base is None else mapped_arrays.mapping_of(array)
         # A copy needs no shared disk. But a module's own import would have opened the file there.
@@ -213,6 +221,8 @@ def _reducer_for(kind: type) -> _Reducer | None:
         reducer = _Pickler._future
     elif np and kind in (np.ndarray, np.memmap):
         reducer = _Pickler._array
+    elif is_dtype(kind):
+        reducer = _Pickler._dtype
     elif generators.is_generator_type(kind):
         reducer = _Pickler._generator
     elif kind is types.CodeType or kind.__name__ == "cached_property":
@@ -255,30 +265,20 @@ class AccountPickler(_Pickler):
         return classes.reduce_to_copy(cls, whole, for_step=bool(shared.step))
 
 
-class ArgumentPickler(_Pickler):
-    """It is used for item after item, since making one takes longer than a small item does."""
+class ArgumentPickler(Packer, _Pickler):
+    """It is used for item after item. After one that `has_met_code`, call `end_item`."""
 
-    def __init__(self, shared: Picklers) -> None:
-        self._pieces: list[Any] = []
-        super().__init__(types.SimpleNamespace(write=self._pieces.append), shared)
+    def __init__(self, shared: Picklers, table: list[bytes] | None) -> None:
+        super().__init__(shared, table=table)
+        self.has_met_code = False
         self.has_news = False
         self._new_classes: list[type] = []
         self._item = object()
 
-    def pack(self, args: tuple[Any, ...]) -> bytes:
-        pickle.Pickler.dump(self, args)
-        self.clear_memo()
-        pieces = self._pieces
-        if len(pieces) == 1:
-            data: bytes = pieces[0]
-        else:
-            data = b"".join([p.raw() if type(p) is pickle.PickleBuffer else p for p in pieces])
-        pieces.clear()
-        if self.last is not None:
-            self.last = None
-            self._item = object()
-            self.globals_ref.clear()
-        return data
+    def end_item(self) -> None:
+        self.has_met_code = False
+        self._item = object()
+        self.globals_ref.clear()
 
     def take_news(self) -> list[type]:
         found = self._new_classes
@@ -290,11 +290,20 @@ class ArgumentPickler(_Pickler):
         return classes.named_class, (classes.token_for(cls),)
 
     def reducer_override(self, obj: Any) -> Any:
-        if _reducers.get(type(obj), self) is None:  # Most objects, and it runs for each.
-            return NotImplemented
-        if issubclass(type(obj), type) and obj in self._shared.sent_classes:
-            return self._class_by_token(obj)
-        return _Pickler.reducer_override(self, obj)
+        kind = type(obj)
+        reducer = _reducers.get(kind, self)
+        if reducer is None or (reducer is _Pickler._array and obj.base is None):
+            return NotImplemented  # Most objects, and it runs for each.
+        self.has_met_code = True
+        is_class = issubclass(kind, type)
+        if is_class and obj in self._shared.sent_classes:
+            reduced = self._class_by_token(obj)
+        else:
+            reduced = _Pickler.reducer_override(self, obj)
+            self.last = None
+        if is_class or (kind is types.FunctionType and reduced is NotImplemented):
+            self.note_constant(obj)
+        return reduced
 
     def reduce_class(self, cls: type, whole: tuple[Any, ...]) -> Any:
         # A failure must come now, while it is this item's alone and can't spoil the shared memo.

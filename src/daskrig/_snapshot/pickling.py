@@ -1,20 +1,14 @@
-"""Pickle by value what cloudpickle would get wrong, and pickle results.
-
-Each result is pickled alone, when it is made. So a failure names its item, and items that reuse a
-buffer don't see each other's changes.
-"""
+"""Pickle by value what cloudpickle would get wrong."""
 
 import copyreg
 import enum
 import functools
 import io
-import pickle
 import types
 from typing import Any
 
 import cloudpickle
 
-from daskrig._snapshot import classes
 from daskrig._snapshot.user_code import (
     CACHED_FUNCTION,
     is_users,
@@ -67,26 +61,6 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle leaves slots out, and the copy's instances would not fit the original.
             reduced[1][3]["__slots__"] = obj.__slots__
         return self.reduce_class(obj, reduced)
-
-
-class _ResultPickler(ByValuePickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if issubclass(type(obj), type) and (token := classes.known_token(obj)):
-            return classes.named_class, (token,)
-        return super().reducer_override(obj)
-
-
-def pack_result(value: Any) -> bytes:
-    """Pickle a result or an exception, on a worker."""
-    try:
-        data = pickle.dumps(value, 5)
-        if data.find(b"__main__") < 0:
-            return data
-    except Exception:
-        pass
-    file = io.BytesIO()
-    _ResultPickler(file).dump(value)
-    return file.getvalue()
 
 
 def pack_whole(value: Any) -> bytes:

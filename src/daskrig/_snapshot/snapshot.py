@@ -7,6 +7,7 @@ it can unpickle, and then a series of pickles that share one memo with all earli
 
 import builtins
 import contextlib
+import functools
 import hashlib
 import io
 import os
@@ -14,7 +15,7 @@ import pickle
 import sys
 import types
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
@@ -97,7 +98,7 @@ class Snapshot:
         self._bulk: list[memoryview] | None = []
         self._file = io.BytesIO()
         self._pickler = AccountPickler(self._file, self._picklers, buffer_callback=self._is_in_band)
-        self._arguments: ArgumentPickler | None = None
+        self.table: list[bytes] = []  # see `packer`
         try:
             part = self._write_part([fn])
         except Exception as error:
@@ -110,21 +111,16 @@ class Snapshot:
     def release(self) -> None:
         """No more items will come. Let go of the driver's objects, which the memo holds."""
         self._pickler.clear_memo()
-        self._pickler.last = self.fn = self._arguments = None
+        self._pickler.last = self.fn = None
         self.reach.release()
 
+    def packer(self) -> Callable[[tuple[Any, ...]], bytes]:
+        """Like `arguments`, but faster for many items. Its pickles need `table`. Call it once."""
+        return functools.partial(self._pack, ArgumentPickler(self._picklers, self.table))
+
     def arguments(self, args: tuple[Any, ...]) -> bytes:
-        """Pickle one item's. They are pickled alone, so that a failure names its item."""
-        pickler = self._arguments or ArgumentPickler(self._picklers)
-        self._arguments = None  # After a failure, or a large item, it is of no more use.
-        data = pickler.pack(args)
-        if len(data) < _BULK_BYTES:
-            self._arguments = pickler
-        has_news = pickler.has_news or not self.reach.is_done
-        if has_news and (part := self._write_part(pickler.take_news())):
-            # A new tuple, because another thread may be sending the old one.
-            self.additions = (*self.additions, part)
-        return data
+        """Pickle one item's."""
+        return self._pack(ArgumentPickler(self._picklers, None), args)
 
     def arguments_with_futures(self, args: tuple[Any, ...]) -> tuple[bytes, list[Future[Any]]]:
         """Also return the futures among them whose values `futures.join` has to add."""
@@ -134,6 +130,23 @@ class Snapshot:
             return self.arguments(args), awaited
         finally:
             self._picklers.awaited = None
+
+    def _pack(self, pickler: ArgumentPickler, args: tuple[Any, ...]) -> bytes:
+        try:
+            data = pickler.pack(args)
+        except BaseException:
+            pickler.end_item()
+            raise
+        if pickler.has_met_code:
+            pickler.end_item()
+            has_news = pickler.has_news or not self.reach.is_done
+            if has_news and (part := self._write_part(pickler.take_news())):
+                # A new tuple, because another thread may be sending the old one.
+                self.additions = (*self.additions, part)
+        return data
+
+    def can_send(self, value: Any) -> bool:
+        return self._picklers.can_send(value)
 
     def take_frames(self) -> list[memoryview]:
         """The first part: its header, its body, and views of the large arrays left out of it."""

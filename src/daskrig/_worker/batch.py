@@ -16,8 +16,9 @@ from typing import Any
 
 from daskrig._snapshot import generators, modules, opened_files
 from daskrig._snapshot.caches import caches
+from daskrig._snapshot.items import Items, ResultPacker, argument_loader
 from daskrig._snapshot.opened_files import Opened
-from daskrig._snapshot.pickling import ATOMS, pack_result
+from daskrig._snapshot.pickling import ATOMS
 from daskrig._snapshot.restore import Addition, Place, Restored
 from daskrig._worker import graphs, payloads
 from daskrig._worker.exceptions import Failure, capture, summary
@@ -66,32 +67,11 @@ class Function:
 
 
 @dataclass(frozen=True)
-class Columns:
-    """Items whose arguments are all atoms, as one sequence for each argument."""
-
-    columns: Sequence[Sequence[Any]]
-
-    def __len__(self) -> int:
-        return len(self.columns[0])
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return zip(*self.columns, strict=True)
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return tuple([column[index] for column in self.columns])
-
-    def take(self, indices: Sequence[int]) -> "Columns":
-        if isinstance(indices, range):
-            return Columns([column[indices.start : indices.stop] for column in self.columns])
-        return Columns([list(map(column.__getitem__, indices)) for column in self.columns])
-
-
-@dataclass(frozen=True)
 class Batch:
     id: int
     function: Function
     additions: Sequence[Addition]  # to the snapshot, for what the items bring
-    items: list[bytes] | Columns
+    items: Items
     budget: float  # seconds, after which the rest is handed back
     timeout: float  # per item; 0 for none
     halt: bool  # hand the rest back after a failure
@@ -103,7 +83,8 @@ class Report:
 
     end: int  # items from this position on will not be run
     final: bool = False
-    values: list[Any] = field(default_factory=list)  # atoms and pickles; None for a failure
+    values: list[Any] = field(default_factory=list)  # plain, or pickles; None for a failure
+    table: list[bytes] = field(default_factory=list)  # of the pickles
     seconds: "array[float]" = field(default_factory=lambda: array("d"))
     failures: dict[int, Failure] = field(default_factory=dict)  # by position
     size: int = 0  # of the pickles
@@ -212,6 +193,7 @@ def recall(batch: int) -> Report | None:
     return Report(
         end=report.end,
         values=report.values[:done],
+        table=report.table.copy(),
         seconds=report.seconds[:done],
         failures={at: failure for at, failure in report.failures.copy().items() if at < done},
         size=report.size,
@@ -344,7 +326,10 @@ def _run_items(
     escapes: tuple[type[BaseException], ...],
 ) -> None:
     clock = time.monotonic
-    loads = pickle.loads
+    loads = argument_loader(batch.items)
+    packer = ResultPacker(is_stored=batch.function.notes_files)
+    pack_result = packer.pack_result
+    report.table = packer.table
     keep_value = report.values.append
     keep_seconds = report.seconds.append
     is_full = guard.is_full if guard else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
-from daskrig._snapshot.pickling import pack_result
+from daskrig._snapshot.items import pack_result
 from daskrig._system.secrets import scrubbed
 
 _MOST_CAUSES = 10

@@ -1,0 +1,244 @@
+"""Items' arguments and results, to bytes and back.
+
+Values that nothing can change, such as numbers and short texts, need no pickle of their own: they
+travel as they are, in the one pickle of their batch.
+
+Any other value is pickled alone, at the moment when it is read or returned. So it keeps the value
+that it had then, it shares no object with its neighbours, and a failure names its item. Most of a
+small pickle's time would go to naming the same classes again, so those are pickled once, into a
+table, and every later pickle begins with them in its memo.
+"""
+
+import contextlib
+import functools
+import io
+import pickle
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+from daskrig._snapshot import classes
+from daskrig._snapshot.pickling import ATOMS, ByValuePickler
+
+PLAIN_RESULTS = ATOMS | {str}  # A result of any other type is a pickle.
+_IMMUTABLE = ATOMS | {str, bytes, complex, tuple}
+_LONGEST_PLAIN = 1024  # of a text, or of all the tuples in an item
+_MOST_IN_TABLE = 32
+# Takes the next of the `buffers` that `loads` was given, which may be any object, into the memo.
+_FROM_TABLE = pickle.NEXT_BUFFER + pickle.MEMOIZE
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Items that nothing can change, as one sequence for each argument."""
+
+    columns: Sequence[Sequence[Any]]
+    item_bytes: int = 0  # roughly
+
+    @staticmethod
+    def of(inputs: Sequence[Any], lazily: bool) -> "Columns | None":
+        """`None` if an item has to be pickled alone, or if a list may change while it is read."""
+        item_bytes = 16
+        for column in inputs:
+            if type(column) is not range:
+                if lazily or (size := _immutable_bytes(column)) is None:
+                    return None
+                item_bytes += size // len(column)
+        # Copies, since another thread may change a list.
+        return Columns([column[:] for column in inputs], item_bytes)
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __iter__(self) -> Iterator[tuple[Any, ...]]:
+        return zip(*self.columns, strict=True)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return tuple([column[index] for column in self.columns])
+
+    def take(self, indices: Sequence[int]) -> "Columns":
+        if isinstance(indices, range):
+            return Columns([column[indices.start : indices.stop] for column in self.columns])
+        return Columns([list(map(column.__getitem__, indices)) for column in self.columns])
+
+
+def _immutable_bytes(values: Sequence[Any]) -> int | None:
+    """About how large these are, if all are small and immutable. It goes level by level."""
+    size = 0
+    most = 16 * len(values) + _LONGEST_PLAIN
+    for _ in range(8):
+        kinds = set(map(type, values))
+        if not kinds <= _IMMUTABLE:
+            return None
+        inner: list[Any] = []
+        for kind in kinds & {str, bytes, tuple}:
+            alike: Any = values if len(kinds) == 1 else [v for v in values if type(v) is kind]
+            lengths = list(map(len, alike))
+            if max(lengths) > _LONGEST_PLAIN or (kind is tuple and sum(lengths) > most):
+                return None
+            size += sum(lengths) * (8 if kind is tuple else 1)
+            if kind is tuple:
+                inner = list(chain.from_iterable(alike))
+        if not inner:
+            return size
+        values = inner
+    return None
+
+
+@dataclass(frozen=True)
+class Pickles:
+    """Items that were pickled one by one, with their `Packer`'s table."""
+
+    pickles: list[bytes]
+    table: Sequence[bytes] = ()
+
+    def __len__(self) -> int:
+        return len(self.pickles)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.pickles)
+
+
+Items = Columns | Pickles
+
+
+def argument_loader(items: Items) -> Callable[[Any], Any]:
+    return loader(items.table if isinstance(items, Pickles) else ())
+
+
+def loader(table: Sequence[bytes]) -> Callable[[Any], Any]:
+    """The `loads` for a `Packer`'s pickles."""
+    if not table:
+        return pickle.loads
+    constants: list[Any] = [None] * len(table)
+    unloadable = {}
+    for at, entry in enumerate(table):
+        try:
+            constants[at] = pickle.loads(entry)
+        except (Exception, SystemExit):
+            unloadable[at] = entry
+    load = functools.partial(pickle.loads, buffers=constants)
+
+    def load_unless_it_needs_those(data: Any) -> Any:
+        import pickletools
+
+        steps = [(step.name, argument) for step, argument, _ in pickletools.genops(bytes(data))]
+        from_table = steps.count(("NEXT_BUFFER", None))
+        for at, entry in unloadable.items():
+            if at < from_table and ("BINGET", at) in steps:
+                constants[at] = pickle.loads(entry)  # It raises again, now for this item alone.
+        return load(data)
+
+    return load_unless_it_needs_those if unloadable else load
+
+
+def is_dtype(kind: type) -> bool:
+    return kind.__module__ in ("numpy", "numpy.dtypes") and "dtype" in kind.__name__.lower()
+
+
+class Packer(pickle.Pickler):
+    """Pickles value after value. A subclass tells `note_constant` of what belongs in the table."""
+
+    def __init__(self, *arguments: Any, table: list[bytes] | None) -> None:
+        self._pieces: list[Any] = []
+        super().__init__(types.SimpleNamespace(write=self._pieces.append), *arguments)
+        # It only grows, so another thread may copy it at any time.
+        self.table = [] if table is None else table
+        self._room = 0 if table is None else _MOST_IN_TABLE
+        self._constants: dict[Any, None] = {}  # those in the table, then those that will be
+        self._has_new_constants = False
+        self._prefix = b""
+        self._first_memo: Any = {}
+
+    def pack(self, value: Any) -> bytes:
+        if self._has_new_constants:  # Not sooner, since there may be no second value.
+            self._extend_table()
+        pieces = self._pieces
+        try:
+            pickle.Pickler.dump(self, value)
+            if len(pieces) == 1:
+                return self._prefix + pieces[0]  # type: ignore[no-any-return]
+            raw = [each.raw() if type(each) is pickle.PickleBuffer else each for each in pieces]
+            return b"".join([self._prefix, *raw])
+        finally:
+            pieces.clear()
+            self.memo = self._first_memo
+
+    def note_constant(self, constant: Any) -> None:
+        """It is a class or a function that goes by name, or a NumPy type."""
+        if is_dtype(type(constant)) and (constant.names or constant.metadata):
+            return  # Those can be changed.
+        if len(self._constants) < self._room and constant not in self._constants:
+            self._constants[constant] = None
+            self._has_new_constants = True
+
+    def _extend_table(self) -> None:
+        constants = list(self._constants)
+        room = self._room
+        self._room = 0  # Pickling a constant meets others.
+        self._has_new_constants = False
+        self._prefix = b""
+        self.memo = self._first_memo = {}
+        for constant in constants[len(self.table) :]:
+            with contextlib.suppress(Exception):  # It may be what the last value failed on.
+                self.table.append(Packer.pack(self, constant))
+                continue
+            del self._constants[constant]
+        self._room = room
+        # Another pickler's memo is copied several times faster than a dict.
+        holder = pickle.Pickler(io.BytesIO())
+        holder.memo = {id(each): (at, each) for at, each in enumerate(self._constants)}
+        self.memo = self._first_memo = holder.memo
+        self._prefix = _FROM_TABLE * len(self.table)
+
+
+class ResultPacker(Packer):
+    """On a worker, for one batch. A result that `is_stored` in a checkpoint is a whole pickle."""
+
+    def __init__(self, is_stored: bool) -> None:
+        super().__init__(5, table=None if is_stored else [])
+        self._is_stored = is_stored
+
+    def pack_result(self, value: Any) -> bytes | str:
+        if type(value) is str and len(value) <= _LONGEST_PLAIN and not self._is_stored:
+            return value
+        try:
+            return self.pack(value)
+        except Exception:
+            file = io.BytesIO()
+            _ResultByValue(file).dump(value)
+            return file.getvalue()
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if not _may_be_constant(kind):  # type: ignore[arg-type]
+            return NotImplemented
+        reduced = _by_token(obj)
+        if reduced is NotImplemented and getattr(obj, "__module__", None) == "__main__":
+            raise pickle.PicklingError("the script's code goes by value")
+        self.note_constant(obj)
+        return reduced
+
+
+@functools.lru_cache(1024)
+def _may_be_constant(kind: type) -> bool:
+    return issubclass(kind, type | types.FunctionType) or is_dtype(kind)
+
+
+class _ResultByValue(ByValuePickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = _by_token(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+
+def _by_token(obj: Any) -> Any:
+    if issubclass(type(obj), type) and (token := classes.known_token(obj)):
+        return classes.named_class, (token,)
+    return NotImplemented
+
+
+def pack_result(value: Any) -> bytes:
+    """A whole pickle of a result or an exception."""
+    return ResultPacker(is_stored=True).pack_result(value)  # type: ignore[return-value]
