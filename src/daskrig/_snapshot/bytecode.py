@@ -23,7 +23,9 @@ _ORDER_FREE = {"sorted", "sum", "min", "max", "set", "frozenset", "len", "any", 
 _ITERATING = {"list", "tuple", "iter", "enumerate", "zip", "map", "join"}
 _ITERATING |= {"Series", "DataFrame", "dumps"}
 _CONTAINERS = {"dict", "list", "set", "int", "collections", "defaultdict", "OrderedDict", "Counter"}
+_CONTAINERS |= {"weakref", "WeakKeyDictionary", "WeakValueDictionary"}
 _SENDING = {"map", "stream", "submit", "tiles", "partial"}  # They don't call their first argument.
+ASSIGNING_BY_NAME = ("setattr", "__setattr__", "patch", "vars", "__dict__", "exec")
 _MOST_KNOWN = 100_000
 _SEEDING = {"seed", "setstate", "set_state", "manual_seed"}
 _CHANGING_NAME = re.compile(
@@ -95,8 +97,24 @@ class Reads:
     assigns_any_attribute: bool = False  # setattr(thing, name, value)
     seeded: set[str] = field(default_factory=set)  # `rng`, for `rng.seed(...)`
     iterates_argument: bool = False  # so the order of a dict's keys may matter
-    # What it reads before this offset may be kept for later calls, in a global or an argument.
-    keeps_until: int = -1
+
+    @functools.cached_property
+    def named_globals(self) -> list[str]:
+        """Without those that only a text names."""
+        return sorted(self.globals.keys() & self.words)
+
+    @functools.cached_property
+    def paths_assigned(self) -> list[tuple[str, ...]]:
+        """`X.b.c = ...` is ("X", "b", "c")."""
+        uses = self.globals.items()
+        return [(name, *path) for name, use in uses for path in sorted(use.paths_assigned)]
+
+    @functools.cached_property
+    def unused_imports(self) -> list[tuple[str, str]]:
+        """The modules, each with its package, that are imported and never named again."""
+        plain = [name for level, name, names in sorted(self.imports) if not level and not names]
+        unused = {name for name, use in self.globals.items() if not use.paths}
+        return [(name, top) for name in plain if (top := name.partition(".")[0]) in unused]
 
     def add(self, other: "Reads") -> None:
         for name, use in other.globals.items():
@@ -134,6 +152,27 @@ def nested(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested(constant)
 
 
+def codes_naming(outer: types.CodeType, *names: str) -> list[types.CodeType]:
+    """The code within `outer` that has one of these names. To read all of it would be slow."""
+    return [code for name in names for code in names_in(outer).get(name, ())]
+
+
+@once_for_each
+def names_in(outer: types.CodeType) -> dict[str, list[types.CodeType]]:
+    """Each name of a global, an attribute or a cell, with the code that has it."""
+    found = defaultdict(list)
+    for code in nested(outer):
+        for name in {*code.co_names, *code.co_cellvars}:
+            found[name].append(code)
+    return dict(found)
+
+
+@once_for_each
+def texts_of(outer: types.CodeType) -> set[str]:
+    """All its string constants, docstrings included."""
+    return {text for code in nested(outer) for text in _texts_in(code.co_consts)}
+
+
 def steps_of(code: types.CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname not in _LAYOUT]
 
@@ -153,12 +192,15 @@ def reads(code: types.CodeType) -> Reads:
 @once_for_each
 def own_reads(code: types.CodeType) -> Reads:
     """The same, without the functions within it."""
+    return _own_reads(code)
+
+
+@functools.lru_cache(_MOST_KNOWN)  # A function's code is met again in its module's, as a copy.
+def _own_reads(code: types.CodeType) -> Reads:
     found = Reads(words=set(code.co_names))
     steps = _Steps(code)
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    from_outside = {*code.co_freevars, *arguments}
     for at, step in enumerate(steps.all):
-        found.keeps_until = max(found.keeps_until, steps.keeps_until(at, from_outside))
         action, _, scope = step.opname.partition("_")
         if step.opname == "IMPORT_NAME":
             level = steps[at - 2].argval
@@ -184,12 +226,22 @@ def own_reads(code: types.CodeType) -> Reads:
             if not steps.is_only_sent(at):
                 found.used.add(step.argval)
             steps.note_assignment_by_name(found, at)
-        if action == "LOAD" and ("FAST" in scope or scope == "DEREF"):
+        is_local = action == "LOAD" and ("FAST" in scope or scope == "DEREF")
+        if is_local and not found.iterates_argument:
             # ".0" is a comprehension's hidden argument.
             is_argument = _last_name(step) in arguments and _last_name(step) != ".0"
             found.iterates_argument |= steps.iterates(at, directly=is_argument)
     _note_names_in_texts(found)
     return found
+
+
+@once_for_each
+def keeps_until(code: types.CodeType) -> int:
+    """What it reads before this offset may be kept for later calls, in a global or an argument."""
+    steps = _Steps(code)
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    from_outside = {*code.co_freevars, *arguments}
+    return max((steps.keeps_until(at, from_outside) for at in range(len(steps.all))), default=-1)
 
 
 def _note_names_in_texts(found: Reads) -> None:
@@ -221,10 +273,8 @@ def _last_name(step: dis.Instruction) -> str:
 
 
 def _start(step: dis.Instruction) -> tuple[int, int] | None:
-    where = step.positions
-    if not where or where.lineno is None or where.col_offset is None:
-        return None
-    return where.lineno, where.col_offset
+    line, _, column, _ = step.positions or (None,) * 4
+    return None if line is None or column is None else (line, column)
 
 
 class _Steps:
@@ -233,13 +283,18 @@ class _Steps:
     def __init__(self, code: types.CodeType) -> None:
         self.all = steps_of(code)
         self._handles_key_error = "KeyError" in code.co_names
-        self._starting_at: dict[tuple[int, int] | None, list[int]] = defaultdict(list)
-        for at, step in enumerate(self.all):
-            if _start(step):
-                self._starting_at[_start(step)].append(at)
+        starting_at = defaultdict(list)
+        self._alike: list[list[int]] = []  # for each step, all those that start where it does
+        for at, start in enumerate(map(_start, self.all)):
+            self._alike.append(starting_at[start] if start else [])
+            if start:
+                starting_at[start].append(at)
 
     def __getitem__(self, at: int) -> dis.Instruction:
-        return self.all[max(0, min(at, len(self.all) - 1))]
+        try:
+            return self.all[at if at > 0 else 0]
+        except IndexError:
+            return self.all[-1]
 
     def note(self, use: Use, at: int) -> None:
         """Note what the step at `at`, which names a variable, does with it."""
@@ -298,11 +353,12 @@ class _Steps:
 
     def is_only_sent(self, at: int) -> bool:
         """Whether the name is part of the function in `cluster.map(module.function, ...)`."""
-        first = min(self._starting_at.get(_start(self[at]), [at]))
+        first = (self._alike[at] or [at])[0]
+        if (sender := self._name_before(first)) not in _SENDING:
+            return False
         is_called = any("CALL" in self[other].opname for other in self._rest(first))
         is_method = self[first - 1].opname in ATTRIBUTE_STEPS  # Python's own `map` does call it.
-        sender = self._name_before(first)
-        return not is_called and sender in _SENDING and (is_method or sender == "partial")
+        return not is_called and (is_method or sender == "partial")
 
     def keeps_until(self, at: int, from_outside: set[str]) -> int:
         """If the step starts an assignment that outlives the call: where that value is complete."""
@@ -338,7 +394,7 @@ class _Steps:
 
     def _rest(self, at: int) -> list[int]:
         """The later steps of the expression or statement that starts with the step at `at`."""
-        return [other for other in self._starting_at.get(_start(self[at]), ()) if other > at]
+        return [other for other in self._alike[at] if other > at]
 
     def _through_attribute(self, use: Use, at: int, path: list[str]) -> Does:
         argument = self[at + 2]
@@ -429,7 +485,7 @@ class _Steps:
         if step.opname in ("BUILD_MAP", "BUILD_LIST", "BUILD_SET"):
             return step.arg == 0
         if step.opname == "CALL" and _start(step):
-            first = min(self._starting_at[_start(step)])
+            first = self._alike[at][0]
             loaded = [each for each in self.all[first:at] if each.opname.startswith("LOAD")]
             return all(
                 isinstance(each.argval, str) and each.argval in _CONTAINERS for each in loaded

@@ -73,6 +73,10 @@ def known_token(cls: type) -> str | None:
     return token_for(cls) if in_script else _tokens.get(cls)
 
 
+def reduce_to_token(cls: type) -> tuple[Any, ...]:
+    return named_class, (token_for(cls),)
+
+
 def reduce_to_copy(cls: type, whole: tuple[Any, ...], for_step: bool) -> tuple[Any, ...]:
     """Change cloudpickle's account of a class, which would share one copy among all calls."""
     make, arguments, state, *_, fill = whole

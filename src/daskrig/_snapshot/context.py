@@ -59,6 +59,7 @@ class CallContext:
         self.is_private = True  # whether nobody on the network can read what is sent
         # If workers start from the driver's variables, any other value is their prologue's.
         self.is_inherited = True
+        self.recent: dict[bytes, Any] = {}  # accounts, by the state of their function
         self._credentials: set[str] = set()
         self._known = dict(os.environ)  # what workers are taken to have, or to do without
         self._last_look: tuple[Any, dict[str, str], dict[str, str | None]] = (None, {}, {})
@@ -117,9 +118,10 @@ class CallContext:
     def _look(self) -> tuple[dict[str, str], dict[str, str | None]]:
         """All variables, and those that have changed."""
         # Decoding them all would take longer than the rest of a `submit`.
-        encoded = dict(getattr(os.environ, "_data", os.environ))
+        encoded = getattr(os.environ, "_data", os.environ)
         before, now, changed = self._last_look
         if encoded != before:
+            encoded = dict(encoded)  # First, so that another thread's change is seen next time.
             now = dict(os.environ)
             names = {name for name, _ in now.items() ^ self._known.items()}
             changed = {name: now.get(name) for name in sorted(names) if not self._is_workers(name)}

@@ -13,17 +13,17 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from daskrig._errors import ConfigError
-from daskrig._snapshot.bytecode import own_reads
 from daskrig._snapshot.script import Script
 from daskrig._snapshot.variables import Reference, name_within
 
 _NUMPY_KINDS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
 _MOST_HELD = 1000
-_SHARED_NAMES = {"numpy.random": "np.random", "random": "random"}
+_SHARED_NAMES = {"numpy.random": "np.random", "random": "random", "torch": "torch"}
 _FIX = """\
   Give each item a seed of its own, and make the generator inside the function:
     seeds = np.random.SeedSequence(0).spawn(len(items))
     cluster.map(fn, items, seeds)  # and in fn: rng = np.random.default_rng(seed)"""
+_TORCHS_FIX = "\n    # or for PyTorch: torch.manual_seed(int(seed.generate_state(1)[0]))"
 
 _arguments = threading.local()  # `shared` has the marked generators of the item that is loading
 
@@ -40,9 +40,10 @@ def is_generator_type(kind: type) -> bool:
 
 
 def shared_generator(module: str) -> Any:
-    """The generator behind `random.random` or `np.random.random`. Each process has its own."""
+    """The generator behind `random.random`, `np.random.rand` or `torch.rand`."""
     __import__(module)
-    return sys.modules[module].random.__self__
+    library = sys.modules[module]
+    return library.default_generator if module == "torch" else library.random.__self__
 
 
 def reference_to(generator: Any) -> Reference | None:
@@ -58,23 +59,34 @@ def seeded_by_script(
 ) -> list[str]:
     """The modules whose shared generator the script has seeded, for a function with these words."""
     found = []
-    running = {word for _, code in script.running for word in own_reads(code).words}
     # `np.random.seed` drops the sequence that the generator began with. But a library may have
     # called it, and then the script's author expects no particular numbers.
-    is_seeded = (
-        "numpy.random" in sys.modules and _bits(shared_generator("numpy.random")).seed_seq is None
-    )
-    if is_seeded and "set_state" not in words and _mention_seeds(running | script.main.words):
+    is_seeded = "numpy.random" in sys.modules and _seed_of(shared_generator("numpy.random")) is None
+    if is_seeded and "set_state" not in words and _mentions_seeds(script, script.main.words):
         found.append("numpy.random")
     # Python's keeps no such trace, so the code must show it.
     may_draw = "random" in libraries and "seed" not in words and "setstate" not in words
-    if may_draw and _mention_seeds(running) and script.calls(random.seed):
+    if may_draw and _mentions_seeds(script) and script.calls(random.seed):
         found.append("random")
+    # PyTorch begins with a seed of over 50 bits. Those that people choose are mostly shorter.
+    torch: Any = sys.modules.get("torch")
+    may_draw = torch and "torch" in libraries and "set_rng_state" not in words
+    if may_draw and _mentions_seeds(script, script.main.words):
+        is_short = torch.initial_seed() < 2**32
+        found += ["torch"] if is_short or script.calls(torch.manual_seed) else []
     return found
 
 
-def _mention_seeds(words: Collection[str]) -> bool:
-    return any("seed" in word for word in words)
+def _mentions_seeds(script: Script, words: Collection[str] = ()) -> bool:
+    running = (word for _, code in script.running for word in code.co_names)
+    return "seed" in " ".join([*words, *running])
+
+
+def _seed_of(generator: Any) -> Any:
+    """Another answer than before shows that a shared generator has been seeded since."""
+    if hasattr(generator, "initial_seed"):
+        return generator.initial_seed()
+    return getattr(_bits(generator), "seed_seq", None)
 
 
 class SeenGenerators:
@@ -116,6 +128,9 @@ class DrawCheck:
         if "numpy.random" in seeded:  # With a fresh one, `seed_seq` shows if a library seeds it.
             module = sys.modules["numpy.random"]
             module.set_bit_generator(module.MT19937())
+        if "torch" in seeded:
+            self._shared["torch"].seed()
+        self._seeds = {name: _seed_of(each) for name, each in self._shared.items()}
 
     def run(self, fn: Callable[..., Any], roots: list[tuple[str, Any]], *args: Any) -> Any:
         """`roots` are the named values in which to look for a generator's name."""
@@ -134,12 +149,12 @@ class DrawCheck:
     ) -> None:
         for module, shared in self._shared.items():
             if generator is shared:
-                if getattr(_bits(shared), "seed_seq", shared) is None:
+                if _seed_of(shared) != self._seeds[module]:
                     return
                 raise ConfigError(
                     f"The function draws from the random generator `{module}`, which the script "
                     "has seeded. Workers can't continue that sequence, so no run would give the "
-                    f"same numbers twice.\n{_FIX}"
+                    f"same numbers twice.\n{_FIX}{_TORCHS_FIX if module == 'torch' else ''}"
                 )
         if is_argument:
             roots = [(f"argument {n}", each) for n, each in enumerate(args, 1)]

@@ -18,6 +18,10 @@ def mapping_of(array: Any) -> Any:
     return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
 
 
+def is_mapped(array: Any) -> bool:
+    return mapping_of(array) is not None or is_shared_memory(array)
+
+
 def is_shared_memory(array: Any) -> bool:
     """As from `np.ndarray(shape, buffer=SharedMemory(...).buf)`, which has no file to open."""
     np = sys.modules["numpy"]

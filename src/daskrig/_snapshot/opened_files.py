@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from daskrig._snapshot import modules
-from daskrig._snapshot.bytecode import own_reads
+from daskrig._snapshot.bytecode import keeps_until
 from daskrig._snapshot.sources import Stamp
 from daskrig._snapshot.user_code import OWN_FOLDER, is_users_file
 
@@ -236,4 +236,4 @@ def _keeps(frame: types.FrameType, item: _Item) -> bool:
         return False
     if code.co_name in item.cached_names or code.co_name == "<module>":
         return True
-    return frame.f_lasti <= own_reads(code).keeps_until and code.co_name != "__init__"
+    return frame.f_lasti <= keeps_until(code) and code.co_name != "__init__"

@@ -10,18 +10,17 @@ import inspect
 import os
 import sys
 import types
-from collections import defaultdict
 from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from daskrig._snapshot.bytecode import (
     Does,
     Reads,
     Use,
+    codes_naming,
     nested,
-    once_for_each,
     own_reads,
     reads,
 )
@@ -32,6 +31,7 @@ from daskrig._snapshot.sources import Source, source_of
 from daskrig._snapshot.user_code import cells_of, is_users, is_users_module, layers_of, module_of
 
 _IMMUTABLE = (type(None), int, float, complex, str, bytes, frozenset, PurePath, enum.Enum)
+_CONTAINERS = (dict, list, set, WeakKeyDictionary, WeakValueDictionary)
 # Names in libraries whose answer is another on each machine or in each process.
 _MACHINE_WORDS = {
     *("getpid", "getppid", "uname", "gethostname", "getfqdn", "platform", "current_process"),
@@ -60,7 +60,7 @@ _of_functions: WeakKeyDictionary[Source, dict[str, Depends]] = WeakKeyDictionary
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or (issubclass(type(value), dict | list | set) and not value)
+    return value is None or (issubclass(type(value), _CONTAINERS) and not value)
 
 
 def is_immutable(value: Any) -> bool:
@@ -270,20 +270,10 @@ def _may_change(code: types.CodeType, name: str, only_by_assigning: bool) -> boo
     return not only_by_assigning or bool(use.does & (Does.BLANK | Does.ASSIGN | Does.COUNT))
 
 
-@once_for_each
-def _codes_by_name(outer: types.CodeType) -> dict[str, list[types.CodeType]]:
-    """The code within `outer` that has each name, or makes a cell of that name."""
-    found = defaultdict(list)
-    for code in nested(outer):
-        for name in {*code.co_names, *code.co_cellvars}:
-            found[name].append(code)
-    return dict(found)
-
-
 def _is_used_as_cache(
     outers: list[types.CodeType], name: str, closure: types.CodeType | None
 ) -> bool:
-    codes = [code for outer in outers for code in _codes_by_name(outer).get(name, ())]
+    codes = [code for outer in outers for code in codes_naming(outer, name)]
     if closure:
         found = [(code, own_reads(code).cells) for code in _sharing_a_cell(codes, closure, name)]
     else:

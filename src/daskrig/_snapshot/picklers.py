@@ -1,25 +1,29 @@
 """The picklers of a snapshot: for its parts, for each item's arguments, and for trials."""
 
+import functools
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from daskrig._snapshot import classes, futures, generators, mapped_arrays, modules
+from daskrig._snapshot.bytecode import reads
 from daskrig._snapshot.items import Packer, is_dtype
 from daskrig._snapshot.ownership import Ownership
-from daskrig._snapshot.pickling import ByValuePickler
-from daskrig._snapshot.reach import (
-    Reach,
-    dynamic_globals,
+from daskrig._snapshot.pickling import (
+    SPECIAL_TYPES,
+    ByValuePickler,
+    reduce_function,
 )
+from daskrig._snapshot.reach import Reach, dynamic_globals
 from daskrig._snapshot.references import module_globals, reference_to_module
 from daskrig._snapshot.sources import users_modules
 from daskrig._snapshot.user_code import (
     CACHED_FUNCTION,
+    cells_of,
     is_importable,
     is_users,
     module_of,
@@ -28,6 +32,8 @@ from daskrig._snapshot.user_code import (
 from daskrig._snapshot.variables import NullFile, Reference
 
 Step = Literal["copied", "shared"] | None
+
+library_code: dict[Any, str] = {}  # functions and classes that go by name, and their libraries
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,31 @@ class Picklers:
         return True
 
 
-_Reducer = Callable[["_Pickler", Any], Any]
+@functools.lru_cache(4096)
+def kind_of(cls: Any) -> str | None:
+    """What a pickler has to do about objects of this type. For most, nothing."""
+    np = sys.modules.get("numpy")
+    if issubclass(cls, type):
+        return "class"
+    if cls is types.FunctionType:
+        return "function"
+    if issubclass(cls, types.ModuleType):
+        return "module"
+    if cls is object:
+        return "sentinel"
+    if issubclass(cls, Future):
+        return "future"
+    if np and cls in (np.ndarray, np.memmap):
+        return "array"
+    if is_dtype(cls):
+        return "dtype"
+    if generators.is_generator_type(cls):
+        return "generator"
+    if cls in SPECIAL_TYPES:
+        return "special"
+    if cls.__dictoffset__ and any("__call__" in vars(base) for base in cls.__mro__):
+        return "callable"
+    return None
 
 
 class _Pickler(ByValuePickler):
@@ -74,31 +104,61 @@ class _Pickler(ByValuePickler):
 
     def reducer_override(self, obj: Any) -> Any:
         self.last = obj
-        kind = type(obj)
-        try:
-            reducer = _reducers[kind]
-        except KeyError:
-            reducer = _reducer_for(kind)
-        return reducer(self, obj) if reducer else NotImplemented
+        match kind_of(type(obj)):
+            case None | "dtype":
+                return NotImplemented
+            case "class" | "function" if obj in library_code:
+                self._reach.libraries.add(library_code[obj])
+                return NotImplemented
+            case "class":
+                return self._class(obj)
+            case "function":
+                return self._function(obj)
+            case "array":
+                return self._array(obj)
+            case "callable":
+                return self._callable(obj)
+            case "generator":
+                return self._generator(obj)
+            case "sentinel":
+                return _reduce_sentinel(obj)
+            case "future":
+                return self.reduce_future(obj)
+            case "module" if is_importable(obj):
+                self._reach.whole_module(obj)
+            case "module":
+                self._reach.library(obj.__name__)
+        return super().reducer_override(obj)
 
-    def meet_generator(self, generator: Any) -> Any:
+    def meet_generator(self, generator: Any) -> tuple[Any, ...] | None:
+        """Returns what to pickle in its place, if anything."""
+
+    def reduce_future(self, future: Future[Any]) -> Any:
         return NotImplemented
-
-    def note_constant(self, constant: Any) -> None:
-        pass
 
     def extra_globals(self, fn: types.FunctionType) -> list[str]:
         can_send = self._shared.can_send
         return [name for name in dynamic_globals(fn) if can_send(fn.__globals__[name])]
 
-    def _by_value(self, obj: Any) -> Any:
-        return super().reducer_override(obj)
+    def _dynamic_function_reduce(self, fn: types.FunctionType) -> Any:
+        """cloudpickle calls this for a function that can't go by name."""
+        if not is_users(fn):
+            return super()._dynamic_function_reduce(fn)
+        home = fn.__globals__
+        used = {name: home[name] for name in reads(fn.__code__).named_globals if name in home}
+        imports = list(_submodules(fn, [*used.values(), *cells_of(fn).values()]))
+        code, namespace, *rest = self._function_getnewargs(fn)
+        if module := module_of(home):  # It shares them with the functions that workers import.
+            namespace = Reference(module_globals, (module.__name__,))
+            used = {}
+        else:
+            used |= {name: home[name] for name in self.extra_globals(fn)}
+        used = {name: _without_variables(each) for name, each in used.items()}
+        imports = list(map(_without_variables, imports))
+        return reduce_function(fn, (code, namespace, *rest), used, imports)
 
     def _class(self, cls: type) -> Any:
-        if cls in _library_code:
-            self._reach.libraries.add(_library_code[cls])
-            return NotImplemented
-        reduced = self._by_value(cls)
+        reduced = super().reducer_override(cls)
         if is_users(cls):
             self._reach.cls(cls, is_imported=reduced is NotImplemented)
         elif reduced is NotImplemented:
@@ -106,133 +166,76 @@ class _Pickler(ByValuePickler):
         return reduced
 
     def _note_library(self, code: Any) -> None:
-        _library_code[code] = str(code.__module__).partition(".")[0]
+        library_code[code] = str(code.__module__).partition(".")[0]
         self._reach.library(code.__module__)
 
-    def _wrapper(self, obj: Any) -> Any:
-        """Any callable object, which may be what a decorator made of a module's function."""
+    def _callable(self, obj: Any) -> Any:
+        """It may be what a decorator has made of a module's function."""
         if wrapped_by(obj) is not None and (reference := self._reach.reference_to(obj)):
             self._reach.definition(obj)
             return reference.__reduce__()
         if type(obj) is CACHED_FUNCTION:
             self._reach.cached_names.add(getattr(obj, "__name__", ""))
-        return self._by_value(obj)
+        return super().reducer_override(obj)
 
     def _function(self, fn: types.FunctionType) -> Any:
-        if fn in _library_code:
-            self._reach.libraries.add(_library_code[fn])
-            return NotImplemented
         if reference := self._reach.reference_to(fn):
             self._reach.definition(fn)
             return reference.__reduce__()
-        reduced = self._by_value(fn)
-        module = module_of(fn.__globals__)
-        if not is_users(fn) and wrapped_by(fn) is None:
+        reduced = super().reducer_override(fn)
+        if is_users(fn):
+            self._reach.function(fn)
+        elif wrapped_by(fn) is None:
             if reduced is NotImplemented:
                 self._note_library(fn)
             return reduced
-        if reduced is NotImplemented and (module or is_importable(sys.modules.get(fn.__module__))):
-            reduced = self._dynamic_function_reduce(fn)  # It is not what an import would make.
-        if not is_users(fn):
-            return reduced
-        self._reach.function(fn)
-        if reduced is NotImplemented:
-            return reduced
-        make, (code, namespace, *rest), (attributes, slots), *more = reduced
-        if module:  # It shares the module's globals with the functions that workers import.
-            namespace = Reference(module_globals, (module.__name__,))
-            slots["__globals__"] = {}
-        else:
-            used = slots["__globals__"] | {n: fn.__globals__[n] for n in self.extra_globals(fn)}
-            slots["__globals__"] = {name: _without_variables(each) for name, each in used.items()}
-        slots["_cloudpickle_submodules"] = list(
-            map(_without_variables, slots["_cloudpickle_submodules"])
-        )
-        return make, (code, namespace, *rest), (attributes, slots), *more
-
-    def _module(self, module: types.ModuleType) -> Any:
-        if is_importable(module):
-            self._reach.whole_module(module)
-        else:
-            self._reach.library(module.__name__)
-        return NotImplemented
-
-    def _dtype(self, dtype: Any) -> Any:
-        self.note_constant(dtype)
-        return NotImplemented
+        in_module = module_of(fn.__globals__) or is_importable(sys.modules.get(fn.__module__))
+        if reduced is NotImplemented and in_module:  # It is not what an import would make.
+            return self._dynamic_function_reduce(fn)
+        return reduced
 
     def _array(self, array: Any) -> Any:
-        whole = None if array.base is None else mapped_arrays.mapping_of(array)
-        # A copy needs no shared disk. But a module's own import would have opened the file there.
-        if whole is not None and (mapped_arrays.is_writable(whole) or self._opens_files(whole)):
-            return mapped_arrays.reduce(array, whole)
-        if whole is None and array.base is not None and self._writes_reach_the_script(array):
+        if array.base is None:
+            return NotImplemented
+        if (whole := mapped_arrays.mapping_of(array)) is not None:
+            # A copy needs no shared disk. But a module's own import would have opened the file.
+            is_opened = self._shared.sending_variables and whole.mode == "r"
+            if is_opened or mapped_arrays.is_writable(whole):
+                return mapped_arrays.reduce(array, whole)
+        # On a worker, what a function carries is mapped too, but privately.
+        elif not modules.is_worker and mapped_arrays.is_shared_memory(array):
             return mapped_arrays.reduce_to_read_only(array)
         return NotImplemented
-
-    def _writes_reach_the_script(self, array: Any) -> bool:
-        # On a worker, what a function carries is mapped too, but privately.
-        return not modules.is_worker and mapped_arrays.is_shared_memory(array)
-
-    def _opens_files(self, whole: Any) -> bool:
-        return self._shared.sending_variables and whole.mode == "r"
 
     def _generator(self, generator: Any) -> Any:
         if reference := generators.reference_to(generator):
             self._reach.library(reference.arguments[0])
             return reference.__reduce__()
-        return self.meet_generator(generator)
+        return self.meet_generator(generator) or NotImplemented
 
-    def _future(self, future: Future[Any]) -> Any:
-        awaited = self._shared.awaited
-        if awaited is None or not isinstance(self, ArgumentPickler):
-            return NotImplemented
-        return futures.reduce(future, awaited)
 
-    def _sentinel(self, sentinel: object) -> Any:
-        for module in filter(is_importable, users_modules()):
-            for name, value in list(vars(module).items()):
-                if value is sentinel:
-                    return getattr, (reference_to_module(module), name)
-        return classes.sentinel, (id(sentinel),)
+def _reduce_sentinel(sentinel: object) -> Any:
+    for module in filter(is_importable, users_modules()):
+        for name, value in list(vars(module).items()):
+            if value is sentinel:
+                return getattr, (reference_to_module(module), name)
+    return classes.sentinel, (id(sentinel),)
+
+
+def _submodules(fn: types.FunctionType, values: list[Any]) -> Iterator[types.ModuleType]:
+    """`scipy.linalg`, for a function that has `scipy` among its values and names `linalg`."""
+    for package in values:
+        if isinstance(package, types.ModuleType) and "__path__" in vars(package):
+            names = [f"{package.__name__}.{word}" for word in sorted(reads(fn.__code__).words)]
+            found = [each for name in names if (each := sys.modules.get(name))]
+            yield from found
+            # An alias, as `six.moves` has them, could lead in a circle.
+            yield from _submodules(fn, [each for each in found if each.__name__ in names])
 
 
 def _without_variables(value: Any) -> Any:
     """A function's code shows which of a module's variables it uses."""
     return reference_to_module(value) if type(value) is types.ModuleType else value
-
-
-_reducers: dict[type, _Reducer | None] = {}
-_library_code: dict[Any, str] = {}  # functions and classes that go by name, and their libraries
-
-
-def _reducer_for(kind: type) -> _Reducer | None:
-    np = sys.modules.get("numpy")
-    reducer: _Reducer | None = None
-    if issubclass(kind, type):
-        reducer = _Pickler._class
-    elif kind is types.FunctionType:
-        reducer = _Pickler._function
-    elif issubclass(kind, types.ModuleType):
-        reducer = _Pickler._module
-    elif kind is object:
-        reducer = _Pickler._sentinel
-    elif issubclass(kind, Future):
-        reducer = _Pickler._future
-    elif np and kind in (np.ndarray, np.memmap):
-        reducer = _Pickler._array
-    elif is_dtype(kind):
-        reducer = _Pickler._dtype
-    elif generators.is_generator_type(kind):
-        reducer = _Pickler._generator
-    elif kind is types.CodeType or kind.__name__ == "cached_property":
-        reducer = _Pickler._by_value
-    elif kind.__dictoffset__ and any("__call__" in vars(base) for base in kind.__mro__):
-        reducer = _Pickler._wrapper
-    if len(_reducers) > 4096:  # It keeps classes alive.
-        _reducers.clear()
-    _reducers[kind] = reducer
-    return reducer
 
 
 class _TrialPickler(_Pickler):
@@ -252,10 +255,9 @@ class AccountPickler(_Pickler):
         self._generators = []
         return found
 
-    def meet_generator(self, generator: Any) -> Any:
+    def meet_generator(self, generator: Any) -> None:
         self._generators.append(Carried(generator))
         self._shared.seen_generators.is_shared(generator, self)
-        return NotImplemented
 
     def reduce_class(self, cls: type, whole: tuple[Any, ...]) -> Any:
         shared = self._shared
@@ -277,6 +279,7 @@ class ArgumentPickler(Packer, _Pickler):
 
     def end_item(self) -> None:
         self.has_met_code = False
+        self.last = None
         self._item = object()
         self.globals_ref.clear()
 
@@ -286,22 +289,16 @@ class ArgumentPickler(Packer, _Pickler):
         self.has_news = False
         return found
 
-    def _class_by_token(self, cls: type) -> Any:
-        return classes.named_class, (classes.token_for(cls),)
-
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        reducer = _reducers.get(kind, self)
-        if reducer is None or (reducer is _Pickler._array and obj.base is None):
+        kind = kind_of(type(obj))
+        if kind is None or (kind == "array" and obj.base is None):
             return NotImplemented  # Most objects, and it runs for each.
         self.has_met_code = True
-        is_class = issubclass(kind, type)
-        if is_class and obj in self._shared.sent_classes:
-            reduced = self._class_by_token(obj)
+        if kind == "class" and obj in self._shared.sent_classes:
+            reduced = classes.reduce_to_token(obj)
         else:
             reduced = _Pickler.reducer_override(self, obj)
-            self.last = None
-        if is_class or (kind is types.FunctionType and reduced is NotImplemented):
+        if kind in ("class", "dtype") or (kind == "function" and reduced is NotImplemented):
             self.note_constant(obj)
         return reduced
 
@@ -310,12 +307,16 @@ class ArgumentPickler(Packer, _Pickler):
         self._shared.try_pickle(cls)
         self._new_classes.append(cls)
         self.has_news = True
-        return self._class_by_token(cls)
+        return classes.reduce_to_token(cls)
 
-    def meet_generator(self, generator: Any) -> Any:
+    def reduce_future(self, future: Future[Any]) -> Any:
+        awaited = self._shared.awaited
+        return NotImplemented if awaited is None else futures.reduce(future, awaited)
+
+    def meet_generator(self, generator: Any) -> tuple[Any, ...] | None:
         shared = self._shared
         if not shared.seen_generators.is_shared(generator, self._item):
-            return NotImplemented
+            return None
         self.has_news |= not shared.has_shared_generators
         shared.has_shared_generators = True
         return generators.marked, (pickle.dumps(generator),)

@@ -5,6 +5,7 @@ variables to pickle, in whose values the pickler meets more, until there are non
 """
 
 import ast
+import builtins
 import enum
 import inspect
 import operator
@@ -17,6 +18,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -25,7 +27,7 @@ from daskrig._snapshot.caches import Wrapper
 from daskrig._snapshot.classes import own_attributes
 from daskrig._snapshot.modules import entries_of
 from daskrig._snapshot.ownership import Ownership, is_blank, is_immutable
-from daskrig._snapshot.pickling import ATOMS, DISPATCH_CODE
+from daskrig._snapshot.pickling import ATOMS, is_dispatcher
 from daskrig._snapshot.references import (
     OpenFile,
     Outline,
@@ -35,13 +37,16 @@ from daskrig._snapshot.references import (
     module_globals,
     reference_to_module,
 )
+from daskrig._snapshot.script import Script
 from daskrig._snapshot.sources import Source, imported, source_of
 from daskrig._snapshot.user_code import (
     CACHED_FUNCTION,
     cells_of,
     functions_in,
+    is_dunder,
     is_importable,
     is_users,
+    is_users_module,
     layers_of,
     module_of,
     wrapped_by,
@@ -50,23 +55,39 @@ from daskrig._snapshot.variables import MISSING, Reference, Unsent, Variable, fi
 
 LARGE_BYTES = 4 * 2**20  # A larger value that only the import has set is not worth sending.
 NAMING_GLOBALS = {"globals", "eval", "exec"}
+_UNPICKLING = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "pandas", "torch"}
 _HAVE_ACCESSORS = {"xarray": ("DataArray", "Dataset"), "pandas": ("DataFrame", "Series", "Index")}
 _large: dict[tuple[str, str], int] = {}  # the ids of values that were found to be
 
 
-class Reach:
+@dataclass
+class Findings:
+    """What is known of all the code that has been met."""
+
+    sources: dict[str, Source] = field(default_factory=dict)
+    libraries: set[str] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)
+    reseeded: set[str] = field(default_factory=set)
+    cached_names: set[str] = field(default_factory=set)
+    classes: list[type] = field(default_factory=list)
+    # The modules' variables that were read. `None` stands for all of one module's.
+    places: list[tuple[dict[str, Any], str | None]] = field(default_factory=list)
+    unimported: set[str] = field(default_factory=set)  # modules that only items may import
+    changes_state: bool = False  # so an item may see what an earlier one has left
+    iterates_argument: bool = False
+
+    def copy_to(self, other: "Findings") -> None:
+        for name in Findings.__annotations__:
+            value = getattr(self, name)
+            setattr(other, name, value if type(value) is bool else value.copy())
+
+
+class Reach(Findings):
     """`try_pickle(value, limit)` meets what a value holds, and raises if it can't be sent."""
 
     def __init__(self, ownership: Ownership, try_pickle: Callable[[Any, float], None]) -> None:
-        self.sources: dict[str, Source] = {}
-        self.libraries: set[str] = set()
-        self.words: set[str] = set()
-        self.texts: set[str] = set()
-        self.reseeded: set[str] = set()
-        self.cached_names: set[str] = set()
-        self.changes_state = False  # so an item may see what an earlier one has left
-        self.iterates_argument = False
-        self.classes: list[type] = []
+        super().__init__()
         self.found: list[Any] = []  # variables, cached functions and outlines, not yet pickled
         self._ownership = ownership
         self._try_pickle = try_pickle
@@ -87,7 +108,7 @@ class Reach:
 
     def release(self) -> None:
         self._seen.clear()
-        self.classes.clear()
+        self.classes = []
 
     def function(self, fn: types.FunctionType) -> None:
         self._once(id(fn), self._function, fn)
@@ -112,7 +133,7 @@ class Reach:
         if not isinstance(qualname, str) or "<" in qualname or not is_importable(module):
             return None
         assert module is not None
-        if _is_dispatcher(layer) and "." not in qualname:
+        if is_dispatcher(layer) and "." not in qualname:
             return None  # The script may have registered more types.
         source = self.source(module.__name__)
         layers = list(layers_of(member_of(module, qualname)))
@@ -135,7 +156,12 @@ class Reach:
 
     def source(self, name: str) -> Source | None:
         """Send the module's text, if it is one of the user's."""
-        if name not in self.sources and (source := source_of(name)):
+        if name in self.sources:
+            return self.sources[name]
+        source = source_of(name)
+        if name not in sys.modules:
+            self.unimported.add(name)
+        if source:
             try:
                 source.code  # noqa: B018
             except (SyntaxError, ValueError) as error:
@@ -146,7 +172,7 @@ class Reach:
                     f"{error}. Correct it, and reload it with `importlib.reload`"
                 ) from None
             self.sources[name] = source
-        return self.sources.get(name)
+        return source
 
     # Code.
 
@@ -170,7 +196,9 @@ class Reach:
         module = module_of(namespace)
         for name, use in sorted(found.globals.items()):
             value = namespace.get(name, MISSING)
-            if _is_dunder(name) or (value is MISSING and not use.does & CHANGES):
+            if module and value is MISSING:  # It may yet be added, in place of a built-in.
+                self.places.append((namespace, name))
+            if is_dunder(name) or (value is MISSING and not use.does & CHANGES):
                 continue
             may_be_cache = is_blank(value) or _changes(use, value)
             is_cache = may_be_cache and self._ownership.is_cache(namespace, name)
@@ -182,7 +210,7 @@ class Reach:
                     self._follow(value, path, use)
         if module and found.words & NAMING_GLOBALS:
             self.whole_module(module)
-        for other in self._ownership.script.modules_for(found):
+        for other in self._ownership.script.modules_for(found.words, found.texts):
             self.whole_module(other)
         for level, origin, names in sorted(found.imports):
             modules = list(imported(namespace.get("__package__") or "", level, origin, names))
@@ -199,7 +227,7 @@ class Reach:
             self.library(module.__name__)
         elif not path or path[0] == "__dict__":
             self.whole_module(module)
-        elif not _is_dunder(path[0]):
+        elif not is_dunder(path[0]):
             self._global(module, path[0])
             value = vars(module).get(path[0], MISSING)
             if issubclass(type(value), types.ModuleType):
@@ -223,9 +251,10 @@ class Reach:
         if not is_importable(module):
             return
         source = self.source(module.__name__)
+        self.places.append((vars(module), None))
         deleted: dict[str, Any] = dict.fromkeys(source.names() if source else (), MISSING)
         for name, value in (deleted | vars(module)).items():
-            if not _is_dunder(name) or name == "__getattr__":
+            if not is_dunder(name) or name == "__getattr__":
                 self._global(module, name)
                 is_module = issubclass(type(value), types.ModuleType)
                 if is_module and value.__name__.startswith(f"{module.__name__}."):
@@ -239,7 +268,7 @@ class Reach:
             if type(layer) is CACHED_FUNCTION:
                 self.cached_names.add(layer.__name__)
             for registered in (
-                getattr(layer, "registry", {}).values() if _is_dispatcher(layer) else ()
+                getattr(layer, "registry", {}).values() if is_dispatcher(layer) else ()
             ):
                 self._meet(registered)
             if type(layer) is types.FunctionType and is_users(layer):
@@ -259,7 +288,7 @@ class Reach:
                 if getattr(fn, name) or (source and source.may_be_newer):
                     self._offer(reference, name, getattr(fn, name))
         for name, value in vars(fn).items():
-            if not _is_dunder(name):
+            if not is_dunder(name):
                 self._offer(reference, name, value)
         for name, value in cells_of(fn).items():
             if name != "__class__" and value is not wrapped_by(fn):
@@ -286,8 +315,8 @@ class Reach:
             if functions := functions_in(member):
                 self._method(cls, name, functions, source)
             elif name in ("__dataclass_fields__", "__pydantic_fields__"):
-                for field in member.values():
-                    self._meet(field.default_factory)
+                for each in member.values():
+                    self._meet(each.default_factory)
             elif _is_machinery(cls, name, member):
                 if is_users(type(member)):
                     self._meet(member)
@@ -315,6 +344,7 @@ class Reach:
     def _visit_global(self, module: types.ModuleType, name: str, is_cache: bool) -> None:
         source = self.source(module.__name__)
         value = vars(module).get(name, MISSING)
+        self.places.append((vars(module), name))
         statements = source.statements_for(name) if source else []
         if not any(_imports_it(node, name, value) for node, _ in statements):
             owner = Reference(module_globals, (module.__name__,))
@@ -339,6 +369,7 @@ class Reach:
         if _large.get((module.__name__, name)) != id(value):
             try:
                 self._try_pickle(value, LARGE_BYTES)
+                self._seen["sendable", id(value)] = value
                 return False
             except OverflowError:
                 _large[module.__name__, name] = id(value)
@@ -356,8 +387,12 @@ class Reach:
         return True
 
     def _meet(self, value: Any) -> bool:
+        """Tell of the code in a value, and return whether it can be sent."""
+        if ("sendable", id(value)) in self._seen:
+            return True
         try:
             self._try_pickle(value, float("inf"))
+            self._seen["sendable", id(value)] = value
         except Exception:
             if issubclass(type(value), list | tuple | set | frozenset | dict):
                 for member in value.values() if isinstance(value, dict) else value:
@@ -404,8 +439,8 @@ def dynamic_globals(fn: types.FunctionType) -> list[str]:
     """The script's globals that a function may name through `globals()` or `eval`."""
     found = reads(fn.__code__)
     namespace = fn.__globals__
-    if not found.words & NAMING_GLOBALS:  # cloudpickle misses those that only a text names.
-        return sorted(namespace.keys() & found.globals.keys() - found.words)
+    if found.words.isdisjoint(NAMING_GLOBALS):  # Then only a text names them, as in `query`.
+        return [name for name in found.globals if name not in found.words and name in namespace]
     texts = [*found.texts, *(namespace.get(name) for name in found.globals)]
     named = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)}
     return [
@@ -416,22 +451,43 @@ def dynamic_globals(fn: types.FunctionType) -> list[str]:
     ]
 
 
-def accessors(words: set[str]) -> Iterator[tuple[type, str]]:
+def patches(found: Findings, script: Script) -> Iterator[tuple[Any, str]]:
+    """What the script has put into code that can't be followed, such as a library's."""
+    yield from _accessors(found.words, found.texts)
+    if "argv" in found.words and "sys" in found.libraries:
+        yield sys, "argv"
+    # What an item unpickles from a file may belong to any of the user's modules.
+    unpickles = found.words & {"load", "loads", "read_pickle"} and found.libraries & _UNPICKLING
+    for owner, name in script.assigned:
+        is_module = isinstance(owner, types.ModuleType)
+        module = owner if is_module else sys.modules.get(owner.__module__)
+        if module is None or name.startswith("__"):
+            continue
+        if module is builtins:
+            is_used = name in found.words and name != "print"  # Workers forward their own.
+        elif is_users_module(module):
+            is_used = bool(unpickles) and is_importable(module)
+        else:
+            is_used = module is not sys and module.__name__.partition(".")[0] in found.libraries
+        if is_used:
+            yield owner, name
+
+
+def subclasses(found: Findings) -> list[type]:
+    """Code that asks for them finds them without naming them."""
+    classes = found.classes if "__subclasses__" in found.words else ()
+    return [each for cls in classes for each in type.__subclasses__(cls)]
+
+
+def _accessors(words: set[str], texts: set[str]) -> Iterator[tuple[type, str]]:
     """Attributes such as `array.rio`, which an import in the script has added to a library."""
     for library, names in _HAVE_ACCESSORS.items():
-        for cls in filter(None, (getattr(sys.modules.get(library), name, None) for name in names)):
-            for word in sorted(words & vars(cls).keys()):
+        for name in names if library in sys.modules else ():
+            cls: Any = getattr(sys.modules[library], name, object)  # It may be half imported.
+            for word in sorted(filter(vars(cls).__contains__, words | texts)):
                 added = getattr(vars(cls)[word], "_accessor", None)
                 if added and not added.__module__.startswith(f"{library}."):
                     yield cls, word
-
-
-def _is_dunder(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
-
-
-def _is_dispatcher(layer: Any) -> bool:
-    return getattr(layer, "__code__", None) is DISPATCH_CODE
 
 
 def _is_scripts(fn: types.FunctionType) -> bool:

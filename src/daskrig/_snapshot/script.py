@@ -10,12 +10,21 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from daskrig._snapshot.bytecode import Reads, nested, own_reads, reads
+from daskrig._snapshot.bytecode import (
+    ASSIGNING_BY_NAME,
+    Reads,
+    codes_naming,
+    names_in,
+    own_reads,
+    reads,
+    texts_of,
+)
 from daskrig._snapshot.sources import Source, source_of, users_modules
 from daskrig._snapshot.user_code import is_importable, is_users_file
 
 Piece = tuple[dict[str, Any], types.CodeType]  # code, with the globals that it runs in
 _MOST_CALLERS = 50
+_merged_lately: dict[tuple[int, ...], tuple[Reads, object]] = {}
 
 
 class Script:
@@ -27,17 +36,19 @@ class Script:
     @functools.cached_property
     def running(self) -> list[Piece]:
         """What is on the stacks, and the cells. That has the script even if its file is gone."""
-        pieces = []
-        main_frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        frame: types.FrameType | None
-        for frame in (sys._getframe(), main_frame):
+        pieces = {}
+        frames: list[Any] = [sys._getframe()]
+        if (main_thread := threading.main_thread().ident) != threading.get_ident():
+            frames.append(sys._current_frames().get(main_thread or 0))
+        for frame in frames:
             while frame:
-                if is_users_file(frame.f_code.co_filename):
-                    pieces.append((frame.f_globals, frame.f_code))
+                if is_users_file((code := frame.f_code).co_filename):
+                    pieces[id(code)] = (frame.f_globals, code)
                 frame = frame.f_back
         main = vars(sys.modules["__main__"])
-        pieces += [(main, _compiled_cell(cell)) for cell in main.get("_ih", ())]  # IPython's
-        return list({id(code): (namespace, code) for namespace, code in pieces}.values())
+        for code in map(_compiled_cell, main.get("_ih", ())):  # IPython's
+            pieces[id(code)] = (main, code)
+        return list(pieces.values())
 
     def mentioning(self, *words: str) -> list[Piece]:
         """That, and the user's modules whose text has one of the words. All would be slow."""
@@ -58,7 +69,7 @@ class Script:
     def main(self) -> Reads:
         """What the code of `__main__` refers to."""
         namespace = vars(sys.modules["__main__"])
-        return _merged(tuple(code for place, code in self.running if place is namespace))
+        return _merged([code for place, code in self.running if place is namespace])
 
     @property
     def is_known(self) -> bool:
@@ -67,14 +78,26 @@ class Script:
 
     def held_modules(self) -> list[types.ModuleType]:
         """The user's modules that are globals of the script."""
-        values = vars(sys.modules["__main__"]).copy().values()
-        return [each for each in values if type(each) is types.ModuleType and is_importable(each)]
-
-    def modules_for(self, found: Reads) -> list[types.ModuleType]:
-        """The user's modules that this code may import by a name that it works out."""
-        if found.words.isdisjoint({"import_module", "__import__"}):
+        if not (candidates := users_modules()):
             return []
-        named = [each for each in users_modules() if each.__name__ in found.texts]
+        held = set(map(id, vars(sys.modules["__main__"]).copy().values()))
+        return [each for each in candidates if id(each) in held and is_importable(each)]
+
+    @functools.cached_property
+    def assigned(self) -> list[tuple[Any, str]]:
+        """The attributes of modules and classes to which the script may have assigned."""
+        found = list(_assignments(vars(sys.modules["__main__"]), self.main))
+        for held in self.held_modules():  # It may have called their functions.
+            with contextlib.suppress(SyntaxError, ValueError):
+                source = source_of(held.__name__)
+                found += _assignments(vars(held), reads(source.code)) if source else ()
+        return list(dict.fromkeys(found))
+
+    def modules_for(self, words: set[str], texts: set[str]) -> list[types.ModuleType]:
+        """The user's modules that code with these may import by a name that it works out."""
+        if "import_module" not in words and "__import__" not in words:
+            return []
+        named = [each for each in users_modules() if each.__name__ in texts]
         return [*self.held_modules(), *named]
 
     def calls(self, function: Any) -> bool:
@@ -92,16 +115,12 @@ class Script:
         if module is not None and self.assigns(module, name):
             return True
         words = (name, "setattr", "vars", "__dict__") if module else (name,)
-        assigning = [
-            found
-            for found in (reads(code) for _, code in self.mentioning(*words))
-            if name in found.attributes_assigned or found.assigns_any_attribute
-        ]
+        assigning = [code for _, code in self.mentioning(*words) if _may_assign(code, name)]
         if module is None or not assigning or not self.is_known:
             return bool(assigning) or not self.is_known
         # sys.modules["knobs"], patch("knobs.GAIN")
         texts = {module.__name__, f"{module.__name__}.{name}"}
-        return any(texts & found.texts for found in assigning) or self._hands_around(module)
+        return any(texts & texts_of(code) for code in assigning) or self._hands_around(module)
 
     def may_assign_in_class(self, name: str, cls: str) -> bool:
         return not self.is_known or any(
@@ -114,8 +133,9 @@ class Script:
         """Whether any code has `module.name = ...` in it."""
         return any(
             owner is module and attribute == name
-            for namespace, code in self.mentioning(name)
-            for owner, attribute in assignments(namespace, reads(code))
+            for namespace, outer in self.mentioning(name)
+            for code in codes_naming(outer, name)
+            for owner, attribute in _assignments(namespace, own_reads(code))
         )
 
     def may_have_run(self, functions: list[types.CodeType], home: dict[str, Any]) -> bool:
@@ -143,10 +163,9 @@ class Script:
                 # An object with this method may be anywhere, but a function has to be imported.
                 is_held = namespace.get(name, self) is origin.get(name)
                 if len(names) > 1 or is_held or imports_from(outer, namespace, origin):
-                    callers = [code for code in nested(outer) if name in code.co_names]
                     todo += [
                         (namespace, code)
-                        for code in callers
+                        for code in codes_naming(outer, name)
                         if name in own_reads(code).used
                         and (namespace is not home or code is not outer)
                     ]
@@ -155,17 +174,30 @@ class Script:
     def _hands_around(self, module: types.ModuleType) -> bool:
         """Whether code may hold the module under a name that can't be followed."""
         last_name = module.__name__.rpartition(".")[2]
-        for namespace, code in self.mentioning(last_name):
-            found = reads(code)
-            functions = [each for each in nested(code) if each.co_name != "<module>"]
-            for _, origin, names in (one for each in functions for one in own_reads(each).imports):
-                if last_name in (*origin.split("."), *names):
-                    return True
-            for name, use in found.globals.items():
-                for path in use.paths_read:
-                    if _end_of(namespace.get(name), path) in ([module], [module, "__dict__"]):
+        for namespace, outer in self.mentioning(last_name):
+            leads = [
+                name
+                for name in names_in(outer)
+                if last_name in name.split(".") or is_importable(namespace.get(name))
+            ]
+            for code in codes_naming(outer, *leads):
+                found = own_reads(code)
+                for _, origin, names in found.imports if code.co_name != "<module>" else ():
+                    if last_name in (*origin.split("."), *names):
+                        return True
+                for name, use in found.globals.items():
+                    ends = [_end_of(namespace.get(name), path) for path in use.paths_read]
+                    if [module] in ends or [module, "__dict__"] in ends:
                         return True
         return False
+
+
+def _may_assign(outer: types.CodeType, attribute: str) -> bool:
+    codes = codes_naming(outer, attribute, *ASSIGNING_BY_NAME)
+    return any(
+        attribute in found.attributes_assigned or found.assigns_any_attribute
+        for found in map(own_reads, codes)
+    )
 
 
 def imports_from(code: types.CodeType, namespace: dict[str, Any], origin: dict[str, Any]) -> bool:
@@ -181,19 +213,18 @@ def imports_from(code: types.CodeType, namespace: dict[str, Any], origin: dict[s
     )
 
 
-def assignments(namespace: dict[str, Any], found: Reads) -> Iterator[tuple[Any, str]]:
+def _assignments(namespace: dict[str, Any], found: Reads) -> Iterator[tuple[Any, str]]:
     """The modules and classes to whose attributes the code assigns, with each attribute."""
-    for name, use in found.globals.items() if found.attributes_assigned else ():
-        for *path, attribute in sorted(use.paths_assigned):
-            owner = namespace.get(name)
-            for step in path:
-                owner = vars(owner).get(step) if _has_attributes(owner) else None
-            if _has_attributes(owner):
-                yield owner, attribute
+    for name, *path, attribute in found.paths_assigned:
+        owner = namespace.get(name)
+        for step in path:
+            owner = vars(owner).get(step) if _has_attributes(owner) else None
+        if _has_attributes(owner):
+            yield owner, attribute
 
 
 def _has_attributes(value: Any) -> bool:
-    return issubclass(type(value), types.ModuleType | type)
+    return issubclass(type(value), (types.ModuleType, type))
 
 
 def _end_of(value: Any, path: tuple[str, ...]) -> list[Any]:
@@ -204,12 +235,16 @@ def _end_of(value: Any, path: tuple[str, ...]) -> list[Any]:
     return inner or [value, *path[:1]]
 
 
-@functools.lru_cache(4)
-def _merged(codes: tuple[types.CodeType, ...]) -> Reads:
-    found = Reads()
-    for code in codes:
-        found.add(reads(code))
-    return found
+def _merged(codes: list[types.CodeType]) -> Reads:
+    ids = tuple(map(id, codes))  # To hash them would take as long as a whole `submit`.
+    if (entry := _merged_lately.get(ids)) is None:
+        found = Reads()
+        for code in codes:
+            found.add(reads(code))
+        if len(_merged_lately) > 16:
+            _merged_lately.clear()
+        entry = _merged_lately[ids] = (found, codes)
+    return entry[0]
 
 
 @functools.lru_cache(4096)

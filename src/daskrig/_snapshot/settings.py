@@ -4,7 +4,9 @@ Only those that differ from their defaults travel, so a worker keeps what its se
 """
 
 import contextlib
+import functools
 import importlib
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,6 +18,8 @@ from typing import Any
 Values = dict[str, Any]
 # Dask's own threads share the process's filters, and must not fail on a warning.
 _DASKS_FILTER = ("default", None, Warning, compile_pattern(r"(distributed|tornado|asyncio)\b"), 0)
+_DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps")
+_decimal_fields = operator.attrgetter(*_DECIMAL_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -54,13 +58,15 @@ def _simple(
 
 def _warning_filters(module: Any) -> Values:
     """The filters up to the last that raises. The others change only what the driver shows."""
+    actions = [each[0] for each in module.filters]
+    if "error" not in actions:
+        return {}
+    end = len(actions) - actions[::-1].index("error")
     filters = [
         (action, message, (category.__module__, category.__qualname__), where, line)
-        for action, message, category, where, line in module.filters
+        for action, message, category, where, line in module.filters[:end]
     ]
-    while filters and filters[-1][0] != "error":
-        filters.pop()
-    return {"filters": filters} if filters else {}
+    return {"filters": filters}
 
 
 class _Category(type):
@@ -94,15 +100,16 @@ def _forget_shown_warnings() -> None:
 
 
 def _decimal_context(decimal: Any) -> Values:
-    if repr(decimal.getcontext()) == repr(decimal.DefaultContext):
+    context = decimal.getcontext()
+    default = decimal.DefaultContext
+    if _decimal_fields(context) == _decimal_fields(default):
         return {}
 
-    def fields(context: Any) -> Values:
-        traps = sorted(signal.__name__ for signal, on in context.traps.items() if on)
-        names = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
-        return {name: getattr(context, name) for name in names} | {"traps": traps}
+    def fields(each: Any) -> Values:
+        traps = sorted(signal.__name__ for signal, on in each.traps.items() if on)
+        return dict(zip(_DECIMAL_FIELDS, _decimal_fields(each), strict=True)) | {"traps": traps}
 
-    return _unlike(fields(decimal.DefaultContext), fields(decimal.getcontext()))
+    return _unlike(fields(default), fields(context))
 
 
 def _with_decimal_context(decimal: Any, values: Values) -> Any:
@@ -112,16 +119,24 @@ def _with_decimal_context(decimal: Any, values: Values) -> Any:
 
 
 def _pandas_options(pd: Any, display: bool) -> Values:
-    # pandas has no public list of defaults, and `get_option` takes ten times as long.
+    options = _pandas_places(pd, display, len(pd._config.config._registered_options))
+    return {
+        name: value
+        for name, group, key, default in options
+        if (value := group[key]) is not default and value != default and not callable(value)
+    }
+
+
+@functools.lru_cache(2)
+def _pandas_places(pd: Any, display: bool, _count: int) -> list[tuple[str, Values, str, Any]]:
+    """pandas has no public list of defaults, and `get_option` takes a hundred times as long."""
     config = pd._config.config
-    found = {}
+    found = []
     for name, option in config._registered_options.items():
         if name.startswith(("display.", "styler.", "plotting.")) == display:
-            value = config._global_config
-            for step in name.split("."):
-                value = value[step]
-            if value is not option.defval and value != option.defval and not callable(value):
-                found[name] = value
+            *groups, key = name.split(".")
+            group = functools.reduce(operator.getitem, groups, config._global_config)
+            found.append((name, group, key, option.defval))
     return found
 
 
@@ -140,6 +155,11 @@ def _matplotlib_style(matplotlib: Any) -> Values:
 
 
 def _locales(locale: Any) -> Values:
+    return _changed_locales(locale, locale.setlocale(locale.LC_ALL))
+
+
+@functools.lru_cache(1)
+def _changed_locales(locale: Any, _all: str) -> Values:
     names = dict.fromkeys(("LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"), "C")
     return _unlike(names, {name: locale.setlocale(getattr(locale, name)) for name in names})
 
@@ -242,10 +262,11 @@ def capture() -> dict[str, Values]:
     found = {}
     for name, setting in SETTINGS.items():
         if module := sys.modules.get(setting.module):
-            # Another thread may be half-way through importing it, or a release may lack a name.
-            with contextlib.suppress(AttributeError, KeyError):
+            try:
                 if values := setting.read(module):
                     found[name] = values
+            except (AttributeError, KeyError):
+                pass  # Another thread may be half-way through its import, or it may lack a name.
     return found
 
 

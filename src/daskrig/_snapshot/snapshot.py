@@ -5,8 +5,6 @@ such as an instance of another class, adds one. A part is a `Header`, which a wo
 it can unpickle, and then a series of pickles that share one memo with all earlier parts.
 """
 
-import builtins
-import contextlib
 import functools
 import hashlib
 import io
@@ -18,27 +16,23 @@ import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from daskrig._snapshot import generators, settings
-from daskrig._snapshot.bytecode import reads
 from daskrig._snapshot.context import CallContext, Environment
 from daskrig._snapshot.ownership import Ownership
 from daskrig._snapshot.picklers import AccountPickler, ArgumentPickler, Picklers, Step
-from daskrig._snapshot.reach import (
-    accessors,
-)
+from daskrig._snapshot.reach import Findings, patches, subclasses
+from daskrig._snapshot.recent import Look
 from daskrig._snapshot.references import module_globals
-from daskrig._snapshot.script import Script, assignments
-from daskrig._snapshot.sources import SentText, source_of
+from daskrig._snapshot.script import Script
+from daskrig._snapshot.sources import SentText
 from daskrig._snapshot.user_code import (
-    is_importable,
     is_users_module,
 )
 from daskrig._snapshot.variables import MISSING, Reference, Variable, name_within
 
 READING_VARIABLES = {"environ", "getenv", "environb", "expandvars"}
-_UNPICKLING = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "pandas", "torch"}
 _BULK_BYTES = 64 * 1024  # Buffers from this size stay outside the first part's pickle.
 _IMPORT = uuid.uuid4().hex
 
@@ -48,8 +42,7 @@ def process_id() -> str:
     return f"{_IMPORT}-{os.getpid()}"
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     driver: str  # as `process_id`
     steps_taken: int  # After another step, the same function is another call.
     sources: dict[str, SentText]
@@ -62,6 +55,16 @@ class Header:
     has_shared_generators: bool  # in the arguments
     cached_names: tuple[str, ...]
     changes_state: bool
+
+
+@dataclass(frozen=True)
+class _FirstPart:
+    """What a later snapshot needs, to use it again."""
+
+    header: Header | None
+    frames: tuple[memoryview, ...]
+    digest: bytes
+    sent_classes: frozenset[type]
 
 
 class Unsendable(Exception):
@@ -95,23 +98,22 @@ class Snapshot:
         self.additions: tuple[tuple[bytes, bytes], ...] = ()
         self._extras: set[tuple[int, str]] = set()
         self._header: Header | None = None
-        self._bulk: list[memoryview] | None = []
-        self._file = io.BytesIO()
-        self._pickler = AccountPickler(self._file, self._picklers, buffer_callback=self._is_in_band)
         self.table: list[bytes] = []  # see `packer`
-        try:
-            part = self._write_part([fn])
-        except Exception as error:
-            culprit = self._pickler.last
-            raise Unsendable(name_within([("", fn)], lambda value: value is culprit)) from error
-        assert part is not None
-        self._frames = [memoryview(part[0]), memoryview(part[1]), *(self._bulk or ())]
-        self._bulk = None
+        self._bulk: list[memoryview] | None = None
+        self._frames: list[memoryview] = []
+        self._digest = b""  # of those
+        self._file = io.BytesIO()
+        self._pickler: AccountPickler | None = None  # None while an earlier account stands in
+        self._is_released = False
+        if step:
+            self._take()
+        else:
+            self._take_unless_recent()
 
     def release(self) -> None:
         """No more items will come. Let go of the driver's objects, which the memo holds."""
-        self._pickler.clear_memo()
-        self._pickler.last = self.fn = None
+        self._is_released = True
+        self._pickler = self.fn = None
         self.reach.release()
 
     def packer(self) -> Callable[[tuple[Any, ...]], bytes]:
@@ -150,67 +152,82 @@ class Snapshot:
 
     def take_frames(self) -> list[memoryview]:
         """The first part: its header, its body, and views of the large arrays left out of it."""
+        if not self._is_released:  # What later items bring has to share this part's memo.
+            self._account_pickler()
         frames = self._frames
         self._frames = []
         return frames
 
     def digest(self) -> bytes:
         """Equal for two snapshots of this process that a worker could not tell apart."""
-        digest = hashlib.sha1(usedforsecurity=False)
-        for frame in (*self._frames, *(frame for part in self.additions for frame in part)):
-            digest.update(frame)
-        return digest.digest()
+        self._digest = self._digest or _digest_of(self._frames)
+        added = [frame for part in self.additions for frame in part]
+        return _digest_of([self._digest, *added]) if added else self._digest
 
     def patches(self) -> Iterator[tuple[Any, str]]:
-        """What the script has put into code that can't be followed, such as a library's."""
-        reach = self.reach
-        yield from accessors(reach.words | reach.texts)
-        if "argv" in reach.words and "sys" in reach.libraries:
-            yield sys, "argv"
-        # What an item unpickles from a file may belong to any of the user's modules.
-        unpickles = reach.words & {"load", "loads", "read_pickle"} and reach.libraries & _UNPICKLING
-        found = list(assignments(vars(sys.modules["__main__"]), self.script.main))
-        for held in self.script.held_modules():  # The script may have called their functions.
-            with contextlib.suppress(SyntaxError, ValueError):
-                source = source_of(held.__name__)
-                found += assignments(vars(held), reads(source.code)) if source else ()
-        for owner, name in dict.fromkeys(found):
-            module = (
-                owner if isinstance(owner, types.ModuleType) else sys.modules.get(owner.__module__)
-            )
-            if module is None or name.startswith("__"):
-                continue
-            if module is builtins:
-                is_used = name in reach.words and name != "print"  # Workers forward their own.
-            elif is_users_module(module):
-                is_used = bool(unpickles) and is_importable(module)
-            else:
-                is_used = module.__name__.partition(".")[0] in reach.libraries - {"sys"}
-            if is_used:
-                yield owner, name
+        return patches(self.reach, self.script)
+
+    def _take_unless_recent(self) -> None:
+        look = Look(self.context.recent, (self.fn, self.settings), self.script)
+        part: _FirstPart | None = look.account
+        if part and self._make_header(look.findings) == part.header:
+            look.findings.copy_to(self.reach)
+            self._picklers.sent_classes |= part.sent_classes
+            self._frames = list(part.frames)
+            self._digest = part.digest
+        else:
+            self._take()
+            look.keep(self.reach, self._copy_first_part)
+
+    def _copy_first_part(self) -> _FirstPart:
+        frames = tuple(memoryview(bytes(frame)) for frame in self._frames)
+        sent_classes = frozenset(self._picklers.sent_classes)
+        return _FirstPart(self._header, frames, self.digest(), sent_classes)
+
+    def _take(self) -> None:
+        """Write the first part."""
+        self._bulk = bulk = []
+        self._pickler = AccountPickler(self._file, self._picklers, buffer_callback=self._is_in_band)
+        try:
+            part = self._write_part([self.fn])
+        except Exception as error:
+            culprit = self._pickler.last
+            name = name_within([("", self.fn)], lambda value: value is culprit)
+            raise Unsendable(name) from error
+        assert part is not None
+        self._frames = [memoryview(part[0]), memoryview(part[1]), *bulk]
+        self._digest = b""
+        self._bulk = None
+
+    def _account_pickler(self) -> AccountPickler:
+        if self._pickler is None:
+            self._take()
+        assert self._pickler is not None
+        return self._pickler
 
     def _write_part(self, first: list[Any]) -> tuple[bytes, bytes] | None:
         """`None` if it says nothing new. What is pickled must be sent, since the memo has it."""
+        pickler = self._account_pickler()
         self._file.seek(0)
         self._file.truncate()
         if first:
-            self._pickler.dump(first)
+            pickler.dump(first)
         self._picklers.sending_variables = True
-        while found := self.reach.take() or self._more():
-            self._pickler.dump(found)
+        while found := self.reach.take() or self._more(pickler):
+            pickler.dump(found)
         self._picklers.sending_variables = False
         earlier = self._header
-        self._header = header = self._make_header()
+        self._header = header = self._make_header(self.reach)
         if header == earlier and not self._file.tell():
             return None
         if earlier:
             sources = {k: v for k, v in header.sources.items() if k not in earlier.sources}
-            header = replace(header, sources=sources)
+            header = header._replace(sources=sources)
         return pickle.dumps(header, 5), self._file.getvalue()
 
-    def _more(self) -> list[Any]:
+    def _more(self, pickler: AccountPickler) -> list[Any]:
         """What is known to matter only once all the code has been read."""
-        found: list[Any] = self._pickler.take_generators()
+        found: list[Any] = pickler.take_generators()
         for owner, name in self.patches():
             if (id(owner), name) not in self._extras:
                 self._extras.add((id(owner), name))
@@ -220,14 +237,13 @@ class Snapshot:
                         self.reach.source(owner.__name__)
                         owner = Reference(module_globals, (owner.__name__,))
                     found.append(Variable(owner, name, value))
-        for cls in list(self.reach.classes) if "__subclasses__" in self.reach.words else ():
+        for cls in subclasses(self.reach):
             if (id(cls), "") not in self._extras:
                 self._extras.add((id(cls), ""))
-                found.append(type.__subclasses__(cls))
+                found.append(cls)
         return found
 
-    def _make_header(self) -> Header:
-        reach = self.reach
+    def _make_header(self, reach: Findings) -> Header:
         earlier = self._header
         texts = reach.texts if reach.words & READING_VARIABLES and not self._picklers.step else ()
         environment = self.context.environment(texts)
@@ -255,15 +271,20 @@ class Snapshot:
         return False
 
 
+def _digest_of(frames: list[Any]) -> bytes:
+    digest = hashlib.sha1(usedforsecurity=False)
+    for frame in frames:
+        digest.update(frame)
+    return digest.digest()
+
+
 def _imports_for_effects(script: Script) -> tuple[str, ...]:
     """`import hdf5plugin`, in a script that never names it again."""
     main = vars(sys.modules["__main__"])
     found = script.main
     return tuple(
         name
-        for level, name, names in sorted(found.imports)
-        if not level and not names and name in sys.modules
-        if (package := name.partition(".")[0]) not in sys.stdlib_module_names
+        for name, package in found.unused_imports
+        if name in sys.modules and package not in sys.stdlib_module_names and package != "daskrig"
         if main.get(package) is sys.modules[package] and not is_users_module(main[package])
-        if package in found.globals and not found.globals[package].paths and package != "daskrig"
     )

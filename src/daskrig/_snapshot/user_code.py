@@ -66,7 +66,7 @@ def is_importable(module: Any) -> bool:
         return False
     send_whole_unless_importable(name)
     by_value = cloudpickle.list_registry_pickle_by_value()
-    return not any(name == other or name.startswith(f"{other}.") for other in by_value)
+    return not by_value or not any(f"{name}.".startswith(f"{other}.") for other in by_value)
 
 
 @functools.cache
@@ -108,6 +108,10 @@ def is_users(thing: Any) -> bool:
     return bool(thing.__flags__ & _HEAP_TYPE) and (made or is_users_module(module))
 
 
+def is_dunder(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
 def is_generated(fn: Any) -> bool:
     """Whether `dataclass`, `NamedTuple` or the like wrote this method, as each version pleases."""
     inner = inspect.unwrap(fn)
@@ -146,6 +150,11 @@ def wrapped_by(wrapper: Any) -> Any:
         return object.__getattribute__(wrapper, "__dict__").get("__wrapped__")
     except (AttributeError, TypeError):
         return None
+
+
+def innermost(wrapper: Any) -> Any:
+    inner = wrapped_by(wrapper)
+    return wrapper if inner is None else innermost(inner)
 
 
 def layers_of(member: Any) -> Iterator[Any]:

@@ -3,12 +3,12 @@
 import contextlib
 import copyreg
 import hashlib
-import io
 import os
 import pickle
 import threading
 import time
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
@@ -135,46 +135,44 @@ class Digest:
 
     def __init__(self, value: Any) -> None:
         self.is_whole = True  # no part of the value is known only by its identity
-        self._hash = hashlib.sha1(usedforsecurity=False)
+        file = HashFile()
         try:
-            _Hasher(self).dump(value)
+            _Hasher(file, self).dump(value)
         except Exception:
             self.is_whole = False
-            self.write(b"%d" % id(value))
-        self.bytes = self._hash.digest()
-
-    def write(self, data: Any) -> None:
-        self._hash.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+            file.write(b"%d" % id(value))
+        self.bytes = file.digest()
 
 
 class _Hasher(pickle.Pickler):
-    def __init__(self, digest: Digest) -> None:
-        file: Any = digest
+    def __init__(self, file: "HashFile", digest: Digest) -> None:
         super().__init__(file, 5)
         self._digest = digest
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is _described or obj is getattr(copyreg, "__newobj__", None):
+        if obj is described or obj is getattr(copyreg, "__newobj__", None):
             return NotImplemented
         kind = type(obj)
         if kind is types.FunctionType and is_users(obj) and not module_of(obj.__globals__):
             # Each call has its own copy of the script's functions, and of their globals.
             used = {name: obj.__globals__.get(name) for name in reads(obj.__code__).globals}
             state = (obj.__defaults__, obj.__kwdefaults__, cells_of(obj), used)
-            return _described, (hash(obj.__code__),), state
+            return described, (hash(obj.__code__),), state
         if kind is types.FunctionType and obj.__closure__:
-            return _described, (hash(obj.__code__),), (obj.__defaults__, cells_of(obj))
+            return described, (hash(obj.__code__),), (obj.__defaults__, cells_of(obj))
         if kind is types.CodeType:
-            return _described, (hash(obj),)
+            return described, (hash(obj),)
         if issubclass(kind, staticmethod | classmethod):
-            return _described, (obj.__func__,)
+            return described, (obj.__func__,)
         if kind is property:
-            return _described, (obj.fget, obj.fset)
-        by_identity = _described, (id(obj),)
+            return described, (obj.fget, obj.fset)
+        by_identity = described, (id(obj),)
         if issubclass(kind, type | types.FunctionType | types.ModuleType):
             return by_identity
+        if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+            return described, (), dict(obj)
         if kind.__name__ == "memmap":  # It may be larger than memory.
-            return _described, (obj.filename, obj.offset, obj.shape)
+            return described, (obj.filename, obj.offset, obj.shape)
         try:
             reducer = copyreg.dispatch_table.get(kind)
             reduced = reducer(obj) if reducer else obj.__reduce_ex__(5)
@@ -184,22 +182,31 @@ class _Hasher(pickle.Pickler):
         return by_identity if isinstance(reduced, str) else reduced
 
 
-def _described(*parts: Any) -> None:
-    """A name for `_Hasher` to write. Its pickles are never loaded."""
+def described(*parts: Any) -> None:
+    """A name to write in pickles that are only hashed, and never loaded."""
 
 
-class NullFile(io.RawIOBase):
+class NullFile:
     """Counts what a pickler writes, and raises `OverflowError` beyond a limit."""
 
     def __init__(self, limit: float = float("inf")) -> None:
-        self._left = limit
+        self.left = limit
 
-    def write(self, data: Any, /) -> int:
-        size = memoryview(data).nbytes
-        self._left -= size
-        if self._left < 0:
+    def write(self, data: Any, /) -> None:
+        self.left -= memoryview(data).nbytes
+        if self.left < 0:
             raise OverflowError
-        return size
+
+
+class HashFile(NullFile):
+    def __init__(self, limit: float = float("inf")) -> None:
+        super().__init__(limit)
+        self._hash = hashlib.sha1(usedforsecurity=False)
+        self.digest = self._hash.digest
+
+    def write(self, data: Any, /) -> None:
+        super().write(data)
+        self._hash.update(data.raw() if type(data) is pickle.PickleBuffer else data)
 
 
 def name_within(roots: Iterable[tuple[str, Any]], wanted: Callable[[Any], bool]) -> str | None:

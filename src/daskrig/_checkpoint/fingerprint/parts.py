@@ -37,6 +37,7 @@ from daskrig._snapshot.sources import imported, source_of
 from daskrig._snapshot.user_code import (
     cells_of,
     functions_in,
+    is_dunder,
     is_generated,
     is_users,
     is_users_module,
@@ -233,7 +234,7 @@ class Parts:
         for statement in sorted(found.imports):
             for name in imported(namespace.get("__package__") or "", *statement):
                 self.module(name)
-        whole = self.ownership.script.modules_for(found)
+        whole = self.ownership.script.modules_for(found.words, found.texts)
         for module in [*whole, module_of(namespace) if found.words & NAMING_GLOBALS else None]:
             if module:
                 self._for_details.append(functools.partial(self.module, module.__name__))
@@ -241,7 +242,7 @@ class Parts:
             self._for_details.append(self._subclasses)
 
     def _global(self, namespace: dict[str, Any], name: str, use: Use) -> None:
-        if name in namespace and not (name.startswith("__") and name.endswith("__")):
+        if name in namespace and not is_dunder(name):
             place = (id(namespace), name)
             self._variable("the global {}", name, place, namespace[name], use, module_of(namespace))
 

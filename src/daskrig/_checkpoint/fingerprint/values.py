@@ -7,6 +7,7 @@ import os
 import pickle
 import threading
 import types
+import weakref
 from contextvars import ContextVar
 from typing import Any, Protocol
 
@@ -119,6 +120,8 @@ class ValueSpeller(Speller):
             self.details.append((b"", os.path.basename(file)))
         if isinstance(value, threading.local) and vars(value):
             self.details.append((b"", dict(vars(value))))
+        if isinstance(value, weakref.WeakKeyDictionary | weakref.WeakValueDictionary) and value:
+            self.details.append((b"", dict(value)))
         return self.tagged("plumbing")
 
 

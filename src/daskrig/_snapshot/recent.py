@@ -1,0 +1,178 @@
+"""Know that a function would give the same account as a moment ago, without taking it again.
+
+A loop of `submit` asks for the same account thousands of times. Taking it means reading code and
+deciding what to send. Its *state* is much quicker to get: a digest of one plain pickle of all that
+the function reaches, in which code is known by its identity. An account is used again only if the
+state is the same. Whatever the state can't vouch for raises, and is then taken in full each time.
+"""
+
+import enum
+import functools
+import pickle
+import sys
+import threading
+import types
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from daskrig._snapshot import mapped_arrays
+from daskrig._snapshot.bytecode import reads
+from daskrig._snapshot.picklers import kind_of, library_code
+from daskrig._snapshot.pickling import SPECIAL_TYPES
+from daskrig._snapshot.reach import Findings, dynamic_globals, patches, subclasses
+from daskrig._snapshot.script import Script
+from daskrig._snapshot.sources import source_of, users_modules
+from daskrig._snapshot.user_code import (
+    CACHED_FUNCTION,
+    cells_of,
+    innermost,
+    is_dunder,
+    is_users,
+    module_of,
+    wrapped_by,
+)
+from daskrig._snapshot.variables import MISSING, HashFile, described
+
+_MOST_KEPT = 32
+_MOST_BYTES = 2**20  # For more, the time goes to the values anyway.
+_BYTES_FOR_CODE = 2048  # more for each function or class, so that a large package fits
+_WITHOUT_STATE = (
+    object,
+    types.CodeType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    type(threading.Lock()),
+    type(threading.RLock()),
+)
+_FIXED_MEMBERS = {"_abc_impl", "__dataclass_fields__", "__dataclass_params__", "__slotnames__"}
+
+
+@dataclass
+class _Recent:
+    findings: Findings = field(default_factory=Findings)
+    state: bytes | None = None  # with the modules' variables that `findings` names
+    held: Any = None
+    account: Any = None
+
+
+class Look:
+    """One call's look into `kept`, which is its cluster's. `account` is `None` if it has none."""
+
+    def __init__(self, kept: dict[bytes, _Recent], root: Any, script: Script) -> None:
+        self._kept = kept
+        self._root = root
+        self._script = script
+        state = _State()
+        self._key = self._add_root(state)
+        self._recent = recent = kept.get(self._key) if self._key else None
+        self._state = recent and self._add_variables(state, recent.findings)
+        self.account = recent.account if recent and self._state == recent.state else None
+        self.findings: Any = recent and recent.findings
+
+    def keep(self, findings: Findings, copy_account: Callable[[], Any]) -> None:
+        """Call it after taking the account in full."""
+        if self._key is None or (self._recent and self._state is None):
+            return
+        recent = _Recent()
+        findings.copy_to(recent.findings)
+        if self._recent:  # Not the first time, since most states never come again.
+            state = _State()
+            # Another thread may have changed a value while the account was being taken.
+            if self._add_root(state) and self._add_variables(state, findings) == self._state:
+                recent = _Recent(recent.findings, self._state, state.held, copy_account())
+        self._kept[self._key] = recent
+        for oldest in list(self._kept)[:-_MOST_KEPT]:
+            self._kept.pop(oldest, None)
+
+    def _add_root(self, state: "_State") -> bytes | None:
+        """With all the user's other code, since that decides what is sent."""
+        code = [code for _, code in self._script.running]
+        specs = [module.__spec__ for module in users_modules()]  # A reload makes a new one.
+        return state.add((self._root, state.identities(code + specs), len(sys.modules)))
+
+    def _add_variables(self, state: "_State", findings: Findings) -> bytes | None:
+        values = [
+            (name, variables.get(name, MISSING)) if name else _without_dunders(variables)
+            for variables, name in findings.places
+        ]
+        patched = [(name, vars(owner).get(name)) for owner, name in patches(findings, self._script)]
+        sources = state.identities(list(map(source_of, sorted(findings.unimported))))
+        found_by_name = self._script.modules_for(findings.words, findings.texts)
+        return state.add((values, patched, sources, found_by_name, subclasses(findings)))
+
+
+def _without_dunders(variables: dict[str, Any]) -> Any:
+    return [pair for pair in variables.items() if not is_dunder(pair[0])]
+
+
+class _State(pickle.Pickler):
+    """The digest of all values that have been added so far."""
+
+    def __init__(self) -> None:
+        self.held: list[Any] = []  # Whoever keeps a digest must keep these, and so their ids.
+        self._hash = HashFile(_MOST_BYTES)
+        super().__init__(self._hash, 5)
+
+    def add(self, value: Any) -> bytes | None:
+        """`None` if there is no telling whether the value has changed."""
+        try:
+            self.dump(value)
+        except Exception:
+            return None
+        return self._hash.digest()
+
+    def identities(self, things: list[Any]) -> list[int]:
+        self.held += things
+        return list(map(id, things))
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        kind = kind_of(cls)
+        if obj is described:
+            return NotImplemented
+        if cls is functools.partial:
+            return described, (), (obj.func, obj.args, obj.keywords, vars(obj))
+        if cls in _WITHOUT_STATE or kind == "module":  # `Reach` says which of its variables count.
+            return self._known_by(obj)
+        match kind:
+            case "class" | "function" if obj in library_code:
+                return described, (id(obj),)
+            case "function":
+                return self._known_by(obj.__code__, self._parts_of_function(obj))
+            case "class":
+                return self._known_by(obj, _parts_of_class(obj) if is_users(obj) else None)
+            case "callable" if cls is CACHED_FUNCTION:
+                return self._known_by(obj, vars(obj))
+            case "callable" if wrapped_by(obj) is not None:
+                if not is_users(innermost(obj)):
+                    return self._known_by(obj)
+            case "array" if obj.base is None or not mapped_arrays.is_mapped(obj):
+                return NotImplemented
+            case "special":
+                return SPECIAL_TYPES[cls](obj)
+            case None | "dtype" | "callable":
+                return NotImplemented
+        raise pickle.PicklingError(f"a {cls.__name__} is more than its pickle")
+
+    def _known_by(self, thing: Any, parts: Any = None) -> Any:
+        self.held.append(thing)
+        self._hash.left += _BYTES_FOR_CODE
+        return described, (id(thing),), parts
+
+    def _parts_of_function(self, fn: types.FunctionType) -> Any:
+        home = fn.__globals__
+        used = {}
+        if not module_of(home) and is_users(fn):
+            found = reads(fn.__code__)
+            named = [*found.named_globals, *dynamic_globals(fn)]
+            used = {name: home[name] for name in named if name in home}
+        names = (fn.__module__, fn.__name__, fn.__qualname__, fn.__doc__, fn.__annotations__)
+        values = (fn.__defaults__, fn.__kwdefaults__, vars(fn), fn.__closure__ and cells_of(fn))
+        return names, values, used, self.identities([home])
+
+
+def _parts_of_class(cls: type) -> Any:
+    members = {name: each for name, each in vars(cls).items() if name not in _FIXED_MEMBERS}
+    attributes = list(map(vars, cls)) if issubclass(cls, enum.Enum) else None
+    return cls.__qualname__, cls.__bases__, type(cls), members, attributes
