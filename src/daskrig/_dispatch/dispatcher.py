@@ -16,6 +16,7 @@ from distributed import Client
 from daskrig._dispatch.call import Call, Stream
 from daskrig._dispatch.loop import NO_GUARD, DispatchLoop
 from daskrig._dispatch.options import Options
+from daskrig._dispatch.reading import as_columns
 from daskrig._dispatch.work import Message, Work
 from daskrig._dispatch.worker_registry import WorkerRegistry
 from daskrig._errors import ConfigError, DaskrigError, TaskError
@@ -23,7 +24,6 @@ from daskrig._events import Bus, CallStarted, ItemsRestored, Notice, WorkerReady
 from daskrig._snapshot import sources
 from daskrig._snapshot.context import CallContext
 from daskrig._snapshot.generators import SeenGenerators
-from daskrig._snapshot.items import Columns
 from daskrig._snapshot.restore import Place
 from daskrig._snapshot.snapshot import Snapshot, Unsendable
 from daskrig._spec import Spec
@@ -215,7 +215,11 @@ class Dispatcher:
                 options.checkpoint, snapshot, options.key, options.if_changed, ours, self._say
             )
             undo.callback(_close_quietly, kept.checkpoint)
+        columns = None
+        if not (kept or options.affinity or indices):
+            columns = as_columns(iterables, snapshot, lazily=kind != "map")
         work = self.make_work(name, snapshot, options, SimpleQueue(), bool(kept or inputs))
+        work.columns = columns
         work.kept = kept
         work.inputs = inputs
         work.label = label
@@ -223,8 +227,6 @@ class Dispatcher:
         work.steals_at_once = kind == "tiles"
         work.halt = kind == "map" and options.errors == "raise"
         work.in_memory = all(type(iterable) in (range, list, tuple) for iterable in iterables)
-        if total and work.in_memory and not (kept or options.affinity or indices):
-            work.columns = Columns.of(iterables, lazily=kind != "map")
         may_block = kind == "stream" and total is None and not self.in_process
         call = Call(
             self.loop,

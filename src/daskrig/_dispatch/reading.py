@@ -3,8 +3,9 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from daskrig._dispatch.batch_size import MOST_BYTES
 from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
+from daskrig._snapshot.columns import Columns
 from daskrig._snapshot.snapshot import Snapshot
 from daskrig._snapshot.variables import MISSING
 from daskrig._worker.exceptions import Failure, summary
@@ -58,13 +60,26 @@ def pickle_failure(snapshot: Snapshot, args: tuple[Any, ...], error: Exception) 
     return Failure("pickle", f"has {which} can't be pickled ({summary(error)})")
 
 
+def as_columns(inputs: Sequence[Any], snapshot: Snapshot, lazily: bool) -> Columns | None:
+    """Read all the input now, if that is quick. Call it before the snapshot's frames are taken."""
+    kinds = (range,) if lazily else (range, list, tuple)  # A list may change before it is read.
+    if not all(type(each) in kinds and each for each in inputs):
+        return None
+    if columns := Columns.of(inputs, snapshot.arguments):
+        snapshot.release()
+    return columns
+
+
 class Reader:
     def __init__(self, work: Work, items: Iterator[Item]) -> None:
         self._work = work
         self._items = items
         self._kept = work.kept  # The dispatcher's thread takes it from the work when it closes it.
-        self._pack = work.snapshot.packer()
         self._position = 0  # in the columns
+
+    @cached_property
+    def _pack(self) -> Callable[[tuple[Any, ...]], bytes]:
+        return self._work.snapshot.packer()
 
     def read(self, most: int) -> Portion:
         if columns := self._work.columns:

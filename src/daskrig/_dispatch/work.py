@@ -11,7 +11,8 @@ from daskrig._dispatch.failures import short_repr, task_error
 from daskrig._dispatch.options import Options
 from daskrig._errors import TaskError
 from daskrig._events import Bus, ItemFailed
-from daskrig._snapshot.items import Columns, Items, Pickles, loader
+from daskrig._snapshot.columns import Columns
+from daskrig._snapshot.items import Items, Pickles, loader
 from daskrig._snapshot.snapshot import Snapshot
 from daskrig._worker.batch import Batch, Function
 from daskrig._worker.exceptions import Failure
@@ -42,7 +43,7 @@ class Work:
     inputs: "Inputs | None" = (
         None  # told of the files that items open, where the caller keeps results
     )
-    columns: Columns | None = None  # an immutable input, which then stands in for the next two
+    columns: Columns | None = None  # small, plain items; it then stands in for the next two
     args: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     packed: dict[int, bytes] = field(default_factory=dict)
     closed: threading.Event = field(default_factory=threading.Event)
@@ -57,11 +58,11 @@ class Work:
 
     def pop_args(self, indices: Sequence[int]) -> Iterator[tuple[Any, ...]]:
         """Let go of each item's arguments as they are taken."""
-        return iter(self.columns.take(indices)) if self.columns else map(self.args.pop, indices)
+        return self.columns.originals(indices) if self.columns else map(self.args.pop, indices)
 
     def to_send(self, indices: Sequence[int]) -> Items:
         if self.columns:
-            return self.columns.take(indices)
+            return self.columns.to_send(indices)
         return Pickles(list(map(self.packed.__getitem__, indices)), tuple(self.snapshot.table))
 
     def drop_packed(self, indices: Sequence[int]) -> None:

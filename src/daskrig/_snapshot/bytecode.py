@@ -283,7 +283,7 @@ class _Steps:
     def __init__(self, code: types.CodeType) -> None:
         self.all = steps_of(code)
         self._handles_key_error = "KeyError" in code.co_names
-        starting_at = defaultdict(list)
+        starting_at: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._alike: list[list[int]] = []  # for each step, all those that start where it does
         for at, start in enumerate(map(_start, self.all)):
             self._alike.append(starting_at[start] if start else [])

@@ -67,10 +67,9 @@ def token_for(cls: type) -> str:
     return _tokens[cls]
 
 
-def known_token(cls: type) -> str | None:
+def is_known(cls: type) -> bool:
     """Under `debug`, items run beside the script, whose classes need not have been sent."""
-    in_script = vars(sys.modules["__main__"]).get(cls.__qualname__) is cls
-    return token_for(cls) if in_script else _tokens.get(cls)
+    return cls in _tokens or vars(sys.modules["__main__"]).get(cls.__qualname__) is cls
 
 
 def reduce_to_token(cls: type) -> tuple[Any, ...]:

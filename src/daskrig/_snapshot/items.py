@@ -1,12 +1,9 @@
 """Items' arguments and results, to bytes and back.
 
-Values that nothing can change, such as numbers and short texts, need no pickle of their own: they
-travel as they are, in the one pickle of their batch.
-
-Any other value is pickled alone, at the moment when it is read or returned. So it keeps the value
-that it had then, it shares no object with its neighbours, and a failure names its item. Most of a
-small pickle's time would go to naming the same classes again, so those are pickled once, into a
-table, and every later pickle begins with them in its memo.
+Unless it fits in `columns`, a value is pickled alone, at the moment when it is read or returned. So
+it keeps the value that it had then, it shares no object with its neighbours, and a failure names
+its item. Most of a small pickle's time would go to naming the same classes again, so those are
+pickled once, into a table, and every later pickle begins with them in its memo.
 """
 
 import contextlib
@@ -16,75 +13,16 @@ import pickle
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from daskrig._snapshot import classes
+from daskrig._snapshot.columns import LONGEST_PLAIN, Columns
 from daskrig._snapshot.pickling import ATOMS, ByValuePickler
 
 PLAIN_RESULTS = ATOMS | {str}  # A result of any other type is a pickle.
-_IMMUTABLE = ATOMS | {str, bytes, complex, tuple}
-_LONGEST_PLAIN = 1024  # of a text, or of all the tuples in an item
 _MOST_IN_TABLE = 32
 # Takes the next of the `buffers` that `loads` was given, which may be any object, into the memo.
 _FROM_TABLE = pickle.NEXT_BUFFER + pickle.MEMOIZE
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Items that nothing can change, as one sequence for each argument."""
-
-    columns: Sequence[Sequence[Any]]
-    item_bytes: int = 0  # roughly
-
-    @staticmethod
-    def of(inputs: Sequence[Any], lazily: bool) -> "Columns | None":
-        """`None` if an item has to be pickled alone, or if a list may change while it is read."""
-        item_bytes = 16
-        for column in inputs:
-            if type(column) is not range:
-                if lazily or (size := _immutable_bytes(column)) is None:
-                    return None
-                item_bytes += size // len(column)
-        # Copies, since another thread may change a list.
-        return Columns([column[:] for column in inputs], item_bytes)
-
-    def __len__(self) -> int:
-        return len(self.columns[0])
-
-    def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        return zip(*self.columns, strict=True)
-
-    def __getitem__(self, index: int) -> tuple[Any, ...]:
-        return tuple([column[index] for column in self.columns])
-
-    def take(self, indices: Sequence[int]) -> "Columns":
-        if isinstance(indices, range):
-            return Columns([column[indices.start : indices.stop] for column in self.columns])
-        return Columns([list(map(column.__getitem__, indices)) for column in self.columns])
-
-
-def _immutable_bytes(values: Sequence[Any]) -> int | None:
-    """About how large these are, if all are small and immutable. It goes level by level."""
-    size = 0
-    most = 16 * len(values) + _LONGEST_PLAIN
-    for _ in range(8):
-        kinds = set(map(type, values))
-        if not kinds <= _IMMUTABLE:
-            return None
-        inner: list[Any] = []
-        for kind in kinds & {str, bytes, tuple}:
-            alike: Any = values if len(kinds) == 1 else [v for v in values if type(v) is kind]
-            lengths = list(map(len, alike))
-            if max(lengths) > _LONGEST_PLAIN or (kind is tuple and sum(lengths) > most):
-                return None
-            size += sum(lengths) * (8 if kind is tuple else 1)
-            if kind is tuple:
-                inner = list(chain.from_iterable(alike))
-        if not inner:
-            return size
-        values = inner
-    return None
 
 
 @dataclass(frozen=True)
@@ -202,7 +140,7 @@ class ResultPacker(Packer):
         self._is_stored = is_stored
 
     def pack_result(self, value: Any) -> bytes | str:
-        if type(value) is str and len(value) <= _LONGEST_PLAIN and not self._is_stored:
+        if type(value) is str and len(value) <= LONGEST_PLAIN and not self._is_stored:
             return value
         try:
             return self.pack(value)
@@ -234,9 +172,8 @@ class _ResultByValue(ByValuePickler):
 
 
 def _by_token(obj: Any) -> Any:
-    if issubclass(type(obj), type) and (token := classes.known_token(obj)):
-        return classes.named_class, (token,)
-    return NotImplemented
+    is_known = issubclass(type(obj), type) and classes.is_known(obj)
+    return classes.reduce_to_token(obj) if is_known else NotImplemented
 
 
 def pack_result(value: Any) -> bytes:

@@ -4,7 +4,7 @@ import functools
 import pickle
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -66,8 +66,7 @@ class Picklers:
         return True
 
 
-@functools.lru_cache(4096)
-def kind_of(cls: Any) -> str | None:
+def _kind_of(cls: Any) -> str | None:
     """What a pickler has to do about objects of this type. For most, nothing."""
     np = sys.modules.get("numpy")
     if issubclass(cls, type):
@@ -91,6 +90,9 @@ def kind_of(cls: Any) -> str | None:
     if cls.__dictoffset__ and any("__call__" in vars(base) for base in cls.__mro__):
         return "callable"
     return None
+
+
+kind_of: Callable[[type], str | None] = functools.lru_cache(4096)(_kind_of)
 
 
 class _Pickler(ByValuePickler):

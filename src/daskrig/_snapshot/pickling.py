@@ -53,7 +53,7 @@ class ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Subclasses say, in `reduce_class`, what becomes of a class that can't be imported."""
 
     # cloudpickle's is a chain of this and its own, which is slow to look into for each object.
-    dispatch_table = copyreg.dispatch_table
+    dispatch_table: Any = copyreg.dispatch_table
 
     def __init__(self, file: Any, **options: Any) -> None:
         super().__init__(file, protocol=5, **options)

@@ -20,7 +20,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from daskrig._snapshot.bytecode import CHANGES, Reads, Use, reads
 from daskrig._snapshot.caches import Wrapper
@@ -476,7 +476,7 @@ def patches(found: Findings, script: Script) -> Iterator[tuple[Any, str]]:
 def subclasses(found: Findings) -> list[type]:
     """Code that asks for them finds them without naming them."""
     classes = found.classes if "__subclasses__" in found.words else ()
-    return [each for cls in classes for each in type.__subclasses__(cls)]
+    return [each for cls in classes for each in cast(Any, type).__subclasses__(cls)]
 
 
 def _accessors(words: set[str], texts: set[str]) -> Iterator[tuple[type, str]]:

@@ -186,7 +186,8 @@ class Snapshot:
 
     def _take(self) -> None:
         """Write the first part."""
-        self._bulk = bulk = []
+        bulk: list[memoryview] = []
+        self._bulk = bulk
         self._pickler = AccountPickler(self._file, self._picklers, buffer_callback=self._is_in_band)
         try:
             part = self._write_part([self.fn])
