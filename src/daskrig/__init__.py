@@ -5,11 +5,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from daskrig._checkpoint.reader import Checkpoint
     from daskrig._cluster import Cluster
     from daskrig._dispatch.outcome import Outcome
     from daskrig._errors import ConfigError, DaskrigError, SetupError, StartupError, TaskError
     from daskrig._spec import Spec
     from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload, preloaded
+    from daskrig._tiles.choices import Output
     from daskrig._tiles.grid import Tile
 
 if sys.platform == "win32":
@@ -20,6 +22,8 @@ __all__ = [  # noqa: RUF022
     "Spec",
     "Outcome",
     "Tile",
+    "Checkpoint",
+    "Output",
     "Env",
     "Upload",
     "Secret",
@@ -36,10 +40,12 @@ __all__ = [  # noqa: RUF022
 
 # Names load on first use, so that workers and `daskrig --help` import only what they need.
 _HOMES = {
+    "Checkpoint": "_checkpoint.reader",
     "Cluster": "_cluster",
     "ConfigError": "_errors",
     "DaskrigError": "_errors",
     "Outcome": "_dispatch.outcome",
+    "Output": "_tiles.choices",
     "SetupError": "_errors",
     "Spec": "_spec",
     "StartupError": "_errors",

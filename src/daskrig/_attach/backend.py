@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from daskrig._attach.event_proxy import SCALE, Inspected, Settled, Welcome
 from daskrig._attach.external_worker import versions_of
 from daskrig._attach.proxy_connection import ProxyConnection
 from daskrig._attach.state import AttachState, differences
-from daskrig._backend import Backend, is_private
+from daskrig._backend import Backend, PoolWorkers, is_private
 from daskrig._dask import internals
 from daskrig._dask.clients import LoopThread, borrow_client, close_client, open_client
 from daskrig._dask.config import flatten
@@ -27,7 +28,7 @@ from daskrig._errors import ConfigError, StartupError
 from daskrig._events import Bus, CallEvent, CallStarted, Demand, Event, Notice, Request, Waiting
 from daskrig._runs import Run
 from daskrig._spec import Spec
-from daskrig._spec.spec import resolution_of
+from daskrig._spec.spec import pool_specs, resolution_of
 from daskrig._system.secrets import scrubbed_event
 from daskrig._worker import child
 from daskrig._worker.exceptions import summary
@@ -149,12 +150,14 @@ class AttachBackend(Backend):
             self._adaptive.stop()
         self._live.scale(workers)
 
-    def _ask_to_scale(self, workers: int | tuple[int, int]) -> None:
+    def _ask_to_scale(self, workers: int | tuple[int, int], pool: str | None = None) -> None:
         if self._state.end:
             raise StartupError(self._state.end.message)
         try:
             ask = internals.operation(self.client, SCALE)
-            problem = self.client.sync(ask, workers=workers, callback_timeout=_ANSWER_SECONDS)
+            problem = self.client.sync(
+                ask, workers=workers, pool=pool, callback_timeout=_ANSWER_SECONDS
+            )
         except OSError:
             raise self._silent() from None
         if problem:
@@ -199,6 +202,10 @@ class AttachBackend(Backend):
         self.direct = welcome.host == socket.gethostname() and welcome.address == address
         if welcome.settings:
             self.spec = Spec.load(self.spec, **welcome.settings)
+        self.is_one_machine = welcome.is_one_machine
+        specs = pool_specs(self.spec)
+        for name in welcome.settings.get("pools", ()):
+            self.pools[name] = PoolWorkers(specs[name], partial(self._ask_to_scale, pool=name))
         if not (self.dashboard or welcome.supervised):
             with dask.config.set(flatten(self.spec.dask)):
                 served = "dashboard" in self.client.scheduler_info(1).get("services", {})

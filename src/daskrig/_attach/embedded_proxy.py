@@ -13,7 +13,7 @@ from daskrig import _events as events
 from daskrig._attach.event_proxy import SCALE, Driver, EventProxy, Settled, finished_task
 from daskrig._dask import internals
 from daskrig._errors import DaskrigError
-from daskrig._spec import Spec
+from daskrig._spec import Spec, pool_specs
 from daskrig._worker.batch import KEY_PREFIX
 
 _PASSED_ON = (
@@ -29,19 +29,25 @@ _PASSED_ON = (
 )
 
 
+def _for_dispatcher(spec: Spec) -> dict[str, Any]:
+    """The settings that an attached driver must know of the workers."""
+    sizes = {"memory": spec.memory, "max_memory": spec.max_memory}
+    return {name: size and f"{size}B" for name, size in sizes.items()} | {"threads": spec.threads}
+
+
 class EmbeddedProxy(EventProxy):
     """`_forward` runs on whichever thread emits an event, and the rest on the event loop."""
 
     supervised = True
     # Only a cluster that is kept for other drivers lets them scale it, and imports their modules.
-    scaler: Callable[[int | tuple[int, int]], None] | None = None
+    scaler: Callable[..., None] | None = None  # as `Cluster.scale`
     importer: Callable[[Sequence[str]], None] | None = None
 
     def __init__(self, scheduler: Scheduler, bus: events.Bus, spec: Spec) -> None:
         super().__init__(scheduler)
-        sizes = {"memory": spec.memory, "max_memory": spec.max_memory}
-        self.settings = {name: size and f"{size}B" for name, size in sizes.items()}
-        self.settings["threads"] = spec.threads
+        pools = {name: _for_dispatcher(pool) for name, pool in pool_specs(spec).items()}
+        self.settings = _for_dispatcher(spec) | ({"pools": pools} if pools else {})
+        self.is_one_machine = spec.backend == "local"
         self._bus = bus
         self._calls = count(
             1
@@ -68,7 +74,7 @@ class EmbeddedProxy(EventProxy):
             calls[event.call] = next(self._calls)
         if isinstance(event, events.ItemsRunning):
             items = (replace(item, call=calls.get(item.call, 0)) for item in event.items)
-            self._bus.emit(events.ItemsRunning(tuple(items)))
+            self._bus.emit(replace(event, items=tuple(items)))
             return
         self._bus.emit(replace(event, call=calls.get(event.call, 0)))
         if isinstance(event, events.CallEnded):
@@ -86,14 +92,14 @@ class EmbeddedProxy(EventProxy):
         if task := finished_task(self.scheduler, key, finish, details):
             self._bus.emit(task)
 
-    async def _scale(self, workers: int | tuple[int, int]) -> str:
+    async def _scale(self, workers: int | tuple[int, int], pool: str | None = None) -> str:
         """Return why it can't be done, if so."""
         if self.scaler is None:
             return (
                 "Only the `Cluster` that started these workers can scale them. Call `scale` there."
             )
         try:
-            await asyncio.to_thread(self.scaler, workers)
+            await asyncio.to_thread(self.scaler, workers, pool=pool)
         except DaskrigError as error:
             return str(error)
         return ""

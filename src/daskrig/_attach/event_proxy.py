@@ -53,6 +53,7 @@ class Welcome(NamedTuple):
     host: str
     supervised: bool  # daskrig started the workers
     settings: dict[str, Any]
+    is_one_machine: bool = False  # as in `Backend`
 
 
 class Inspected(NamedTuple):
@@ -80,8 +81,8 @@ class Driver:
     import_path: Sequence[str]
     unsent: list[object] = field(default_factory=list)
     news: asyncio.Event = field(default_factory=asyncio.Event)
-    demand: Demand | None = None
-    awaited: int = 0  # workers that its `Cluster.wait` waits for
+    demands: dict[str, Demand] = field(default_factory=dict)  # by dispatcher: each pool has one
+    awaited: Counter[str | None] = field(default_factory=Counter)  # by `Cluster.wait`, by pool
     calls: dict[int, int] = field(
         default_factory=dict
     )  # its open ones: their numbers in the record
@@ -112,6 +113,7 @@ class EventProxy(SchedulerPlugin):
 
     name = "daskrig-proxy"
     supervised: bool
+    is_one_machine = False
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
@@ -164,7 +166,7 @@ class EventProxy(SchedulerPlugin):
             case JobChanged():
                 self._present.pop(("job", event.job), None)
             case Scaled():
-                self._present["cluster", ""] = {Scaled: event}
+                self._present["pool", event.pool or ""] = {Scaled: event}
         for driver in self.drivers.values():
             driver.tell(event)
 
@@ -194,9 +196,8 @@ class EventProxy(SchedulerPlugin):
     async def _serve(self, comm: Comm, client: str, owner: bool, path: Sequence[str]) -> None:
         """Talk to one driver, for as long as it stays."""
         self.drivers[client] = driver = Driver(client, owner, path)
-        driver.tell(
-            Welcome(self.scheduler.address, socket.gethostname(), self.supervised, self.settings)
-        )
+        place = (self.scheduler.address, socket.gethostname())
+        driver.tell(Welcome(*place, self.supervised, self.settings, self.is_one_machine))
         for events in self._present.values():
             driver.unsent += events.values()
         tasks = [self.spawn(self._write(comm, driver)), self.spawn(self.joined(driver))]
@@ -233,18 +234,19 @@ class EventProxy(SchedulerPlugin):
     def _hear(self, driver: Driver, message: Request | CallEvent) -> None:
         match message:
             case Demand():
-                driver.demand = message
+                driver.demands[message.driver] = message
                 self.request(message)
             case Waiting():
-                driver.awaited = message.workers or 0
-                self._pass_on_waits()
+                driver.awaited[message.pool] = message.workers or 0
+                self._pass_on_waits(message.pool)
             case _ if isinstance(message, CallEvent):
                 self.record(driver, message)
             case _:
                 self.request(message)
 
-    def _pass_on_waits(self) -> None:
-        self.request(Waiting(max((d.awaited for d in self.drivers.values()), default=0) or None))
+    def _pass_on_waits(self, pool: str | None) -> None:
+        most = max((driver.awaited[pool] for driver in self.drivers.values()), default=0)
+        self.request(Waiting(most or None, pool=pool))
 
     async def _clear_up_after(self, driver: Driver) -> None:
         """Drop a driver's demand, and its functions and items on every worker."""
@@ -252,11 +254,10 @@ class EventProxy(SchedulerPlugin):
         client = driver.client
         self._senders = {key: sender for key, sender in self._senders.items() if sender != client}
         del self._unfinished[client]
-        if driver.awaited:
-            self._pass_on_waits()
+        for pool in +driver.awaited:
+            self._pass_on_waits(pool)
         cleanups: list[Awaitable[Any]] = []
-        if driver.demand:
-            name = driver.demand.driver
+        for name in driver.demands:
             loop = asyncio.get_running_loop()
             self.request(Demand(name, 0))
             self._departed[batch.first_id(name)] = loop.time()

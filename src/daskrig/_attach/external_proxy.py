@@ -67,12 +67,13 @@ class ExternalProxy(EventProxy):
         """Items wait in their drivers, where Dask's adaptive scaling can't see them."""
         drivers = self.drivers.values()
         workers = self.scheduler.workers
-        slots = sum(driver.demand.slots for driver in drivers if driver.demand)
+        slots = sum(demand.slots for driver in drivers for demand in driver.demands.values())
         if workers:
             self._threads = max(1, self.scheduler.total_nthreads // len(workers))
         elif not self._threads:
             slots = min(slots, 1)  # The first worker shows how large they are.
-        return max([-(-slots // (self._threads or 1)), *(driver.awaited for driver in drivers)])
+        awaited = (driver.awaited.total() for driver in drivers)
+        return max([-(-slots // (self._threads or 1)), *awaited])
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if not self.attachment.ending:
@@ -116,7 +117,7 @@ class ExternalProxy(EventProxy):
 
     async def left(self, driver: Driver) -> None:
         self._orphaned |= driver.owner
-        if driver.demand:
+        if driver.demands:
             await asyncio.gather(
                 *(external.outlast_abandoned_items() for external in list(self.attachment.workers))
             )

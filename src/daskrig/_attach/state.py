@@ -50,6 +50,7 @@ class AttachState:
         )
         self.end: ClusterFailed | None = None
         self._present = 0  # workers that the scheduler has, fit or not
+        self._demands: dict[str, int] = {}  # slots, by dispatcher
         self._slots = 0
         self._awaited = 0
         self._tasks = 0  # sent through the client
@@ -94,7 +95,8 @@ class AttachState:
     def from_driver(self, event: Demand | Waiting | CallStarted) -> list[Event]:
         match event:
             case Demand():
-                self._slots = event.slots + sum(event.larger.values())
+                self._demands[event.driver] = event.slots + sum(event.larger.values())
+                self._slots = sum(self._demands.values())
             case Waiting():
                 self._awaited = event.workers or 0
             case CallStarted():

@@ -13,7 +13,7 @@ from daskrig._backend import Backend
 from daskrig._backends.embedded.scheduler import EmbeddedScheduler
 from daskrig._dask import internals
 from daskrig._events import Notice, Scaled, WorkerEnded, WorkerReady, WorkerStarted
-from daskrig._spec.spec import resolution_of
+from daskrig._spec.spec import pool_specs, resolution_of
 from daskrig._worker.child import security
 
 _NAME = "debug"
@@ -56,13 +56,17 @@ class DebugBackend(Backend):
         self.bus.emit(WorkerEnded(_NAME, "retired", "the cluster closed", ()))
 
     async def _start_worker(self, embedded: EmbeddedScheduler, scratch: str) -> str:
+        resources: dict[str, float] = {}
+        for name, pool in pool_specs(self.spec).items():  # it runs every pool's graphs too
+            resources |= {name: 1, **pool.resources}
+        resources |= self.spec.resources
         with dask.config.set(distributed=embedded.config["distributed"]):
             self.worker = internals.QuietWorker(
                 embedded.scheduler.address,
                 name=_NAME,
                 nthreads=1,
                 memory_limit=0,
-                resources=dict(self.spec.resources) or None,
+                resources=resources or None,
                 local_directory=scratch,
                 security=security(embedded.key_file),
                 protocol=embedded.scheduler.address.partition(":")[0],

@@ -35,7 +35,6 @@ IN_MODULES = {
         WorkerState.last_seen
     """,
     "threadpoolexecutor": "ThreadPoolExecutor.submit _worker.work_queue rejoin thread_state",
-    "utils": "get_ip",
     "versions": "VersionMismatchWarning get_versions",
     "worker": "Worker.close.executor_wait _worker_cvar get_data_from_worker",
     "worker_state_machine": "ExecuteFailureEvent.from_exception.run_id TaskState.run_id",

@@ -28,7 +28,6 @@ from distributed.core import Status, clean_exception
 from distributed.deploy.utils import nprocesses_nthreads as nprocesses_nthreads
 from distributed.protocol.pickle import dumps
 from distributed.protocol.serialize import Serialized, deserialize
-from distributed.utils import get_ip as get_ip
 from distributed.versions import VersionMismatchWarning as VersionMismatchWarning
 from distributed.versions import get_versions as get_versions
 from distributed.worker_state_machine import ExecuteFailureEvent
@@ -235,10 +234,13 @@ def allow_no_retry(
     return [str(task.key) for task in tasks]
 
 
-def cancel_unfinished(scheduler: Scheduler, reason: str, except_prefix: str) -> None:
-    """Make every client's unfinished futures raise, with this reason."""
+def cancel_unfinished(
+    scheduler: Scheduler, reason: str, except_prefix: str, among: set[Any] | None = None
+) -> None:
+    """Make every client's unfinished futures raise, with this reason. `among` holds keys."""
     for name, client in list(scheduler.clients.items()):
         keys = [task.key for task in client.wants_what if task.state not in ("memory", "erred")]
+        keys = [key for key in keys if among is None or key in among]
         if keys := [key for key in keys if not str(key).startswith(except_prefix)]:
             scheduler.stimulus_cancel(keys, name, force=True, reason="no workers", msg=reason)
 

@@ -58,6 +58,7 @@ class Dispatcher:
         shared_folder: Path | None,
         as_worker: Callable[[], AbstractContextManager[None]],
         context: CallContext,
+        calls: Iterator[int] | None = None,  # their numbers, which all of a cluster's pools share
     ) -> None:
         self.spec = spec
         self.bus = bus
@@ -70,7 +71,7 @@ class Dispatcher:
         self.id = uuid.uuid4().hex[:12]
         self.in_process = spec.backend == "debug"
         self.loop = DispatchLoop(spec, bus, registry, self.id, client, direct, shared_folder)
-        self._calls = count(1)
+        self._calls = calls or count(1)
         self._open = True
         self._pid = os.getpid()
         registry.forward_to(self.loop.hear)

@@ -22,6 +22,7 @@ class StreamOptions(TypedDict, total=False):
     key: Callable[..., Any] | None
     if_changed: IfChanged
     affinity: Callable[..., Hashable] | None
+    pool: str | None  # `Cluster` takes it out, to choose the dispatcher
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,10 @@ class Options:
 
 def read_options(method: str, given: Mapping[str, Any], without: Collection[str] = ()) -> Options:
     """Check what the user passed to `method`, which takes all options but `without`."""
-    known = [field.name for field in fields(Options) if field.name not in without]
+    known = [field.name for field in fields(Options) if field.name not in without] + ["pool"]
     if method == "tiles":
         known = ["size", "halo", "axes", "shape", "decode", "overwrite", "check_seams", *known]
+        known += ["combine", "where", "labels", "boundary", "scale"]
     for name in given.keys() - known:
         near = nearest(name, known)
         fix = (

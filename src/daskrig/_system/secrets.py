@@ -67,7 +67,7 @@ def scrubbed(text: str) -> str:
 def scrubbed_event(event: Event) -> Event:
     for name in _FREE_TEXT.get(type(event), ()):
         if (text := scrubbed(getattr(event, name))) != getattr(event, name):
-            event = dataclasses.replace(event, **{name: text})  # type: ignore[type-var]
+            event = dataclasses.replace(event, **{name: text})
     return event
 
 

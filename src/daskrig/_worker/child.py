@@ -27,12 +27,12 @@ from distributed import Security, Worker
 from distributed.comm import CommClosedError, get_address_host
 
 from daskrig._dask import internals
-from daskrig._dask.internals import get_ip
 from daskrig._errors import SetupError, StartupError
 from daskrig._snapshot import modules
 from daskrig._snapshot.pickling import pack_whole
 from daskrig._snapshot.user_code import CACHED_FUNCTION
 from daskrig._system import processes
+from daskrig._system.network import address_towards, is_routable
 from daskrig._worker import batch, node_folder
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.protocol import Configure
@@ -59,12 +59,13 @@ def security(key_file: str | None) -> Security:
 
 
 def interfaces() -> dict[str, str]:
-    """The IPv4 address of each network interface of this machine that has one."""
+    """The IPv4 address of each network interface of this machine, or else its IPv6 address."""
     return {
         interface: entry.address
+        for family in ("AF_INET6", "AF_INET")
         for interface, entries in psutil.net_if_addrs().items()
         for entry in reversed(entries)
-        if entry.family.name == "AF_INET"
+        if entry.family.name == family and is_routable(entry.address)
     }
 
 
@@ -152,7 +153,7 @@ async def _register(
     if settings.interface:
         host = interface_address(settings.interface, "worker_interface")
     else:
-        host = get_ip(get_address_host(settings.scheduler))
+        host = address_towards(get_address_host(settings.scheduler)) or "127.0.0.1"
     leaks = _Leaks(own.memory, marker)
     batch.guard = batch.Guard(marker, leaks.is_full if own.memory else None, follows_driver=True)
     modules.start_from(settings.import_path)
@@ -173,7 +174,7 @@ async def _register(
         local_directory=own.scratch,
         security=security(settings.key_file),
         protocol=settings.scheduler.partition(":")[0],
-        host=host,
+        host=f"[{host}]" if ":" in host else host,
         port=ports,
         plugins=(preparation,),
     )

@@ -31,20 +31,13 @@ def scheduler_host(spec: Spec) -> str:
     return "127.0.0.1"
 
 
-def address_towards(host: str) -> str | None:
-    """This machine's address on the route to another. Connecting a UDP socket sends nothing."""
-    with suppress(OSError, ValueError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-        probe.connect((host, 22))
-        return str(probe.getsockname()[0])
-    return None
-
-
 def free_port(host: str, ports: tuple[int, int] | None) -> int:
     """A port of the range; 0, which lets the system choose, if there is no range."""
     if ports is None:
         return 0
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     for port in range(ports[0], ports[1] + 1):
-        with suppress(OSError), socket.create_server((host, port)):
+        with suppress(OSError), socket.create_server((host, port), family=family):
             return port
     raise StartupError(
         f"Every port from {ports[0]} to {ports[1]} is in use on {host}. Widen `ports`."

@@ -72,6 +72,7 @@ class EmbeddedScheduler:
         self.config = dask_configuration(spec)
         self.dashboard: str | None = None
         self._room = 0.0  # workers for which enough files may be opened
+        self._wanted: dict[str | None, int] = {}  # workers, by pool
         self.thread = LoopThread(run_dir / "workers" / "scheduler.log")
 
     def start(self, host: str, ports: tuple[int, int] | None = None) -> None:
@@ -111,13 +112,16 @@ class EmbeddedScheduler:
 
     def _allow_enough_files(self, event: Event) -> None:
         """Login nodes often allow 1,024 open files, and macOS 256, unless asked for more."""
-        if isinstance(event, Scaled) and event.workers > self._room:
-            self._room = event.workers
-            needed = 200 + _FILES_PER_WORKER * event.workers
+        if not isinstance(event, Scaled):
+            return
+        self._wanted[event.pool] = event.workers
+        if (workers := sum(self._wanted.values())) > self._room:
+            self._room = workers
+            needed = 200 + _FILES_PER_WORKER * workers
             if (limit := allow_open_files(needed)) < needed:
                 self._room = math.inf
                 text = (
-                    f"This machine lets a process open {limit:,} files, and {event.workers:,} "
+                    f"This machine lets a process open {limit:,} files, and {workers:,} "
                     f"workers may need {needed:,} connections. Ask its administrators to raise "
                     "`ulimit -Hn`, or use fewer workers with more `threads`."
                 )
@@ -130,7 +134,7 @@ class EmbeddedScheduler:
         # Dask reads its settings from one global place, mostly while a node is being built.
         with dask.config.set(distributed=self.config["distributed"]):
             self.scheduler = (Scheduler if dashboard else internals.QuietScheduler)(
-                host=host,
+                host=f"[{host}]" if ":" in host else host,
                 port=port,
                 protocol="tls" if self.key_file else "tcp",
                 security=security(self.key_file),
