@@ -20,7 +20,7 @@ from daskrig._checkpoint.fingerprint.function import step_facts
 from daskrig._checkpoint.fingerprint.identity import hashed
 from daskrig._errors import ConfigError, SetupError
 from daskrig._setup import actions, archives
-from daskrig._setup.aws import AwsVariables
+from daskrig._setup.aws import AwsVariables, SetAwsVariables
 from daskrig._setup.install import PipInstall
 from daskrig._snapshot.context import CallContext, StepFacts
 from daskrig._snapshot.snapshot import Snapshot, Unsendable
@@ -113,7 +113,7 @@ def _data(
                 return _renewable(label, lambda: hide(_secret(step)))
             case Aws():
                 variables = AwsVariables(step)
-                return _renewable(label, lambda: hide(actions.SetVariables(variables())))
+                return _renewable(label, lambda: hide(SetAwsVariables(variables())))
     except OSError as error:
         raise ConfigError(
             f"The setup step {label} can't read {error.filename or 'its file'}: {error.strerror}. "
