@@ -6,6 +6,7 @@ It runs in a process of its own, in a folder that holds the row's data.
 import contextlib
 import functools
 import importlib
+import operator
 import subprocess
 import sys
 import time
@@ -111,6 +112,35 @@ def map_joblib(work):
     with Parallel(WORKERS) as parallel:
         parallel(delayed(spin)(0.05) for _ in range(10))
         yield lambda: parallel(delayed(fn)(item) for item in items)
+
+
+def one_megabyte(x):
+    import numpy as np
+
+    return np.full(125_000, x, float)
+
+
+def reduce_daskrig(**options):
+    with warm_daskrig(load_numpy) as cluster:
+        yield lambda: cluster.reduce(one_megabyte, range(1000), combine=operator.add, **options)
+
+
+def reduce_dask():
+    with warm_dask(load_numpy) as client:
+
+        def run():
+            level = [client.submit(one_megabyte, x) for x in range(1000)]
+            while len(level) > 1:
+                pairs = zip(level[::2], level[1::2], strict=False)
+                odd = level[-1:] if len(level) % 2 else []
+                level = [client.submit(operator.add, *pair) for pair in pairs] + odd
+            return level[0].result()
+
+        yield run
+
+
+def load_numpy(_):
+    importlib.import_module("numpy")
 
 
 def make_images():
@@ -371,6 +401,14 @@ ROWS = {
         maps("carried", "Client.map", "Client.map, scattered", "joblib"),
     ),
     "results": ("60 items that return 10 MB", maps("results", "Client.map", "joblib")),
+    "reduce": (
+        "the sum of 1,000 results of 1 MB",
+        {
+            "daskrig": reduce_daskrig,
+            "daskrig, checkpoint": functools.partial(reduce_daskrig, checkpoint="out-checkpoint"),
+            "Client.submit, in a tree": reduce_dask,
+        },
+    ),
     "npy": (
         "8000² filter, .npy to .npy",
         filters("image.npy", "map_overlap, from_array", "threaded Dask", "serial"),

@@ -83,7 +83,7 @@ class Call:
         self._total = total
         self._ahead = ahead
         self._as_worker = as_worker
-        self._reader = (ReaderThread if may_block else Reader)(work, items)
+        self._reader = (ReaderThread if may_block else work.reader or Reader)(work, items)
         self._ready: deque[ItemError | Restored] = deque()
         self._read = self._handed_on = self._restored_last = 0
         self._item_bytes = 1.0

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from daskrig._checkpoint.inputs import Inputs
     from daskrig._checkpoint.store.folder import Checkpoint
 
-Kind = Literal["map", "stream", "tiles", "submit"]
+Kind = Literal["map", "stream", "tiles", "submit", "reduce"]
 
 _INLINE_BYTES = 16 * 1024  # a function this small rides in every batch, and is loaded once
 
@@ -197,9 +197,10 @@ class Dispatcher:
         ahead: int | None = None,  # the most items to have read and not yet yielded
         inputs: "Inputs | None" = None,  # of a checkpoint that the caller keeps
         seen: SeenGenerators | None = None,  # generators that earlier calls' items were given
+        prepare: Callable[[Work], None] | None = None,  # may change it before it is opened
     ) -> Call:
         self.check(fn, options)
-        total = _length(kind, iterables) if total is None else total
+        total = length_of(kind, iterables) if total is None else total
         rows: Iterator[tuple[Any, ...]] = zip(*iterables, strict=True)
         if total is None and len(iterables) > 1:
             rows = _checked(kind, rows)
@@ -228,6 +229,8 @@ class Dispatcher:
         work.steals_at_once = kind == "tiles"
         work.halt = kind == "map" and options.errors == "raise"
         work.in_memory = all(type(iterable) in (range, list, tuple) for iterable in iterables)
+        if prepare:
+            prepare(work)
         may_block = kind == "stream" and total is None and not self.in_process
         call = Call(
             self.loop,
@@ -285,7 +288,7 @@ def _checked(method: str, rows: Iterator[tuple[Any, ...]]) -> Iterator[tuple[Any
         ) from None
 
 
-def _length(method: str, iterables: Sequence[Iterable[Any]]) -> int | None:
+def length_of(method: str, iterables: Sequence[Iterable[Any]]) -> int | None:
     if not iterables:
         raise TypeError(f"`{method}` needs the function's inputs: `cluster.{method}(fn, items)`.")
     lengths = []

@@ -333,6 +333,7 @@ class DispatchLoop:
             send.budget,
             timeout,
             work.halt,
+            send.indices if work.function.folding else (),
         )
         if self._in_process:
             work.inbox.put(RunHere(batch))

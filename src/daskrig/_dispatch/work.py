@@ -39,6 +39,7 @@ class Work:
     in_memory: bool = False  # the input is, so reading it early has no effects
     label: Callable[[int], str] | None = None
     claim: Callable[["Work", Sequence[int]], None] | None = None  # told of items as they are sent
+    reader: Callable[..., Any] | None = None  # in place of the usual `Reader`
     kept: "KeptResults | None" = None
     inputs: "Inputs | None" = (
         None  # told of the files that items open, where the caller keeps results

@@ -22,6 +22,7 @@ from daskrig._snapshot.pickling import ATOMS
 from daskrig._snapshot.restore import Addition, Place, Restored
 from daskrig._worker import graphs, payloads
 from daskrig._worker.exceptions import Failure, capture, summary
+from daskrig._worker.folding import Folder, Folding
 from daskrig._worker.marker import (
     BATCH,
     DOOMED,
@@ -64,6 +65,7 @@ class Function:
     place: Place
     notes_files: bool = False  # for a checkpoint
     shared_folder: Path | None = None
+    folding: Folding | None = None  # for a reduction
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Batch:
     budget: float  # seconds, after which the rest is handed back
     timeout: float  # per item; 0 for none
     halt: bool  # hand the rest back after a failure
+    indices: Sequence[int] = ()  # of the items, for a reduction
 
 
 @dataclass
@@ -108,6 +111,7 @@ guard: Guard | None = None
 _lock = threading.Lock()
 _functions: OrderedDict[str, Restored] = OrderedDict()
 _running: dict[int, Report] = {}
+_folders: dict[int, Folder] = {}  # of the running batches that belong to reductions
 _closed: OrderedDict[int, None] = OrderedDict()  # batches that have finished or been recalled
 _dismissed: set[str] = set()  # drivers that have gone, whose batches may still be on the way
 
@@ -167,6 +171,7 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
         current_driver.reset(token)
         with _lock:
             del _running[batch.id]
+            _folders.pop(batch.id, None)
             _close(batch.id)
     report.end = len(report.values)
     report.final = True
@@ -188,6 +193,9 @@ def recall(batch: int) -> Report | None:
         report.end = 0
         done = len(report.values)
         report.end = min(end, done + 1)
+        folder = _folders.get(batch)
+    if folder:
+        done = folder.flush(wait=False)
     if guard and guard.marker.header[DOOMED]:
         return None
     return Report(
@@ -272,6 +280,10 @@ def _load_and_run(
         fn = _checked(restored, report, batch.function.notes_files)
         slot[STARTED] = time.monotonic()
         slot[TIMEOUT] = batch.timeout
+        if folding := batch.function.folding:
+            folder = Folder(folding, restored.fn, batch.indices, report, slot, escapes)
+            _folders[batch.id] = folder
+            stack.callback(folder.flush, wait=True)
         try:
             _run_items(fn, batch, report, header, slot, escapes)
         finally:
@@ -326,11 +338,12 @@ def _run_items(
     escapes: tuple[type[BaseException], ...],
 ) -> None:
     clock = time.monotonic
+    folder = _folders.get(batch.id)
     loads = argument_loader(batch.items)
-    packer = ResultPacker(is_stored=batch.function.notes_files)
+    packer = ResultPacker(is_stored=batch.function.notes_files or bool(folder))
     pack_result = packer.pack_result
     report.table = packer.table
-    keep_value = report.values.append
+    keep_value = folder.keep if folder else report.values.append
     keep_seconds = report.seconds.append
     is_full = guard.is_full if guard else None
     started = next_look = clock()

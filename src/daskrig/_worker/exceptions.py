@@ -16,6 +16,7 @@ _MOST_FRAMES = 100
 # The modules whose frames come before the item's own.
 _CALLERS = {
     "daskrig._worker.batch",
+    "daskrig._worker.folding",
     "daskrig._snapshot.generators",
     "daskrig._snapshot.opened_files",
     "daskrig._snapshot.restore",
