@@ -631,6 +631,60 @@ ON_WORKERS = {
 }
 
 SLOW = {
+    "anything changes in a long series of submits": """
+        import colorsys, decimal, lib
+        def closing(k): return lambda: k
+        class Base: k = 0
+        class Model(Base):
+            def run(self, by=0): return self.k, by, own()
+        class Kind(enum.Enum): A = 1
+        def helper(): return helper.k
+        own, model, K, TABLE, CONFIG = closing(0), Model(), 0, np.zeros(3), {"a": [0]}
+        helper.k = Kind.A.mass = 0
+        def fn(x):
+            mine = model.run(), helper(), K, TABLE.tolist(), repr(CONFIG), Kind.A.mass, x.k
+            around = os.environ.get("MODE"), str(decimal.Decimal(1) / 3), colorsys.ONE_SIXTH
+            return mine, around, lib.f()
+        sixth = colorsys.ONE_SIXTH
+        def patch(n): colorsys.ONE_SIXTH = n
+        changes = '''
+            K = n; TABLE[1] = n; CONFIG["a"][0] = n; Base.k = n; model.k = -n; helper.k = n
+            Model.run.__defaults__ = (n,); own = closing(n); own.__closure__[0].cell_contents = -n
+            Kind.A.mass = n; os.environ["MODE"] = str(n); decimal.getcontext().prec = n; patch(n)
+            lib.K = n; lib.PARTS[0] = n; lib.SETTINGS.k = n; lib.Unit.k = n; lib.len = lambda _: 7
+            unit = lib.UNITS["m"] = lib.Unit(); unit.k = -n; lib.g.__kwdefaults__["k"] = n
+            rewrite("lib.py", open("lib.py").read().replace("old", "new")); importlib.reload(lib)
+            item.k = n; item = lib.Unit(); lib.Unit.k = n; K = float(K)
+        '''
+        item = Base()
+        with decimal.localcontext(), warnings.catch_warnings(action="ignore"):
+            for n, change in enumerate(changes.replace(os.linesep, ";").split(";")):
+                exec(change.strip())
+                futures = [c.submit(fn, item) for _ in range(4)]
+                assert {repr(f.result()) for f in futures} == {repr(fn(item))}, change
+        patch(sixth)
+        # lib.py
+        import threading, types, weakref
+        K, PARTS, UNITS = 0, [0], weakref.WeakValueDictionary()
+        SETTINGS = types.SimpleNamespace(k=0, lock=threading.Lock())
+        class Unit: k = 0
+        def g(*, k=0): return k
+        def f():
+            units = [each.k for each in UNITS.values()]
+            return K, PARTS[0], SETTINGS.k, Unit.k, len(""), units, g(), "old"
+    """,
+    "the script has seeded PyTorch": """
+        torch = pytest.importorskip("torch")
+        torch.manual_seed(0)
+        try:
+            assert c.map(lambda x: int(torch.ones(x).sum()), [2]) == [2]
+            with pytest.raises(daskrig.ConfigError, match="(?s)`torch`, which the script.*manual_seed"):
+                c.map(lambda x: torch.rand(1), range(4))
+            def seeds_it(x): return torch.manual_seed(x % 2) and torch.rand(1).item()
+            assert c.map(seeds_it, range(6)) == list(map(seeds_it, range(6)))
+        finally:
+            torch.seed()
+    """,
     "the script imports rioxarray": """
         import rioxarray, xarray
         def fn(x): return xarray.DataArray([[x]], dims=("y", "x")).rio.shape

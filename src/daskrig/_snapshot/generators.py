@@ -4,6 +4,7 @@ Carrying one is harmless, and only drawing from it is not. So the driver marks t
 and the worker compares their states before and after each item.
 """
 
+import ctypes
 import pickle
 import random
 import sys
@@ -17,6 +18,7 @@ from daskrig._snapshot.script import Script
 from daskrig._snapshot.variables import Reference, name_within
 
 _NUMPY_KINDS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
+_MT19937_BYTES = 625 * 4  # its 624 words, and its position among them
 _MOST_HELD = 1000
 _SHARED_NAMES = {"numpy.random": "np.random", "random": "random", "torch": "torch"}
 _FIX = """\
@@ -182,4 +184,7 @@ def _state(generator: Any) -> Any:
     if hasattr(bits, "get_state"):  # PyTorch
         return bits.get_state().numpy().tobytes()
     sequence = getattr(bits, "seed_seq", bits)
+    if type(bits).__name__ == "MT19937":  # Its `state` takes far longer than a short item.
+        words = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+        return words, getattr(sequence, "n_children_spawned", 0)
     return pickle.dumps(bits.state), getattr(sequence, "n_children_spawned", 0)

@@ -456,9 +456,7 @@ def patches(found: Findings, script: Script) -> Iterator[tuple[Any, str]]:
     yield from _accessors(found.words, found.texts)
     if "argv" in found.words and "sys" in found.libraries:
         yield sys, "argv"
-    # What an item unpickles from a file may belong to any of the user's modules.
-    unpickles = found.words & {"load", "loads", "read_pickle"} and found.libraries & _UNPICKLING
-    for owner, name in script.assigned:
+    for owner, name in script.assigned():
         is_module = isinstance(owner, types.ModuleType)
         module = owner if is_module else sys.modules.get(owner.__module__)
         if module is None or name.startswith("__"):
@@ -466,7 +464,9 @@ def patches(found: Findings, script: Script) -> Iterator[tuple[Any, str]]:
         if module is builtins:
             is_used = name in found.words and name != "print"  # Workers forward their own.
         elif is_users_module(module):
-            is_used = bool(unpickles) and is_importable(module)
+            # What an item unpickles from a file may belong to any of the user's modules.
+            loads = found.words & {"load", "loads", "read_pickle"}
+            is_used = bool(loads and found.libraries & _UNPICKLING) and is_importable(module)
         else:
             is_used = module is not sys and module.__name__.partition(".")[0] in found.libraries
         if is_used:

@@ -99,7 +99,8 @@ class Look:
         patched = [(name, vars(owner).get(name)) for owner, name in patches(findings, self._script)]
         sources = state.identities(list(map(source_of, sorted(findings.unimported))))
         found_by_name = self._script.modules_for(findings.words, findings.texts)
-        return state.add((values, patched, sources, found_by_name, subclasses(findings)))
+        parts = (values, patched, sources, found_by_name, subclasses(findings))
+        return state.add(parts) if any(parts) else b"none"
 
 
 def _without_dunders(variables: dict[str, Any]) -> Any:

@@ -83,6 +83,10 @@ class Restored:
         # A foreign cluster's workers may be threads beside the script, whose variables it goes on
         # using. Nothing is laid over those, and `check_unchanged` stands in for that.
         self.is_beside_script = self._in_driver and not (for_step or on_callers_thread)
+        chosen = self.header.settings
+        process_wide = {k: v for k, v in chosen.items() if not settings.SETTINGS[k].per_thread}
+        # What holds for a whole process.
+        self._surroundings = (place, self.header.environment.changed, process_wide)
         self._reset()
 
     def _reset(self) -> None:
@@ -152,7 +156,7 @@ class Restored:
         _wait_for(self._can_run_beside)
         outdated = []
         if not self._in_driver and not self._for_step:
-            surroundings = (self._surroundings(), self.header.settings)
+            surroundings = (self._surroundings, self.header.settings)
             outdated = caches.prepare(
                 self.variables, self.digests, surroundings, afresh and is_first
             )
@@ -176,18 +180,12 @@ class Restored:
                 _process_settings.close()
             _changed.notify_all()
 
-    def _surroundings(self) -> tuple[Any, ...]:
-        """What holds for a whole process."""
-        chosen = self.header.settings
-        process_wide = {k: v for k, v in chosen.items() if not settings.SETTINGS[k].per_thread}
-        return self._place, self.header.environment.changed, process_wide
-
     def _can_share_process(self, other: "Restored") -> bool:
         ours, theirs = (each._headers[-1].environment.wanted for each in (self, other))
         if any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys()):
             return False
         is_exempt = self._for_step or other._for_step or self.is_beside_script
-        return is_exempt or other._surroundings() == self._surroundings()
+        return is_exempt or other._surroundings == self._surroundings
 
     def _can_run_beside(self, other: "Restored") -> bool:
         common = {each.key for each in self.variables} & {each.key for each in other.variables}
@@ -221,6 +219,8 @@ class Restored:
 
     def _environment(self) -> list[Variable]:
         environment = self._headers[-1].environment
+        if not (environment.wanted or environment.changed):
+            return []
         values: dict[str, Any] = {
             name: value
             for name, value in environment.wanted.items()
@@ -303,6 +303,8 @@ def _at_rest(owner: Any, name: Any) -> Any:
 
 
 def _wait_for(is_compatible: Callable[[Restored], bool]) -> None:
+    if not _running:  # No batch can begin meanwhile, since it is this thread's turn.
+        return
     this_thread = threading.get_ident()
     with _changed:
         _changed.wait_for(

@@ -28,30 +28,17 @@ _merged_lately: dict[tuple[int, ...], tuple[Reads, object]] = {}
 
 
 class Script:
-    """The code as of one call. It is found when first asked for, on the caller's thread."""
+    """The code as of one call. Make it on the caller's thread."""
 
     def __init__(self) -> None:
+        self.running = _running()
+        namespace = vars(sys.modules["__main__"])
+        # What the code of `__main__` refers to.
+        self.main = _merged([code for place, code in self.running if place is namespace])
         self._mentioning: dict[tuple[str, ...], list[Piece]] = {}
 
-    @functools.cached_property
-    def running(self) -> list[Piece]:
-        """What is on the stacks, and the cells. That has the script even if its file is gone."""
-        pieces = {}
-        frames: list[Any] = [sys._getframe()]
-        if (main_thread := threading.main_thread().ident) != threading.get_ident():
-            frames.append(sys._current_frames().get(main_thread or 0))
-        for frame in frames:
-            while frame:
-                if is_users_file((code := frame.f_code).co_filename):
-                    pieces[id(code)] = (frame.f_globals, code)
-                frame = frame.f_back
-        main = vars(sys.modules["__main__"])
-        for code in map(_compiled_cell, main.get("_ih", ())):  # IPython's
-            pieces[id(code)] = (main, code)
-        return list(pieces.values())
-
     def mentioning(self, *words: str) -> list[Piece]:
-        """That, and the user's modules whose text has one of the words. All would be slow."""
+        """The running code, and the user's modules whose text has one of the words."""
         if words not in self._mentioning:
             pieces = list(self.running)
             for module, source in self._modules:
@@ -65,12 +52,6 @@ class Script:
     def _modules(self) -> list[tuple[types.ModuleType, Source]]:
         return [(each, source) for each in users_modules() if (source := source_of(each.__name__))]
 
-    @functools.cached_property
-    def main(self) -> Reads:
-        """What the code of `__main__` refers to."""
-        namespace = vars(sys.modules["__main__"])
-        return _merged([code for place, code in self.running if place is namespace])
-
     @property
     def is_known(self) -> bool:
         """Python's own prompt keeps no record of what was typed."""
@@ -83,7 +64,6 @@ class Script:
         held = set(map(id, vars(sys.modules["__main__"]).copy().values()))
         return [each for each in candidates if id(each) in held and is_importable(each)]
 
-    @functools.cached_property
     def assigned(self) -> list[tuple[Any, str]]:
         """The attributes of modules and classes to which the script may have assigned."""
         found = list(_assignments(vars(sys.modules["__main__"]), self.main))
@@ -190,6 +170,23 @@ class Script:
                     if [module] in ends or [module, "__dict__"] in ends:
                         return True
         return False
+
+
+def _running() -> list[Piece]:
+    """What is on the stacks, and the cells. That has the script even if its file is gone."""
+    pieces = {}
+    frames: list[Any] = [sys._getframe(2)]
+    if (main_thread := threading.main_thread().ident) != threading.get_ident():
+        frames.append(sys._current_frames().get(main_thread or 0))
+    for frame in frames:
+        while frame:
+            if is_users_file((code := frame.f_code).co_filename):
+                pieces[id(code)] = (frame.f_globals, code)
+            frame = frame.f_back
+    main = vars(sys.modules["__main__"])
+    for code in map(_compiled_cell, main.get("_ih", ())):  # IPython's
+        pieces[id(code)] = (main, code)
+    return list(pieces.values())
 
 
 def _may_assign(outer: types.CodeType, attribute: str) -> bool:

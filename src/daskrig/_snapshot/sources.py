@@ -197,7 +197,7 @@ def users_modules() -> list[types.ModuleType]:
     """Those that the driver has imported, without the script."""
     global _modules
     count, found = _modules
-    if count != len(sys.modules) or any(sys.modules.get(m.__name__) is not m for m in found):
+    if count != len(sys.modules) or [m for m in found if sys.modules.get(m.__name__) is not m]:
         everything = sys.modules.copy()
         found = [
             module

@@ -82,7 +82,9 @@ def send_whole_unless_importable(name: str) -> None:
 
 def module_of(namespace: dict[str, Any]) -> types.ModuleType | None:
     """The importable module of the user's that has these globals."""
-    module = sys.modules.get(str(namespace.get("__name__")))
+    if (name := namespace.get("__name__")) == "__main__":
+        return None
+    module = sys.modules.get(str(name))
     return (
         module if getattr(module, "__dict__", None) is namespace and is_importable(module) else None
     )

@@ -20,6 +20,7 @@ from daskrig._snapshot.bytecode import reads
 from daskrig._snapshot.user_code import cells_of, is_users, module_of
 
 Key = tuple[int, Any, int]
+_MAPPINGS = (dict, MutableMapping)  # The first is the usual one, and much quicker to test for.
 _MOST_SEARCHED = 100_000
 
 
@@ -63,14 +64,14 @@ class Variable:
 
 
 def key_of(owner: Any, name: Any) -> Key:
-    per_thread = isinstance(owner, threading.local | ContextVar)
+    per_thread = isinstance(owner, (threading.local, ContextVar))
     return id(owner), name, threading.get_ident() if per_thread else 0
 
 
 def read(owner: Any, name: Any) -> Any:
     if isinstance(owner, type):
         return vars(owner).get(name, MISSING)
-    if isinstance(owner, MutableMapping):
+    if isinstance(owner, _MAPPINGS):
         return owner.get(name, MISSING)
     if isinstance(owner, ContextVar):
         return owner.get(MISSING)
@@ -90,9 +91,9 @@ def write(owner: Any, name: Any, value: Any) -> None:
         type.__delattr__(owner, name)
     elif isinstance(owner, type):
         type.__setattr__(owner, name, value)
-    elif isinstance(owner, MutableMapping) and value is MISSING:
+    elif isinstance(owner, _MAPPINGS) and value is MISSING:
         del owner[name]
-    elif isinstance(owner, MutableMapping):
+    elif isinstance(owner, _MAPPINGS):
         owner[name] = value
     elif value is MISSING:
         delattr(owner, name)

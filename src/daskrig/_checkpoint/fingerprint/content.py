@@ -13,6 +13,7 @@ import enum
 import functools
 import hashlib
 import itertools
+import operator
 import struct
 import sys
 import types
@@ -23,6 +24,8 @@ from pathlib import PurePath
 from typing import Any
 
 from daskrig._checkpoint.fingerprint import arrays
+from daskrig._snapshot.sources import users_modules
+from daskrig._snapshot.user_code import is_users
 
 _FLOAT = struct.Struct("<cd")
 _LONG = 256
@@ -45,13 +48,19 @@ def _float(number: float) -> bytes:
     return _FLOAT.pack(b"f", number) if number == number else b"n"
 
 
+def _spell_text(text: str) -> bytes:
+    return _bytes(text.encode("utf-8", "surrogatepass"), b"s")
+
+
+_field_name = functools.lru_cache(1024)(_spell_text)  # Item after item has the same ones.
+
 ATOMS: dict[type, Callable[[Any], bytes]] = {
     type(None): lambda _: b"N",
     bool: lambda flag: b"T" if flag else b"F",
     int: b"i%x;".__mod__,
     float: _float,
     complex: lambda number: b"c" + _float(number.real) + _float(number.imag),
-    str: lambda text: _bytes(text.encode("utf-8", "surrogatepass"), b"s"),
+    str: _spell_text,
     bytes: _bytes,
 }
 
@@ -178,11 +187,14 @@ class Speller:
             cached = [name for name in state if _is_cached_property(type(value), name)]
             details += [(name, state[name]) for name in cached if self.is_assigned(name)]
             state = _Fields({k: v for k, v in state.items() if k not in cached}) or None
+        if not (arguments or state or members or entries):
+            details += name_among_its_like(value)
         entries = (list if isinstance(value, OrderedDict) else dict)(entries or ())
         return "object", build, tuple(arguments), state, list(members or ()), entries
 
     def _mapping(self, items: Iterable[tuple[Any, Any]]) -> bytes:
-        pairs = sorted(((self._alone(key), value) for key, value in items), key=lambda p: p[0])
+        pairs = [(_field_name(k) if type(k) is str else self._alone(k), v) for k, v in items]
+        pairs.sort(key=operator.itemgetter(0))
         return b"{%b}" % b"".join(sorted([key + self.spell(value) for key, value in pairs]))
 
     def _set(self, members: Iterable[Any]) -> bytes:
@@ -221,6 +233,23 @@ def _standard_parts(value: Any) -> tuple[Any, ...] | None:
     if type(value) is object:
         raise TypeError("it has no content")
     return None
+
+
+def name_among_its_like(value: Any) -> list[str]:
+    """Instances without attributes, such as `FAST = Mode()`, differ only in what they are called.
+
+    So this is the first variable that holds it, where one beside it holds another like it.
+    """
+    kind: Any = type(value)
+    if kind.__eq__ is not object.__eq__ or not (kind is object or is_users(kind)):
+        return []
+    modules = sorted(users_modules(), key=lambda each: each.__name__)
+    for owner in (kind, *modules, sys.modules["__main__"]):
+        alike = {name: each for name, each in list(vars(owner).items()) if type(each) is kind}
+        names = [name for name, each in alike.items() if each is value]
+        if 0 < len(names) < len(alike):
+            return names[:1]
+    return []
 
 
 def _is_cached_property(kind: type, name: Any) -> bool:

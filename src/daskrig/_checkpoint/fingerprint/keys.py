@@ -46,23 +46,26 @@ class Keys:
         if self._key is not None:
             args = (self._key(*args),)
         self.details = b""
-        try:
-            text = b""
-            for arg in args:
-                text += ATOMS[type(arg)](arg)
-        except KeyError:
-            text = self._spell_all(args)
+        text = b""
+        for arg in args:
+            atom = ATOMS.get(type(arg))
+            text += atom(arg) if atom else self._spell(arg)
         self._count += 1
         name = hash_of(text)
         earlier = self._occurrences.get(name, 0)
         self._occurrences[name] = earlier + 1
         return hash_of(b"*%d:%b" % (earlier, name)) if earlier else name
 
-    def _spell_all(self, args: tuple[Any, ...]) -> bytes:
+    def _spell(self, arg: Any) -> bytes:
         if len(self._functions) > _MOST_FUNCTIONS:
             self._functions.clear()
+        speller = _ItemSpeller(self._functions, self._ownership)
+        speller.is_ordered = self._is_ordered and self._key is None
         try:
-            return b"".join(map(self._spell, args))
+            text = speller.whole(arg)
+            if speller.details:
+                self.details += speller.spell_details()
+            return text
         except Unnameable as error:
             by = "what `key=` returned" if self._key else "its content"
             reason = str(error)
@@ -71,13 +74,6 @@ class Keys:
             "  Pass `key=` a function that takes an item's arguments and returns a lasting name "
             "for it, such as a string, a number or a tuple of them."
         )
-
-    def _spell(self, arg: Any) -> bytes:
-        speller = _ItemSpeller(self._functions, self._ownership)
-        speller.is_ordered = self._is_ordered and self._key is None
-        text = speller.whole(arg)
-        self.details += speller.spell_details()
-        return text
 
 
 class _ItemSpeller(Speller):

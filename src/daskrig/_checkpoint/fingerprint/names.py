@@ -32,6 +32,7 @@ _CONTAINERS = (
     functools.partial,
 )
 _OUTPUT = re.compile(r"(^|_)(out|result|log|dest|save|summary|report|plot|fig)", re.IGNORECASE)
+_is_output = functools.lru_cache(1024)(_OUTPUT.search)
 _LONGEST_PATH = 4096
 
 
@@ -52,31 +53,30 @@ class Names:
 
     def resolve_outputs(self, mentioned: Collection[str] | None) -> None:
         """A field that is named like an output, and that no code mentions, is the script's own."""
-        self.texts.update(
-            text for name, text in self.outputs if mentioned is None or name in mentioned
-        )
+        for name, text in self.outputs:
+            if mentioned is None or name in mentioned:
+                self.texts.add(text)
         self.outputs.clear()
 
     def collect(self, value: Any) -> None:
         """It reads no array's numbers, and runs none of the objects' own code."""
-        todo = [(value, self.texts)]
+        todo: list[tuple[Iterable[Any], set[str]]] = [([value], self.texts)]
         seen: dict[int, Any] = {}
         while todo:
-            value, found = todo.pop()
-            kind = _kind_of(type(value))  # type: ignore[arg-type]
-            if kind == "text":
-                if len(value) < _LONGEST_PATH:
-                    found.add(str(value))
-            elif kind == "path":
-                self.texts.add(str(value))
-            elif kind != "nothing" and id(value) not in seen:
-                seen[id(value)] = value
-                if kind == "dict":
-                    todo += [(key, self.words) for key in dict.keys(value)]
-                inner = self.words if kind == "library" else found
-                todo += [
-                    (each, inner) for each in self._parts(value, kind) if type(each) not in _NUMBERS
-                ]
+            values, found = todo.pop()
+            for value in values:
+                kind = _kind_of(type(value))  # type: ignore[arg-type]
+                if kind == "text":
+                    if len(value) < _LONGEST_PATH:
+                        found.add(str(value))
+                elif kind == "path":
+                    self.texts.add(str(value))
+                elif kind != "nothing" and id(value) not in seen:
+                    seen[id(value)] = value
+                    if kind == "dict":
+                        todo.append((list(dict.keys(value)), self.words))
+                    inner = self.words if kind == "library" else found
+                    todo.append((self._parts(value, kind), inner))
 
     def _parts(self, value: Any, kind: str) -> Iterable[Any]:
         if kind == "code":
@@ -101,7 +101,7 @@ class Names:
 
     def _without_outputs(self, fields: dict[Any, Any]) -> Iterator[Any]:
         for name, value in dict.items(fields):
-            if isinstance(value, str | PurePath) and type(name) is str and _OUTPUT.search(name):
+            if isinstance(value, (str, PurePath)) and type(name) is str and _is_output(name):
                 self.outputs.append((name, str(value)))
             else:
                 yield value

@@ -16,6 +16,7 @@ from daskrig._checkpoint.fingerprint.content import (
     ATOMS,
     Speller,
     hash_of,
+    name_among_its_like,
     public_name,
 )
 from daskrig._checkpoint.fingerprint.names import PLUMBING
@@ -74,7 +75,8 @@ class ValueSpeller(Speller):
         fields = getattr(value, "__dict__", None) if is_users(type(value)) else None
         text = self.tagged("opaque", type(value), fields)
         file = file_of(value)
-        if details := slots_of(value) or (file and os.path.basename(file)):
+        called = name_among_its_like(value) if type(value) is object else None
+        if details := slots_of(value) or (file and os.path.basename(file)) or called:
             self.details.append((text, details))
         return text
 
