@@ -296,3 +296,97 @@ def test_killing_the_driver_leaves_nothing_even_during_a_prologue(lab, drive):
     for host in lab.hosts.values():
         host.wait_until_clean()
     until(lambda: not any(is_running(child.pid) for child in children))
+
+
+def test_hosts_with_only_ipv6_work_and_a_mixture_is_explained(lab, drive):
+    for number, machine in enumerate([lab.driver, lab.hosts["a"]], 1):
+        machine.run(f"ip address add fd77::{number}/64 dev lab nodad")
+    lab.hosts["a"].run("ip -4 address flush dev lab")
+    with open(lab.folder / "known", "a") as known:
+        known.write(f"fd77::* {(lab.folder / 'key.pub').read_text()}")
+    driver = drive("""
+        for settings in (
+            dict(hosts=["fd77::2"]),
+            dict(hosts=["root@[fd77::2]"], worker_interface="lab", ports="9000-9010"),
+        ):
+            with daskrig.Cluster("ssh", **settings) as cluster:
+                say(cluster.submit(where).result(), cluster.client.submit(where).result())
+        with daskrig.Cluster("ssh", hosts=["fd77::2", "b"]) as cluster:
+            try:
+                cluster.wait()
+            except daskrig.StartupError as error:
+                say(str(error))
+    """)
+    assert driver.hear() == driver.hear() == ["host-a", "host-a"]
+    assert "IPv4 or IPv6" in driver.hear()[0]
+    driver.finish()
+
+
+@pytest.mark.parametrize("lab", ["a"], indirect=True)
+def test_more_workers_than_sessions_fit_on_a_shared_connection(lab, drive):
+    lab.config.write_text(f"ControlPath {lab.folder}/%C\n{lab.config.read_text()}")
+    ssh = [*lab.driver.enter, "ssh", "-F", lab.config]
+    with subprocess.Popen([*ssh, "-NM", "a"]) as master:
+        try:
+            until(lambda: not subprocess.run([*ssh, "-qO", "check", "a"]).returncode)
+            (lab.folder / "key.pub").unlink()  # as with a second factor, no new login works
+            driver = drive("""
+                with daskrig.Cluster("ssh", hosts=["a"], workers=12) as cluster:
+                    cluster.wait()
+                    say(len(cluster.client.nthreads()))
+                input()
+                with daskrig.Cluster("ssh", hosts=["a"]) as cluster:
+                    cluster.wait()
+                    input()
+                    cluster.scale(2)
+                    try:
+                        cluster.wait()
+                    except daskrig.StartupError as error:
+                        say(str(error))
+            """)
+            assert driver.hear() == [12]
+            lab.hosts["a"].wait_until_clean()
+            others = [subprocess.Popen([*ssh, "a", "cat"], stdin=subprocess.PIPE) for _ in range(9)]
+            until(lambda: list(lab.hosts["a"].processes().values()).count("cat") == 9)
+            driver.go()
+            driver.go()
+            assert "MaxSessions" in driver.hear()[0]
+            driver.finish()
+            for other in others:
+                other.communicate(timeout=60)
+        finally:
+            master.terminate()
+
+
+@pytest.mark.parametrize("lab", ["abc"], indirect=True)
+def test_jump_hosts_get_our_options_so_none_asks_or_becomes_a_shared_connection(
+    lab, drive, monkeypatch
+):
+    askpass = lab.folder / "askpass"
+    askpass.write_text(f"#!/bin/sh\ntouch {lab.folder}/asked\nsleep 60\n")
+    askpass.chmod(0o700)
+    monkeypatch.setenv("SSH_ASKPASS", str(askpass))
+    monkeypatch.setenv("SSH_ASKPASS_REQUIRE", "force")
+    lab.config.write_text(
+        f"ControlMaster auto\nControlPath {lab.folder}/shared-%C\n"
+        "Host far\n  HostName 10.77.0.4\n  ProxyJump root@a:22,b\n"
+        f"Host beyond\n  HostName 10.77.0.3\n  ProxyJump stranger\n{lab.config.read_text()}"
+    )
+    driver = drive("""
+        with daskrig.Cluster("ssh", hosts=["far", "beyond"], interface="lab") as cluster:
+            say(cluster.submit(where).result())
+            try:
+                cluster.wait()
+            except daskrig.StartupError as error:
+                say(str(error))
+            input()
+    """)
+    assert driver.hear() == ["host-c"]
+    assert "Host key verification failed" in driver.hear()[0]
+    sshs = psutil.Process(driver.process.pid).children(recursive=True)
+    jumps = [words for each in sshs if "-W" in (words := each.cmdline())]
+    assert len(jumps) >= 2
+    assert all("BatchMode=yes" in words for words in jumps)
+    assert not [*lab.folder.glob("asked"), *lab.folder.glob("shared-*")]
+    driver.go()
+    driver.finish()
