@@ -43,7 +43,8 @@ class Story:
         self.now = max(self.now, time)
         for event in events:
             self.recorder.add(event, START + time)
-            self.live.apply(event, START + time)
+            if isinstance(event, ev.Event):
+                self.live.apply(event, START + time)
 
     def job(self, time, name, state, reason=""):
         spec = self.spec

@@ -74,10 +74,6 @@ class WorkerRegistry:
             for event in (Scaled(self.wanted), *self._ready.values()):
                 listener(event)
 
-    def close(self) -> None:
-        """End the waits of other threads."""
-        self.hear(ClusterFailed("StartupError", "The cluster was closed."))
-
     def ready(self) -> list[WorkerReady]:
         with self._changed:
             return list(self._ready.values())
@@ -128,3 +124,24 @@ class WorkerRegistry:
         lines += [f"{holdup.rstrip('.')}." for holdup in self.holdups()]
         lines.append("Raise `timeout`, or just start the work: it begins with the first worker.")
         return "\n  ".join(lines)
+
+
+class Registries:
+    """One for each pool. An attached driver first learns of a pool from its events."""
+
+    def __init__(self) -> None:
+        self._by_pool: dict[str, WorkerRegistry] = {}
+
+    def of(self, pool: str) -> WorkerRegistry:
+        return self._by_pool.get(pool) or self._by_pool.setdefault(pool, WorkerRegistry())
+
+    def hear(self, event: Event) -> None:
+        if event.pool is not None:
+            self.of(event.pool).hear(event)
+        else:
+            for registry in list(self._by_pool.values()):
+                registry.hear(event)
+
+    def close(self) -> None:
+        """End the waits of other threads."""
+        self.hear(ClusterFailed("StartupError", "The cluster was closed."))

@@ -116,22 +116,37 @@ def failure_text(failure: FailureState) -> str:
     return f"{which} {one_line(failure.message)}" + ("" if failure.final else " (retried)")
 
 
+def pool_label(pool: str) -> str:
+    return f"pool {one_line(pool)}" if pool else "ordinary"
+
+
+def _wanted_text(state: RunStatus) -> str:
+    return f", {state.wanted:,} wanted" if state.wanted > state.workers else ""
+
+
+def _items_text(state: RunStatus) -> str:
+    return f"{state.done:,} done" + (f", {state.failed:,} failed" if state.failed else "")
+
+
 def state_rows(state: RunStatus, alive: bool = True) -> list[tuple[str, str]]:
     """Lay out a run's status as labelled lines. Only a live run has workers or time left."""
     calls = state.calls
     if not alive:
         calls = [replace(c, outcome="cut off") if c.outcome == "running" else c for c in calls]
-    items = f"{state.done:,} done" + (f", {state.failed:,} failed" if state.failed else "")
     to_go = f", {state.dask_waiting:,} to go" if state.dask_waiting else ""
-    wanted = f", {state.wanted:,} wanted" if state.wanted > state.workers else ""
     was = "" if alive else " when last heard of"
     present = alive or not state.closed  # a killed driver may have left its workers behind
+    pools = [(f"{pool_label(name)}: ", state.of_pool(name)) for name in state.pools]
+    pools = pools or [("", state)]
+    live = pools if present else []
     groups = {
         "Error": plain(state.error).splitlines(),
-        "Workers": [workers_text(state) + wanted + was] if present else [],
+        "Workers": [label + workers_text(pool) + _wanted_text(pool) + was for label, pool in live],
         "Lost": [f"{n:,} {CAUSES.get(why, one_line(why))}" for why, n in state.lost.items()],
-        "Jobs": [jobs_text(state) + was] if present and (state.jobs or is_queued(state)) else [],
-        "Items": [items],
+        "Jobs": [
+            label + jobs_text(pool) + was for label, pool in live if pool.jobs or pool.shortage
+        ],
+        "Items": [label + _items_text(pool) for label, pool in pools],
         "Dask tasks": [f"{state.dask_done:,} done{to_go}"] if state.dask_done or to_go else [],
         "Calls": [f"{one_line(call.name, 40)}: {call_text(call)}" for call in calls],
         "Longest": [running_text(item) + was for item in state.running] if present else [],

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -25,7 +25,8 @@ from daskrig._observe.record import schema
 from daskrig._observe.record.recorder import Recorder
 from daskrig._observe.record.status import StatusTracker
 from daskrig._runs import Run
-from daskrig._spec import Spec, explain, inheritance
+from daskrig._spec import Spec, explain, inheritance, pool_specs
+from daskrig._spec.display import Row
 from daskrig._spec.masking import MASK, masked, without_secrets
 from daskrig._system import exits
 from daskrig._system.secrets import scrubbed_event
@@ -187,17 +188,14 @@ def _private(path: str, flags: int) -> int:
 
 def run_line(spec: Spec, started: float) -> schema.RunLine:
     rows = explain(spec)
-    profile = {}
-    for row in rows:
-        if row.name.startswith("pools"):
-            continue
-        if row.name == "backend" or (row.used and row.origin != "default"):
-            is_range = row.name in ("workers", "ports")
-            needs_its_type = isinstance(row.value, list | dict | bool) and not is_range
-            profile[row.name] = row.value if needs_its_type else row.text
-    if "setup" in profile:
-        profile["setup"] = MASK
-    extends, inherited = inheritance(spec)
+    profile = _as_profile(row for row in rows if not row.name.startswith("pools"))
+    profile = {"backend": spec.backend} | profile
+    pools = {name: run_line(pool, started) for name, pool in pool_specs(spec).items()}
+    if pools:
+        profile["pools"] = {
+            name: _as_profile((row for row in explain(pool) if row.name in spec.pools[name]), True)
+            for name, pool in pool_specs(spec).items()
+        }
     return schema.RunLine(
         format=schema.FORMAT,
         started=started,
@@ -210,9 +208,24 @@ def run_line(spec: Spec, started: float) -> schema.RunLine:
             schema.SettingRow(row.name, row.text[:4000], row.origin, row.used) for row in rows
         ],
         profile=profile,
-        extends=extends,
-        inherited=inherited,
+        pools=pools,
+        **inheritance(spec, schema.ADVISED)._asdict(),
     )
+
+
+def _as_profile(rows: Iterable[Row], with_unset: bool = False) -> dict[str, Any]:
+    """Write the settings that were given, as a profile would hold them."""
+    profile = {}
+    for row in rows:
+        if row.used and row.origin != "default":
+            is_range = row.name in ("workers", "ports")
+            needs_its_type = isinstance(row.value, list | dict | bool) and not is_range
+            profile[row.name] = row.value if needs_its_type else row.text
+        elif row.used and with_unset:
+            profile[row.name] = None
+    if profile.get("setup"):
+        profile["setup"] = MASK
+    return profile
 
 
 def _versions() -> dict[str, str]:

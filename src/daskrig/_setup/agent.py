@@ -129,7 +129,8 @@ class Agent:
 
     def hear(self, pickled: bytes) -> None:
         """Take a new plan, and start on whatever it adds."""
-        plan: Plan = pickle.loads(pickled)
+        whole: Plan = pickle.loads(pickled)
+        plan = whole.for_worker(self.name)
         before = self._plan
         # A plan comes as the reply to `follow` and on the stream, so an old one may come last.
         if self._closing or (before and before.revision >= plan.revision):
@@ -153,7 +154,8 @@ class Agent:
         else:
             self.settled.clear()
         is_news = not before or (before.attempt, before.steps) != (plan.attempt, plan.steps)
-        if plan.steps and is_news and not self._catching_up:
+        # With steps only for other pools too, since the driver waits for every worker's answer.
+        if whole.steps and is_news and not self._catching_up:
             self._catching_up = asyncio.create_task(self._catch_up())
 
     async def send_output(self) -> None:

@@ -56,7 +56,7 @@ class Setup:
     `_changed` guards the state, and wakes a caller that waits.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, separate: frozenset[str]) -> None:
         self._backend = backend
         self._bus = backend.bus
         self._spec = backend.spec
@@ -66,7 +66,8 @@ class Setup:
         run = uuid.uuid4().hex[:12]
         self._driver = OWNER if backend.owned else run
         import_path = () if backend.owned else own_import_path()
-        self._plan = Plan(run, (os.uname().nodename, os.getpid()), terminal(), import_path)
+        home = (os.uname().nodename, os.getpid())
+        self._plan = Plan(run, home, terminal(), import_path, separate=separate)
         self._state = SetupState()
         self._plugin: scheduler_plugin.SetupPlugin | None = None  # if it is in this process
         self._agent: Agent | None = None  # under `debug`
@@ -187,7 +188,7 @@ class Setup:
         pickled = {key: pickle.dumps(action) for key, action in actions.items()}
         for key, data in (prepared.files | pickled).items():
             self._await(self._store(key, data))
-        return [PlanStep(key, prepared.label) for key in actions]
+        return [PlanStep(key, prepared.label, pool=prepared.pool) for key in actions]
 
     # Waiting, on the caller's thread.
 

@@ -52,16 +52,21 @@ class PreparedStep:
     preload: Preload | None = None  # for the driver to build its own
     is_secret: bool = False
     notice: str = ""
+    facts: StepFacts | None = None
+    pool: str | None = None  # as in `PlanStep`
     key: str = field(default_factory=new_key)
 
 
 def prepare(step: Any, context: CallContext, in_process: bool) -> PreparedStep:
     """Also tell `context` of it. `in_process`: the worker is in the driver, as under `debug`."""
     label = repr(step) if isinstance(step, Step) else name_of(step)
-    if not isinstance(step, Env | Upload | Install | Secret | Aws):
-        return _code(label, step, context, in_process)
-    prepared = _data(label, step, context)
-    context.add(_facts(step, prepared))
+    if isinstance(step, Env | Upload | Install | Secret | Aws):
+        prepared = _data(label, step, context)
+        prepared.facts = _facts(step, prepared)
+    else:
+        prepared = _code(label, step, context, in_process)
+    if prepared.facts:
+        context.add(prepared.facts)
     return prepared
 
 
@@ -250,8 +255,9 @@ def _code(label: str, step: Any, context: CallContext, in_process: bool) -> Prep
     if isinstance(step, Preload):
         build = partial(step.factory, *step.args, **step.kwargs)
         title = f"Preload({step.name!r})"
-        context.add(step_facts(title, "preload", frozenset([step.name]), snapshot, build))
+        facts = step_facts(title, "preload", frozenset([step.name]), snapshot, build)
     else:
-        context.add(step_facts(label, "code", frozenset(), snapshot, step))
+        facts = step_facts(label, "code", frozenset(), snapshot, step)
     action = actions.RunCode(list(map(bytearray, snapshot.take_frames())), own_import_path())
-    return PreparedStep(label, action, preload=step if isinstance(step, Preload) else None)
+    preload = step if isinstance(step, Preload) else None
+    return PreparedStep(label, action, preload=preload, facts=facts)

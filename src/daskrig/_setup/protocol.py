@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+from daskrig._events import pool_of
+
 OWNER = "owner"  # in place of an id, for the driver that started the workers
 OPERATION = "daskrig-setup-request"  # the scheduler's handler
 PLAN_CHANGED = "daskrig-plan-changed"  # the workers' handler
@@ -31,6 +33,7 @@ class PlanStep(NamedTuple):
     key: str
     label: str
     version: int = 0  # rises when a secret is renewed
+    pool: str | None = None  # whose `setup` it is from; None if it is for all workers
 
 
 class Plan(NamedTuple):
@@ -45,6 +48,11 @@ class Plan(NamedTuple):
     steps: tuple[PlanStep, ...] = ()
     refusal: str = ""  # why no task may run
     levels: Mapping[str, int] = {}  # of loggers; "" is the root
+    separate: frozenset[str] = frozenset()  # pools with a `setup` in place of the cluster's
+
+    def for_worker(self, name: str) -> "Plan":
+        pool = pool_of(name) if pool_of(name) in self.separate else ""
+        return self._replace(steps=tuple(step for step in self.steps if step.pool in (pool, None)))
 
 
 class Progress(NamedTuple):

@@ -43,17 +43,17 @@ class SetupState:
         """Start an attempt, without the steps that are to blame for the last one's failure.
 
         A step that other workers have passed stays, unless its own call raised: their
-        replacements need it. Steps that followed a dropped one in its call go with it.
+        replacements need it. Steps that followed a dropped one in its call and pool go too.
         """
-        broken: set[int] = set()
+        broken: set[tuple[int, str | None]] = set()
         kept = []
         for step in self.steps:
             call = self._calls[step.key]
             if step.key in self._failed and (
                 call in self._rejected or step.key not in self._passed
             ):
-                broken.add(call)
-            if call not in broken:
+                broken.add((call, step.pool))
+            if (call, step.pool) not in broken:
                 kept.append(step)
         self.attempt += 1
         self.steps = [*kept, *new]

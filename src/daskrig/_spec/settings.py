@@ -41,6 +41,12 @@ class Given(NamedTuple):
 Layer = dict[str, Given]  # the settings that one source gives, by name
 
 
+class ProfileInUse(NamedTuple):
+    name: str
+    parent: str  # what it extends, if anything
+    settings: Layer  # with those that it inherits
+
+
 class Resolved(NamedTuple):
     """Every setting's final value and origin, and what was given to arrive at them."""
 
@@ -48,7 +54,7 @@ class Resolved(NamedTuple):
     given: Layer
     origins: dict[str, str]
     notices: tuple[str, ...]
-    profile: tuple[str, Layer] | None = None  # the name and settings of the one in use
+    profile: ProfileInUse | None = None
     pools: Mapping[str, "Resolved"] = {}
 
 

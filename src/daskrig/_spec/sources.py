@@ -10,8 +10,8 @@ from daskrig._spec import pools
 from daskrig._spec.derive import derive
 from daskrig._spec.machine import this_machine
 from daskrig._spec.messages import KEYWORD, did_you_mean, nearest, printable, quoted, refuse
-from daskrig._spec.profiles import Profiles, read_profiles
-from daskrig._spec.settings import SETTINGS, Given, Layer, Resolved, kind_of
+from daskrig._spec.profiles import Profile, Profiles, read_profiles
+from daskrig._spec.settings import SETTINGS, Given, Layer, ProfileInUse, Resolved, kind_of
 from daskrig._spec.validation import canonical, check, nearest_setting
 from daskrig._spec.values import BACKENDS, added_backends, find_backend
 
@@ -47,7 +47,7 @@ def _layer(settings: Mapping[str, object], origin: str = KEYWORD) -> Layer:
 def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
     notices: list[str] = []
     variables = _variables(os.environ, mistakes)
-    found = ""
+    found = None
     profile: Layer = {}
     chosen: Layer = {}  # what the target itself fixes, which wins over variables
     run = os.environ.get("DASKRIG_RUN")
@@ -69,7 +69,10 @@ def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
     else:
         chosen = _attach("address", _address_of(target), _TARGET)
     resolved = _finish(_merge(profile, variables, chosen, keywords), mistakes, notices)
-    return resolved._replace(profile=(found, profile) if found else None)
+    if not found:
+        return resolved
+    parent = str(found.parent.value).strip() if found.parent else ""
+    return resolved._replace(profile=ProfileInUse(found.name, parent, profile))
 
 
 def _merge(*layers: Layer) -> Layer:
@@ -95,8 +98,8 @@ def _attach(name: str, value: str, origin: str) -> Layer:
 
 def _named(
     target: str | None, folder: str, mistakes: list[str], notices: list[str]
-) -> tuple[str, Layer, Layer]:
-    """Give the profile's name, its settings, and those that the target itself fixes."""
+) -> tuple[Profile | None, Layer, Layer]:
+    """Give the profile, its settings, and those that the target itself fixes."""
     name = (target or "").strip()
     origin = _TARGET
     if not name:
@@ -104,13 +107,13 @@ def _named(
         origin = "$DASKRIG_PROFILE"
     if re.match("[A-Za-z]+://", name):
         layer = _attach("address", _checked_address(name), origin)
-        return ("", {}, layer) if origin == _TARGET else ("", layer, {})
+        return (None, {}, layer) if origin == _TARGET else (None, layer, {})
     profiles = read_profiles(folder)
     if not name and profiles.default:
         name, origin = profiles.default
     if not name:
         mistakes.extend(profiles.mistakes)
-        return "", {}, {}
+        return None, {}, {}
     found = profiles.find(name)
     backend = find_backend(name) if not found or name.lower() in BACKENDS else None
     if not found and not backend:
@@ -122,8 +125,7 @@ def _named(
             f"{profile['backend'].origin}: backend: a profile named {quoted(name)} must use the "
             f"back end {backend}. Rename the profile."
         )
-    name = found.name if found else ""
-    return (name, profile, fixed) if origin == _TARGET else (name, profile | fixed, {})
+    return (found, profile, fixed) if origin == _TARGET else (found, profile | fixed, {})
 
 
 def _no_such_target(name: str, origin: str, profiles: Profiles) -> str:

@@ -1,7 +1,7 @@
 """`Spec`, and what the rest of daskrig may ask about one."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from daskrig._errors import ConfigError
 from daskrig._spec import derive, display, sources
@@ -79,16 +79,35 @@ def explain(spec: Spec) -> list[display.Row]:
     return display.rows(resolution_of(spec))
 
 
-def inheritance(spec: Spec) -> tuple[str, list[str]]:
-    """Name a profile to extend for the same settings, if any, and those that it supplies."""
+class Inheritance(NamedTuple):
+    extends: str  # a profile's name, or empty
+    inherited: list[str]  # the settings that come from there, or from the `jobqueue` section
+    unset: list[str]  # those that it gives, and that were taken back to their defaults
+
+
+def inheritance(spec: Spec, name: str) -> Inheritance:
+    """Say what a new profile of this name can leave out, and still give the same settings."""
     resolved = resolution_of(spec)
-    name, layer = resolved.profile or ("", {})
+    base, parent, layer = resolved.profile or ("", "", {})
+    if base.lower() == name:  # The new one takes its place, so it extends the same one.
+        own = f"(profile {base})"
+        base = "" if parent.lower() == name else parent
+        layer = {key: given for key, given in layer.items() if not given.origin.endswith(own)}
+        layer = layer if base else {}
     same = [key for key, given in layer.items() if resolved.given.get(key) is given]
-    replaced = [resolved.given.get(key) for key in layer if key not in same]
-    if any(given is None or given.value is None for given in replaced):
-        return "", []  # The profile would bring back what the run had unset.
+    implied = [
+        key
+        for key, origin in resolved.origins.items()
+        if origin != "default" and key not in ("backend", *resolved.given)
+    ]
     # A profile that is named for its back end needn't state it, but one that extends it must.
-    return name, [key for key in same if key != "backend" or name.lower() != spec.backend]
+    inherited = [key for key in same + implied if key != "backend" or base.lower() != spec.backend]
+    unset = [
+        key
+        for key, given in resolved.given.items()
+        if given.value in (None, {}) and key not in same and (base or spec.jobqueue)
+    ]
+    return Inheritance(base, inherited, unset)
 
 
 def parse_workers(spec: Spec, value: object) -> derive.Workers:

@@ -63,3 +63,26 @@ def test_larger_workers_book_no_more_memory_than_the_ordinary_ones_but_one_is_al
     wishes = {"a": {2000: 1, 3000: 9, 99_000: 4}, "b": {2000: 2}}
     scaling = policy(demands={name: Demand(name, 0, larger) for name, larger in wishes.items()})
     assert scaling.larger(1000) == {2000: 3, 3000: 3, 99_000: 1}
+
+
+def test_each_worker_goes_once_it_has_had_no_work_for_the_idle_timeout():
+    scaling = policy(low=10, idle_timeout=20)
+    slots = {0: 20, 10: 8, 25: 1, 50: 12}
+    wanted = {}
+    for now in range(52):
+        if now in slots:
+            scaling.demands = demands(slots[now])
+        wanted[now] = scaling.wanted(now)
+    assert [wanted[now] for now in (29, 30, 44, 45, 49, 50)] == [10, 4, 4, 1, 1, 6]
+
+
+def test_a_job_in_which_an_item_runs_is_not_idle():
+    scaling = policy(low=8, idle_timeout=20, demands=demands(2), in_busy_jobs=8)
+    assert scaling.wanted(100) == 8
+
+
+def test_new_work_brings_the_minimum_back_after_all_were_released():
+    scaling = policy(low=8, idle_timeout=20)
+    assert scaling.wanted(100) == 0
+    scaling.demands = demands(1)
+    assert scaling.wanted(200) == 8

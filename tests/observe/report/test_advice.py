@@ -6,6 +6,7 @@ from made_up_runs import GIB, MIB, Story, bad_night, steady
 
 from daskrig import Spec
 from daskrig import _events as ev
+from daskrig._spec import pool_specs
 
 
 def changes(story, state="closed"):
@@ -114,7 +115,7 @@ def test_workers_that_died_are_not_taken_for_waste(tmp_path):
     [
         ({}, {"extends": "hpc", "memory": "1.5GiB"}),
         ({"queue": "long"}, {"extends": "hpc", "queue": "long", "memory": "1.5GiB"}),
-        ({"account": None}, None),
+        ({"account": None}, {"extends": "hpc", "account": None, "memory": "1.5GiB"}),
     ],
 )
 def test_the_advice_extends_the_runs_profile(tmp_path, monkeypatch, keywords, written):
@@ -125,7 +126,7 @@ def test_the_advice_extends_the_runs_profile(tmp_path, monkeypatch, keywords, wr
     spec = Spec.load(Spec.load("hpc"), **keywords)
     monkeypatch.setattr("made_up_runs.Spec", lambda **_: spec)
     advised = yaml.safe_load(steady(tmp_path, memory="16GiB").report().advice.profile)["profiles"]
-    assert advised["advised"] == written if written else "extends" not in advised["advised"]
+    assert advised["advised"] == written
     (tmp_path / "daskrig.yaml").write_text(yaml.safe_dump({"profiles": profiles | advised}))
     assert Spec.load("advised") == Spec.load(spec, memory="1.5GiB")
 
@@ -139,3 +140,31 @@ def test_workers_that_are_all_needed_for_a_while_become_a_range(tmp_path):
         story.items(str(number), [number], 1, 1200 if number == 7 else 200)
     story.at(1201, *(ev.WorkerEnded(str(number), "retired") for number in range(8)))
     assert changes(story)["workers"] == "3-8"
+
+
+def test_advice_for_the_advised_profile_extends_what_that_one_did(tmp_path, monkeypatch):
+    hpc = {"backend": "slurm", "workers": 4, "account": "geo"}
+    profiles = {"hpc": hpc, "advised": {"extends": "hpc", "walltime": "30min", "memory": "16GiB"}}
+    (tmp_path / "daskrig.yaml").write_text(yaml.safe_dump({"profiles": profiles}))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("made_up_runs.Spec", lambda **_: Spec.load("advised"))
+    report = steady(tmp_path, memory="16GiB").report()
+    advised = yaml.safe_load(report.advice.profile)["profiles"]["advised"]
+    assert advised == {"extends": "hpc", "walltime": "30 min", "memory": "1.5GiB"}
+    assert "Change only this: memory='1.5GiB'\n" in report.text()
+
+
+def test_advice_for_the_ordinary_workers_leaves_the_pools_as_they_were(tmp_path):
+    pools = {"gpu": {"gpus": 1, "account": None}, "big": {"memory": "64GiB"}}
+    story = steady(tmp_path, memory="16GiB", workers=10, busy=4, account="geo", pools=pools)
+    advised = Spec(**yaml.safe_load(story.report().advice.profile)["profiles"]["advised"])
+    assert (advised.memory, advised.workers) == (1.5 * GIB, 5)
+    assert pool_specs(advised) == pool_specs(story.spec)
+
+
+def test_an_attached_run_counts_cpu_time_from_each_workers_first_sample(tmp_path):
+    story = Story(tmp_path, "attach")
+    story.at(0, ev.WorkerStarted("1", "", "node7", 100), ev.WorkerReady("1", "", "node7", 100, 1))
+    for time, cpu in ((0.1, 500.0), (0.4, 500.3), (2.1, 502.0)):
+        story.at(time, ev.WorkerSampled("1", MIB, MIB, cpu))
+    assert story.report().usage.cpu == 2

@@ -18,11 +18,14 @@ class BatchBackend(SupervisedBackend):
         if spec.rate is not None:
             jobs = math.ceil(bounds(spec.workers)[1] / spec.workers_per_job)
             cores = jobs * spec.workers_per_job * spec.cores
+            payer = "This cluster costs"
+            if self.pool or spec.pools:
+                payer = "It costs" if self.pool else "The cluster's own workers cost"
             self._notify(
-                f"This cluster costs at most {cost_text(cores * spec.rate)} per hour "
+                f"{payer} at most {cost_text(cores * spec.rate)} per hour "
                 f"({count_text(cores, 'core')} at {spec.rate:g} per core-hour)."
             )
-        return BatchProvider(spec, self.run_dir, self._notify)
+        return BatchProvider(spec, self.run_dir, self._notify, self.pool)
 
     def rules(self, provider: Provider) -> Rules:
         spec = self.spec
@@ -36,4 +39,4 @@ class BatchBackend(SupervisedBackend):
         )
 
     def _notify(self, text: str) -> None:
-        self.bus.emit(Notice(text))
+        self.pool_bus.emit(Notice(text))

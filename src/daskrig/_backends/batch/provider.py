@@ -25,7 +25,7 @@ from daskrig._backends.batch.scheduler import (
 )
 from daskrig._backends.batch.watchdog import Watchdog
 from daskrig._backends.supervisor.backoff import Backoff
-from daskrig._backends.supervisor.provider import JobStatus, Submission, TryLater
+from daskrig._backends.supervisor.provider import JobStatus, Submission, TryLater, launch_file
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._spec import Spec
@@ -51,7 +51,10 @@ class BatchProvider:
 
     poll_seconds = (1.0, 30.0)
 
-    def __init__(self, spec: Spec, run_dir: Path, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, spec: Spec, run_dir: Path, notify: Callable[[str], None], pool: str = ""
+    ) -> None:
+        self._pool = pool
         self._spec = spec
         self._notify = notify
         self._run_dir = run_dir.absolute()
@@ -78,13 +81,14 @@ class BatchProvider:
         self._checked = False
         self._room = sys.maxsize  # a guess at what submit limits leave
 
-        self._ledger = Ledger(self._run_dir)
+        self._ledger = Ledger(self._run_dir, pool)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             self._ledger.begin(settings)
         except OSError as error:
             raise self._unwritable(error) from error
-        self._watchdog = Watchdog(self._run_dir)
+        # One serves all pools. Its provider is the first to begin, and the last to close.
+        self._watchdog = None if pool else Watchdog(self._run_dir)
 
     def submit(self, submission: Submission) -> dict[str, str]:
         """Try one array, and else single jobs. A refusal halves what is tried next time."""
@@ -156,8 +160,11 @@ class BatchProvider:
             if self._exports:
                 variables = self._run_dir / script.VARIABLES_FILE
                 variables.parent.mkdir(mode=0o700, exist_ok=True)
-                write_private(variables, os.fsencode(self._exports))
-                self._exports = ""  # only once, since a job may be reading it
+                # In one move, since a job of another pool may be reading it.
+                new = variables.with_name(f"{job.name}.new")
+                write_private(new, os.fsencode(self._exports))
+                new.replace(variables)
+                self._exports = ""
             # Before the command runs: the driver may die while it does.
             self._ledger.intend(job.name)
         except OSError as error:
@@ -270,7 +277,7 @@ class BatchProvider:
 
     def close(self, connected: Collection[str] = ()) -> None:
         with suppress(OSError):  # Without it, a job that starts now exits at once.
-            (self._run_dir / "private" / "launch.json").unlink()
+            (self._run_dir / launch_file(self._pool)).unlink()
         try:
             self._empty_the_queue(connected)
         except TryLater as error:
@@ -280,10 +287,12 @@ class BatchProvider:
             )
         else:
             if not self._unconfirmed:  # Otherwise the watchdog looks out for a while.
-                self._ledger.remove()
+                self._ledger.clear()
+            if self._watchdog and not self._ledger.path.exists():
                 self._watchdog.dismiss()
         finally:
-            self._watchdog.release()
+            if self._watchdog:
+                self._watchdog.release()
 
     def _empty_the_queue(self, connected: Collection[str]) -> None:
         """Cancel queued jobs, and give running ones a moment, so that they end as completed."""

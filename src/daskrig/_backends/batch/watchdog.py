@@ -12,6 +12,7 @@ from pathlib import Path
 from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.scheduler import BatchScheduler, to_cancel
 from daskrig._backends.supervisor.provider import TryLater
+from daskrig._errors import DaskrigError
 
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60, 120, 300)
 
@@ -23,12 +24,24 @@ def sweep(run_dir: Path, *, final: bool = True) -> list[str]:
     """
     # Without it, a job that starts after all exits at once.
     shutil.rmtree(run_dir / "private", ignore_errors=True)
-    ledger = Ledger(run_dir)
+    ids = []
+    trouble = None
+    for ledger in Ledger(run_dir).of_all_pools():
+        try:
+            ids += _sweep_pool(ledger, final)
+        except (DaskrigError, TryLater) as error:  # Another pool's server may still answer.
+            trouble = error
+    if trouble:
+        raise trouble
+    return ids
+
+
+def _sweep_pool(ledger: Ledger, final: bool) -> list[str]:
     entries = ledger.read()
     if entries is None:
-        ledger.remove()
+        ledger.clear()
         return []
-    scheduler = BatchScheduler(entries.settings, run_dir / "jobs")
+    scheduler = BatchScheduler(entries.settings, ledger.path.parent / "jobs")
     unconfirmed = {name for name, ids in entries.submitted.items() if ids is None}
     known = [] if unconfirmed else [id for ids in entries.submitted.values() for id in ids or ()]
     # Only jobs that bear our names: ids come round again, and differ between clusters.
@@ -38,7 +51,7 @@ def sweep(run_dir: Path, *, final: bool = True) -> list[str]:
     # Clusters may share a home folder, and an empty queue on this one says nothing of the other.
     right_cluster = bool(found) or entries.host == socket.gethostname()
     if right_cluster and (final or unconfirmed <= {job.name for job in found}):
-        ledger.remove()
+        ledger.clear()
     return ids
 
 
@@ -84,7 +97,7 @@ def _keep_sweeping(run_dir: Path) -> None:
     for pause in RETRY_SECONDS:
         with contextlib.suppress(TryLater):
             sweep(run_dir, final=pause >= 60)
-        if Ledger(run_dir).read() is None:
+        if not any(ledger.read() for ledger in Ledger(run_dir).of_all_pools()):
             return
         time.sleep(pause)
 

@@ -35,7 +35,7 @@ class HostsBackend(SupervisedBackend):
             self.spec.memory or 0,
             self.workers_per_job,
             self.run_dir,
-            self.bus,
+            self.pool_bus,
         )
         return self._hosts
 

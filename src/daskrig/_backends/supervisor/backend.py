@@ -4,19 +4,24 @@ import json
 import os
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from daskrig._backend import Backend
+from daskrig._backend import Backend, PoolWorkers
 from daskrig._backends.supervisor.commands import Rules
-from daskrig._backends.supervisor.provider import Provider
+from daskrig._backends.supervisor.provider import Provider, launch_file
 from daskrig._backends.supervisor.scaling import ScalingPolicy
 from daskrig._backends.supervisor.state_machine import Supervisor
-from daskrig._spec import Spec
+from daskrig._errors import DaskrigError
+from daskrig._events import Bus, pool_of
+from daskrig._spec import Spec, pool_specs
 from daskrig._system import clock
 from daskrig._system.files import write_private
 from daskrig._worker.protocol import Configure, own_import_path
 
 if TYPE_CHECKING:
+    from distributed.comm import Comm
+
     from daskrig._backends.embedded.scheduler import EmbeddedScheduler
     from daskrig._backends.supervisor.controller import JobController
 
@@ -41,8 +46,14 @@ def bounds(workers: int | tuple[int, int]) -> tuple[int, int]:
     return workers if isinstance(workers, tuple) else (workers, workers)
 
 
+def worker_resources(pool: str, spec: Spec) -> dict[str, float]:
+    """A pool's name is a resource, of which each thread can have one."""
+    named: dict[str, float] = {pool: spec.threads} if pool else {}
+    return named | dict(spec.resources)
+
+
 class SupervisedBackend(Backend):
-    """A subclass gives the provider.
+    """A subclass gives the provider. Each pool is one more of the same class, on one scheduler.
 
     Dask is imported only once that exists: a mistake is reported without the wait, and a local
     launcher imports Dask while the driver does.
@@ -51,6 +62,8 @@ class SupervisedBackend(Backend):
     remote = True  # workers may be on other machines
     shares_run_folder = True  # so that jobs read their launch settings from it
     shrink_delay = 30.0  # seconds with too many workers before an adaptive cluster shrinks
+    pool = ""
+    pool_bus: Bus
     embedded: "EmbeddedScheduler"
     controller: "JobController"
 
@@ -68,6 +81,7 @@ class SupervisedBackend(Backend):
             label=provider.label,
             memory=spec.memory or 0,
             cores=spec.cores,
+            pool=self.pool,
             start_timeout=spec.start_timeout.total_seconds(),
             poll_seconds=provider.poll_seconds,
         )
@@ -82,7 +96,7 @@ class SupervisedBackend(Backend):
             key_file=embedded.key_file,
             threads=spec.threads,
             gpus=spec.gpus,
-            resources=dict(spec.resources),
+            resources=worker_resources(self.pool, spec),
             lifetime=spec.lifetime.total_seconds() if spec.lifetime else None,
             interface=spec.worker_interface if self.remote else None,
             ports=spec.ports if self.remote else None,
@@ -90,23 +104,37 @@ class SupervisedBackend(Backend):
             import_path=self._import_path,
             log_folder=str(self.run_dir / "workers"),
             scratch=None,
-            dask=embedded.config,
+            dask=self._dask_config,
             sample_seconds=max(1.0, bounds(spec.workers)[1] / _SAMPLES_PER_SECOND),
             setup_plugin=StartupSetup,
         )
 
     def start(self) -> None:
-        self._folder = os.getcwd()
-        self._import_path = own_import_path()
-        provider = self.make_provider()
-        try:
-            self.controller = self._make_controller(provider)
-        except BaseException:
-            provider.close()  # From here on, the controller closes it.
-            raise
-        self._undo.callback(self.controller.close)
+        backends = {"": self}
+        for name, spec in pool_specs(self.spec).items():
+            backends[name] = type(self)(spec, self.bus, self.run_dir)
+        with ExitStack() as unowned:
+            providers = {}
+            for name, backend in backends.items():
+                backend.pool = name
+                backend.pool_bus = self.bus.of_pool(name)
+                providers[name] = backend._open_provider(self._undo)
+                unowned.callback(providers[name].close)
+            self._start_scheduler(backends)
+            resources = {name: worker_resources(name, each.spec) for name, each in backends.items()}
+            for name, backend in backends.items():
+                backend._make_controller(self.embedded, providers[name], resources)
+            unowned.pop_all()  # From here on, each controller closes its provider.
+        controllers = [backend.controller for backend in backends.values()]
+        for controller in controllers:
+            self._undo.callback(controller.close)
+        for controller in controllers:  # before any is waited for, so that all jobs end together
+            self._undo.callback(controller.stop)
         self._undo.callback(self.embedded.close_client)  # first, so that no more work arrives
-        self.controller.start()
+        for name, backend in backends.items():
+            backend.controller.start()
+            if name:
+                self.pools[name] = PoolWorkers(backend.spec, backend.scale, backend.shared_folder)
 
     def dask_config(self) -> Mapping[str, Any]:
         return self.embedded.config
@@ -114,28 +142,63 @@ class SupervisedBackend(Backend):
     def scale(self, workers: int | tuple[int, int]) -> None:
         self.controller.scale(*bounds(workers))
 
-    def _make_controller(self, provider: Provider) -> "JobController":
-        from daskrig._backends.embedded.scheduler import EmbeddedScheduler
-        from daskrig._backends.supervisor.controller import JobController
+    def _open_provider(self, undo: ExitStack) -> Provider:
+        self._undo = undo
+        self._folder = os.getcwd()
+        self._import_path = own_import_path()
+        try:
+            return self.make_provider()
+        except DaskrigError as error:
+            if self.pool:
+                error.args = (f"Pool {self.pool}: {error}",)
+            raise
 
-        spec = self.spec
-        self.embedded = embedded = EmbeddedScheduler(spec, self.bus, self.run_dir)
+    def _start_scheduler(self, backends: Mapping[str, "SupervisedBackend"]) -> None:
+        from daskrig._backends.embedded.scheduler import EmbeddedScheduler
+        from daskrig._dask import internals
+        from daskrig._worker.driver_connection import OPERATION
+
+        async def serve(comm: "Comm", job: str, **hello: Any) -> None:
+            await backends.get(pool_of(job), self).controller.serve(comm, job, **hello)
+
+        self.embedded = embedded = EmbeddedScheduler(self.spec, self.bus, self.run_dir)
         self._undo.callback(embedded.close)
         if self.remote:
-            embedded.start(self.listen_address(), spec.ports)
+            # Loopback will do only if the hosts of all pools are this machine.
+            addresses = (backend.listen_address() for backend in backends.values())
+            address = next((each for each in addresses if each != "127.0.0.1"), "127.0.0.1")
+            embedded.start(address, self.spec.ports)
         else:
             embedded.start("127.0.0.1")
+        internals.add_operation(embedded.scheduler, OPERATION, serve)
         self.client = embedded.client
         self.dashboard = embedded.dashboard
+
+    def _make_controller(
+        self,
+        embedded: "EmbeddedScheduler",
+        provider: Provider,
+        resources: Mapping[str, Mapping[str, float]],
+    ) -> None:
+        from daskrig._backends.embedded.scheduler import dask_configuration
+        from daskrig._backends.supervisor.controller import JobController
+        from daskrig._backends.supervisor.dask_tasks import DaskTasks
+
+        spec = self.spec
+        self.embedded = embedded
+        self._dask_config = dask_configuration(spec) if self.pool else embedded.config
         if self.remote and self.shares_run_folder:
             launch = {
                 "scheduler": embedded.scheduler.address,
                 "key_file": embedded.key_file,
                 "environment": thread_variables(spec),
             }
-            write_private(embedded.private / "launch.json", json.dumps(launch).encode())
+            write_private(self.run_dir / launch_file(self.pool), json.dumps(launch).encode())
         low, high = bounds(spec.workers)
         idle = spec.idle_timeout.total_seconds() if spec.idle_timeout else None
         scaling = ScalingPolicy(low, high, spec.threads, idle, self.shrink_delay, clock.now())
         supervisor = Supervisor(self.rules(provider), scaling)
-        return JobController(embedded, self.bus, supervisor, provider, self.settings)
+        tasks = DaskTasks(embedded.scheduler, self.pool, resources)
+        self.controller = JobController(
+            embedded, self.pool_bus, supervisor, provider, self.settings, tasks
+        )

@@ -16,6 +16,7 @@ class Rules:
     label: str  # "Slurm"
     memory: int  # per worker
     cores: int = 1  # per worker
+    pool: str = ""
     workers_per_job: int = 1
     walltime: float | None = None
     max_pending: int | None = None

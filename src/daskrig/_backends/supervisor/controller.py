@@ -12,8 +12,9 @@ from typing import Any
 from distributed.comm import Comm
 
 from daskrig._backends.embedded.scheduler import EmbeddedScheduler
+from daskrig._backends.supervisor import messages
 from daskrig._backends.supervisor.commands import LOG, Cancel, Explain, Poll, Submit, Tell
-from daskrig._backends.supervisor.messages import not_submitted, other_versions, task_too_long
+from daskrig._backends.supervisor.dask_tasks import DaskTasks
 from daskrig._backends.supervisor.provider import Provider, Submission, TryLater
 from daskrig._backends.supervisor.state_machine import Supervisor
 from daskrig._dask import internals
@@ -48,7 +49,7 @@ _our_versions = cache(driver_connection.versions)
 class JobController:
     """Only Dask's event loop touches the supervisor, so that needs no lock.
 
-    the user's threads   `start`, `scale`, `close`
+    the user's threads   `start`, `scale`, `stop`, `close`
     Dask's event loop    everything that tells the supervisor something, or obeys it
     daskrig-jobs         the provider's calls, one at a time, because they block
     any thread           `give_up`, `connected`, `heard`, `disconnected` and `_hear`,
@@ -62,6 +63,7 @@ class JobController:
         supervisor: Supervisor,
         provider: Provider,
         settings: Callable[[], protocol.Configure],
+        dask_tasks: DaskTasks,
     ) -> None:
         self._embedded = embedded
         self._loop = embedded.thread
@@ -69,12 +71,14 @@ class JobController:
         self._supervisor = supervisor
         self._provider = provider
         self._settings = settings
+        self._dask_tasks = dask_tasks
         self._launchers: dict[str, Send] = {}
         self._admitted: set[str] = set()
         self._closing = False
         self._planned = False
         self._last_told = clock.now()
         self._warned_of_versions = False
+        self._warned_of_resources = False
         self._answered = threading.Event()
         self._all_stopped = threading.Event()
         self._provider_calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -94,18 +98,20 @@ class JobController:
 
     def scale(self, low: int, high: int) -> None:
         def scale() -> None:
-            scaling = self._supervisor.scaling
-            scaling.low = low
-            scaling.high = high
-            scaling.last_busy = clock.now()
+            self._supervisor.scaling.scale(low, high, clock.now())
             self._supervisor.resume()
             self._plan()
 
         self._loop.call(scale)
 
-    def close(self) -> None:
+    def stop(self) -> None:
+        """Tell the jobs to end. `close` waits for that."""
         self._bus.unsubscribe(self._hear)
-        self._loop.call(self._stop_launchers)
+        if not self._closing:
+            self._loop.call(self._stop_launchers)
+
+    def close(self) -> None:
+        self.stop()
         self._all_stopped.wait(_STOP_SECONDS)
         # A submission may be under way. The provider can cancel its jobs only once it is over.
         self._provider_calls.put(None)
@@ -140,7 +146,6 @@ class JobController:
     # On the event loop.
 
     def _begin(self) -> None:
-        internals.add_operation(self._embedded.scheduler, driver_connection.OPERATION, self._serve)
         self._tick()
         if not self._supervisor.jobs:
             self._answered.set()
@@ -151,9 +156,8 @@ class JobController:
             return
         # First, so that one error doesn't end all supervision.
         self._loop.asyncio.call_later(_TICK, self._tick)
-        scheduler = self._embedded.scheduler
         scaling = self._supervisor.scaling
-        tasks = internals.tasks_to_run(scheduler, KEY_PREFIX)
+        tasks = self._dask_tasks.count()
         if tasks != scaling.dask_tasks:
             self._bus.emit(DaskTasksWaiting(tasks))
         if tasks and not scaling.dask_tasks:
@@ -161,10 +165,17 @@ class JobController:
         scaling.dask_tasks = tasks
         if tasks:
             self._give_up_on_long_tasks(clock.now())
+            self._warn_of_missing_resources()
         if scaling.low != scaling.high or scaling.idle_timeout:
-            ours_only = not tasks and any(demand.slots for demand in scaling.demands.values())
-            scaling.dask_workers = 0 if ours_only else scheduler.adaptive_target(target_duration=1)
+            scaling.dask_workers = self._dask_tasks.workers(tasks, scaling.threads)
         self._plan()
+
+    def _warn_of_missing_resources(self) -> None:
+        if self._supervisor.rules.pool or self._warned_of_resources:
+            return
+        if resources := self._dask_tasks.homeless():
+            self._warned_of_resources = True
+            self._bus.emit(Notice(messages.no_such_resources(resources)))
 
     def _give_up_on_long_tasks(self, now: float) -> None:
         """Dask would give a task that outlasts a whole job three more jobs."""
@@ -176,7 +187,7 @@ class JobController:
                     for key in internals.allow_no_retry(
                         scheduler, worker.address, most, KEY_PREFIX
                     ):
-                        self._bus.emit(Notice(task_too_long(key)))
+                        self._bus.emit(Notice(messages.task_too_long(key)))
 
     def _hear(self, event: Event) -> None:
         if isinstance(event, Request):
@@ -204,14 +215,14 @@ class JobController:
                 supervisor.recycle(event, clock.now())
         self._plan_soon()
 
-    async def _serve(
+    async def serve(
         self, comm: Comm, job: str, host: str, age: float, versions: dict[str, str]
     ) -> Any:
         """Talk to one batch job's launcher, for as long as it lives."""
         outgoing: asyncio.Queue[protocol.Order] = asyncio.Queue()
         refusal = ""
         status = 0
-        fatal, lesser = other_versions(versions, _our_versions(), host)
+        fatal, lesser = messages.other_versions(versions, _our_versions(), host)
         if fatal:
             refusal = fatal
             status = 1
@@ -317,7 +328,7 @@ class JobController:
         elif not self._closing:
             message = event.message.replace(LOG, log)
             self._bus.emit(ClusterFailed(event.error, message))
-            internals.cancel_unfinished(self._embedded.scheduler, message, KEY_PREFIX)
+            self._dask_tasks.fail(message)
 
     # On the provider's thread.
 
@@ -340,7 +351,8 @@ class JobController:
         except TryLater as reason:
             self._answer(self._supervisor.submitted, submission, {}, delay=str(reason))
         except Exception as error:
-            message = str(error) if isinstance(error, DaskrigError) else not_submitted(error)
+            is_ours = isinstance(error, DaskrigError)
+            message = str(error) if is_ours else messages.not_submitted(error)
             self._answer(self._supervisor.rejected, submission, message)
 
     def _poll(self, ids: list[str]) -> None:

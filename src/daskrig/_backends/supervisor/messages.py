@@ -169,3 +169,10 @@ def task_too_long(key: str) -> str:
         f"The Dask task {key} needs longer than the walltime: it has run for most of a job, which "
         "is ending. It will fail with `KilledWorker`. Raise `walltime`, or split the task."
     )
+
+
+def no_such_resources(resources: Mapping[str, float]) -> str:
+    return (
+        f"A Dask task waits for the resources {dict(resources)}, which none of this cluster's "
+        "workers will have. Define a pool of that name, or set `resources`."
+    )

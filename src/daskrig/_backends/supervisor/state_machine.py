@@ -47,6 +47,7 @@ from daskrig._events import (
     WorkerDraining,
     WorkerEnded,
     WorkerReady,
+    job_prefix,
 )
 from daskrig._worker import protocol
 
@@ -200,7 +201,7 @@ class Supervisor:
             return
         if isinstance(event, WorkerReady) and (job := self._table.by_worker.get(event.worker)):
             if not any(other.worked for other in self.jobs.values()):
-                self.scaling.last_busy = now  # time in the queue is not idleness
+                self.scaling.restart_idle_time(now)
             if not job.worked:
                 self._failures = 0
                 self._bad_nodes.discard(job.node)
@@ -228,7 +229,7 @@ class Supervisor:
             if job.name in self.jobs:
                 self._check_timeouts(job, now)
         self._count_waste(now)
-        self.scaling.in_setup = sum(len(job.in_setup) for job in self.jobs.values())
+        self._count_workers()
         workers = {**self.scaling.larger(rules.memory), rules.memory: self.scaling.wanted(now)}
         wanted = {memory: -(-number // rules.workers_per_job) for memory, number in workers.items()}
         staying = defaultdict(list)
@@ -261,6 +262,16 @@ class Supervisor:
                 self.heard(WorkerEnded(worker, "retired", "the cluster closed"), now)
             state: JobState = "completed" if job.connected else "cancelled"
             self._table.end(job, state, "the cluster closed", now)
+
+    def _count_workers(self) -> None:
+        scaling = self.scaling
+        scaling.has_workers = any(job.worked for job in self.jobs.values())
+        scaling.in_setup = sum(len(job.in_setup) for job in self.jobs.values())
+        scaling.in_busy_jobs = sum(
+            self.rules.workers_per_job
+            for job in self.jobs.values()
+            if any(job.running.values()) and job.memory == self.rules.memory and not job.leaving
+        )
 
     def _trim(self, jobs: list[Job], wanted: int, now: float) -> int:
         """Retire the jobs of one size that are too many, and return how many are lacking."""
@@ -316,7 +327,8 @@ class Supervisor:
                 queued = sum(job.state != "running" for job in self.jobs.values())
                 number = min(number, self.rules.max_pending - queued)
             if number > 0:
-                submission = Submission(f"j{next(self._names)}", number, memory)
+                name = f"{job_prefix(self.rules.pool)}{next(self._names)}"
+                submission = Submission(name, number, memory)
                 self.jobs.update({name: Job(name, memory, now) for name in submission.jobs})
                 self._submitting = True
                 self._table.out.append(Submit(submission))

@@ -18,6 +18,7 @@ _TOO_QUICK_TO_SHOW = 0.2  # seconds
 
 
 def call_panel(call: CallState, state: RunStatus) -> Panel:
+    state = state.of_pool(call.pool)
     title = messages.one_line(call.name, 30)
     fraction = None
     if call.total is not None:
@@ -28,10 +29,12 @@ def call_panel(call: CallState, state: RunStatus) -> Panel:
     return Panel(title, fraction, figures, *_notes(state, {call.call}))
 
 
-def wait_panel(wanted: int, state: RunStatus, age: float) -> Panel:
+def wait_panel(wanted: int, state: RunStatus, age: float, pool: str = "") -> Panel:
+    state = state.of_pool(pool)
     figures = f"{state.workers:,}/{wanted:,} ready, {time_text(max(round(age), 1))} so far"
     fraction = min(state.workers / max(wanted, 1), 1)
-    return Panel("Waiting for workers", fraction, figures, *_notes(state, set()))
+    title = f"Waiting for the pool {pool}" if pool else "Waiting for workers"
+    return Panel(title, fraction, figures, *_notes(state, set()))
 
 
 def background_panel(state: RunStatus) -> Panel | None:
@@ -48,10 +51,13 @@ def background_panel(state: RunStatus) -> Panel | None:
 def _notes(state: RunStatus, calls: set[int]) -> tuple[tuple[str, ...], frozenset[str]]:
     """Say why the work waits, and name the news among it, for a log."""
     notes = []
-    news = set()
-    if messages.is_queued(state) or (state.jobs and not state.workers):
-        notes.append(f"jobs: {messages.jobs_text(state)}")
-        news = {jobs.reason for jobs in state.jobs} | {state.shortage}
+    news: set[str] = set()
+    for name in state.pools or [""]:
+        pool = state.of_pool(name)
+        if messages.is_queued(pool) or (pool.jobs and not pool.workers):
+            whose = f" of the pool {name}" if name else ""
+            notes.append(f"jobs{whose}: {messages.jobs_text(pool)}")
+            news |= {jobs.reason for jobs in pool.jobs} | {pool.shortage}
     for item in state.running:
         if item.unusual and item.call in calls:
             notes.append(messages.running_text(item))
@@ -77,6 +83,7 @@ class _Shown(NamedTuple):
     view: View
     since: float
     workers: int = 0  # for a wait
+    pool: str = ""
 
 
 class ProgressDisplay:
@@ -105,10 +112,12 @@ class ProgressDisplay:
                     self._end(event.call, self._run_status())
             case events.Waiting():
                 with self._lock:
+                    pool = event.pool or ""
                     if event.workers is not None:
-                        self._waits.append(self._open(event.workers))
-                    elif self._waits:
-                        self._waits.pop(0).view.close(None)
+                        self._waits.append(self._open(event.workers, pool))
+                    elif ended := next((w for w in self._waits if w.pool == pool), None):
+                        self._waits.remove(ended)
+                        ended.view.close(None)
 
     def close(self) -> None:
         with self._lock:
@@ -120,13 +129,13 @@ class ProgressDisplay:
             self._waits.clear()
             self._background = None
 
-    def _open(self, workers: int = 0) -> _Shown:
+    def _open(self, workers: int = 0, pool: str = "") -> _Shown:
         view: Callable[[bool], View] = LogView
         if notebook.shell():
             view = notebook.NotebookView
         elif terminal.is_terminal():
             view = terminal.TerminalView
-        return _Shown(view(self._always), time.monotonic(), workers)
+        return _Shown(view(self._always), time.monotonic(), workers, pool)
 
     def _end(self, number: int, state: RunStatus) -> None:
         if shown := self._calls.pop(number, None):  # `close` may have come first
@@ -144,7 +153,7 @@ class ProgressDisplay:
             for call in state.calls
             if call.call in self._calls
         ]
-        panels += [(w, wait_panel(w.workers, state, now - w.since)) for w in self._waits]
+        panels += [(w, wait_panel(w.workers, state, now - w.since, w.pool)) for w in self._waits]
         if not panels and (panel := background_panel(state)):
             self._background = self._background or self._open()
             panels.append((self._background, panel))

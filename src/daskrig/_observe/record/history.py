@@ -1,7 +1,7 @@
 """A run as its record tells it. Times are seconds since the run began."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -27,6 +27,7 @@ class Worker:
     number: int  # as tables refer to it
     started: float
     job: str = ""
+    pool: str = ""
     host: str = ""
     pid: int = 0
     threads: int = 1
@@ -44,6 +45,7 @@ class Call:
     number: int
     kind: str = "map"
     name: str = "?"
+    pool: str = ""
     total: int | None = None
     grid: list[int] = field(default_factory=list)
     ended: float | None = None
@@ -116,6 +118,9 @@ class History:
             for call in self.calls.values()
         )
 
+    def setting(self, name: str) -> str:
+        return next((row.text for row in self.run.settings if row.name == name), "")
+
     def uses(self, setting: str) -> bool:
         return any(row.name == setting and row.used for row in self.run.settings)
 
@@ -123,3 +128,28 @@ class History:
     def has_queue(self) -> bool:
         """Whether the back end is a batch scheduler."""
         return self.uses("walltime")
+
+    @cached_property
+    def pools(self) -> dict[str, "History"]:
+        """Each pool as if it were a run of its own. The cluster's own workers are the pool `""`."""
+        named = (worker.pool for worker in self.workers.values())  # An attached run has only these.
+        names = dict.fromkeys(["", *self.run.pools, *named])
+        return {name: self._of_pool(name) if len(names) > 1 else self for name in names}
+
+    def _of_pool(self, pool: str) -> "History":
+        """The rows of items keep the numbers that their workers have in the whole run."""
+        workers = [worker for worker in self.workers.values() if worker.pool == pool]
+        numbers = np.full(len(self.workers), -1)
+        numbers[[worker.number for worker in workers]] = range(len(workers))
+        spans = self.spans.copy()
+        spans["worker"] = numbers[spans["worker"]]
+        calls = {number: call for number, call in self.calls.items() if call.pool == pool}
+        return replace(
+            self,
+            run=self.run.pools.get(pool, self.run),
+            jobs={name: job for name, job in self.jobs.items() if job.latest.pool == pool},
+            workers={w.name: replace(w, number=number) for number, w in enumerate(workers)},
+            calls=calls,
+            failures=[failure for failure in self.failures if failure.call in calls],
+            spans=spans[spans["worker"] >= 0],
+        )

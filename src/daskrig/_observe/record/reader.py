@@ -81,6 +81,7 @@ class _Reader:
             case schema.WorkerStartLine():
                 worker = self._worker(line.worker)
                 worker.job = line.job
+                worker.pool = line.pool
                 worker.host = line.host
                 worker.pid = line.pid
             case schema.WorkerReadyLine():
@@ -102,6 +103,7 @@ class _Reader:
                 call = self._call(line.call)
                 call.kind = line.kind
                 call.name = line.name
+                call.pool = line.pool
                 call.total = line.total
                 call.grid = line.grid if all(line.grid) else []
             case schema.CallEndLine():

@@ -27,12 +27,12 @@ class Recorder:
         self._failures = FailureLines()
         self._calls = 0
         self._open: dict[int, tuple[int, bool]] = {}  # call: its number here, and if it's shared
-        self._shared: dict[tuple[str, str], int] = {}  # kind and function: their number
+        self._shared: dict[tuple[str, str, str], int] = {}  # kind, function and pool: their number
         self._dask_tasks = 0
         self._job_states: dict[str, str] = {}
-        self._ready: set[str] = set()
+        self._ready: dict[str, str] = {}  # each one's pool
         self._resident: dict[str, int] = {}  # the most, by worker
-        self._samples: dict[str, schema.SampleRow] = {}
+        self._samples: dict[tuple[str, bool], schema.SampleRow] = {}
         self._sample_interval = WriteInterval(0.9)
         self._named: set[tuple[int, int]] = set()  # running items whose name is written
         self._named_seconds: list[float] = []  # a heap of the times of the slowest items named
@@ -63,9 +63,10 @@ class Recorder:
             case events.JobChanged():
                 self._job(event)
             case events.WorkerStarted():
-                self._write(schema.WorkerStartLine(event.worker, event.job, event.host, event.pid))
+                place = (event.job, event.host, event.pid, event.pool or "")
+                self._write(schema.WorkerStartLine(event.worker, *place))
             case events.WorkerReady(worker) if worker not in self._ready:  # it may be sent again
-                self._ready.add(worker)
+                self._ready[worker] = event.pool or ""
                 self._write(
                     schema.WorkerReadyLine(
                         worker, event.host, event.pid, event.threads, event.memory
@@ -107,24 +108,25 @@ class Recorder:
 
     def _start_call(self, event: events.CallStarted) -> None:
         name = event.name[:200]
+        pool = event.pool or ""
         if event.kind == "submit" or self._calls >= SEPARATE_CALLS:
-            self._open[event.call] = (self._share(event.kind, name), True)
+            self._open[event.call] = (self._share(event.kind, name, pool), True)
             return
         self._calls += 1
         self._open[event.call] = (self._calls, False)
         total = schema.countable(event.total)
-        self._write(schema.CallLine(self._calls, event.kind, name, total, list(event.grid)))
+        self._write(schema.CallLine(self._calls, event.kind, name, total, list(event.grid), pool))
 
-    def _share(self, kind: str, name: str) -> int:
+    def _share(self, kind: str, name: str, pool: str = "") -> int:
         """Find the one entry that stands for all such calls of a function."""
-        if (kind, name) not in self._shared and len(self._shared) >= SEPARATE_CALLS:
+        if (kind, name, pool) not in self._shared and len(self._shared) >= SEPARATE_CALLS:
             name = "other functions"
-        if (kind, name) not in self._shared:
+        if (kind, name, pool) not in self._shared:
             self._calls += 1
-            self._shared[kind, name] = self._calls
-            self._write(schema.CallLine(self._calls, kind, name))
+            self._shared[kind, name, pool] = self._calls
+            self._write(schema.CallLine(self._calls, kind, name, pool=pool))
             self._write(schema.CallEndLine(self._calls, "shared"))
-        return self._shared[kind, name]
+        return self._shared[kind, name, pool]
 
     def _number(self, call: int) -> int:
         if call in self._open:
@@ -133,7 +135,7 @@ class Recorder:
 
     def _dask_task(self, event: events.DaskTaskFinished) -> None:
         """Record it as an item, named by its key, of one call that stands for all Dask tasks."""
-        call = self._share("dask", "Dask tasks")
+        call = self._share("dask", "Dask tasks", self._ready.get(event.worker, ""))
         index = self._dask_tasks
         self._dask_tasks += 1
         seconds = max(event.seconds, 0)
@@ -168,7 +170,9 @@ class Recorder:
 
     def _sample(self, event: events.WorkerSampled) -> None:
         """Keep the latest sample of each worker, with the peaks of those that it replaces."""
-        row = self._samples.setdefault(event.worker, schema.SampleRow(event.worker, 0, 0, 0, 0, 0))
+        # The first stays too: an attached run counts a worker's CPU time from there.
+        key = (event.worker, event.worker not in self._resident)
+        row = self._samples.setdefault(key, schema.SampleRow(event.worker, 0, 0, 0, 0, 0))
         row.time = round(self._now, 2)
         row.peak = max(row.peak, event.peak // 1024, event.memory // 1024)
         self._resident[event.worker] = max(event.resident, self._resident.get(event.worker, 0))
@@ -186,6 +190,7 @@ class Recorder:
             cores=event.cores,
             memory=event.memory,
             exit_code=event.exit_code,
+            pool=event.pool or "",
         )
         only_a_new_reason = self._job_states.pop(event.job, None) == event.state
         self._write(line, optional=only_a_new_reason)
@@ -193,7 +198,7 @@ class Recorder:
             self._job_states[event.job] = event.state
 
     def _end_worker(self, event: events.WorkerEnded) -> None:
-        self._ready.discard(event.worker)
+        self._ready.pop(event.worker, None)
         stack = clip(event.stack, 8000)
         line = schema.WorkerEndLine(
             worker=event.worker,

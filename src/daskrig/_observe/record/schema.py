@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from daskrig._runs import SNAPSHOT, Run
 
 FORMAT = 1
+ADVISED = "advised"  # the profile that the report writes
 BINS_PER_DECADE = 8
 SHORTEST = 1e-7  # seconds; the lower edge of a histogram's bin 0
 _LARGEST_COUNT = 2**53  # JSON's readers can't hold more
@@ -99,8 +100,11 @@ class RunLine(Line, tag="run"):
     walltime: Amount = 0.0
     settings: list[SettingRow] = []
     profile: dict[str, Any] = {}  # the settings that repeat this run
-    extends: str = ""  # the profile that the run used
-    inherited: list[str] = []  # the settings that it took from there
+    # What the advised profile starts from: see `_spec.inheritance`.
+    extends: str = ""
+    inherited: list[str] = []
+    unset: list[str] = []
+    pools: dict[str, "RunLine"] = {}  # each as if it were a run of its own
 
 
 class DaskLine(Line, tag="dask"):
@@ -133,6 +137,7 @@ class JobLine(Line, tag="job"):
     cores: Count = 0
     memory: Count = 0
     exit_code: int | None = None
+    pool: str = ""
 
 
 class WorkerStartLine(Line, tag="worker_start"):
@@ -140,6 +145,7 @@ class WorkerStartLine(Line, tag="worker_start"):
     job: str = ""
     host: str = ""
     pid: Count = 0
+    pool: str = ""
 
 
 class WorkerReadyLine(Line, tag="worker_ready"):
@@ -171,6 +177,7 @@ class CallLine(Line, tag="call"):
     name: str = ""
     total: Count | None = None
     grid: list[Count] = []
+    pool: str = ""
 
 
 class CallEndLine(Line, tag="call_end"):
@@ -249,6 +256,7 @@ class CallState(Struct):
     rate: Amount | None = None
     left: Amount | None = None
     outcome: str = "running"
+    pool: str = ""
 
 
 class JobsState(Struct):
@@ -277,6 +285,19 @@ class FailureState(Struct):
     final: bool = False
 
 
+class PoolState(Struct):
+    """One pool's part of the fields with these names in `RunStatus`."""
+
+    done: Count = 0
+    failed: Count = 0
+    dask_waiting: Count = 0
+    workers: Count = 0
+    starting: Count = 0
+    wanted: Count = 0
+    shortage: str = ""
+    jobs: list[JobsState] = []
+
+
 class RunStatus(Struct):
     """How a run stands: what progress, the notebook table and `daskrig status` show."""
 
@@ -303,6 +324,12 @@ class RunStatus(Struct):
     jobs: list[JobsState] = []
     running: list[ItemState] = []
     failures: list[FailureState] = []
+    pools: dict[str, PoolState] = {}  # if there are any, with the cluster's own workers as ""
+
+    def of_pool(self, pool: str) -> "RunStatus":
+        if pool not in self.pools:
+            return self
+        return msgspec.structs.replace(self, **msgspec.structs.asdict(self.pools[pool]), pools={})
 
 
 def encode(line: Line, time: float) -> str:

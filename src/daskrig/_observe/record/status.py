@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from daskrig import _events as events
 from daskrig._observe.record import schema
@@ -19,7 +20,9 @@ class _Call:
 
     def __init__(self, event: events.CallStarted, started: float) -> None:
         total = schema.countable(event.total)
-        self.counts = schema.CallState(event.call, event.kind, event.name, total)
+        self.counts = schema.CallState(
+            event.call, event.kind, event.name, total, pool=event.pool or ""
+        )
         self.work = 0.0  # seconds that its finished items took
         self._started = started
         # (time, items that had run by then), spaced so that they reach back over half of the call
@@ -48,6 +51,29 @@ class _Call:
         return state
 
 
+class _Pool:
+    def __init__(self) -> None:
+        self.counts = schema.PoolState()
+        self.jobs: dict[str, tuple[str, str]] = {}  # the state and reason of each live one
+        self.ready: set[str] = set()
+        self.starting: set[str] = set()
+
+
+def _state_of(pools: Sequence[_Pool], with_jobs: bool) -> schema.PoolState:
+    """Add up some pools."""
+    jobs = Counter(job for pool in pools if with_jobs for job in pool.jobs.values())
+    return schema.PoolState(
+        done=sum(pool.counts.done for pool in pools),
+        failed=sum(pool.counts.failed for pool in pools),
+        dask_waiting=sum(pool.counts.dask_waiting for pool in pools),
+        workers=sum(len(pool.ready) for pool in pools),
+        starting=sum(len(pool.starting) for pool in pools),
+        wanted=sum(pool.counts.wanted for pool in pools),
+        shortage=max(pool.counts.shortage for pool in pools),  # any one of the reasons
+        jobs=[schema.JobsState(*job, count) for job, count in jobs.most_common(20)],
+    )
+
+
 class StatusTracker:
     """Folds events into a `RunStatus`. Its caller does the locking."""
 
@@ -60,29 +86,29 @@ class StatusTracker:
         self._calls: dict[int, _Call] = {}
         self._ended: deque[schema.CallState] = deque(maxlen=_MOST_LISTED)
         self._failures: deque[schema.FailureState] = deque(maxlen=_MOST_LISTED)
-        self._jobs: dict[str, tuple[str, str]] = {}  # the state and reason of each live one
-        self._ready: set[str] = set()
-        self._starting: set[str] = set()
+        self._pools = defaultdict(_Pool, {"": _Pool()})
+        self._failed_pool: str | None = None
         self._lost: Counter[str] = Counter()
-        self._running: tuple[events.SlowItem, ...] = ()
-        self._running_at = started
+        # By pool: the longest items, and when they were seen.
+        self._running: dict[str | None, tuple[Sequence[events.SlowItem], float]] = {}
 
     def apply(self, event: events.Event, now: float) -> None:
+        pool = self._pools[event.pool or ""]
         match event:
             case events.ItemsFinished():
-                self._counts.done += len(event.indices)
+                pool.counts.done += len(event.indices)
                 if call := self._calls.get(event.call):
                     call.counts.done += len(event.indices)
                     call.work += now - event.start
                     call.mark(event.start, now)
             case events.ItemFailed():
+                pool.counts.failed += event.final
                 self._fail(event, now)
             case events.ItemsRestored() if call := self._calls.get(event.call):
                 call.counts.done += event.count
                 call.counts.restored += event.count
             case events.ItemsRunning():
-                self._running = event.items[:_MOST_LISTED]
-                self._running_at = now
+                self._running[event.pool] = (event.items[:_MOST_LISTED], now)
             case events.CallStarted():
                 self._calls[event.call] = _Call(event, now)
             case events.CallEnded():
@@ -92,29 +118,32 @@ class StatusTracker:
             case events.DaskTaskFinished():
                 self._counts.dask_done += 1
             case events.DaskTasksWaiting():
-                self._counts.dask_waiting = event.count
+                pool.counts.dask_waiting = event.count
             case events.JobChanged() if event.state in events.LIVE_JOB_STATES:
                 reason = "" if event.state == "running" else event.reason
-                self._jobs[event.job] = (event.state, reason)
+                pool.jobs[event.job] = (event.state, reason)
             case events.JobChanged():
-                self._jobs.pop(event.job, None)
+                pool.jobs.pop(event.job, None)
             case events.Scaled():
-                self._counts.wanted = event.workers
-                self._counts.shortage = event.reason
-            case events.WorkerStarted() if event.worker not in self._ready:
-                self._starting.add(event.worker)
+                pool.counts.wanted = event.workers
+                pool.counts.shortage = event.reason
+            case events.WorkerStarted() if event.worker not in pool.ready:
+                pool.starting.add(event.worker)
             case events.WorkerReady():
-                self._starting.discard(event.worker)
-                self._ready.add(event.worker)
-                self._counts.error = ""
+                pool.starting.discard(event.worker)
+                pool.ready.add(event.worker)
+                if self._failed_pool in (event.pool, None):
+                    self._counts.error = ""
             case events.WorkerEnded():
-                self._starting.discard(event.worker)
-                self._ready.discard(event.worker)
+                for each in self._pools.values():  # A driver that detaches names no pool.
+                    each.starting.discard(event.worker)
+                    each.ready.discard(event.worker)
                 left_in_time = event.cause == "walltime" and event.running == ()
                 if event.cause not in PLANNED_ENDS and not left_in_time:
                     self._lost[event.cause] += 1
             case events.ClusterFailed():
                 self._counts.error = f"{event.error}: {event.message}"
+                self._failed_pool = event.pool
 
     def _fail(self, event: events.ItemFailed, now: float) -> None:
         call = self._calls.get(event.call)
@@ -126,7 +155,6 @@ class StatusTracker:
                 name, event.index, item, event.kind, message, event.worker, event.final
             )
         )
-        self._counts.failed += event.final
         if call and event.final:
             call.counts.failed += 1
             call.mark(now - event.seconds, now)
@@ -134,24 +162,29 @@ class StatusTracker:
     def run_status(self, now: float, closed: bool = False) -> schema.RunStatus:
         calls = [call for call in self._calls.values() if call.counts.kind != "submit"]
         submits = [call for call in self._calls.values() if call.counts.kind == "submit"]
-        is_local = self._counts.backend in ("local", "debug")
-        jobs = [] if is_local else Counter(self._jobs.values()).most_common(20)
+        with_jobs = self._counts.backend not in ("local", "debug")
+        pools = self._pools if len(self._pools) > 1 else {}
+        running = [
+            self._item(item, now - seen)
+            for items, seen in self._running.values()
+            for item in items
+            if item.call in self._calls
+        ]
         return replace(
             self._counts,
+            **asdict(_state_of(list(self._pools.values()), with_jobs)),
+            pools={name: _state_of([pool], with_jobs) for name, pool in pools.items()},
             seconds=max(now - self._counts.started, 0),
             closed=closed,
             calls=[*self._ended, *(call.state(now) for call in calls + submits[:_MOST_LISTED])],
-            workers=len(self._ready),
-            starting=len(self._starting),
             lost=dict(self._lost),
-            jobs=[schema.JobsState(state, reason, count) for (state, reason), count in jobs],
-            running=[self._item(item, now) for item in self._running if item.call in self._calls],
+            running=sorted(running, key=lambda item: -item.seconds)[:_MOST_LISTED],
             failures=list(self._failures),
         )
 
-    def _item(self, item: events.SlowItem, now: float) -> schema.ItemState:
+    def _item(self, item: events.SlowItem, since_seen: float) -> schema.ItemState:
         call = self._calls[item.call]
-        seconds = max(item.seconds + now - self._running_at, 0)
+        seconds = max(item.seconds + since_seen, 0)
         average = call.work / call.finished if call.finished else 0
         unusual = seconds >= max(_LONG_SECONDS, 3 * average)
         return schema.ItemState(

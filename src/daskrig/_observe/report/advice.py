@@ -4,7 +4,8 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import yaml
@@ -12,6 +13,7 @@ import yaml
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import item_text, one_line, plain
 from daskrig._observe.record.history import History
+from daskrig._observe.record.schema import ADVISED
 from daskrig._observe.record.tables import covered, spans_of
 from daskrig._observe.report.usage import Usage, busy_seconds, cores_of, typical_seconds
 from daskrig._spec import parse_size
@@ -30,21 +32,37 @@ class Tip:
     text: str
     settings: dict[str, object] = field(default_factory=dict)
     slowdown: float = 1.0  # how much longer the run may take with these settings
+    pool: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.topic}, pool {one_line(self.pool)}" if self.pool else self.topic
 
 
 @dataclass(frozen=True)
 class Advice:
     tips: list[Tip]
-    profile: str  # YAML; empty if no setting should change
+    changes: dict[str, Any]  # only the settings to change
+    profile: str  # YAML for the whole run, with them; empty if there are none
 
 
 def advise(history: History, usage: Usage) -> Advice:
-    tips = list(_more_memory(history))
     # Items that haven't run may be the hungry ones, so only a whole run can argue for less.
+    is_whole = history.is_complete() and not history.damaged
+    tips = [
+        replace(tip, pool=pool)
+        for pool, part in history.pools.items()
+        for tip in _tips(part, usage.pools.get(pool, usage), is_whole)
+    ]
+    changes = _changes(history, tips)
+    return Advice(tips, changes, _profile(history, changes) if changes else "")
+
+
+def _tips(history: History, usage: Usage, is_whole: bool) -> list[Tip]:
+    tips = list(_more_memory(history))
     done = sum(call.done for call in history.calls.values())
     work = sum(call.seconds for call in history.calls.values())
-    enough = work >= _LEAST_WORK and (done >= _LEAST_ITEMS or work >= 60)
-    enough = enough and history.is_complete() and not history.damaged
+    enough = is_whole and work >= _LEAST_WORK and (done >= _LEAST_ITEMS or work >= 60)
     if enough:
         if not tips:
             tips += _memory(history, usage)
@@ -57,8 +75,7 @@ def advise(history: History, usage: Usage) -> Advice:
     tips += _walltime(history, math.prod(tip.slowdown for tip in tips), enough)
     if enough:
         tips += [*_queue(history), *_stragglers(history)]
-    changes = {name: value for tip in tips for name, value in tip.settings.items()}
-    return Advice(tips, _profile(history, changes) if changes else "")
+    return tips
 
 
 def _round_memory(size: float) -> str:
@@ -163,8 +180,8 @@ def _cores(history: History) -> Iterator[Tip]:
 def _workers(history: History, usage: Usage) -> Iterator[Tip]:
     active = covered(history.spans)  # the time in which some item ran
     work = float(history.spans["busy"].sum())
-    given = str(history.run.profile.get("workers", ""))
-    if active < 1 or "-" in given or not history.uses("workers"):  # a range adapts by itself
+    adapts = "-" in history.setting("workers")
+    if active < 1 or adapts or not history.uses("workers"):
         return
     had = usage.workers
     threads = max(worker.threads for worker in history.workers.values())
@@ -271,29 +288,67 @@ def _stragglers(history: History) -> Iterator[Tip]:
             )
 
 
-def _profile(history: History, changes: dict[str, object]) -> str:
-    """Write the run's settings with the changes. Those that were masked can only be named."""
-    given = dict(history.run.profile)
-    if history.run.extends.lower() not in ("", "advised"):  # a profile can't extend itself
-        own = {name: value for name, value in given.items() if name not in history.run.inherited}
-        given = {"extends": history.run.extends} | own
-    if "memory" in changes and "max_memory" in history.run.profile and _outgrown(history, changes):
-        given["max_memory"] = changes["memory"]
-    withheld = [name for name, value in given.items() if MASK in str(value)]
-    kept = {name: _typed(value) for name, value in given.items() if name not in withheld}
-    profile = {"profiles": {"advised": kept | changes}}
-    text = yaml.safe_dump(profile, sort_keys=False, allow_unicode=True, width=1000)
+def _changes(history: History, tips: list[Tip]) -> dict[str, Any]:
+    by_pool: dict[str, dict[str, Any]] = {pool: {} for pool in history.pools}
+    for tip in tips:
+        by_pool[tip.pool] |= tip.settings
+    for pool, changes in by_pool.items():
+        if _is_outgrown(history.pools[pool].setting("max_memory"), changes.get("memory")):
+            changes["max_memory"] = changes["memory"]
+    own = by_pool.pop("")
+    for pool, changes in by_pool.items():
+        # What suits the cluster's own workers must not reach a pool that took their settings.
+        for name in own:
+            if name not in changes and not _sets_itself(history, pool, name):
+                changes[name] = _typed(history.pools[pool].setting(name))
+    pools = {pool: changes for pool, changes in by_pool.items() if changes}
+    return own | ({"pools": pools} if pools else {})
+
+
+def _sets_itself(history: History, pool: str, setting: str) -> bool:
+    return setting in _pools_in(history.run.profile).get(pool, ())
+
+
+def _pools_in(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """A damaged record may hold anything there."""
+    pools = settings.get("pools")
+    pools = pools if isinstance(pools, dict) else {}
+    return {name: own for name, own in pools.items() if isinstance(own, dict)}
+
+
+def _is_outgrown(max_memory: str, memory: object) -> bool:
+    """Tell whether the old ceiling is below the new `memory`, which would be refused."""
+    try:
+        return parse_size(max_memory) < parse_size(memory)
+    except ConfigError:  # one of them is not set
+        return False
+
+
+def _profile(history: History, changes: dict[str, Any]) -> str:
+    """Write the changes, and of the run's settings only what no other profile supplies."""
+    run = history.run
+    given = dict(run.profile)
+    if run.extends.lower() != ADVISED:  # as it may be in an old record, and can't extend itself
+        given = {name: value for name, value in given.items() if name not in run.inherited}
+        given = ({"extends": run.extends} if run.extends else {}) | given | dict.fromkeys(run.unset)
+    withheld: list[str] = []
+
+    def kept(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        """Those that were masked can only be named."""
+        masked = [name for name in settings if name != "pools" and MASK in str(settings[name])]
+        withheld.extend(prefix + name for name in masked)
+        return {name: _typed(value) for name, value in settings.items() if name not in masked}
+
+    profile = kept(given) | changes
+    pools = {pool: kept(own, f"pools.{pool}.") for pool, own in _pools_in(given).items()}
+    for pool, own in _pools_in(changes).items():
+        pools[pool] = pools.get(pool, {}) | own
+    profile |= {"pools": pools} if pools else {}
+    document = {"profiles": {ADVISED: profile}}
+    text = yaml.safe_dump(document, sort_keys=False, allow_unicode=True, width=1000)
     if withheld:
         text += f"    # Add as before: {one_line(', '.join(withheld))}\n"
     return plain(text)
-
-
-def _outgrown(history: History, changes: dict[str, object]) -> bool:
-    """Tell whether the old `max_memory` is below the new `memory`, which would be refused."""
-    try:
-        return parse_size(history.run.profile["max_memory"]) < parse_size(changes["memory"])
-    except ConfigError:
-        return False
 
 
 def _typed(value: object) -> object:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from daskrig._events import WALLTIME_ENDED
@@ -67,7 +67,7 @@ def summarize(history: History) -> Summary:
     total = max(total, done + failed)
     count = f"{done:,} of {count_text(total, noun)}" if total > done else count_text(done, noun)
     outcome = f"{count} finished" + (f", {failed:,} failed" if failed else "")
-    findings = [*_driver(history), *_failures(history), *_jobs(history), *_workers(history)]
+    findings = [*_driver(history), *_failures(history), *_pools_jobs(history), *_workers(history)]
     findings.sort(key=lambda finding: finding.tone != "bad")
     took = time_text(history.seconds)
     tone: Tone = "bad"
@@ -184,6 +184,12 @@ def _lost_items(workers: list[Worker]) -> str:
         return "No running item is known to have been lost."
     items = count_text(len(ages), "item")
     return f"This cut off {items} after {time_text(sum(ages))} of work, at no cost in attempts."
+
+
+def _pools_jobs(history: History) -> Iterator[Finding]:
+    for pool, part in history.pools.items():
+        for found in _jobs(part):
+            yield replace(found, title=f"Pool {one_line(pool)}: {found.title}") if pool else found
 
 
 def _jobs(history: History) -> Iterator[Finding]:

@@ -8,22 +8,30 @@ from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 import jinja2
 from markupsafe import Markup
 
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import one_line, plain
+from daskrig._observe.record.history import History
 from daskrig._observe.record.reader import read
 from daskrig._observe.report import charts, export
 from daskrig._observe.report.advice import advise
 from daskrig._observe.report.findings import summarize
-from daskrig._observe.report.usage import core_time_text, measure_usage
+from daskrig._observe.report.usage import Usage, core_time_text, measure_usage
 from daskrig._runs import Run
 from daskrig._units import cost_text, count_text, size_text, time_text
 
 _FINDINGS = 8
 _CAUSE_LINES = 15
+
+
+class Figure(NamedTuple):
+    label: str
+    value: str
+    remark: str
 
 
 class Report:
@@ -35,8 +43,10 @@ class Report:
 
     def text(self) -> str:
         """Write the short report, as text."""
-        lines = [f"{self.summary.headline}.", self._heading(), ""]
-        lines += [f"  {label:8} {value} ({note})" for label, value, note in self._figures()]
+        lines = [f"{self.summary.headline}.", self._heading()]
+        for title, figures in self._figures().items():
+            lines += ["", title] if title else [""]
+            lines += [f"  {label:8} {value} ({note})" for label, value, note in figures]
         if findings := self.summary.findings:
             lines += ["", "What went wrong"]
             for found in findings[:_FINDINGS]:
@@ -48,9 +58,10 @@ class Report:
                 lines.append(f"  - and {len(findings) - _FINDINGS} more, in the report's page")
         if self.advice.tips:
             lines += ["", "Next time"]
-            lines += [_paragraph(f"{tip.topic}: {tip.text}") for tip in self.advice.tips]
+            lines += [_paragraph(f"{tip.title}: {tip.text}") for tip in self.advice.tips]
         if self.advice.profile:
-            lines += ["", '# For daskrig.yaml. Use it with Cluster("advised").']
+            lines += ["", f"Change only this: {self._keywords()}"]
+            lines += ["", '# Or, for daskrig.yaml. Use it with Cluster("advised").']
             lines.append(self.advice.profile.rstrip())
         return "\n".join(lines)
 
@@ -63,6 +74,7 @@ class Report:
             **vars(self),
             heading=self._heading(),
             figures=self._figures(),
+            keywords=self._keywords(),
             ticks=over_time.ticks(),
             activity=over_time.activity() if len(lanes) > 12 else None,
             lanes=lanes,
@@ -104,25 +116,47 @@ class Report:
         about = f": {run.backend}, started {started} from {run.host}"
         return one_line(f"Run {self.history.name}{about if run.started else ''}")
 
-    def _figures(self) -> list[tuple[str, str, str]]:
-        """List the key figures, each with a label and a remark."""
-        usage = self.usage
-        started = len(self.history.workers)
-        rows = [("Workers", f"{usage.workers:,}", f"at once; {started:,} in all")]
-        if usage.peak:
-            limit = f"at the peak; the limit was {size_text(usage.limit)}" if usage.limit else ""
-            rows.append(("Memory", size_text(usage.peak), limit or "at one worker's peak"))
-        if usage.booked:
-            cpu = f", {usage.cpu / usage.booked:.0%} as CPU time" if usage.cpu else ""
-            spent = f"{usage.working / usage.booked:.0%} spent on items{cpu}"
-            rows.append(("Booked", core_time_text(usage.booked), spent))
-        if waits := usage.queue_waits:
-            longest = f"longest {time_text(max(waits))}, of {count_text(len(waits), 'job')}"
-            rows.append(("Queue", time_text(median(waits)), f"typical wait; {longest}"))
-        if usage.cost is not None:
-            rate = f"at {self.history.run.rate:g} per core-hour"
-            rows.append(("Cost", cost_text(usage.cost), rate))
-        return rows
+    def _keywords(self) -> str:
+        return plain(", ".join(f"{name}={value!r}" for name, value in self.advice.changes.items()))
+
+    def _figures(self) -> dict[str, list[Figure]]:
+        """The whole run's, with no title, and then each pool's."""
+        whole = _figures(self.history, self.usage)
+        if not self.usage.pools:
+            return {"": whole}
+        groups = {"": [figure for figure in whole if figure.label in ("Booked", "Cost")]}
+        for name, usage in self.usage.pools.items():
+            title = f"Pool {one_line(name)}" if name else "The ordinary workers"
+            part = self.history.pools[name]
+            done = sum(call.done for call in part.calls.values())
+            failed = sum(call.failed for call in part.calls.values())
+            groups[title] = [
+                Figure("Items", f"{done:,}", f"{failed:,} failed"),
+                *_figures(part, usage),
+            ]
+        return groups
+
+
+def _figures(history: History, usage: Usage) -> list[Figure]:
+    rows = [Figure("Workers", f"{usage.workers:,}", f"at once; {len(history.workers):,} in all")]
+    if usage.peak:
+        limit = f"at the peak; the limit was {size_text(usage.limit)}" if usage.limit else ""
+        rows.append(Figure("Memory", size_text(usage.peak), limit or "at one worker's peak"))
+    if usage.booked:
+        cpu = f", {usage.cpu / usage.booked:.0%} as CPU time" if usage.cpu else ""
+        if usage.cpu > 1.05 * usage.booked:
+            cpu += ", since workers used more cores than they had booked"
+        spent = f"{usage.working / usage.booked:.0%} spent on items{cpu}"
+        rows.append(Figure("Booked", core_time_text(usage.booked), spent))
+    if waits := usage.queue_waits:
+        longest = f"longest {time_text(max(waits))}, of {count_text(len(waits), 'job')}"
+        rows.append(Figure("Queue", time_text(median(waits)), f"typical wait; {longest}"))
+    if usage.cost is not None:
+        rate = (
+            "of the pools with a rate" if usage.pools else f"at {history.run.rate:g} per core-hour"
+        )
+        rows.append(Figure("Cost", cost_text(usage.cost), rate))
+    return rows
 
 
 def _paragraph(text: str) -> str:

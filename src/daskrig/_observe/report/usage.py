@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import numpy as np
@@ -26,6 +26,7 @@ class Usage:
     limit: int  # bytes, of the usual worker
     workers: int  # at once
     queue_waits: list[float]  # seconds, for each job
+    pools: dict[str, "Usage"] = field(default_factory=dict)  # if it has any; its own workers are ""
 
 
 def cores_of(history: History, worker: Worker) -> float:
@@ -39,6 +40,15 @@ def busy_seconds(history: History) -> Table:
 
 
 def measure_usage(history: History) -> Usage:
+    whole = _measure(history)
+    if len(history.pools) == 1:
+        return whole
+    pools = {name: _measure(part) for name, part in history.pools.items()}
+    costs = [usage.cost for usage in pools.values() if usage.cost is not None]  # each at its rate
+    return replace(whole, cost=sum(costs) if costs else None, pools=pools)
+
+
+def _measure(history: History) -> Usage:
     workers = history.workers.values()
     jobs = history.jobs.values()
     booked = sum(job.latest.cores * history.run_time(job) for job in jobs)
