@@ -1,6 +1,7 @@
 """Several kinds of workers in one cluster."""
 
 import json
+import operator
 import os
 import signal
 import sys
@@ -74,6 +75,7 @@ def test_each_kind_of_call_runs_in_the_pool_that_it_names(mixed):
     assert mixed.map(kind, range(9), pool="gpu") == ["gpu"] * 9
     assert [outcome.value for outcome in mixed.stream(kind, [1], pool="gpu")] == ["gpu"]
     assert mixed.executor(pool="gpu").submit(kind).result() == "gpu"
+    assert mixed.reduce(kind, range(3), combine=operator.add, pool="gpu") == "gpu" * 3
     assert mixed.tiles(is_gpu, np.zeros((8, 8)), size=4, pool="gpu").all()
     assert set(mixed.map(kind, range(500))) == {"cpu"}
     assert mixed.submit(kind).result() == "cpu"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._errors import TaskError
+from daskrig._snapshot.variables import MISSING
 from daskrig._spec import Spec
 from daskrig._spec.values import parse_setup
 from daskrig._units import count_text
@@ -124,6 +125,35 @@ class Cluster(Wiring):
         """
         dispatcher = self._pools.choose(options.pop("pool", None)).dispatcher
         return dispatcher.stream(fn, iterables, read_options("stream", options, without=["errors"]))
+
+    def reduce(
+        self,
+        fn: Callable[..., T],
+        /,
+        *iterables: Iterable[Any],
+        combine: Callable[[T, T], T],
+        initial: Any = MISSING,
+        errors: Literal["raise", "return"] = "raise",
+        **options: Unpack[StreamOptions],
+    ) -> T:
+        """Return `functools.reduce(combine, map(fn, *iterables))`, holding few results at a time.
+
+        ```python
+        total = cluster.reduce(lambda x: x * x, range(1000), combine=operator.add)
+        ```
+
+        Args:
+            combine: Makes one result of two. It must be associative, and need not commute. It
+                may change its arguments. The bits don't depend on the number of workers.
+            initial: Comes before the first result. Without it, an empty input is a `ValueError`.
+            errors: With `"return"`, finish every other item before raising.
+            **options: As for `map`.
+        """
+        from daskrig._dispatch.reduction import reduce
+
+        dispatcher = self._pools.choose(options.pop("pool", None)).dispatcher
+        checked = read_options("reduce", {**options, "errors": errors})
+        return reduce(dispatcher, fn, iterables, combine, initial, checked)  # type: ignore[no-any-return]
 
     def executor(
         self,

@@ -204,7 +204,7 @@ class WorkerDelivered(Event):
 
 class CallStarted(Event):
     call: int
-    kind: Literal["map", "stream", "tiles", "submit"]
+    kind: Literal["map", "stream", "tiles", "submit", "reduce"]
     name: str  # the function's
     total: int | None  # None: not known
     grid: tuple[int, ...] = ()  # tiles along each tiled axis; indices run through it in C order
