@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypeVar, Unpack
 
 from daskrig._dispatch.options import Options, StreamOptions, read_options
 from daskrig._errors import TaskError
-from daskrig._snapshot.variables import MISSING
 from daskrig._spec import Spec
 from daskrig._spec.values import parse_setup
 from daskrig._units import count_text
@@ -132,7 +131,7 @@ class Cluster(Wiring):
         /,
         *iterables: Iterable[Any],
         combine: Callable[[T, T], T],
-        initial: Any = MISSING,
+        initial: Any = ...,
         errors: Literal["raise", "return"] = "raise",
         **options: Unpack[StreamOptions],
     ) -> T:
@@ -150,7 +149,9 @@ class Cluster(Wiring):
             **options: As for `map`.
         """
         from daskrig._dispatch.reduction import reduce
+        from daskrig._snapshot.variables import MISSING
 
+        initial = MISSING if initial is ... else initial
         dispatcher = self._pools.choose(options.pop("pool", None)).dispatcher
         checked = read_options("reduce", {**options, "errors": errors})
         return reduce(dispatcher, fn, iterables, combine, initial, checked)  # type: ignore[no-any-return]
