@@ -1,7 +1,9 @@
-"""Find the galaxies in the Hubble deep field: a tiled filter, then a map over what it finds."""
+"""Find the galaxies in the Hubble deep field: filter, label and count in tiles, then measure."""
 
+import operator
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -19,6 +21,15 @@ def sharpen(block):
     return ndimage.gaussian_filter(block, 2) - ndimage.gaussian_filter(block, 6)
 
 
+def detect(block):
+    """Number the bright patches. daskrig joins those that cross tiles."""
+    return ndimage.label(block > 0.03)[0]
+
+
+def count_pixels(block):
+    return Counter(block[block > 0].tolist())
+
+
 def measure(box):
     """Return the centre, radius and brightness of the source in a box."""
     light = sky[box]
@@ -30,10 +41,14 @@ def measure(box):
 
 with daskrig.Cluster(progress=True) as cluster:  # this machine, or $DASKRIG_PROFILE
     filtered = cluster.tiles(sharpen, sky, size=128, halo=24)
-    boxes = ndimage.find_objects(ndimage.label(filtered > 0.03)[0])
-    galaxies = cluster.map(measure, boxes)
+    labels = cluster.tiles(detect, filtered, size=128, halo=1, labels=True)
+    areas = cluster.tiles(count_pixels, labels, size=128, combine=operator.add)
+    galaxies = cluster.map(measure, ndimage.find_objects(labels))
 
-assert np.array_equal(filtered, sharpen(sky))
+whole = sharpen(sky)
+assert np.array_equal(filtered, whole)
+assert np.array_equal(labels, detect(whole))
+assert areas == count_pixels(detect(whole))
 print("The tiled result equals the whole-image result.")
 
 x, y, radius, brightness = np.transpose(galaxies)
@@ -42,7 +57,8 @@ axes = figure.add_axes((0, 0, 1, 1), frame_on=False, xticks=[], yticks=[])
 axes.imshow(photo)
 axes.scatter(x, y, s=(2.5 * radius + 4) ** 2, facecolors="none", edgecolors="cyan", linewidths=0.6)
 figure.savefig("galaxies.png")
-print(f"Found {len(galaxies)} galaxies, and circled them in galaxies.png.", flush=True)
+print(f"Found {len(areas)} galaxies, the largest of {max(areas.values()):,} pixels.")
+print("They are circled in galaxies.png.", flush=True)
 
 report = ["report", cluster.run_dir, "-o", "report.html"]
 subprocess.run([sys.executable, "-m", "daskrig", *report], check=True)

@@ -1,5 +1,7 @@
 """`labels=True` numbers objects as labelling the whole array does."""
 
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -242,3 +244,46 @@ def test_a_checkpoint_keeps_the_labelled_tiles(in_process, tmp_path, out):
     assert_same(run(), label(mask))
     assert take_log(log) == []
     assert_same(run(key=lambda tile: tile.index == 3 or None), label(mask))
+
+
+SCRIPT = """
+import os, signal, sys
+import daskrig
+from daskrig._tiles.assembly import Assembly
+from daskrig._tiles.records import Records
+from scipy import ndimage
+
+def die_at_the_tenth(owner, name, calls=[]):
+    def step(*args, real=getattr(owner, name), **kwargs):
+        calls.append(real(*args, **kwargs))
+        if len(calls) == 10:
+            if owner is Assembly:
+                args[0]._recorder.save()
+            os.kill(os.getpid(), signal.SIGKILL)
+    setattr(owner, name, step)
+
+def label(block, tile):
+    with open("log", "a") as log:
+        print(tile.index, file=log)
+    return ndimage.label(block)[0]
+
+if sys.argv[1] != "never":
+    die_at_the_tenth(*{"first": (Records, "put"), "second": (Assembly, "take")}[sys.argv[1]])
+with daskrig.Cluster("debug", progress=False) as cluster:
+    options = {"size": 10, "halo": 1, "checkpoint": "ckpt", "check_seams": False}
+    cluster.tiles(label, "mask.npy", "a.zarr", labels=True, **options)
+"""
+
+
+@pytest.mark.slow
+def test_a_driver_that_is_killed_in_either_pass_resumes(tmp_path):
+    mask = field(50, 50) > 45
+    save("mask.npy", mask)
+    (tmp_path / "script.py").write_text(SCRIPT)
+    computed = []
+    for when, status in (("first", -9), ("second", -9), ("never", 0)):
+        assert subprocess.run([sys.executable, "script.py", when]).returncode == status
+        computed.append(len(take_log(tmp_path / "log")))
+    assert computed[1:] == [15, 0]
+    assert_same(load("a.zarr"), label(mask))
+    assert not list(tmp_path.glob("*.partial"))

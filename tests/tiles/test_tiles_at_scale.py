@@ -58,6 +58,31 @@ def test_a_raster_ten_times_the_workers_memory_leaves_the_drivers_memory_flat(tm
             path.unlink()
 
 
+def test_labelling_a_volume_ten_times_the_workers_memory_leaves_memory_flat(tmp_path):
+    shape = (600, 780, 780)
+    huge = np.lib.format.open_memmap(tmp_path / "huge.npy", "w+", "float32", shape)
+    assert huge.nbytes > 10 * MEMORY
+    huge[:, 5::100, 7] = huge[300, 50::100, 20:] = 1  # rods through many tiles
+    huge.flush()
+    script = SCRIPT.replace("block > np.roll(block, 1, axis=0)", "label(block)[0].astype('u1')")
+    script = script.replace("halo=1", "halo=(1, 1, 1), labels=True")
+    try:
+        done = subprocess.run(
+            [sys.executable, "-c", "from scipy.ndimage import label" + script],
+            cwd=tmp_path,
+            stdout=subprocess.PIPE,
+            check=True,
+        )
+        before, peak = json.loads(done.stdout)
+        assert peak - before < 32 << 20
+        labels = np.load(tmp_path / "ridges.npy", mmap_mode="r")
+        assert (labels[:, 5::100, 7] == np.arange(1, 9)).all()
+        assert (np.arange(9, 17) == labels[300, 50::100, 20:].T).all()
+    finally:
+        for path in tmp_path.glob("*.npy"):
+            path.unlink()
+
+
 def test_a_tile_that_passes_the_workers_memory_suggests_a_size_that_works():
     def greedy(block):
         held = np.ones(block.size * 500)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -66,10 +66,11 @@ class Call:
 
         return self.stack.enter_context(contextlib.closing(Records(folder, self.checkpoint, name)))
 
-    def check(self, trial: Callable[[], None]) -> None:
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
         """A refusal leaves nothing behind that would make another halo count as a change."""
         try:
-            trial()
+            yield
         except ConfigError:
             if self.checkpoint is not None:
                 self.checkpoint.clear()

@@ -28,22 +28,19 @@ def fill(call: Call, assembly: Assembly, left: Sequence[int], check_seams: bool)
     call.compute(work, left, assembly.take)
 
 
-def prepare(call: Call, assembly: Assembly, check_seams: bool) -> None:
-    """Learn what must be known of the function before its first tile."""
+def prepare(call: Call, assembly: Assembly, check_seams: bool) -> Shape | None:
+    """Learn what must be known before the first tile. Return a point with data, if one was seen."""
     extent = (assembly.form and assembly.form.extent) or _result_extent(call)
     call.work = dataclasses.replace(call.work, extent=extent)
     if not check_seams:
-        return
-    is_labels = call.work.returns != "arrays"
-    call.check(
-        lambda: seams.check_seams(
-            call.ask, call.name, call.windows, call.work.axes.places, is_labels
-        )
-    )
+        return None
+    with call.checking():
+        spot = seams.check_seams(call.ask, call.name, call.windows, call.work.axes.places)
     if assembly.needs_followers and call.work.survey.outputs != frozenset():
         sides = tuple(map(min, call.windows.sides(), call.work.grid.block))
         window = call.windows.at(middle(_first_tile(call)), sides)
         assembly.use_followers(call.ask([(window, trials.follow_axes)])[0] or {})
+    return spot
 
 
 def writers_for(call: Call, assembly: Assembly) -> tuple[bytes | None, ...]:

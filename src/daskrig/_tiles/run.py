@@ -189,9 +189,8 @@ def _combined(call: Call, combine: combining.Combine, check_seams: bool) -> Any:
     left = records.missing(order)
     if check_seams and len(left) == len(order):
         takes_tile = call.work.tile_by is not None
-        call.check(
-            lambda: combining.check_seams(call.ask, call.name, call.windows, combine, takes_tile)
-        )
+        with call.checking():
+            combining.check_seams(call.ask, call.name, call.windows, combine, takes_tile)
     fold = combining.Fold(combine, order, records)
     fold.catch_up()
     call.compute(call.work, left, fold.take)

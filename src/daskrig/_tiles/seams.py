@@ -31,21 +31,19 @@ LEAST_CONTEXT = 32  # pixels on each side of a real seam
 Ask = Callable[[Sequence[Question]], list[Any]]
 
 
-def check_seams(ask: Ask, name: str, windows: Windows, axes: Shape, is_labels: bool) -> None:
-    """Raise if tiling changes the result."""
+def check_seams(ask: Ask, name: str, windows: Windows, axes: Shape) -> Shape | None:
+    """Raise if tiling changes the result. Return a point with data, if a check could be made."""
     grid = windows.grid
     if not _seamed(grid):
-        return
+        return None
     sides = windows.sides()
     samples = _sample(ask, windows, sides)
     if any(each.is_random for each in samples):
-        return
+        return None
     suspects = [each for each in samples if each.evidence]
     refused = [each for each in samples if each.is_refused]
-    if is_labels and samples and not suspects:
-        _check_label_gaps(ask, name, grid, windows.at(samples[0].spot, sides))
     if not suspects and not (refused and not any(each.is_telling for each in samples)):
-        return
+        return samples[0].spot if samples else None
 
     reach: list[Reach] = []
     if any(each.has_labels for each in suspects):
@@ -62,6 +60,7 @@ def check_seams(ask: Ask, name: str, windows: Windows, axes: Shape, is_labels: b
         evidence = evidence or next(filter(None, ask(_real_seams(windows, spot))), None)
     if evidence:
         raise refusal(name, f"at a seam, {evidence}", _advice(grid, axes, reach))
+    return None
 
 
 def refusal(name: str, evidence: str, advice: str) -> ConfigError:
@@ -75,18 +74,6 @@ def _seamed(grid: Grid) -> list[int]:
     """The tiled axes on which the halo matters: those that are cut, or have a boundary."""
     margin = trials.margin_of(grid)
     return [number for number, count in enumerate(grid.counts) if count > 1 or margin[number]]
-
-
-def _check_label_gaps(ask: Ask, name: str, grid: Grid, window: Window) -> None:
-    """A label may have parts that don't touch. No tile joins those that its halo can't span."""
-    gaps = ask([(window, trials.label_gaps)])[0]
-    if gaps and any(gaps[n] > grid.halo[n] for n, count in enumerate(grid.counts) if count > 1):
-        raise refusal(
-            name,
-            f"one label has parts that lie {max(gaps)} pixels apart, so a seam could split it",
-            "Give each object a number of its own, as scipy.ndimage.label does. If it is meant "
-            "to group them, pass a halo of the largest distance that it bridges.",
-        )
 
 
 def _sample(ask: Ask, places: Windows, sides: Shape) -> list[Sample]:

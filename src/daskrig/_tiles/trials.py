@@ -29,7 +29,7 @@ from daskrig._tiles.grid import (
     within,
 )
 from daskrig._tiles.labels import pieces as label_pieces
-from daskrig._tiles.results import Form, ResultError
+from daskrig._tiles.results import Form, Layout, ResultError
 from daskrig._tiles.rounding import FEW_VALUES, difference, far_from_cuts, unequal
 from daskrig._tiles.windows import centred
 from daskrig._tiles.work import Work, settings_of
@@ -452,14 +452,21 @@ def form_of(region: Region) -> Form | str:
         return f"{type(error).__name__}: {error}"
 
 
-def label_gaps(region: Region) -> Shape:
-    """Along each tiled axis, how far apart the parts of one label lie, in the source's pixels."""
-    work = region.work
-    tile, blocks = region.tile(region.window, (0,) * len(region.window))
-    layout, labels = label_pieces.only_labels(*work.uncropped(tile, blocks), tile)
+def study_labels(region: Region) -> tuple[Shape, int]:
+    """How far apart the parts of one label lie along each tiled axis, and the labels' level."""
+
+    def labels_of(each: Region) -> tuple[Layout, Array]:
+        tile, blocks = each.tile(each.window, (0,) * len(each.window))
+        return label_pieces.only_labels(*each.work.uncropped(tile, blocks), tile)
+
+    layout, labels = labels_of(region)
     gaps = label_pieces.widest_gaps(labels, layout.axes)
-    scales = work.grid.scale or [Fraction(1)] * len(gaps)
-    return tuple(-(-gap // scale) for gap, scale in zip(gaps, scales, strict=True))
+    scales = region.work.grid.scale or [Fraction(1)] * len(gaps)
+    level = 1
+    # Real objects may never meet at a corner where a tile can see it. In noise, many do.
+    with contextlib.suppress(Exception):
+        level = label_pieces.level_of(labels_of(region.noise())[1])
+    return tuple(-(-gap // scale) for gap, scale in zip(gaps, scales, strict=True)), level
 
 
 def values_of_parts(region: Region, halos: Sequence[Shape]) -> list[list[bytes]]:

@@ -46,11 +46,15 @@ class Objects:
             else:
                 self._match((index, side, tile.is_careful), (other, *facing))
 
-    def number(self, load: Callable[[int], Pieces]) -> tuple[int, Callable[[int], Array]]:
+    def number(
+        self, load: Callable[[int], Pieces], level: int = 1
+    ) -> tuple[int, Callable[[int], Array]]:
         """The number of objects, and for a tile's index the numbers of its pieces from 0 on.
 
         Objects are counted in the order of their first pixels, so tiling doesn't show in them.
+        `level` is one that the function is known to have, whatever the tiles showed.
         """
+        level = max(level, self._level)
         counts = np.zeros(len(self._grid) + 1, np.int64)
         for index, each in self._firsts.items():
             counts[index + 1] = len(each)
@@ -59,7 +63,7 @@ class Objects:
         firsts = np.concatenate([np.empty(0, np.uint8), *parts])
         del parts
         links = [np.empty((0, 2), np.int64), *self._reach_distant(load)]
-        links += [rows for n in self._links if n <= self._level for rows in self._links[n]]
+        links += [rows for n in self._links if n <= level for rows in self._links[n]]
         pieces = np.concatenate(links)
         nodes = offsets[pieces >> 32] + (pieces & 0xFFFFFFFF) - 1
         # Nodes are ranked by their first pixels, so the lowest of an object is its start.

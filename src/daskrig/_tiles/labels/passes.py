@@ -8,11 +8,12 @@ import msgspec
 import numpy as np
 
 from daskrig._errors import ConfigError, DaskrigError
+from daskrig._tiles import seams, trials
 from daskrig._tiles.assembly import Assembly
 from daskrig._tiles.call import Call
 from daskrig._tiles.description import Array
 from daskrig._tiles.filling import prepare, writers_for
-from daskrig._tiles.grid import Grid
+from daskrig._tiles.grid import Grid, Shape
 from daskrig._tiles.labels.objects import HaloMisleadsError, Objects
 from daskrig._tiles.labels.pieces import Pieces
 from daskrig._tiles.records import Records
@@ -46,10 +47,13 @@ def label(call: Call, assembly: Assembly, left: Sequence[int], check_seams: bool
         return _decode(payload)
 
     missing = records.missing(call.indices)
-    if restored := sorted(set(call.indices) - set(missing)) if call.checkpoint else []:
-        call.work = dataclasses.replace(call.work, extent=load(restored[0]).layout.extent)
-    else:
-        prepare(call, assembly, check_seams)
+    level = 1
+    if len(missing) < len(call.indices):
+        restored = min(set(call.indices).difference(missing))
+        call.work = dataclasses.replace(call.work, extent=load(restored).layout.extent)
+    elif spot := prepare(call, assembly, check_seams):
+        with call.checking():
+            level = _study(call, spot)
     call.kept = assembly.wanted(call.work.extent)
     if not call.kept.any():
         return
@@ -60,10 +64,25 @@ def label(call: Call, assembly: Assembly, left: Sequence[int], check_seams: bool
     except HaloMisleadsError:
         left = assembly.start_over() if assembly.is_resumed else left
         objects = _find_objects(call, assembly, records, careful=True)
-    count, numbers = objects.number(load)
+    count, numbers = objects.number(load, level)
     layout = _wide_enough(load(call.indices[0]).layout, count)
     assembly.start_labels(Form((layout,), False), count)
     _write(call, assembly, [index for index in left if call.kept.flat[index]], load, numbers)
+
+
+def _study(call: Call, spot: Shape) -> int:
+    """Refuse labels whose parts lie farther apart than the halo spans, and return their level."""
+    grid = call.work.grid
+    window = call.windows.at(spot, call.windows.sides())
+    gaps, level = call.ask([(window, trials.study_labels)])[0] or (grid.halo, 1)
+    if any(gaps[n] > grid.halo[n] for n, count in enumerate(grid.counts) if count > 1):
+        raise seams.refusal(
+            call.name,
+            f"one label has parts that lie {max(gaps)} pixels apart, so a seam could split it",
+            "Give each object a number of its own, as scipy.ndimage.label does. If it is meant "
+            "to group them, pass a halo of the largest distance that it bridges.",
+        )
+    return level
 
 
 def _needs_care(call: Call) -> bool:

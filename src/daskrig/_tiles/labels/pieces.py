@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 
 from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Shape, Tile, Window, lengths, tile_text, widen
+from daskrig._tiles.grid import Shape, Tile, Window, lengths, tile_text, whole, widen
 from daskrig._tiles.labels.graph import connect, distinct_pairs
 from daskrig._tiles.results import Form, Layout, ResultError
 
@@ -118,12 +118,23 @@ def widest_gaps(labels: Array, axes: Shape) -> Shape:
     return tuple(steps)
 
 
+def level_of(labels: Array) -> int:
+    """The level at which these labels hold together. 1 if they don't at any."""
+    level = _split(_as_indices(labels), whole(labels.shape)).level
+    return level if level <= labels.ndim else 1
+
+
+def _as_indices(labels: Array) -> Array:
+    """The same objects, with numbers that can index a table."""
+    if int(labels.max(initial=0)) > labels.size:
+        ranks = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
+        return np.asarray(ranks + labels.all())
+    return labels.astype(np.int64) if labels.dtype == np.uint64 else labels
+
+
 def cut_out(labels: Array, layout: Layout, tile: Tile, wraps: Shape, careful: bool) -> Pieces:
     """`labels` and `tile` are in the result's pixels, and `wraps` are axes of the result."""
-    if int(labels.max(initial=0)) > labels.size:  # too large to be indices of a table
-        labels = np.unique(labels, return_inverse=True)[1].reshape(labels.shape) + labels.all()
-    elif labels.dtype == np.uint64:
-        labels = labels.astype(np.int64)
+    labels = _as_indices(labels)
     crop = widen(tile.crop, layout.axes, labels.shape)
     origin = [part.start for part in layout.window(tile.read)]
     split = _split(labels, crop) if careful and labels.size else _Split(labels[crop])
