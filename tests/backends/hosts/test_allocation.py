@@ -1,17 +1,12 @@
 """The allocation back end, inside real Slurm jobs."""
 
 import json
-import os
-import re
-import socket
 import subprocess
 import sys
-import tempfile
 import textwrap
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
+from own_slurm import own_slurm
 from waiting import is_running, until
 
 import daskrig
@@ -45,34 +40,8 @@ def in_job(folder, command, code):
 
 
 @pytest.fixture
-def two_nodes(monkeypatch):
-    """A second Slurm, on loopback, whose nodes differ. It uses the service's munge."""
-    if os.geteuid() and os.environ.get("CI") != "true":
-        pytest.skip("slurmd needs root")
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        with ExitStack() as held:
-            servers = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in "abc"]
-            control, *ports = [server.getsockname()[1] for server in servers]
-        own = r"Cluster|Accounting|NodeName|PartitionName|StateSave|Slurm\w*(Port|Dir|File)="
-        lines = Path(os.environ["SLURM_CONF"]).read_text().splitlines()
-        lines = [line for line in lines if not re.match(own, line)]
-        lines += ["ClusterName=pair", f"SlurmctldPort={control}", f"StateSaveLocation={folder}"]
-        lines += [f"SlurmctldPidFile={folder}/pid", f"SlurmdPidFile={folder}/%n.pid"]
-        lines += [f"SlurmdSpoolDir={folder}/%n"]
-        for number, port in enumerate(ports, 1):
-            (folder / f"n{number}").mkdir()
-            where = f"NodeHostname={socket.gethostname()} NodeAddr=127.0.0.1 Port={port}"
-            lines.append(f"NodeName=n{number} {where} CPUs={number} RealMemory=4000")
-        (folder / "slurm.conf").write_text(
-            "\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES\n"])
-        )
-        monkeypatch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-        for daemon in (["slurmctld"], ["slurmd", "-N", "n1"], ["slurmd", "-N", "n2"]):
-            process = stack.enter_context(subprocess.Popen([*daemon, "-D"], cwd=folder))
-            stack.callback(process.terminate)
-        idle = ["sinfo", "-hN", "-t", "idle"]
-        until(lambda: len(subprocess.run(idle, capture_output=True).stdout.splitlines()) == 2)
+def two_nodes():
+    with own_slurm(cores=(1, 2)):
         yield
 
 

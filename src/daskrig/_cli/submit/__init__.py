@@ -22,7 +22,6 @@ import click
 
 from daskrig import _runs
 from daskrig._backends.batch import script
-from daskrig._backends.batch.refusals import rejection
 from daskrig._backends.batch.scheduler import Refused
 from daskrig._backends.shell import prologue_lines, quote
 from daskrig._backends.supervisor.provider import TryLater
@@ -143,12 +142,7 @@ def _submit(run: _runs.Run, plan: Plan, words: list[str]) -> str:
             f"{dialect.label} job {id} ({size}, up to {time_text(job.seconds)}) will run the "
             "command. See `daskrig status` and `daskrig logs`."
         )
-    rejected = rejection(dialect, refusal)
-    flag = "--nodes" if plan.holds_workers else "--driver-memory"
-    rejected.add_note(
-        f"  This was the command's own job, so check {flag} and --driver-walltime too."
-    )
-    raise rejected
+    raise plan.rejection(dialect, refusal)
 
 
 def _detach(run: _runs.Run, plan: Plan, words: list[str]) -> str:

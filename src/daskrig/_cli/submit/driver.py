@@ -204,7 +204,7 @@ class DriverJob:
             log = file.read().decode(errors="replace")
         if state.MEMORY_KILL.search(log):
             return "out_of_memory"
-        is_ending = bool(own and (own.reason == ENDING or own.state not in LIVE_JOB_STATES))
+        is_ending = not own or own.reason == ENDING or own.state not in LIVE_JOB_STATES
         return self._submitted.scheduler.dialect.parse_interruption(log, is_ending)
 
     def _own_status(self) -> JobStatus | None:

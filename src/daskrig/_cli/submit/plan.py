@@ -13,10 +13,10 @@ from daskrig._backends.batch import site
 from daskrig._backends.batch.dialect import Dialect, Job, Settings
 from daskrig._backends.batch.refusals import rejection
 from daskrig._backends.batch.scheduler import BatchScheduler
-from daskrig._backends.batch.script import job_of, render, settings_of
+from daskrig._backends.batch.script import job_of, job_script, settings_of
 from daskrig._backends.supervisor.backend import bounds
 from daskrig._cli.arguments import Assignments, load_spec, read_assignments
-from daskrig._errors import ConfigError
+from daskrig._errors import ConfigError, StartupError
 from daskrig._spec import Spec, parse_size, pool_specs
 from daskrig._spec.quantities import parse_walltime
 from daskrig._spec.resources import job_memory
@@ -51,6 +51,12 @@ class Plan:
     jobs: list[Job] = field(default_factory=list)  # the first that is taken counts; none: run here
     holds_workers: bool = False
     remarks: list[str] = field(default_factory=list)
+
+    def rejection(self, dialect: Dialect, words: str) -> StartupError:
+        error = rejection(dialect, words)
+        flags = "--nodes, " * self.holds_workers + "--driver-memory and --driver-walltime"
+        error.add_note(f"  This was the command's own job, so check {flags} too.")
+        return error
 
 
 def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> Plan:
@@ -111,9 +117,13 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
     if wishes.nodes:
         plan.settings = settings
         plan.jobs = [_with_workers(plan, job, wishes.nodes, memory or _MEMORY_BESIDE_WORKERS)]
+        if words := _refusal(settings, plan.jobs[0]):
+            raise plan.rejection(scheduler.dialect, words)
         return plan
-    for each in (spec, *pool_specs(spec).values()):
-        _try_out_workers(each)
+    # Or a mistake in the workers' settings would show only after the driver's wait in the queue.
+    for kind in (spec, *pool_specs(spec).values()):
+        if words := _refusal(settings_of(kind), job_of(kind, kind.memory or 0)):
+            raise rejection(scheduler.dialect, words)
     plan.settings = _without_sizes(settings, scheduler.dialect)
     longer = {int(min(each, certain)) for each in _SECONDS if not seconds}
     lengths = sorted({job.seconds, *(each for each in longer if each > usual)}, reverse=True)
@@ -160,22 +170,21 @@ def _with_workers(plan: Plan, job: Job, nodes: int, own_memory: int) -> Job:
     return replace(job, nodes=nodes, cores=each * spec.cores, gpus=each * spec.gpus, memory=memory)
 
 
-def _try_out_workers(spec: Spec) -> None:
-    """Or a mistake in their settings would show only after the driver's wait in the queue."""
+def _refusal(settings: Settings, job: Job) -> str:
+    """Return the scheduler's words, if it says already that it would never run such a job."""
     here = Path.cwd()
-    scheduler = BatchScheduler(settings_of(spec), here)
+    scheduler = BatchScheduler(settings, here)
 
-    def refusal(job: Job) -> str:
-        script = render(scheduler.dialect, job, spec, here, here)
-        return scheduler.try_out(job, script, spec.submit_args)
+    def try_out(job: Job) -> str:
+        script = job_script(scheduler.dialect, job, settings, here, "/", [])
+        return scheduler.try_out(job, script, settings.submit_args)
 
-    job = job_of(spec, spec.memory or 0)
-    words = refusal(job)
-    is_full = re.search(scheduler.dialect.limit_words, words, re.IGNORECASE)
+    words = try_out(job)
     # Slurm's trial also fails while the nodes are down, and then so does the smallest job's.
-    smallest = replace(job, cores=1, gpus=0, memory=_LEAST_MEMORY)
-    if words and not is_full and not ("not available" in words and refusal(smallest)):
-        raise rejection(scheduler.dialect, words)
+    smallest = replace(job, cores=1, gpus=0, memory=_LEAST_MEMORY, nodes=1, whole_nodes=False)
+    if "not available" in words and try_out(smallest):
+        return ""
+    return "" if re.search(scheduler.dialect.limit_words, words, re.IGNORECASE) else words
 
 
 def _without_sizes(settings: Settings, dialect: Dialect) -> Settings:

@@ -40,7 +40,6 @@ STATES = {
 FIELDS = ("JobArrayID", "Name", "State", "exit_code", "TimeLeft", "NodeList", "Partition", "Reason")
 # What Slurm writes to a job's log before it signals.
 INTERRUPTIONS: Mapping[str, JobState] = {
-    "": "cancelled",
     "TIME LIMIT": "expired",
     "PREEMPTION": "preempted",
     "NODE FAILURE": "node_failed",
@@ -160,9 +159,9 @@ class Slurm(Dialect):
         return ["scancel", *self._cluster(), *self.settings.cancel_args, *ids]
 
     def parse_interruption(self, log: str, is_ending: bool) -> JobState:
-        said = re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+(?: DUE TO ([A-Z ]*[A-Z]))?", log)
-        if said:
-            return INTERRUPTIONS.get(said[-1], "cancelled")
+        said = re.findall(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ DUE TO ([A-Z ]*[A-Z])", log)
+        if said and said[-1] in INTERRUPTIONS:
+            return INTERRUPTIONS[said[-1]]
         return "cancelled" if is_ending else "preempted"  # a warning, while it still runs
 
     def requeue_command(self, id: str) -> list[str]:

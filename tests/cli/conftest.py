@@ -1,0 +1,1 @@
+from sites import desk  # noqa: F401

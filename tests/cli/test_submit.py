@@ -1,0 +1,434 @@
+"""`daskrig submit`, and the commands that follow its run, on real schedulers."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+from click.testing import CliRunner
+from own_slurm import own_slurm
+from services_plugin import ROOT
+from sites import on
+from waiting import is_running, until
+
+import daskrig
+from daskrig import _runs
+from daskrig._checkpoint.reader import Checkpoint
+from daskrig._cli import main
+
+ODD = ["a b", "it's", '"q"', "$HOME `id`", "", "x\n#SBATCH --hold\n#$ -h", "--set", "é*"]
+SECRET = "s3cr3t-0f-the-shell"
+# Each start keeps the items below `limit`, and then waits for that to be raised.
+SWEEP = """
+    import os, sys, time
+    import daskrig
+
+    def square(x):
+        with open("ran", "a") as file:
+            print(x, file=file)
+        return x * x
+
+    def items():
+        for x in range(6):
+            while x >= len(os.listdir("limit")):
+                time.sleep(0.05)
+            yield x
+
+    with daskrig.Cluster(*sys.argv[1:]) as cluster:
+        results = [cluster.map(square, [x], checkpoint="sweep.ckpt")[0] for x in items()]
+    print("sum", sum(results))
+"""
+SLEEP = "import os, time; open('pid', 'w').write(str(os.getpid())); time.sleep(600)"
+
+
+class User:
+    """Types commands in a folder of its own, with the profile `hpc`."""
+
+    def __init__(self, folder, backend, monkeypatch, desk=None):
+        self.folder = folder
+        self.desk = desk
+        self.python = sys.executable
+        self.started = [sys.executable]
+        if backend == "htcondor":
+            self.python = str(ROOT / "htcondor/venv/bin/python")
+            self.started = ["user-python"]
+            monkeypatch.setenv("PYTHONPATH", str(Path(daskrig.__file__).parents[1]))
+        monkeypatch.chdir(folder)
+        monkeypatch.setenv("XDG_CONFIG_HOME", str(folder))
+        monkeypatch.setenv("XDG_CONFIG_DIRS", str(folder))
+        monkeypatch.setenv("DASKRIG_RUNS_DIR", str(folder / "runs"))
+        self.profile(backend=backend, workers=1, memory="500MiB", walltime="10min", interface="lo")
+
+    def profile(self, **settings):
+        self._settings = getattr(self, "_settings", {}) | settings
+        Path("daskrig.yaml").write_text(json.dumps({"profiles": {"hpc": self._settings}}))
+
+    def __call__(self, *words):
+        command = [*self.started, "-m", "daskrig", *words]
+        return subprocess.run(command, capture_output=True, text=True, timeout=170)
+
+    def submit(self, source, *options, arguments=()):
+        Path("script.py").write_text(textwrap.dedent(source))
+        done = self("submit", "hpc", *options, "--", self.python, "script.py", *arguments)
+        assert done.returncode == 0, done.stderr
+        self.run = _runs.at(str(self.folder / "runs" / done.stdout.removesuffix("\n")))
+        return done
+
+    def sweep(self, *options, arguments=(), source=SWEEP):
+        """Return once two items are kept."""
+        self.allow(2)
+        self.submit(source, *options, arguments=arguments)
+        results = Path("sweep.ckpt/daskrig-results.bin")
+        until(lambda: results.exists() and len(Checkpoint("sweep.ckpt")) == 2, 120)
+
+    def allow(self, items):
+        for number in range(items):
+            Path("limit", str(number)).mkdir(parents=True, exist_ok=True)
+
+    def finish_sweep(self, jobs):
+        until(lambda: "Resuming on" in self.output(), 120)
+        self.allow(6)
+        status = self.wait(0)
+        assert "sum 55" in self("logs").stdout
+        assert Path("ran").read_text().split() == list("012345")
+        assert (len(status["driver_jobs"]), len(status["clusters"])) == (jobs, 2)
+
+    def output(self):
+        return "".join(path.read_text() for path in sorted(self.run.path.glob("jobs/*.log")))
+
+    def status(self):
+        return json.loads(CliRunner().invoke(main, ["status", "--json"]).stdout)
+
+    def job(self):
+        return self.status()["driver_jobs"][-1]
+
+    def wait(self, expected):
+        done = self("status", "--wait", "--json")
+        assert done.returncode == expected, done.stdout + done.stderr + self.output()
+        assert not list(self.folder.glob("runs/*/private"))
+        assert not list(self.folder.glob("runs/*/ledger.jsonl"))
+        if self.desk:
+            until(lambda: self.desk.queued() == 0, 30)
+        return json.loads(done.stdout)
+
+    def pid(self):
+        return int(until(lambda: Path("pid").exists() and Path("pid").read_text()))
+
+    def tidy(self):
+        for run in _runs.all_runs(self.folder / "runs"):
+            if run.is_submitted and run.is_alive():
+                self("cancel", run.name)
+
+
+@pytest.fixture
+def user(desk, monkeypatch):
+    user = User(desk.folder, desk.site.backend, monkeypatch, desk)
+    yield user
+    user.tidy()
+
+
+@pytest.fixture
+def at_home(tmp_path, monkeypatch):
+    user = User(tmp_path, "local", monkeypatch)
+    yield user
+    user.tidy()
+
+
+@pytest.fixture
+def mail(user):
+    """Moves the user to a Slurm of two nodes that pre-empts and sends mail."""
+    with own_slurm(cores=(2, 2), memory=8000) as mail:
+        yield mail
+        user.tidy()
+
+
+def kill_job(pid):
+    """As a node's failure would: all at once, with nobody left to tidy."""
+    driver = psutil.Process(pid).parent()
+    driver.suspend()
+    watchdogs = [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if "daskrig-watchdog" in (process.info["cmdline"] or ())
+        and process.info["cmdline"][-1].startswith(os.getcwd())
+    ]
+    for process in (*watchdogs, *driver.children(recursive=True), driver):
+        process.kill()
+
+
+@on()
+def test_the_script_gets_its_arguments_folder_variables_and_cluster(user, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    user.profile(prologue=["export PREPARED=yes", "cd /"])
+    source = """
+        import json, os, sys
+        import daskrig
+
+        seen = [sys.argv[1:], os.getcwd(), os.environ["MY_TOKEN"][::-1], os.environ["PREPARED"]]
+        os.chdir("/")
+        with daskrig.Cluster() as cluster:
+            seen += [cluster.spec.backend, cluster.spec.threads, cluster.map(abs, [-1, -2])]
+        print(json.dumps([*seen, daskrig.Spec.load("local").threads]))
+        sys.exit(99)
+        """
+    user.submit(source, "--set", "threads=2", "--set", "cores=1", arguments=ODD)
+    assert user.wait(99)["state"] == "failed"
+    backend = user.desk.site.backend
+    expected = [ODD, str(user.folder), SECRET[::-1], "yes", backend, 2, [1, 2], 1]
+    assert json.dumps(expected) in user("logs").stdout
+    assert "All 2 items finished" in user("report").stdout
+    files = [path for path in user.folder.glob("runs/**/*") if path.is_file()]
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
+
+
+@on("slurm", "htcondor")
+def test_every_command_works_while_the_driver_is_pending(user):
+    stuck = {"slurm": "--set=queue=down", "htcondor": "--driver-memory=900GiB"}[user.desk.name]
+    name = user.submit(SLEEP, stuck).stdout.strip()
+    assert (user.status()["run"], user.status()["state"]) == (name, "pending")
+    said = [CliRunner().invoke(main, [command]) for command in ("logs", "report", "clean")]
+    assert [(each.exit_code, "pending" in each.output) for each in said[:2]] == [(0, True)] * 2
+    assert "Left 1 live run alone" in said[2].output
+    assert user("cancel").returncode == 0
+    assert user.desk.queued() == 0
+    assert user.wait(143)["state"] == "cancelled"
+
+
+@on("slurm", "sge")
+@pytest.mark.parametrize("by", ["daskrig", "the scheduler"])
+def test_cancelling_a_driver_leaves_none_of_its_workers_jobs(user, by):
+    source = f"""
+        import time, daskrig
+        with daskrig.Cluster(workers=2, **{user.desk.site.stuck}):
+            time.sleep(600)
+        """
+    user.submit(source)
+    until(lambda: user.desk.queued() == 3)
+    if by == "daskrig":
+        assert user("cancel").returncode == 0
+    else:
+        user.desk.shell(f"{user.desk.site.commands[2]} {user.job()}")
+    status = user.wait(143)
+    assert (status["state"], len(status["driver_jobs"])) == ("cancelled", 1)
+
+
+@on("slurm")
+def test_status_finds_a_driver_that_died_in_silence_and_cancels_its_workers(user):
+    user.submit(f"import daskrig\nwith daskrig.Cluster(queue='down'):\n    {SLEEP}")
+    until(lambda: user.desk.queued() == 2)
+    kill_job(user.pid())
+    until(lambda: user.desk.queued() == 1)
+    assert user.wait(137)["state"] == "killed"
+    assert user("report").returncode == user("logs").returncode == 0
+
+
+@on("strict")
+def test_a_driver_that_runs_out_of_memory_is_told_so(user):
+    user.submit("import time; held = b'x' * 2**28; time.sleep(600)", "--driver-memory", "100MiB")
+    assert "--driver-memory" in user.wait(137)["detail"]
+
+
+@on("strict")
+def test_the_drivers_job_is_small_and_as_long_as_the_queue_allows(user):
+    sizes = ["--gres=gpu:2 --comment=kept", "#SBATCH --mem=9G"]
+    user.profile(queue="short", walltime="1min", directives=sizes, submit_args=["-c", "6"])
+    user.submit(SLEEP)
+    booked = user.desk.shell(f"scontrol show job {user.job()}").split()
+    assert {"TimeLimit=00:02:00", "MinMemoryNode=4G", "CPUs/Task=1", "Comment=kept"} <= set(booked)
+    assert not any("gpu" in word for word in booked)
+
+
+@on("slurm", "sge")
+def test_a_driver_at_its_time_limit_resumes_in_a_new_job(user):
+    user.sweep("--driver-walltime", "20s", arguments=["debug"])  # Slurm makes it a minute.
+    user.finish_sweep(jobs=2)
+    assert "reached its time limit" in user.output()
+
+
+@on("htcondor")
+def test_a_driver_that_made_no_progress_stops_and_says_so(user):
+    user.submit(SLEEP, "--driver-walltime", "6s")
+    status = user.wait(124)
+    assert (status["state"], len(status["driver_jobs"])) == ("stopped", 1)
+    assert "no progress" in status["detail"]
+    assert "no progress" in user("logs").stdout
+    assert not is_running(user.pid())
+
+
+@on("slurm")
+@pytest.mark.parametrize("queue", ["all", "requeued"])
+def test_a_preempted_driver_resumes_once_and_mail_comes_at_the_very_end(user, mail, queue):
+    user.sweep("--set", f"queue={queue}", "--notify", "ada@example.org")
+    user.desk.shell("sbatch -p urgent -N2 --exclusive -o /dev/null --wrap true")
+    user.finish_sweep(jobs=2)
+    assert "was pre-empted" in user.output()
+    [sent] = until(lambda: mail.read_text().splitlines())
+    assert f"Job_id={user.job()} " in sent
+    assert sent.endswith("ada@example.org")
+
+
+@on("slurm", "htcondor")
+def test_a_job_that_the_scheduler_starts_again_resumes(user):
+    user.sweep(arguments=["debug"])
+    job = user.job()
+    if user.desk.name == "slurm":
+        user.desk.shell(f"scontrol requeue {job}")
+        until(lambda: user.status()["state"] == "pending")
+        user.desk.shell(f"scontrol update JobId={job} StartTime=now")
+    else:
+        user.desk.shell(f"condor_vacate_job {job}")
+    user.finish_sweep(jobs=1)
+
+
+@on("slurm")
+def test_a_second_start_that_adds_nothing_is_the_last(user):
+    user.sweep(arguments=["debug"])
+    user.desk.shell(f"scancel --batch --signal=TERM {user.job()}")
+    until(lambda: (user.run.path / "growth").read_text().count("resumed") == 3)
+    user.desk.shell(f"scancel --full --signal=USR1 {user.job()}")
+    status = user.wait(124)
+    assert len(status["driver_jobs"]) == 2
+    assert "no progress" in status["detail"]
+
+
+@on("slurm")
+@pytest.mark.parametrize("moment", ["before", "after"])
+def test_a_cancel_during_resubmission_leaves_no_job(user, moment):
+    user.sweep(arguments=["debug"])
+    pause = f"touch {user.folder}/sending; until [ -e {user.run.path}/cancel ]; do sleep 0.1; done"
+    send = 'real --partition=down "$@"'
+    user.desk.wrap("sbatch", f"{pause}; {send}" if moment == "before" else f"{send}; {pause}")
+    user.desk.shell(f"scancel --batch --signal=TERM {user.job()}")
+    until(Path("sending").exists)
+    assert user("cancel").returncode == 0
+    assert user.desk.queued() == 0
+    assert user.wait(143)["state"] == "cancelled"
+
+
+@on("slurm")
+def test_nodes_hold_driver_and_workers_and_go_on_where_they_may_not_submit(user, mail):
+    user.profile(workers=None, memory=None, submit_args=["--comment=for-sbatch", "--nice=0"])
+    source = SWEEP.replace(
+        "        results =",
+        "        cluster.wait()\n"
+        "        print(sorted(cluster.client.run(os.getenv, 'SLURMD_NODENAME').values()))\n"
+        "        results =",
+    )
+    user.sweep("--nodes", "2", "--set", "cores=2", source=source)
+    assert user.desk.shell("squeue -h -o %D").split() == ["2"]
+    user.desk.wrap("sbatch", "echo 'sbatch: error: Access/permission denied' >&2; exit 1")
+    job = user.job()
+    user.desk.shell(f"scancel --batch --signal=TERM {job}")
+    until(lambda: user.status()["state"] == "pending")
+    user.desk.shell(f"scontrol update JobId={job} StartTime=now")
+    user.finish_sweep(jobs=1)
+    assert user.output().count("['n1', 'n2']") == 2
+
+
+@on("strict")
+def test_one_node_is_sized_for_the_workers_that_were_asked_for(user):
+    source = """
+        import os, daskrig
+        with daskrig.Cluster("hpc") as cluster:
+            cluster.wait()
+            seen = cluster.client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()
+            print(cluster.spec.backend, cluster.spec.memory >> 20, len(set(seen)))
+        """
+    user.submit(source, "--nodes", "1", "--set", "workers=2", "--set", "gpus=1")
+    user.wait(0)
+    assert "allocation 500 2" in user.output()
+
+
+@on("slurm")
+def test_a_machine_whose_scheduler_does_not_know_the_job_draws_no_conclusion(user, monkeypatch):
+    user.submit(SLEEP, "--set", "queue=down")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("socket.gethostname", lambda: "login2")
+        assert user.status()["state"] == "pending"
+        for answer in ("exit 0", "echo 'Unable to contact slurm controller' >&2; exit 1"):
+            user.desk.wrap("squeue", answer)
+            assert user.status()["state"] == "unknown"
+    (user.desk.bin / "squeue").unlink()
+    assert user.status()["state"] == "pending"
+
+
+@on("strict")
+def test_a_mistake_is_refused_before_anything_is_submitted(user):
+    Path("sweep.py").touch()
+    for line, cause in {
+        "hpc -- python swep.py": "Did you mean 'sweep.py'",
+        "hpc -- python -u -X dev none.py": "none.py' does not exist",
+        "hpc -- python -m no_such.module": "no module 'no_such'",
+        "hpc -- sweep.py": "python sweep.py",
+        "hpc python sweep.py": "after --",
+        "hcp -- true": "no profile",
+        "hpc --set memroy=1GiB -- true": "memory",
+        "hpc --set queue=nope -- true": "`queue`",
+        "hpc --set cores=999 -- true": "`cores`",
+        "hpc --set queue=short -- true": "`walltime` is 10 min, but the queue allows 2 min",
+        "hpc --driver-walltime 3d -- true": "--driver-walltime is 3 d",
+        "hpc --driver-memory lots -- true": "--driver-memory",
+        "hpc --driver-memory 9TiB -- true": "--driver-memory",
+        "hpc --notify a;b -- true": "no address",
+        "hpc --nodes 2 -- true": "idle",
+        "hpc --nodes 2 --set workers=2 -- true": "--nodes",
+        "local --nodes 2 -- true": "Slurm only",
+    }.items():
+        words = [sys.executable if word == "python" else word for word in line.split()]
+        result = CliRunner().invoke(main, ["submit", *words])
+        assert (result.exit_code, cause in result.output) == (2, True), result.output
+    assert user.desk.queued() == 0
+    assert list(user.desk.runs.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_without_a_scheduler_the_command_outlives_its_shell(at_home):
+    at_home.allow(2)
+    Path("script.py").write_text(textwrap.dedent(SWEEP) + "daskrig.Cluster('debug').close()")
+    line = f"{sys.executable} -m daskrig submit hpc -- {sys.executable} script.py; kill -KILL 0"
+    shell = subprocess.run(["sh", "-c", line], capture_output=True, start_new_session=True)
+    assert shell.returncode == -signal.SIGKILL
+    at_home.run = _runs.find(at_home.folder / "runs", shell.stdout.decode().strip())
+    until(lambda: at_home.status().get("done") == 2)
+    assert at_home.status()["state"] == "running"
+    at_home.allow(6)
+    assert "sum 55" in at_home("logs", "--follow").stdout
+    first, _ = at_home.wait(0)["clusters"]
+    assert first in at_home("report").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["cancel", "kill"])
+def test_a_detached_command_ends_with_its_run(at_home, how):
+    at_home.submit(SLEEP)
+    pid = at_home.pid()
+    if how == "cancel":
+        assert at_home("cancel").returncode == 0
+    else:
+        psutil.Process(pid).parent().kill()
+    at_home.wait(143 if how == "cancel" else 1)
+    until(lambda: not is_running(pid))
+    assert "ended already" in at_home("cancel").stdout
+
+
+@on("slurm")
+@pytest.mark.parametrize("machine", ["this", "another"])
+def test_cancel_stops_a_script_that_was_not_submitted(user, monkeypatch, machine):
+    driver = user.desk.start("-c", f"import daskrig; daskrig.Cluster('hpc', queue='down'); {SLEEP}")
+    until(lambda: user.desk.queued() == 1 and user.pid())
+    if machine == "another":
+        monkeypatch.setattr(_runs, "_machine", lambda: "login2")
+    assert CliRunner().invoke(main, ["cancel"]).exit_code == 0
+    assert driver.wait(60) == -signal.SIGTERM
+    assert user.wait(1)["state"] == "stopped"
+
+
+@pytest.mark.slow
+def test_status_gives_the_exit_status_of_daskrig_run(at_home):
+    assert at_home("run", "hpc", "--", "sh", "-c", "exit 7").returncode == 7
+    assert at_home("status", "--wait").returncode == 7
