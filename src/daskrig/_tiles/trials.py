@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from daskrig._snapshot.pickling import pack_result
+from daskrig._snapshot.items import pack_result
 from daskrig._tiles.boundary import read_beyond
 from daskrig._tiles.description import Array
 from daskrig._tiles.gaps import any_on_axes, can_hold

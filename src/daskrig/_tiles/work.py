@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
-from daskrig._snapshot.pickling import pack_result
+from daskrig._snapshot.items import pack_result
 from daskrig._tiles.axes import Axes
 from daskrig._tiles.boundary import read_beyond
 from daskrig._tiles.cache import ChunkCache
