@@ -7,7 +7,7 @@ from daskrig._errors import ConfigError
 from daskrig._spec import derive, display, sources
 from daskrig._spec.machine import this_machine
 from daskrig._spec.quantities import parse_wanted
-from daskrig._spec.settings import Resolved, Settings
+from daskrig._spec.settings import Given, Resolved, Settings
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -90,9 +90,9 @@ def inheritance(spec: Spec, name: str) -> Inheritance:
     resolved = resolution_of(spec)
     base, parent, layer = resolved.profile or ("", "", {})
     if base.lower() == name:  # The new one takes its place, so it extends the same one.
-        own = f"(profile {base})"
+        mark = f"(profile {base})"
         base = "" if parent.lower() == name else parent
-        layer = {key: given for key, given in layer.items() if not given.origin.endswith(own)}
+        layer = {key: given for key, given in layer.items() if not given.origin.endswith(mark)}
         layer = layer if base else {}
     same = [key for key, given in layer.items() if resolved.given.get(key) is given]
     implied = [
@@ -102,6 +102,10 @@ def inheritance(spec: Spec, name: str) -> Inheritance:
     ]
     # A profile that is named for its back end needn't state it, but one that extends it must.
     inherited = [key for key in same + implied if key != "backend" or base.lower() != spec.backend]
+    if layer.get("pools", Given(None, "")).value and spec.pools:
+        for pool, own in layer["pools"].value.items():
+            given_now = resolved.given["pools"].value.get(pool, {})
+            inherited += [f"pools.{pool}.{key}" for key in own if given_now.get(key) is own[key]]
     unset = [
         key
         for key, given in resolved.given.items()

@@ -168,3 +168,18 @@ def test_an_attached_run_counts_cpu_time_from_each_workers_first_sample(tmp_path
     for time, cpu in ((0.1, 500.0), (0.4, 500.3), (2.1, 502.0)):
         story.at(time, ev.WorkerSampled("1", MIB, MIB, cpu))
     assert story.report().usage.cpu == 2
+
+
+def test_the_advice_repeats_nothing_of_a_pool_that_the_profile_gives(tmp_path, monkeypatch):
+    hpc = {"backend": "slurm", "workers": 4, "walltime": "30min", "memory": "16GiB"}
+    profiles = {"hpc": hpc | {"pools": {"gpu": {"queue": "gpu", "memory": "8GiB"}}}}
+    (tmp_path / "daskrig.yaml").write_text(yaml.safe_dump({"profiles": profiles}))
+    monkeypatch.chdir(tmp_path)
+    spec = Spec.load("hpc", pools={"gpu": {"gpus": 1}})
+    monkeypatch.setattr("made_up_runs.Spec", lambda **_: spec)
+    advised = yaml.safe_load(steady(tmp_path, memory="16GiB").report().advice.profile)["profiles"]
+    assert advised["advised"] == {
+        "extends": "hpc",
+        "memory": "1.5GiB",
+        "pools": {"gpu": {"gpus": 1}},
+    }

@@ -328,19 +328,22 @@ def _profile(history: History, changes: dict[str, Any]) -> str:
     """Write the changes, and of the run's settings only what no other profile supplies."""
     run = history.run
     given = dict(run.profile)
+    inherited = set()
     if run.extends.lower() != ADVISED:  # as it may be in an old record, and can't extend itself
-        given = {name: value for name, value in given.items() if name not in run.inherited}
+        inherited = set(run.inherited)
         given = ({"extends": run.extends} if run.extends else {}) | given | dict.fromkeys(run.unset)
     withheld: list[str] = []
 
     def kept(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         """Those that were masked can only be named."""
+        settings = {key: settings[key] for key in settings if prefix + key not in inherited}
         masked = [name for name in settings if name != "pools" and MASK in str(settings[name])]
         withheld.extend(prefix + name for name in masked)
         return {name: _typed(value) for name, value in settings.items() if name not in masked}
 
     profile = kept(given) | changes
-    pools = {pool: kept(own, f"pools.{pool}.") for pool, own in _pools_in(given).items()}
+    own_pools = {} if "pools" in inherited else _pools_in(given)
+    pools = {pool: kept(own, f"pools.{pool}.") for pool, own in own_pools.items()}
     for pool, own in _pools_in(changes).items():
         pools[pool] = pools.get(pool, {}) | own
     profile |= {"pools": pools} if pools else {}
