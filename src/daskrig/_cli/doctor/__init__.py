@@ -35,6 +35,8 @@ def command(target: str | None, assignments: Assignments, as_json: bool) -> None
     with redirect_stdout(sys.stderr) if as_json else nullcontext():
         for check in _checks(target, assignments):
             if not as_json:
+                if check.pool and check.pool != checks[-1].pool:
+                    click.echo(f"\nThe pool {check.pool}:")
                 if check.host and check.host != checks[-1].host:
                     click.echo(f"\n{plain(check.host)}:")
                 click.echo(_text(check))

@@ -14,7 +14,7 @@ from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.doctor.diagnosis import Check, diagnose, failure, is_probed, trial_checks
 from daskrig._cli.doctor.trial import listen_interface, run_trial
 from daskrig._errors import DaskrigError
-from daskrig._spec import Spec, explain, notices
+from daskrig._spec import Spec, explain, notices, pool_specs
 from daskrig._worker import probe
 
 _SHORT = timedelta(minutes=15)
@@ -29,12 +29,17 @@ def run_checks(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
     if any(check.status == "failed" for check in first):
         yield from (Check(name, "skipped") for name in trial_checks(spec))
         return
-    small = _smallest(spec)
+    for pool, own in {"": spec, **(pool_specs(spec) if is_probed(spec) else {})}.items():
+        yield from (dataclasses.replace(check, pool=pool) for check in _trials(own, say))
+    yield from _unchecked_scheduler(spec)
+
+
+def _trials(spec: Spec, say: Callable[[str], None]) -> Iterator[Check]:
+    small = _smallest(Spec.load(spec, pools=None))
     for host in dict.fromkeys(spec.hosts) if spec.backend == "ssh" else [""]:
         seen = run_trial(Spec.load(small, hosts=[host]) if host else small, say)
         for check in diagnose(spec, seen):
             yield dataclasses.replace(check, host=host)
-    yield from _unchecked_scheduler(spec)
 
 
 def _unchecked_scheduler(spec: Spec) -> Iterator[Check]:

@@ -25,6 +25,7 @@ class Check:
     detail: str = ""
     fix: str = ""
     host: str = ""  # with ssh, which is checked host by host
+    pool: str = ""
 
 
 class Answer(TypedDict):
