@@ -25,6 +25,55 @@ ran, values = call(fn, items, **globals().get("options", {}))
 """
 
 CASES = {
+    "which instance without attributes a variable holds": (
+        CHANGED,
+        """
+        class Mode: pass
+        FAST, EXACT = Mode(), Mode()
+        MODE = «FAST|EXACT»
+        def fn(x): return MODE is FAST
+        """,
+    ),
+    "which marker a variable holds": (
+        CHANGED,
+        """
+        import lib
+        MODE = lib.«FAST|EXACT»
+        def fn(x): return lib.is_fast(MODE)
+        # lib.py
+        FAST, EXACT = object(), object()
+        def is_fast(mode): return mode is FAST
+        """,
+    ),
+    "the order of items without attributes": (
+        [0, 1],
+        """
+        class Mode: pass
+        FAST, EXACT = Mode(), Mode()
+        items = «[FAST, EXACT]|[EXACT, FAST]»
+        def fn(x): return 1
+        """,
+    ),
+    "the name of the only instance of a class": (
+        [],
+        """
+        class Model:
+            def run(self, x): return x
+        «model|other» = Model()
+        fn = «model|other».run
+        """,
+    ),
+    "a weak dictionary": (
+        CHANGED,
+        """
+        import weakref
+        class Unit: factor = 1
+        unit = Unit()
+        unit.factor = «2|3»
+        UNITS = weakref.WeakValueDictionary(m=unit)
+        def fn(x): return UNITS["m"].factor
+        """,
+    ),
     "a setting beside a default": (
         CHANGED,
         """

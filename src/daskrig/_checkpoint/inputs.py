@@ -98,6 +98,7 @@ class Inputs:
             os.path.abspath(getattr(each, "__file__", None) or ".") for each in modules
         }
         self._looks_for_files = not function.words.isdisjoint(_LOOKING)
+        self._mere_words: set[str] = set()  # such as the keys of each item's dict
         self._lock = threading.Lock()
         self._written: set[str] = set()
         self._stored_as_written: set[str] = set()  # by this call, since it may clear the notes
@@ -129,8 +130,12 @@ class Inputs:
     def named(self, names: Names, of_item: bool = False) -> Facts:
         """The present stamps of what these texts name."""
         facts = Facts(dict.fromkeys(names.erased, _UNKNOWN))
-        texts = names.texts | names.words
+        texts = names.texts | (names.words - self._mere_words)
         for text in _plausible(texts) if len(texts) > _MANY_NAMES else texts:
+            if not self.may_name_file(text):
+                if text.isidentifier() and text in names.words:
+                    self._mere_words.add(text)
+                continue
             stamp = stamp_of(_expanded(text))
             if stamp is None and not self._looks_for_files:
                 continue
@@ -147,6 +152,13 @@ class Inputs:
             elif (text in names.texts or "." in os.path.basename(path)) and self._is_input(path):
                 facts.folders[path] = self._listing(path)
         return facts
+
+    def may_name_file(self, text: str) -> bool:
+        """Most texts don't, and this finds that out in a third of the time of a `stat`."""
+        try:
+            return self._looks_for_files or os.access(_expanded(text), os.F_OK)
+        except ValueError:  # It holds a null byte.
+            return False
 
     def changed(self, facts: Facts) -> str | None:
         """The first file that is not as these facts say."""

@@ -14,7 +14,7 @@ from daskrig._checkpoint.inputs import Facts, Inputs
 from daskrig._checkpoint.store.folder import Checkpoint
 from daskrig._snapshot.opened_files import Opened
 from daskrig._snapshot.pickling import ATOMS
-from daskrig._snapshot.snapshot import Snapshot
+from daskrig._snapshot.snapshot import READING_VARIABLES, Snapshot
 from daskrig._snapshot.variables import MISSING
 from daskrig._units import count_text
 
@@ -40,6 +40,7 @@ class KeptResults:
         self._snapshot = snapshot
         self._notify = notify
         self._function = fingerprint(snapshot)
+        self._reads_variables = not self._function.words.isdisjoint(READING_VARIABLES)
         self._keys = Keys(key, snapshot.ownership, snapshot.reach.iterates_argument)
         self._told_of_unloadable = False
         self._code: dict[Any, tuple[bytes, Names]] = {}
@@ -62,7 +63,7 @@ class KeptResults:
         """
         found = MISSING
         key = self._keys(args)
-        names, details = (None, "") if ATOMS.issuperset(map(type, args)) else self._look_into(args)
+        names, details = (None, "") if self._names_nothing(args) else self._look_into(args)
         payload = self.checkpoint.get(key)
         if payload is not None and self._is_current(payload, details):
             try:
@@ -149,6 +150,16 @@ class KeptResults:
             self._example = cause
         self._example = self._example or _DETAILS
         return False
+
+    def _names_nothing(self, args: tuple[Any, ...]) -> bool:
+        """A short cut for numbers and texts."""
+        for arg in args:
+            if type(arg) is str and not (self._reads_variables or self._keys.details):
+                if self._inputs.may_name_file(arg):
+                    return False
+            elif type(arg) not in ATOMS:
+                return False
+        return True
 
     def _look_into(self, args: tuple[Any, ...]) -> tuple[Names, str]:
         """What the arguments name, and a digest of all about them that their key leaves out."""
