@@ -3,5 +3,6 @@
     capture.py   on each worker: hooks the streams, logging and warnings, and limits the rate
     printer.py   in the driver: replays it all through the user's streams, handlers and filters
 
+`_worker/output.py` adds what subprocesses and C libraries write.
 The worker's setup agent carries the entries from one to the other. Start with `capture.py`.
 """

@@ -1,6 +1,7 @@
 """Collect what tasks print, log and warn, for the driver. All of it reaches the log file too."""
 
 import asyncio
+import codecs
 import logging
 import os
 import sys
@@ -14,6 +15,7 @@ from contextvars import ContextVar
 from typing import Any, TextIO
 
 from daskrig._system.secrets import scrubbed
+from daskrig._worker import output
 
 BURST_LINES = 5_000
 LINES_PER_SECOND = 50
@@ -99,6 +101,22 @@ class Outbox:
         if self.admits(len(line)):
             self.add(stream, line)
 
+    def add_text(self, stream: str, text: str, unfinished: dict[str, str]) -> None:
+        *lines, rest = (unfinished.get(stream, "") + text).split("\n")
+        # Of a progress bar that redraws itself, only the last state is kept.
+        unfinished[stream] = rest[rest.rfind("\r", 0, -1) + 1 :][: LONGEST_LINE + 1]
+        for line in lines:
+            self.add_line(stream, line)
+
+    def finish_lines(self, unfinished: dict[str, str]) -> None:
+        while unfinished:
+            stream, line = unfinished.popitem()
+            if line:
+                self.add_line(stream, line)
+
+    def note_lost(self, lines: int) -> None:
+        self._dropped += lines
+
     def take(self) -> list[Entry]:
         self._woken = False
         # `_woken` was cleared first, so an entry that comes meanwhile wakes the sender again.
@@ -114,6 +132,22 @@ class Outbox:
             _hooks.close()
 
 
+class _Descriptors:
+    """Hears what `_worker/output.py` reads. It is taken to be the latest task's."""
+
+    def __init__(self) -> None:
+        self.outbox: Outbox | None = None
+        self.unfinished: dict[str, str] = {}
+        decoder = codecs.getincrementaldecoder("utf-8")
+        self._decoders = {"stdout": decoder("replace"), "stderr": decoder("replace")}
+
+    def __call__(self, stream: str, data: bytes, lost_bytes: int) -> None:
+        if self.outbox:
+            self.outbox.note_lost(lost_bytes and 1 + lost_bytes * data.count(b"\n") // len(data))
+            self.outbox.add_text(stream, self._decoders[stream].decode(data), self.unfinished)
+
+
+_descriptors = _Descriptors()
 _outboxes: list[Outbox] = []
 _task: ContextVar[tuple[Outbox | None, dict[str, str]] | None] = ContextVar("task", default=None)
 _inside_hook: ContextVar[bool] = ContextVar("inside_hook", default=False)
@@ -124,15 +158,21 @@ _hooks = ExitStack()
 def begin_task(outbox: Outbox | None) -> None:
     """Send this context's output to `outbox`. A stranger's task has none."""
     _task.set((outbox, {}))
+    if output.reader:
+        output.reader.listener = _descriptors
+        output.reader.share_secrets()
+        _descriptors.outbox = outbox
 
 
 def end_task() -> None:
     """Send the last line, even if it has no line break."""
     outbox, unfinished = _task.get() or (None, {})
-    for stream, line in unfinished.items():
-        if outbox and line:
-            outbox.add_line(stream, line)
-    unfinished.clear()
+    if output.reader:
+        output.reader.share_secrets()
+        output.reader.forward()
+    if outbox:
+        outbox.finish_lines(unfinished)
+        outbox.finish_lines(_descriptors.unfinished)
 
 
 def _destination() -> tuple[Outbox | None, dict[str, str]]:
@@ -168,15 +208,13 @@ class _Tee:
 
     def write(self, text: str) -> int:
         outbox, unfinished = _destination()
+        if outbox and output.reader and not unfinished.get(self._kind):
+            output.reader.forward(flush=False)  # What a subprocess wrote before comes first.
         if not (outbox and outbox.shares_terminal):
             with suppress(OSError):  # a log on a full disk must not fail the item
                 self._stream.write(scrubbed(text) if isinstance(text, str) else text)
         if outbox:
-            *lines, rest = (unfinished.get(self._kind, "") + text).split("\n")
-            # Of a progress bar that redraws itself, only the last state is kept.
-            unfinished[self._kind] = rest[rest.rfind("\r", 0, -1) + 1 :][: LONGEST_LINE + 1]
-            for line in lines:
-                outbox.add_line(self._kind, line)
+            outbox.add_text(self._kind, text, unfinished)
         return len(text)
 
     def flush(self) -> None:
