@@ -10,13 +10,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from distributed import Scheduler, SchedulerPlugin
 from distributed.comm import Comm
 
 from daskrig._dask import internals
-from daskrig._dask.messages import received, send
+from daskrig._dask.messages import RELAY, received, relay, send
 from daskrig._events import (
     LIVE_JOB_STATES,
     CallEvent,
@@ -35,7 +36,7 @@ from daskrig._events import (
     WorkerSampled,
     WorkerStarted,
 )
-from daskrig._worker import batch
+from daskrig._worker import batch, inbox
 
 ATTACH = "daskrig-attach"  # the scheduler's handlers
 SCALE = "daskrig-scale"
@@ -127,6 +128,7 @@ class EventProxy(SchedulerPlugin):
         self._tasks: set[asyncio.Task[Any]] = set()
         scheduler.add_plugin(self, name=self.name)
         internals.add_operation(scheduler, ATTACH, self._serve)
+        internals.add_operation(scheduler, RELAY, partial(relay, scheduler=scheduler))
 
     def request(self, event: Request) -> None:
         raise NotImplementedError
@@ -263,7 +265,7 @@ class EventProxy(SchedulerPlugin):
             self._departed[batch.first_id(name)] = loop.time()
             loop.call_later(_PURSUIT_SECONDS, self._departed.pop, batch.first_id(name), None)
             cleanups += [
-                internals.call_on(scheduler, address, batch.dismiss, name)
+                internals.call_on(scheduler, address, inbox.dismiss, name)
                 for address in scheduler.workers
             ]
         await self.finish([*cleanups, self.left(driver)])

@@ -12,35 +12,39 @@ from distributed import Worker, WorkerPlugin
 from daskrig._dask import internals
 from daskrig._dask.check import check_object
 from daskrig._snapshot import modules
-from daskrig._worker import batch
+from daskrig._worker import batch, inbox
 from daskrig._worker.marker import CLOSING, Marker
 from daskrig._worker.monitor import record_stacks
 
 CODE_PLUGIN = "daskrig-code"
 _GUARD_PLUGIN = "daskrig-guard"
 
+_keys: dict[str, str] = {}  # of the last installation, by address: workers may share a process
+
 
 async def install(key: str, threads: int, dask_worker: Worker) -> list[str]:
     """Return the host's name, then the paths of the marker and the stack file, given a nanny."""
     check_object(dask_worker)
+    _keys[dask_worker.address] = key
+    inbox.listen(dask_worker)
     if not dask_worker.nanny:
         return [socket.gethostname()]
     modules.install()
-    guard = _Guard(key, threads)
+    guard = _Guard(threads)
     await internals.add_plugin(dask_worker, _GUARD_PLUGIN, guard)
     return [socket.gethostname(), *guard.paths]
 
 
 async def leave(key: str, dask_worker: Worker) -> None:
-    if getattr(internals.plugins(dask_worker).get(_GUARD_PLUGIN), "key", key) != key:
+    if _keys.get(dask_worker.address, key) != key:
         return  # The next driver has installed its own meanwhile.
+    internals.remove_operations(dask_worker, inbox.OPERATION)
     for name in (_GUARD_PLUGIN, CODE_PLUGIN):
         await internals.remove_plugin(dask_worker, name)
 
 
 class _Guard(WorkerPlugin):
-    def __init__(self, key: str, threads: int) -> None:
-        self.key = key
+    def __init__(self, threads: int) -> None:
         marker_fd, marker_path = tempfile.mkstemp(prefix="daskrig-marker-")
         os.write(marker_fd, bytes(Marker.size(threads)))
         self._marker = Marker(threads, marker_fd)

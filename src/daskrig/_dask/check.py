@@ -36,7 +36,7 @@ IN_MODULES = {
     """,
     "threadpoolexecutor": "ThreadPoolExecutor.submit _worker.work_queue rejoin thread_state",
     "versions": "VersionMismatchWarning get_versions",
-    "worker": "Worker.close.executor_wait _worker_cvar get_data_from_worker",
+    "worker": "Worker.close.executor_wait _worker_cvar",
     "worker_state_machine": "ExecuteFailureEvent.from_exception.run_id TaskState.run_id",
 }
 IN_OBJECTS = {
@@ -47,7 +47,7 @@ IN_OBJECTS = {
     """,
     "Scheduler": """
         _deque_handler adaptive_target.target_duration client_comms client_send clients plugins
-        handlers.adaptive_target handlers.event_set handlers.event_wait handlers.gather
+        handlers.adaptive_target handlers.event_set handlers.event_wait connection_args
         handlers.retire_workers handlers.unregister rpc services stream_comms
         stimulus_cancel.msg stimulus_cancel.reason task_groups total_nthreads worker_plugins
         worker_send allowed_failures register_nanny_plugin register_worker_plugin
@@ -55,8 +55,9 @@ IN_OBJECTS = {
     "Worker": """
         _deque_handler active_keys active_threads batched_stream.interval
         execute.stimulus_id handlers.plugin-add handlers.plugin-remove handlers.run plugins
-        plugin_add.catch_errors plugin_remove state.executing_count
-        state.long_running state.nbytes state.nthreads state.tasks stream_handlers
+        plugin_add.catch_errors plugin_remove state.constrained state.executing_count
+        state.ready.peek state.long_running state.nbytes state.nthreads state.tasks
+        stream_handlers
     """,
     "Nanny": """
         handlers.run memory_manager._last_terminated_pid memory_manager.memory_limit

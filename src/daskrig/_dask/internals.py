@@ -13,7 +13,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
 import distributed.gc
@@ -120,15 +120,21 @@ def _streamline(stream: Any) -> None:
 
 
 def send_at_once_to(scheduler: Scheduler, address: str) -> None:
-    """Also keep the connection when the worker reads nothing, as while an item holds the GIL."""
     stream: Any = scheduler.stream_comms[address]
     _streamline(stream)
+    # Later, because the stream has no connection yet.
+    asyncio.get_running_loop().call_later(1, lambda: make_patient(stream.comm))
 
-    def be_patient() -> None:
-        with suppress(AttributeError, OSError):  # it has closed, or this is not Linux
-            stream.comm.stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
 
-    asyncio.get_running_loop().call_later(1, be_patient)  # the stream has no socket yet
+def make_patient(comm: Any) -> None:
+    """Keep a connection when its other end reads nothing, as while an item holds the GIL."""
+    with suppress(AttributeError, OSError):  # it has closed, or this is not Linux
+        comm.stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+
+def event_loop(node: Client | Worker) -> asyncio.AbstractEventLoop:
+    loop: asyncio.AbstractEventLoop = node.loop.asyncio_loop  # type: ignore[union-attr]
+    return loop
 
 
 def forget_log_handler(node: Scheduler | Worker) -> None:
@@ -146,18 +152,6 @@ async def settled(future: "Future[Any]") -> BaseException | None:
     if state.status == "error":
         return clean_exception(state.exception, state.traceback)[1]
     return state.exception if state.status == "cancelled" else None
-
-
-async def fetch(client: Client, key: str, address: str | None) -> Any:
-    """Fetch one result from a worker, or through the scheduler. Raises `OSError` or `KeyError`.
-
-    `Client.gather` merges concurrent requests, so one stuck worker would hold up the others.
-    """
-    if address is None:
-        reply = await client.scheduler.gather(keys=[key])  # type: ignore[union-attr]
-    else:
-        reply = await distributed.worker.get_data_from_worker(client.rpc, [key], address)
-    return reply["data"][key]
 
 
 async def run_on(
@@ -263,9 +257,11 @@ def stop_watching_garbage_collection() -> None:
 # Messages of our own, on Dask's connections.
 
 
-def add_operation(scheduler: Scheduler, name: str, handler: Callable[..., Any]) -> None:
+def add_operation(node: Scheduler | Worker, name: str, handler: Callable[..., Any]) -> None:
     """Answer the requests whose `op` is `name`."""
-    scheduler.handlers[name] = handler
+    if isinstance(handler, partial):
+        update_wrapper(handler, handler.func)  # Dask logs a handler's name.
+    node.handlers[name] = handler
 
 
 def operation(node: Client | Worker, name: str) -> Callable[..., Awaitable[Any]]:
@@ -274,9 +270,9 @@ def operation(node: Client | Worker, name: str) -> Callable[..., Awaitable[Any]]
     return ask
 
 
-def remove_operations(scheduler: Scheduler, prefix: str) -> None:
-    for name in [name for name in scheduler.handlers if name.startswith(prefix)]:
-        del scheduler.handlers[name]
+def remove_operations(node: Scheduler | Worker, prefix: str) -> None:
+    for name in [name for name in node.handlers if name.startswith(prefix)]:
+        del node.handlers[name]
 
 
 def set_event(scheduler: Scheduler, name: str) -> None:
@@ -403,9 +399,25 @@ def precede_tasks(worker: Worker, first: Callable[[], None]) -> None:
         vars(pool)["submit"] = partial(type(pool).submit, pool, run)
 
 
-def has_free_thread(worker: Worker) -> bool:
+def running_keys(worker: Worker) -> set[Any]:
     """A closing worker forgets the keys of tasks that still hold their threads."""
-    return max(len(worker.active_keys), len(worker.active_threads)) < worker.state.nthreads
+    return {*worker.active_keys, *worker.active_threads.copy().values()}
+
+
+def threads_of(worker: Worker) -> int:
+    return worker.state.nthreads
+
+
+def holds_thread(worker: Worker, key: str) -> bool:
+    """Whether the task has neither seceded nor been cancelled, and the worker still takes work."""
+    task = worker.state.tasks.get(key)
+    return task is not None and task.state == "executing" and worker.status == Status.running
+
+
+def next_key(worker: Worker) -> Any:
+    """The key of a task that waits for one of the worker's threads, or `None`."""
+    waiting = worker.state.ready or worker.state.constrained
+    return waiting.peek().key if waiting else None
 
 
 # Clusters that daskrig did not start.
@@ -415,11 +427,11 @@ async def call_on(scheduler: Scheduler, address: str, fn: Any, *args: Any) -> An
     """Call `fn` on the event loop of a worker or a nanny."""
     reply = await scheduler.rpc(address).run(function=dumps(fn), args=dumps(args))
     if reply["status"] == "error":
-        raise clean_exception(_unpacked(reply["exception"]))[1] or RuntimeError("the call failed")
-    return _unpacked(reply["result"])
+        raise clean_exception(unpacked(reply["exception"]))[1] or RuntimeError("the call failed")
+    return unpacked(reply["result"])
 
 
-def _unpacked(value: Any) -> Any:
+def unpacked(value: Any) -> Any:
     """A scheduler's connections leave results and exceptions serialised."""
     if isinstance(value, Serialized):
         return deserialize(value.header, value.frames)

@@ -9,13 +9,23 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
-from distributed.comm import Comm
+from distributed import Scheduler
+from distributed.comm import Comm, connect
+from distributed.protocol import to_serialize
+
+from daskrig._dask import internals
+
+RELAY = "daskrig-relay"  # the scheduler's operation for `relay`
+_FRAME_BYTES = 2**16  # a larger message is a frame of its own, which Dask doesn't copy
 
 
 async def send(comm: Comm, message: object) -> None:
     """A closed connection is no error here: whoever reads from it notices."""
+    data = pickle.dumps(message, 5)
+    # As a view, or Dask would join the frame's pieces into `bytes` again.
+    large = len(data) > _FRAME_BYTES
     with suppress(OSError):
-        await comm.write({"data": pickle.dumps(message)})
+        await comm.write({"data": to_serialize(memoryview(data)) if large else data})
 
 
 async def keep_sending(comm: Comm, outgoing: asyncio.Queue[Any]) -> None:
@@ -28,4 +38,22 @@ async def received(comm: Comm) -> AsyncIterator[Any]:
     """Yield each message, until the connection closes."""
     with suppress(OSError):
         while True:
-            yield pickle.loads((await comm.read())["data"])
+            yield pickle.loads(internals.unpacked((await comm.read())["data"]))
+
+
+async def relay(comm: Comm, address: str, hello: dict[str, Any], scheduler: Scheduler) -> None:
+    """In a scheduler: join a client to an operation of a worker that it can't reach itself."""
+
+    async def pass_on(source: Comm, target: Comm) -> None:
+        internals.make_patient(target)
+        with suppress(OSError):
+            while True:
+                await target.write(await source.read())
+        await target.close()
+
+    with suppress(OSError):
+        if address in scheduler.workers:
+            onward = await connect(address, deserialize=False, **scheduler.connection_args)
+            await onward.write({**hello, "reply": False})
+            await asyncio.gather(pass_on(comm, onward), pass_on(onward, comm))
+    await comm.close()

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -75,11 +76,12 @@ class DispatchLoop:
             first_id=worker_side.first_id(driver),
             in_process=self._in_process,
         )
-        self._transport = Transport(client, direct, folder, self)
+        self._transport = Transport(client, direct, driver, folder, self)
         self._works: dict[int, Work] = {}
         self._closing: dict[Work, float] = {}
         self._last_failure: dict[int, ItemError] = {}
         self._demand = DemandReporter(bus, driver, self._planner, self._works)
+        self._submitted: deque[tuple[int, float]] = deque()
         self._stopped: DaskrigError | None = None
         self._posts: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="daskrig-dispatcher", daemon=True)
@@ -129,7 +131,8 @@ class DispatchLoop:
     # From the transport.
 
     def submitted(self, batch: int) -> None:
-        self._posts.put(lambda: self._planner.submitted(batch, clock.now()))
+        # No post: it only starts a timer, which is not worth waking the thread for.
+        self._submitted.append((batch, clock.now()))
 
     def reported(self, batch: int, report: Report) -> None:
         self._posts.put(partial(self._reported, batch, report))
@@ -179,6 +182,8 @@ class DispatchLoop:
                 post()
                 self._obey()
                 post = self._posts.get_nowait() if left else None
+        while self._submitted:
+            self._planner.submitted(*self._submitted.popleft())
         now = clock.now()
         self._planner.plan(now)
         self._obey()

@@ -34,7 +34,7 @@ from daskrig._setup.protocol import (
 )
 from daskrig._snapshot import modules
 from daskrig._steps import preloads
-from daskrig._worker import batch
+from daskrig._worker import batch, inbox
 from daskrig._worker.marker import DRAINING, STALE, STEPS
 
 if TYPE_CHECKING:
@@ -110,6 +110,7 @@ class Agent:
         self._closing: asyncio.Task[None] | None = None
         self._written = asyncio.Event()
         self._sending = asyncio.Lock()
+        self._output_posts = 0
         self._gate = _gate_of(worker)
         self._gate.agents[driver] = self
         self._registry = preloads.of_owners if driver == OWNER else preloads.of_attached
@@ -158,11 +159,27 @@ class Agent:
         if whole.steps and is_news and not self._catching_up:
             self._catching_up = asyncio.create_task(self._catch_up())
 
+    def watch_plan(self) -> Callable[[], bool]:
+        """Return a test of whether a task that may begin now would still be let in."""
+        plan = self._plan
+        return lambda: self._plan is plan and not self.failure and not self._closing
+
+    def watch_output(self) -> Callable[[], bool]:
+        """Return a test, for the task's context, of whether there has been output since now."""
+        posts = self._output_posts
+
+        def has_output() -> bool:
+            capture.end_task()
+            return self._output_posts != posts or bool(self.outbox and self.outbox.has_output)
+
+        return has_output
+
     async def send_output(self) -> None:
         # Wait for a post that is under way too, or a task's result could overtake its output.
         if self.outbox and (self.outbox.has_output or self._sending.locked()):
             async with self._sending:
                 if entries := self.outbox.take():
+                    self._output_posts += 1
                     await self._post(entries)
 
     async def close(self) -> None:
@@ -258,7 +275,7 @@ class Agent:
 
     def _run_in_pool(self, job: Callable[[], None]) -> None:
         # Tasks get a step's own thread where they can: SQLite, for one, insists on that.
-        if internals.has_free_thread(self._worker):
+        if inbox.has_free_thread(self._worker):
             with suppress(RuntimeError):  # the pool has been shut down
                 self._worker.executor.submit(job)
                 return
@@ -328,6 +345,10 @@ class _TaskGate:
                 raise SetupError(agent.refusal)
         if agents:
             self.enter(agents[0])  # it may have had no outbox yet
+            plans = [agent.watch_plan() for agent in agents]
+            inbox.admission.set(
+                inbox.Admission(lambda: not all(same() for same in plans), agents[0].watch_output())
+            )
         yield
         capture.end_task()
         if agents:  # before the result, so that the driver shows it before the call returns

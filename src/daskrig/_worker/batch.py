@@ -117,7 +117,7 @@ _dismissed: set[str] = set()  # drivers that have gone, whose batches may still 
 
 
 def run_batch(payload: bytes | LargePayload) -> Report:
-    """The Dask task. Its argument is opaque, so the scheduler never imports the user's code."""
+    """Load a batch that a driver has sent, and run it."""
     if isinstance(payload, LargePayload):
         batch = pickle.loads(payload.open()[0])
         payloads.discard(payload.name)

@@ -33,7 +33,7 @@ from daskrig._snapshot.pickling import pack_whole
 from daskrig._snapshot.user_code import CACHED_FUNCTION
 from daskrig._system import processes
 from daskrig._system.network import address_towards, is_routable
-from daskrig._worker import batch, node_folder
+from daskrig._worker import batch, inbox, node_folder
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.protocol import Configure
 
@@ -178,6 +178,7 @@ async def _register(
         port=ports,
         plugins=(preparation,),
     )
+    inbox.listen(worker)
     try:
         await worker
     except Exception:

@@ -1,0 +1,223 @@
+"""The driver's connection to one worker, and the runners that it keeps there.
+
+`_worker/inbox.py` is the other end, and has the diagram. Everything here is on Dask's event loop.
+"""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol
+
+from distributed import Client, KilledWorker
+from distributed.comm import Comm, connect
+
+from daskrig._dask import internals
+from daskrig._dask.messages import RELAY, received, send
+from daskrig._events import WorkerReady
+from daskrig._worker import inbox
+from daskrig._worker.batch import KEY_PREFIX, Report
+from daskrig._worker.inbox import Forget, Recall, Reported, Run, RunnerEnded
+
+_PRIORITY = 100  # above a user's graph: a batch waits for one worker, and the graph for any
+_MOST_SURPRISES = 3
+_RETRY_SECONDS = 0.5
+_COMPLAIN_SECONDS = 20
+
+
+class Listener(Protocol):
+    """Called on Dask's event loop."""
+
+    def submitted(self, batch: int) -> None: ...
+    def reported(self, batch: int, report: Report) -> None: ...
+    def broken(self, batch: int, error: BaseException) -> None: ...
+    def unreachable(self, worker: WorkerReady, error: BaseException) -> None: ...
+
+
+class Channel:
+    def __init__(
+        self, client: Client, direct: bool, driver: str, worker: WorkerReady, listener: Listener
+    ) -> None:
+        self.worker = worker
+        self._client = client
+        self._direct = direct
+        self._driver = driver
+        self._listener = listener
+        self._comm: Comm | None = None
+        self._connection: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._outgoing: asyncio.Queue[Run | Recall | Forget | None] = asyncio.Queue()
+        self._runs: dict[int, Run] = {}  # sent, and not yet settled
+        self._recalled: set[int] = set()
+        self._settled: list[int] = []  # The worker hears of them with the next message.
+        self._runners: dict[str, asyncio.Future[Reported | None]] = {}  # their last words, by key
+        self._epoch = 0
+
+    def run(self, run: Run) -> None:
+        self._runs[run.batch] = run
+        self._epoch = max(self._epoch, run.epoch)
+        self.tell(run)
+
+    def recall(self, batch: int) -> None:
+        self._recalled.add(batch)
+        self.tell(Recall(batch))
+
+    def settle(self, batch: int) -> None:
+        """Nothing more is wanted of this batch."""
+        self._recalled.discard(batch)
+        if self._runs.pop(batch, None):
+            self._settled.append(batch)
+
+    def tell(self, message: Run | Recall | Forget | None) -> None:
+        self._outgoing.put_nowait(message)
+        if self._connection is None:
+            self._connection = self.spawn(self._stay_connected())
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that ends with the channel."""
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
+
+    async def call(self, fn: Callable[..., Any], *args: Any) -> None:
+        """Call `fn` on the worker's event loop, and wait until it has returned."""
+        address = self.worker.address
+        await self._keep_trying(
+            lambda: internals.run_on(self._client, address, self._direct, fn, *args)
+        )
+
+    async def _stay_connected(self) -> None:
+        try:
+            while True:
+                await self._keep_trying(self._converse)
+                await asyncio.sleep(_RETRY_SECONDS)
+                for run in self._runs.values():  # It may have been lost on the way.
+                    self._outgoing.put_nowait(run)
+                for batch in self._recalled:
+                    self._outgoing.put_nowait(Recall(batch))
+        except Exception as error:
+            self._connection = None
+            self._fail_batches(error)
+
+    async def _converse(self) -> None:
+        """Return when the connection breaks. Raises `OSError` if it can't be made."""
+        hello = {"op": inbox.OPERATION, "driver": self._driver, "pid": self.worker.pid}
+        address = self.worker.address
+        if not self._direct:
+            hello = {"op": RELAY, "address": address, "hello": hello}
+            address = str(self._client.scheduler.address)  # type: ignore[union-attr]
+        comm = await connect(address, **self._client.connection_args)
+        writer = None
+        try:
+            internals.make_patient(comm)
+            await comm.write({**hello, "reply": False})
+            messages = received(comm)
+            if (repeated := await anext(messages, None)) is None:
+                raise ConnectionError("it closed the connection")
+            for reported in repeated:
+                self._hear(reported)
+            for last_words in self._runners.values():
+                if not last_words.done():  # They may have been lost, so don't wait for them.
+                    last_words.set_result(None)
+            self._comm = comm
+            writer = self.spawn(self._write(comm))
+            async for message in messages:
+                self._hear(message)
+                del message  # or its results would stay until the next one comes
+        finally:
+            self._comm = None
+            comm.abort()
+            if writer:
+                writer.cancel()
+
+    async def _write(self, comm: Comm) -> None:
+        while True:
+            message = await self._outgoing.get()
+            if isinstance(message, Run) and message.batch not in self._runs:
+                continue
+            settled = self._settled
+            self._settled = []
+            await send(comm, (settled, message))
+            if isinstance(message, Run):
+                self._listener.submitted(message.batch)
+                self._add_runners()
+            del message
+
+    def _hear(self, message: Reported | RunnerEnded) -> None:
+        match message:
+            case Reported(batch, report):
+                if report.final:
+                    self.settle(batch)
+                self._listener.reported(batch, report)
+            case RunnerEnded(key) if key in self._runners and not self._runners[key].done():
+                self._runners[key].set_result(message.after_output)
+            case RunnerEnded(_, Reported() as reported):
+                self._hear(reported)
+
+    def _add_runners(self) -> None:
+        """A runner may end just as a batch arrives, so this is also called after each one's end."""
+        while self._comm and len(self._runners) < min(len(self._runs), self.worker.threads):
+            key = f"{KEY_PREFIX}-{uuid.uuid4().hex}"
+            self._runners[key] = asyncio.get_running_loop().create_future()
+            self.spawn(self._keep_runner(key))
+
+    async def _keep_runner(self, key: str) -> None:
+        future = None
+        last_words = self._runners[key]
+        error: BaseException | None = None
+        try:
+            # Pinned to its worker, the task is not run again behind our back when that one dies.
+            future = self._client.submit(
+                inbox.run_batches,
+                *(self._driver, key, self._epoch),
+                key=key,
+                workers=[self.worker.address],
+                priority=_PRIORITY,
+            )
+            if (error := await internals.settled(future)) is None:
+                # A draining worker stays until the task is released, so its reports all arrive.
+                await asyncio.wait([last_words])
+        except Exception as problem:
+            error = problem
+        finally:
+            if last_words.done() and (reported := last_words.result()):
+                self._hear(reported)
+            if future is not None:
+                future.release()
+        if isinstance(error, KilledWorker):  # A death is reported with its cause.
+            return
+        del self._runners[key]
+        if error:
+            self._fail_batches(error)
+        if self._settled:
+            self.tell(None)
+        self._add_runners()
+
+    def _fail_batches(self, error: BaseException) -> None:
+        for batch in list(self._runs):
+            self.settle(batch)
+            self._listener.broken(batch, error)
+
+    async def _keep_trying(self, attempt: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        """Until the worker answers or ends. One whose item holds the GIL can't answer for now."""
+        loop = asyncio.get_running_loop()
+        complain_at = loop.time() + _COMPLAIN_SECONDS
+        surprises = 0
+        while True:
+            try:
+                await attempt()
+                return
+            except (OSError, KeyError) as error:
+                if loop.time() > complain_at:
+                    complain_at = float("inf")
+                    self._listener.unreachable(self.worker, error)
+            except Exception:
+                # A worker that dies as we connect can make Tornado raise other errors, but once.
+                if (surprises := surprises + 1) == _MOST_SURPRISES:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
