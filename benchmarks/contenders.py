@@ -3,7 +3,9 @@
 It runs in a process of its own, in a folder that holds the row's data.
 """
 
+import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import importlib
 import operator
@@ -26,6 +28,19 @@ def spin(seconds):
     while time.thread_time() < end:
         pass
     return seconds
+
+
+@dataclasses.dataclass
+class Point:
+    x: float
+    y: float
+    name: str
+
+
+def small_arrays(count):
+    import numpy as np
+
+    return [np.arange(8.0) + number for number in range(count)]
 
 
 def pick(array, index):
@@ -53,6 +68,11 @@ def carrying_100_megabytes():
 MAPS = {
     "empty": lambda: (nothing, range(20_000)),
     "million": lambda: (nothing, range(1_000_000)),
+    "strings": lambda: (nothing, [f"data/run{n:05}.root" for n in range(30_000)]),
+    "tuples": lambda: (nothing, [(n, n / 3, "low") for n in range(30_000)]),
+    "dicts": lambda: (nothing, [{"seed": n, "rate": n / 3, "kind": "low"} for n in range(30_000)]),
+    "dataclasses": lambda: (nothing, [Point(n, n / 3, "low") for n in range(30_000)]),
+    "arrays": lambda: (nothing, small_arrays(30_000)),
     "1ms": lambda: (spin, [0.001] * 5000),
     "20ms": lambda: (spin, [0.02] * 400),
     "skewed": lambda: (spin, [0.0002] * 3000 + [0.25] * 16 + [0.0002] * 2000),
@@ -141,6 +161,48 @@ def reduce_dask():
 
 def load_numpy(_):
     importlib.import_module("numpy")
+
+
+@contextlib.contextmanager
+def warm_loky():
+    from joblib.externals.loky import ProcessPoolExecutor
+
+    with ProcessPoolExecutor(WORKERS) as executor:
+        list(executor.map(spin, [0.05] * 10))
+        yield executor
+
+
+def round_trips(start):
+    with start() as executor:
+        yield lambda: [executor.submit(nothing, number).result() for number in range(200)]
+
+
+def four_in_flight(start):
+    def run():
+        flying = {executor.submit(spin, 0.001) for _ in range(4)}
+        results = []
+        while flying:
+            done, flying = concurrent.futures.wait(flying, return_when="FIRST_COMPLETED")
+            results += [future.result() for future in done]
+            while len(flying) < 4 and len(results) + len(flying) < 1000:
+                flying.add(executor.submit(spin, 0.001))
+        return results
+
+    with start() as executor:
+        yield run
+
+
+def short_maps(library):
+    items = [0.001] * 24
+    if library == "daskrig":
+        with warm_daskrig() as cluster:
+            yield lambda: [cluster.map(spin, items) for _ in range(50)]
+        return
+    from joblib import Parallel, delayed
+
+    with Parallel(WORKERS) as parallel:
+        parallel(delayed(spin)(0.05) for _ in range(10))
+        yield lambda: [parallel(delayed(spin)(item) for item in items) for _ in range(50)]
 
 
 def make_images():
@@ -384,6 +446,23 @@ def each(contender, **arguments):
 ROWS = {
     "empty": ("20,000 empty items", maps("empty", "Client.map", "joblib")),
     "million": ("1,000,000 empty items", maps("million", "joblib")),
+    "submit": (
+        "200 times submit().result()",
+        each(round_trips, daskrig=warm_daskrig, loky=warm_loky, **{"Client.submit": warm_dask}),
+    ),
+    "flight": (
+        "1,000 futures of 1 ms, four in flight",
+        each(four_in_flight, daskrig=warm_daskrig, loky=warm_loky),
+    ),
+    "short": (
+        "50 maps in turn, of 24 items of 1 ms",
+        each(short_maps, daskrig="daskrig", joblib="joblib"),
+    ),
+    "strings": ("30,000 strings", maps("strings", "joblib")),
+    "tuples": ("30,000 tuples", maps("tuples", "joblib")),
+    "dicts": ("30,000 dicts", maps("dicts", "joblib")),
+    "dataclasses": ("30,000 dataclasses", maps("dataclasses", "joblib")),
+    "arrays": ("30,000 small arrays", maps("arrays", "joblib")),
     "1ms": (
         "5,000 items of 1 ms",
         maps("1ms", "Client.map", "joblib")
