@@ -2,8 +2,8 @@ site_name: daskrig
 theme: readthedocs
 nav:
   - index.md
-  - Running work: [maps.md, serial-rule.md, tiles.md, formats.md, setup.md, recipes.md]
-  - Sites: [profiles.md, schedulers.md, hosts.md, attaching.md, doctor.md, dialects.md]
+  - Running work: [maps.md, serial-rule.md, pools.md, tiles.md, formats.md, setup.md, recipes.md]
+  - Sites: [submitting.md, profiles.md, schedulers.md, hosts.md, attaching.md, doctor.md, dialects.md]
   - When things go wrong: [failures.md, checkpoints.md, reports.md, record.md, errors.md]
   - Adopting it: [moving.md, compat.md, security.md, performance.md, reference.md]
   - Maintaining it: [architecture.md, backends.md, stored-formats.md, contributing.md]

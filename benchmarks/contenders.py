@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import importlib
 import operator
 import subprocess
@@ -305,6 +306,64 @@ def filter_serial(source):
         yield lambda: np.save(f"out-{source}", blur(np.load(source))) or f"out-{source}"
 
 
+def find_cells(block):
+    from scipy import ndimage
+
+    return ndimage.label(block)[0]
+
+
+def cells():
+    """A volume of 100,000 blobs."""
+    import numpy as np
+    from scipy import ndimage
+
+    return ndimage.uniform_filter(np.random.default_rng(0).random((256, 384, 384), "f4"), 7) > 0.52
+
+
+def in_order(labels):
+    """Numbered by their first pixels, so that contenders can be compared."""
+    import numpy as np
+
+    values, firsts = np.unique(labels, return_index=True)
+    numbers = np.zeros(values[-1] + 1, "i4")
+    numbers[values[1:]] = firsts[1:].argsort().argsort() + 1
+    return numbers[labels]
+
+
+class Labels:
+    """A result whose numbering doesn't matter. It is put in order after the clock has stopped."""
+
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __repr__(self):
+        return hashlib.sha1(in_order(self.labels)).hexdigest()
+
+
+def label_daskrig():
+    mask = cells()
+    with warm_daskrig(find_cells_once) as cluster:
+        yield lambda: Labels(cluster.tiles(find_cells, mask, halo=(1, 1, 1), labels=True))
+
+
+def label_dask_image(threaded=False):
+    import dask.array as da
+    from dask_image.ndmeasure import label
+
+    array = da.from_array(cells(), chunks=128, name=False)
+    with contextlib.nullcontext() if threaded else warm_dask(find_cells_once):
+        yield lambda: Labels(label(array)[0].compute())
+
+
+def label_serial():
+    mask = cells()
+    yield lambda: Labels(find_cells(mask))
+
+
+def find_cells_once(_):
+    find_cells([0])
+
+
 def blur_and_trim(block):
     return blur(block)[HALO:-HALO, HALO:-HALO]
 
@@ -493,6 +552,15 @@ ROWS = {
         filters("image.npy", "map_overlap, from_array", "threaded Dask", "serial"),
     ),
     "memory": ("8000² filter, in memory", filters("memory", "threaded Dask", "serial")),
+    "labels": (
+        "labelling 256 × 384 × 384, in memory",
+        {
+            "daskrig": label_daskrig,
+            "dask-image": label_dask_image,
+            "dask-image, threaded": functools.partial(label_dask_image, threaded=True),
+            "serial": label_serial,
+        },
+    ),
     "zarr1000": ("8000² filter, Zarr chunks of 1000", filters("image1000.zarr", "Cubed")),
     "zarr250": ("8000² filter, Zarr chunks of 250", filters("image250.zarr", "Cubed")),
     "start": (

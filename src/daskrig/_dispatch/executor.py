@@ -59,13 +59,13 @@ class _Group:
 class Submissions:
     """Settles the futures of all a cluster's executors. Their callbacks run on its thread."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, generators: SeenGenerators | None = None) -> None:
         self._dispatcher = dispatcher
         self._bus = dispatcher.bus
         self._groups: dict[_Identity, _Group] = {}  # those that take more items
         self._by_work: dict[Work, _Group] = {}
         self._idle: dict[_Group, float] = {}
-        self._generators = SeenGenerators()
+        self._generators = generators or SeenGenerators()  # all of a cluster's pools share one
         self._lock = threading.RLock()
         self._inbox: SimpleQueue[Message] = SimpleQueue()
         self._thread: threading.Thread | None = None
