@@ -5,15 +5,15 @@ from projects import run_project
 
 SCRIPT = """
     import lib, random
+    from daskrig._snapshot import snapshot
     from daskrig._snapshot.context import CallContext
-    from daskrig._snapshot.snapshot import Snapshot
     from unittest import mock
     @dataclasses.dataclass
     class Options: dt: float = 1
     context, options, TABLE, OTHER = CallContext(), Options(), np.zeros(3), {held}
     def is_taken_in_full():
-        with mock.patch.object(Snapshot, "_take", autospec=True, side_effect=Snapshot._take) as take:
-            Snapshot(lambda x: (lib.f(x), options.dt, np.sum(TABLE), OTHER), context).release()
+        with mock.patch.object(snapshot, "Account", wraps=snapshot.Account) as take:
+            snapshot.Snapshot(lambda x: (lib.f(x), options.dt, np.sum(TABLE), OTHER), context).release()
         return take.called
     found = []
     for change in "pass", "pass", "TABLE[0] = 1", "lib.K.append(1)", "options.dt = 2":

@@ -641,10 +641,15 @@ SLOW = {
         def helper(): return helper.k
         own, model, K, TABLE, CONFIG = closing(0), Model(), 0, np.zeros(3), {"a": [0]}
         helper.k = Kind.A.mass = 0
+        class Scaled:
+            def __init__(self, fn): functools.update_wrapper(self, fn).k = 0
+            def __call__(self): return self.k
+        scaled, loose = Scaled(colorsys.rgb_to_hls), type(sys)("loose")
+        loose.k = 0
         def fn(x):
             mine = model.run(), helper(), K, TABLE.tolist(), repr(CONFIG), Kind.A.mass, x.k
             around = os.environ.get("MODE"), str(decimal.Decimal(1) / 3), colorsys.ONE_SIXTH
-            return mine, around, lib.f()
+            return mine, around, lib.f(), scaled(), loose.k
         sixth = colorsys.ONE_SIXTH
         def patch(n): colorsys.ONE_SIXTH = n
         changes = '''
@@ -654,7 +659,7 @@ SLOW = {
             lib.K = n; lib.PARTS[0] = n; lib.SETTINGS.k = n; lib.Unit.k = n; lib.len = lambda _: 7
             unit = lib.UNITS["m"] = lib.Unit(); unit.k = -n; lib.g.__kwdefaults__["k"] = n
             rewrite("lib.py", open("lib.py").read().replace("old", "new")); importlib.reload(lib)
-            item.k = n; item = lib.Unit(); lib.Unit.k = n; K = float(K)
+            item.k = n; item = lib.Unit(); lib.Unit.k = n; K = float(K); scaled.k = n; loose.k = n
         '''
         item = Base()
         with decimal.localcontext(), warnings.catch_warnings(action="ignore"):

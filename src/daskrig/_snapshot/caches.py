@@ -7,8 +7,9 @@ from typing import Any
 
 from daskrig._snapshot import modules, opened_files
 from daskrig._snapshot.bytecode import reads
+from daskrig._snapshot.digests import Digest
 from daskrig._snapshot.user_code import CACHED_FUNCTION, layers_of
-from daskrig._snapshot.variables import Digest, Key, Variable, key_of, write
+from daskrig._snapshot.variables import Key, Variable, key_of, write
 
 
 @dataclass(frozen=True)

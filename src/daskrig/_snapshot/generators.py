@@ -11,11 +11,12 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 from daskrig._errors import ConfigError
-from daskrig._snapshot.script import Script
-from daskrig._snapshot.variables import Reference, name_within
+from daskrig._snapshot.culprits import name_within
+from daskrig._snapshot.variables import Reference
 
 _NUMPY_KINDS = ("Generator", "RandomState", "BitGenerator", "SeedSequence")
 _MT19937_BYTES = 625 * 4  # its 624 words, and its position among them
@@ -56,35 +57,7 @@ def reference_to(generator: Any) -> Reference | None:
     return None
 
 
-def seeded_by_script(
-    script: Script, words: Collection[str], libraries: Collection[str]
-) -> list[str]:
-    """The modules whose shared generator the script has seeded, for a function with these words."""
-    found = []
-    # `np.random.seed` drops the sequence that the generator began with. But a library may have
-    # called it, and then the script's author expects no particular numbers.
-    is_seeded = "numpy.random" in sys.modules and _seed_of(shared_generator("numpy.random")) is None
-    if is_seeded and "set_state" not in words and _mentions_seeds(script, script.main.words):
-        found.append("numpy.random")
-    # Python's keeps no such trace, so the code must show it.
-    may_draw = "random" in libraries and "seed" not in words and "setstate" not in words
-    if may_draw and _mentions_seeds(script) and script.calls(random.seed):
-        found.append("random")
-    # PyTorch begins with a seed of over 50 bits. Those that people choose are mostly shorter.
-    torch: Any = sys.modules.get("torch")
-    may_draw = torch and "torch" in libraries and "set_rng_state" not in words
-    if may_draw and _mentions_seeds(script, script.main.words):
-        is_short = torch.initial_seed() < 2**32
-        found += ["torch"] if is_short or script.calls(torch.manual_seed) else []
-    return found
-
-
-def _mentions_seeds(script: Script, words: Collection[str] = ()) -> bool:
-    running = (word for _, code in script.running for word in code.co_names)
-    return "seed" in " ".join([*words, *running])
-
-
-def _seed_of(generator: Any) -> Any:
+def seed_of(generator: Any) -> Any:
     """Another answer than before shows that a shared generator has been seeded since."""
     if hasattr(generator, "initial_seed"):
         return generator.initial_seed()
@@ -132,7 +105,7 @@ class DrawCheck:
             module.set_bit_generator(module.MT19937())
         if "torch" in seeded:
             self._shared["torch"].seed()
-        self._seeds = {name: _seed_of(each) for name, each in self._shared.items()}
+        self._seeds = {name: seed_of(each) for name, each in self._shared.items()}
 
     def run(self, fn: Callable[..., Any], roots: list[tuple[str, Any]], *args: Any) -> Any:
         """`roots` are the named values in which to look for a generator's name."""
@@ -151,7 +124,7 @@ class DrawCheck:
     ) -> None:
         for module, shared in self._shared.items():
             if generator is shared:
-                if _seed_of(shared) != self._seeds[module]:
+                if seed_of(shared) != self._seeds[module]:
                     return
                 raise ConfigError(
                     f"The function draws from the random generator `{module}`, which the script "
@@ -188,3 +161,10 @@ def _state(generator: Any) -> Any:
         words = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
         return words, getattr(sequence, "n_children_spawned", 0)
     return pickle.dumps(bits.state), getattr(sequence, "n_children_spawned", 0)
+
+
+@dataclass(frozen=True)
+class Carried:
+    """A random generator that is part of the account."""
+
+    generator: Any

@@ -12,10 +12,9 @@ from daskrig._snapshot import opened_files
 
 def mapping_of(array: Any) -> Any:
     """The `np.memmap` that holds the whole mapping of which an array is a part, or `None`."""
-    np = sys.modules["numpy"]
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return array if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap) else None
+    whole = _whole(array)
+    is_memmap = isinstance(whole, sys.modules["numpy"].memmap)
+    return whole if is_memmap and isinstance(whole.base, mmap.mmap) else None
 
 
 def is_mapped(array: Any) -> bool:
@@ -24,11 +23,13 @@ def is_mapped(array: Any) -> bool:
 
 def is_shared_memory(array: Any) -> bool:
     """As from `np.ndarray(shape, buffer=SharedMemory(...).buf)`, which has no file to open."""
-    np = sys.modules["numpy"]
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    buffer = array.base.obj if isinstance(array.base, memoryview) else array.base
-    return isinstance(buffer, mmap.mmap) and array.flags.writeable
+    whole = _whole(array)
+    buffer = whole.base.obj if isinstance(whole.base, memoryview) else whole.base
+    return isinstance(buffer, mmap.mmap) and whole.flags.writeable
+
+
+def _whole(array: Any) -> Any:
+    return _whole(array.base) if isinstance(array.base, sys.modules["numpy"].ndarray) else array
 
 
 def reduce_to_read_only(array: Any) -> tuple[Any, ...]:

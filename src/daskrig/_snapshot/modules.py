@@ -16,9 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from daskrig._snapshot.sources import SentText, Stamp, stamp_of, text_digest
+from daskrig._snapshot.digests import Digest, digest_of
+from daskrig._snapshot.sources import SentText, Stamp, stamp_of
 from daskrig._snapshot.user_code import is_users, is_users_file, is_users_module
-from daskrig._snapshot.variables import Digest, Key, key_of
+from daskrig._snapshot.variables import Key, key_of
 
 
 @dataclass
@@ -226,7 +227,7 @@ def _packages_with_extensions() -> set[str]:
 
 def _digest_of_loaded(name: str) -> bytes | None:
     try:
-        return text_digest(Path(vars(sys.modules[name])["__file__"]).read_bytes())
+        return digest_of(Path(vars(sys.modules[name])["__file__"]).read_bytes())
     except (OSError, KeyError, TypeError):
         return None
 
@@ -268,7 +269,7 @@ class _UsersLoader(importlib.machinery.SourceFileLoader):
         on_disk = self.get_data(self.path)
         version = current.versions.setdefault(fullname, _Version(b""))
         text = zlib.decompress(version.sent.compressed) if version.sent else on_disk
-        version.digest = text_digest(text)
+        version.digest = digest_of(text)
         version.file = self.path
         version.stamp = stamp
         if not version.sent:  # No fingerprint has its code, so a checkpoint must go by the file.

@@ -13,25 +13,18 @@ import types
 from collections.abc import Collection, Iterator
 from pathlib import PurePath
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary
 
-from daskrig._snapshot.bytecode import (
-    Does,
-    Reads,
-    Use,
-    codes_naming,
-    nested,
-    own_reads,
-    reads,
-)
+from daskrig._snapshot.bytecode import Reads, nested, own_reads, reads
+from daskrig._snapshot.cache_uses import is_used_as_cache
 from daskrig._snapshot.context import belongs_to_node
 from daskrig._snapshot.generators import is_generator_type
 from daskrig._snapshot.script import Script, imports_from
 from daskrig._snapshot.sources import Source, source_of
+from daskrig._snapshot.steps import Does, Use
 from daskrig._snapshot.user_code import cells_of, is_users, is_users_module, layers_of, module_of
+from daskrig._snapshot.variables import is_immutable
 
-_IMMUTABLE = (type(None), int, float, complex, str, bytes, frozenset, PurePath, enum.Enum)
-_CONTAINERS = (dict, list, set, WeakKeyDictionary, WeakValueDictionary)
 # Names in libraries whose answer is another on each machine or in each process.
 _MACHINE_WORDS = {
     *("getpid", "getppid", "uname", "gethostname", "getfqdn", "platform", "current_process"),
@@ -43,9 +36,6 @@ _MACHINE_WORDS = {
 _MOMENT_WORDS = {"time", "now", "utcnow", "today", "uuid1", "uuid4", "urandom", "secrets"}
 _UNSEEDED_WORDS = {"default_rng", "Random", "RandomState", "SeedSequence"}
 _PLACE_WORDS = {"home", "expanduser", "which", "__file__"}
-_CACHE_USES = (
-    Does.BLANK | Does.PROBE | Does.LOOK_UP | Does.STORE | Does.MEASURE | Does.CALL_BARE | Does.TEST
-)
 
 
 class Depends(enum.IntEnum):
@@ -57,23 +47,6 @@ class Depends(enum.IntEnum):
 
 
 _of_functions: WeakKeyDictionary[Source, dict[str, Depends]] = WeakKeyDictionary()
-
-
-def is_blank(value: Any) -> bool:
-    return value is None or (issubclass(type(value), _CONTAINERS) and not value)
-
-
-def is_immutable(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(is_immutable, value))
-    return issubclass(type(value), _IMMUTABLE)
-
-
-def is_write_only(use: Use, value: Any) -> bool:
-    """Whether the code only adds to a counter or a log, and so can't depend on it."""
-    is_plain = type(value).__module__ in ("builtins", "collections")
-    is_container = issubclass(type(value), int | float | Collection)
-    return is_plain and is_container and use.only(Does.COUNT | Does.BLANK | Does.CALL_BARE)
 
 
 class Ownership:
@@ -159,7 +132,7 @@ class Ownership:
         outers = [code for space, code in self.script.running if space is namespace]
         if (module := module_of(namespace)) and (source := source_of(module.__name__)):
             outers.append(source.code)
-        if not _is_used_as_cache(outers, name, closure and closure.__code__):
+        if not is_used_as_cache(outers, name, closure and closure.__code__):
             return False
         return closure is not None or not self._is_named_elsewhere(namespace, name)
 
@@ -268,50 +241,3 @@ def _may_change(code: types.CodeType, name: str, only_by_assigning: bool) -> boo
     # Whatever gets hold of an object can change it, as in `np.multiply(X, 2, X)`.
     use = own_reads(code).globals.get(name, Use())
     return not only_by_assigning or bool(use.does & (Does.BLANK | Does.ASSIGN | Does.COUNT))
-
-
-def _is_used_as_cache(
-    outers: list[types.CodeType], name: str, closure: types.CodeType | None
-) -> bool:
-    codes = [code for outer in outers for code in codes_naming(outer, name)]
-    if closure:
-        found = [(code, own_reads(code).cells) for code in _sharing_a_cell(codes, closure, name)]
-    else:
-        found = [(code, own_reads(code).globals) for code in codes]
-    uses = [(code, variables[name]) for code, variables in found if name in variables]
-    starts_blank = any(use.does & Does.BLANK for _, use in uses)
-    return starts_blank and (_is_table_of_results(uses) or _is_loaded_on_first_use(uses))
-
-
-def _sharing_a_cell(
-    codes: list[types.CodeType], inner: types.CodeType, name: str
-) -> list[types.CodeType]:
-    """The function that makes the variable `name` for `inner`, and all the code within it."""
-    for code in codes:
-        if name in code.co_cellvars and inner.co_qualname.startswith(f"{code.co_qualname}."):
-            is_argument = name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-            return [] if is_argument else list(nested(code))
-    return []
-
-
-def _is_table_of_results(uses: list[tuple[types.CodeType, Use]]) -> bool:
-    """`if x not in cache: cache[x] = ...`, in a function."""
-    fillers = [(code, use) for code, use in uses if use.does & Does.STORE]
-    return (
-        bool(fillers)
-        and all(use.only(_CACHE_USES) for _, use in uses)
-        # A function that looks up nothing is a setter, and one that the script can call.
-        and all(use.does & Does.PROBE and use.does & Does.LOOK_UP for _, use in fillers)
-        and all(code.co_name != "<module>" for code, _ in fillers)
-    )
-
-
-def _is_loaded_on_first_use(uses: list[tuple[types.CodeType, Use]]) -> bool:
-    """`if model is None: model = ...`, in a function whose caller has no say in the value."""
-    fillers = [(code, use) for code, use in uses if use.does & Does.ASSIGN]
-    return (
-        bool(fillers)
-        and not any(use.does & (Does.STORE | Does.CHANGE | Does.COUNT) for _, use in uses)
-        and all(use.does & Does.TEST and code.co_name != "<module>" for code, use in fillers)
-        and not any(code.co_argcount + code.co_kwonlyargcount for code, _ in fillers)
-    )

@@ -6,21 +6,19 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from daskrig._snapshot import classes, futures, generators, mapped_arrays, modules
 from daskrig._snapshot.bytecode import reads
+from daskrig._snapshot.digests import NullFile
+from daskrig._snapshot.generators import Carried
 from daskrig._snapshot.items import Packer, is_dtype
 from daskrig._snapshot.ownership import Ownership
-from daskrig._snapshot.pickling import (
-    SPECIAL_TYPES,
-    ByValuePickler,
-    reduce_function,
-)
-from daskrig._snapshot.reach import Reach, dynamic_globals
+from daskrig._snapshot.pickling import SPECIAL_TYPES, ByValuePickler, reduce_function
+from daskrig._snapshot.reach import Reach
 from daskrig._snapshot.references import module_globals, reference_to_module
 from daskrig._snapshot.sources import users_modules
+from daskrig._snapshot.unnamed import dynamic_globals
 from daskrig._snapshot.user_code import (
     CACHED_FUNCTION,
     cells_of,
@@ -29,18 +27,11 @@ from daskrig._snapshot.user_code import (
     module_of,
     wrapped_by,
 )
-from daskrig._snapshot.variables import NullFile, Reference
+from daskrig._snapshot.variables import Reference
 
 Step = Literal["copied", "shared"] | None
 
 library_code: dict[Any, str] = {}  # functions and classes that go by name, and their libraries
-
-
-@dataclass(frozen=True)
-class Carried:
-    """A random generator that is part of the account."""
-
-    generator: Any
 
 
 class Picklers:
@@ -51,9 +42,7 @@ class Picklers:
         self.step = step
         self.seen_generators = seen
         self.has_shared_generators = False
-        self.sent_classes: set[type] = set()
         self.sending_variables = False
-        self.awaited: list[Future[Any]] | None = None  # while an item may hold futures
 
     def try_pickle(self, value: Any, limit: float = float("inf")) -> None:
         _TrialPickler(NullFile(limit), self).dump(value)
@@ -263,7 +252,7 @@ class AccountPickler(_Pickler):
 
     def reduce_class(self, cls: type, whole: tuple[Any, ...]) -> Any:
         shared = self._shared
-        shared.sent_classes.add(cls)
+        self._reach.sent_classes.add(cls)
         if shared.step == "shared":
             return classes.keep_original, (classes.token_for(cls),)
         return classes.reduce_to_copy(cls, whole, for_step=bool(shared.step))
@@ -276,6 +265,7 @@ class ArgumentPickler(Packer, _Pickler):
         super().__init__(shared, table=table)
         self.has_met_code = False
         self.has_news = False
+        self.awaited: list[Future[Any]] | None = None  # a list, if the item may hold futures
         self._new_classes: list[type] = []
         self._item = object()
 
@@ -296,7 +286,7 @@ class ArgumentPickler(Packer, _Pickler):
         if kind is None or (kind == "array" and obj.base is None):
             return NotImplemented  # Most objects, and it runs for each.
         self.has_met_code = True
-        if kind == "class" and obj in self._shared.sent_classes:
+        if kind == "class" and obj in self._reach.sent_classes:
             reduced = classes.reduce_to_token(obj)
         else:
             reduced = _Pickler.reducer_override(self, obj)
@@ -312,8 +302,7 @@ class ArgumentPickler(Packer, _Pickler):
         return classes.reduce_to_token(cls)
 
     def reduce_future(self, future: Future[Any]) -> Any:
-        awaited = self._shared.awaited
-        return NotImplemented if awaited is None else futures.reduce(future, awaited)
+        return NotImplemented if self.awaited is None else futures.reduce(future, self.awaited)
 
     def meet_generator(self, generator: Any) -> tuple[Any, ...] | None:
         shared = self._shared

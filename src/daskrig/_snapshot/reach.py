@@ -5,28 +5,25 @@ variables to pickle, in whose values the pickler meets more, until there are non
 """
 
 import ast
-import builtins
 import enum
-import inspect
 import operator
 import pickle
-import re
 import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-from daskrig._snapshot.bytecode import CHANGES, Reads, Use, reads
+from daskrig._snapshot.bytecode import Reads, reads
 from daskrig._snapshot.caches import Wrapper
 from daskrig._snapshot.classes import own_attributes
+from daskrig._snapshot.findings import Findings
 from daskrig._snapshot.modules import entries_of
-from daskrig._snapshot.ownership import Ownership, is_blank, is_immutable
+from daskrig._snapshot.ownership import Ownership
 from daskrig._snapshot.pickling import ATOMS, is_dispatcher
 from daskrig._snapshot.references import (
     OpenFile,
@@ -37,8 +34,9 @@ from daskrig._snapshot.references import (
     module_globals,
     reference_to_module,
 )
-from daskrig._snapshot.script import Script
 from daskrig._snapshot.sources import Source, imported, source_of
+from daskrig._snapshot.steps import CHANGES, Use
+from daskrig._snapshot.unnamed import NAMING_GLOBALS
 from daskrig._snapshot.user_code import (
     CACHED_FUNCTION,
     cells_of,
@@ -46,41 +44,23 @@ from daskrig._snapshot.user_code import (
     is_dunder,
     is_importable,
     is_users,
-    is_users_module,
     layers_of,
     module_of,
     wrapped_by,
 )
-from daskrig._snapshot.variables import MISSING, Reference, Unsent, Variable, file_of, slots_of
+from daskrig._snapshot.variables import (
+    MISSING,
+    Reference,
+    Unsent,
+    Variable,
+    file_of,
+    is_blank,
+    is_immutable,
+    slots_of,
+)
 
 LARGE_BYTES = 4 * 2**20  # A larger value that only the import has set is not worth sending.
-NAMING_GLOBALS = {"globals", "eval", "exec"}
-_UNPICKLING = {"pickle", "_pickle", "cloudpickle", "dill", "joblib", "pandas", "torch"}
-_HAVE_ACCESSORS = {"xarray": ("DataArray", "Dataset"), "pandas": ("DataFrame", "Series", "Index")}
 _large: dict[tuple[str, str], int] = {}  # the ids of values that were found to be
-
-
-@dataclass
-class Findings:
-    """What is known of all the code that has been met."""
-
-    sources: dict[str, Source] = field(default_factory=dict)
-    libraries: set[str] = field(default_factory=set)
-    words: set[str] = field(default_factory=set)
-    texts: set[str] = field(default_factory=set)
-    reseeded: set[str] = field(default_factory=set)
-    cached_names: set[str] = field(default_factory=set)
-    classes: list[type] = field(default_factory=list)
-    # The modules' variables that were read. `None` stands for all of one module's.
-    places: list[tuple[dict[str, Any], str | None]] = field(default_factory=list)
-    unimported: set[str] = field(default_factory=set)  # modules that only items may import
-    changes_state: bool = False  # so an item may see what an earlier one has left
-    iterates_argument: bool = False
-
-    def copy_to(self, other: "Findings") -> None:
-        for name in Findings.__annotations__:
-            value = getattr(self, name)
-            setattr(other, name, value if type(value) is bool else value.copy())
 
 
 class Reach(Findings):
@@ -89,6 +69,7 @@ class Reach(Findings):
     def __init__(self, ownership: Ownership, try_pickle: Callable[[Any, float], None]) -> None:
         super().__init__()
         self.found: list[Any] = []  # variables, cached functions and outlines, not yet pickled
+        self.script = ownership.script
         self._ownership = ownership
         self._try_pickle = try_pickle
         self._seen: dict[Hashable, object] = {}  # The values keep ids from being used twice.
@@ -210,7 +191,7 @@ class Reach(Findings):
                     self._follow(value, path, use)
         if module and found.words & NAMING_GLOBALS:
             self.whole_module(module)
-        for other in self._ownership.script.modules_for(found.words, found.texts):
+        for other in self.script.modules_for(found.words, found.texts):
             self.whole_module(other)
         for level, origin, names in sorted(found.imports):
             modules = list(imported(namespace.get("__package__") or "", level, origin, names))
@@ -305,7 +286,7 @@ class Reach(Findings):
         if source and source.may_be_newer:
             self.found.append(Outline.of(cls, partial(self._ownership.depends, module)))
         for name in source.names(f"{cls.__qualname__}.") if source else ():
-            if name not in vars(cls) and name in self._ownership.script.main.attributes_assigned:
+            if name not in vars(cls) and name in self.script.main.attributes_assigned:
                 self._offer(cls, name, MISSING)  # The script has deleted it.
         for member in cls if issubclass(cls, enum.Enum) else ():
             for name, value in own_attributes(member).items():
@@ -433,61 +414,6 @@ class Reach(Findings):
             for name, part in slots_of(value).items():
                 if not self._offer(reference, name, part):
                     self._offer_parts(Reference(getattr, (reference, name, None)), part)
-
-
-def dynamic_globals(fn: types.FunctionType) -> list[str]:
-    """The script's globals that a function may name through `globals()` or `eval`."""
-    found = reads(fn.__code__)
-    namespace = fn.__globals__
-    if found.words.isdisjoint(NAMING_GLOBALS):  # Then only a text names them, as in `query`.
-        return [name for name in found.globals if name not in found.words and name in namespace]
-    texts = [*found.texts, *(namespace.get(name) for name in found.globals)]
-    named = {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)}
-    return [
-        name
-        for name, value in sorted(namespace.items())
-        if not name.startswith("_") and name not in found.words
-        if name in named or is_users(value) or is_immutable(value) or inspect.ismodule(value)
-    ]
-
-
-def patches(found: Findings, script: Script) -> Iterator[tuple[Any, str]]:
-    """What the script has put into code that can't be followed, such as a library's."""
-    yield from _accessors(found.words, found.texts)
-    if "argv" in found.words and "sys" in found.libraries:
-        yield sys, "argv"
-    for owner, name in script.assigned():
-        is_module = isinstance(owner, types.ModuleType)
-        module = owner if is_module else sys.modules.get(owner.__module__)
-        if module is None or name.startswith("__"):
-            continue
-        if module is builtins:
-            is_used = name in found.words and name != "print"  # Workers forward their own.
-        elif is_users_module(module):
-            # What an item unpickles from a file may belong to any of the user's modules.
-            loads = found.words & {"load", "loads", "read_pickle"}
-            is_used = bool(loads and found.libraries & _UNPICKLING) and is_importable(module)
-        else:
-            is_used = module is not sys and module.__name__.partition(".")[0] in found.libraries
-        if is_used:
-            yield owner, name
-
-
-def subclasses(found: Findings) -> list[type]:
-    """Code that asks for them finds them without naming them."""
-    classes = found.classes if "__subclasses__" in found.words else ()
-    return [each for cls in classes for each in cast(Any, type).__subclasses__(cls)]
-
-
-def _accessors(words: set[str], texts: set[str]) -> Iterator[tuple[type, str]]:
-    """Attributes such as `array.rio`, which an import in the script has added to a library."""
-    for library, names in _HAVE_ACCESSORS.items():
-        for name in names if library in sys.modules else ():
-            cls: Any = getattr(sys.modules[library], name, object)  # It may be half imported.
-            for word in sorted(filter(vars(cls).__contains__, words | texts)):
-                added = getattr(vars(cls)[word], "_accessor", None)
-                if added and not added.__module__.startswith(f"{library}."):
-                    yield cls, word
 
 
 def _is_scripts(fn: types.FunctionType) -> bool:

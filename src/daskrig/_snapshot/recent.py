@@ -12,27 +12,29 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from daskrig._snapshot import mapped_arrays
 from daskrig._snapshot.bytecode import reads
+from daskrig._snapshot.digests import HashFile, described, digest_of
+from daskrig._snapshot.findings import Findings
+from daskrig._snapshot.header import Header
 from daskrig._snapshot.picklers import kind_of, library_code
 from daskrig._snapshot.pickling import SPECIAL_TYPES
-from daskrig._snapshot.reach import Findings, dynamic_globals, patches, subclasses
 from daskrig._snapshot.script import Script
 from daskrig._snapshot.sources import source_of, users_modules
+from daskrig._snapshot.unnamed import dynamic_globals, patches, subclasses
 from daskrig._snapshot.user_code import (
     CACHED_FUNCTION,
     cells_of,
     innermost,
     is_dunder,
+    is_importable,
     is_users,
+    is_users_module,
     module_of,
-    wrapped_by,
 )
-from daskrig._snapshot.variables import MISSING, HashFile, described
+from daskrig._snapshot.variables import MISSING
 
 _MOST_KEPT = 32
 _MOST_BYTES = 2**20  # For more, the time goes to the values anyway.
@@ -48,39 +50,45 @@ _WITHOUT_STATE = (
 _FIXED_MEMBERS = {"_abc_impl", "__dataclass_fields__", "__dataclass_params__", "__slotnames__"}
 
 
-@dataclass
-class _Recent:
-    findings: Findings = field(default_factory=Findings)
+class Recent(NamedTuple):
+    """An account's first part. Only `findings` is kept of one that has been taken just once."""
+
+    findings: Findings
     state: bytes | None = None  # with the modules' variables that `findings` names
-    held: Any = None
-    account: Any = None
+    held: Any = None  # the objects whose ids are in that
+    header: Header | None = None
+    frames: tuple[memoryview, ...] = ()
+    digest: bytes = b""
 
 
 class Look:
-    """One call's look into `kept`, which is its cluster's. `account` is `None` if it has none."""
+    """One call's look into `kept`, which is its cluster's. `recent` has the same state, if any."""
 
-    def __init__(self, kept: dict[bytes, _Recent], root: Any, script: Script) -> None:
+    def __init__(self, kept: dict[bytes, Recent], root: Any, script: Script) -> None:
         self._kept = kept
         self._root = root
         self._script = script
         state = _State()
         self._key = self._add_root(state)
-        self._recent = recent = kept.get(self._key) if self._key else None
-        self._state = recent and self._add_variables(state, recent.findings)
-        self.account = recent.account if recent and self._state == recent.state else None
-        self.findings: Any = recent and recent.findings
+        self._last = last = kept.get(self._key) if self._key else None
+        self._state = self._add_variables(state, last.findings) if last else None
+        self.recent = last if last and self._state and self._state == last.state else None
 
-    def keep(self, findings: Findings, copy_account: Callable[[], Any]) -> None:
+    def keep(self, findings: Findings, header: Header, frames: list[memoryview]) -> None:
         """Call it after taking the account in full."""
-        if self._key is None or (self._recent and self._state is None):
+        if self._key is None or (self._last and self._state is None):
             return
-        recent = _Recent()
+        recent = Recent(Findings())
         findings.copy_to(recent.findings)
-        if self._recent:  # Not the first time, since most states never come again.
+        if self._last:  # Not the first time, since most states never come again.
             state = _State()
             # Another thread may have changed a value while the account was being taken.
-            if self._add_root(state) and self._add_variables(state, findings) == self._state:
-                recent = _Recent(recent.findings, self._state, state.held, copy_account())
+            if self._add_root(state) == self._key and (
+                self._add_variables(state, findings) == self._state
+            ):
+                copies = tuple(memoryview(bytes(frame)) for frame in frames)
+                digest = digest_of(*copies)
+                recent = Recent(recent.findings, self._state, state.held, header, copies, digest)
         self._kept[self._key] = recent
         for oldest in list(self._kept)[:-_MOST_KEPT]:
             self._kept.pop(oldest, None)
@@ -134,25 +142,28 @@ class _State(pickle.Pickler):
             return NotImplemented
         if cls is functools.partial:
             return described, (), (obj.func, obj.args, obj.keywords, vars(obj))
-        if cls in _WITHOUT_STATE or kind == "module":  # `Reach` says which of its variables count.
+        if cls in _WITHOUT_STATE:
             return self._known_by(obj)
         match kind:
             case "class" | "function" if obj in library_code:
                 return described, (id(obj),)
+            case "module" if is_users_module(obj) and not is_importable(obj):  # It goes by value.
+                return self._known_by(obj, _without_dunders(vars(obj)))
+            case "module":  # `Findings.places` say which of its variables count.
+                return self._known_by(obj)
             case "function":
                 return self._known_by(obj.__code__, self._parts_of_function(obj))
             case "class":
                 return self._known_by(obj, _parts_of_class(obj) if is_users(obj) else None)
             case "callable" if cls is CACHED_FUNCTION:
                 return self._known_by(obj, vars(obj))
-            case "callable" if wrapped_by(obj) is not None:
-                if not is_users(innermost(obj)):
-                    return self._known_by(obj)
+            case "callable" if not is_users(innermost(obj)):  # Else it may go by name.
+                return NotImplemented
             case "array" if obj.base is None or not mapped_arrays.is_mapped(obj):
                 return NotImplemented
             case "special":
                 return SPECIAL_TYPES[cls](obj)
-            case None | "dtype" | "callable":
+            case None | "dtype":
                 return NotImplemented
         raise pickle.PicklingError(f"a {cls.__name__} is more than its pickle")
 

@@ -11,11 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from daskrig._snapshot.pickling import ATOMS
-from daskrig._snapshot.user_code import (
-    is_importable,
-    is_users,
-    layers_of,
-)
+from daskrig._snapshot.user_code import is_importable, is_users, layers_of
 from daskrig._snapshot.variables import Reference, file_of
 
 

@@ -21,11 +21,20 @@ from typing import Any
 from daskrig._errors import ConfigError
 from daskrig._snapshot import classes, generators, modules, settings
 from daskrig._snapshot.caches import Wrapper, caches
-from daskrig._snapshot.ownership import is_immutable
-from daskrig._snapshot.picklers import Carried
+from daskrig._snapshot.digests import Digest
+from daskrig._snapshot.generators import Carried
+from daskrig._snapshot.header import Header, process_id
 from daskrig._snapshot.references import OpenFile, Outline
-from daskrig._snapshot.snapshot import Header, process_id
-from daskrig._snapshot.variables import MISSING, Digest, Key, Unsent, Variable, key_of, read, write
+from daskrig._snapshot.variables import (
+    MISSING,
+    Key,
+    Unsent,
+    Variable,
+    is_immutable,
+    key_of,
+    read,
+    write,
+)
 
 Addition = tuple[bytes, bytes]
 
@@ -50,19 +59,6 @@ _changed = threading.Condition()  # guards the next three
 _running: list[tuple[int, "Restored"]] = []  # with each batch's thread
 _laid: dict[Key, _Laid] = {}
 _process_settings = contextlib.ExitStack()  # entered by the first batch, and left by the last
-
-
-class _Stream(io.RawIOBase):
-    """Lets one unpickler, and so one memo, read part after part."""
-
-    def __init__(self) -> None:
-        self.part = io.BytesIO()
-
-    def readinto(self, buffer: Any, /) -> int:
-        return self.part.readinto(buffer)
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        return self.part.read(size)
 
 
 class Restored:
@@ -99,7 +95,7 @@ class Restored:
         self._copies = classes.Copies(self._for_step)
         self._carried: list[Any] = []
         self._digests: dict[Key, bytes] = {}
-        self._stream = _Stream()
+        self._stream = io.BytesIO()  # One unpickler, and so one memo, reads part after part.
         self._unpickler = pickle.Unpickler(self._stream, buffers=self._frames[2:])
 
     @property
@@ -250,10 +246,10 @@ class Restored:
             self.draw_check = generators.DrawCheck(self._carried, seeded, header.reseeded)
 
     def _load_part(self, body: Any) -> None:
-        self._stream.part = io.BytesIO(body)
+        io.BytesIO.__init__(self._stream, body)
         found = []
         with modules.importing():
-            while self._stream.part.tell() < len(body):
+            while self._stream.tell() < len(body):
                 found += self._unpickler.load()
         if not self._loaded_parts:
             self.fn = found.pop(0)

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import hashlib
 import importlib.machinery
 import importlib.util
 import os
@@ -19,6 +18,7 @@ from typing import Any
 import psutil
 
 from daskrig._snapshot.bytecode import nested, reads
+from daskrig._snapshot.digests import digest_of
 from daskrig._snapshot.user_code import is_users_file, is_users_module
 
 Stamp = tuple[int, int]  # a file's size, and its modification time in nanoseconds
@@ -37,10 +37,6 @@ def stamp_of(file: str) -> Stamp | None:
 @functools.cache
 def _process_start() -> float:
     return psutil.Process().create_time()
-
-
-def text_digest(text: bytes) -> bytes:
-    return hashlib.sha1(text, usedforsecurity=False).digest()
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,7 @@ class Source:
 
     @functools.cached_property
     def sent(self) -> SentText:
-        return SentText(text_digest(self.text), zlib.compress(self.text, 1), self.reloads)
+        return SentText(digest_of(self.text), zlib.compress(self.text, 1), self.reloads)
 
     @functools.cached_property
     def words(self) -> set[str]:

@@ -28,11 +28,12 @@ def is_users_file(filename: str) -> bool:
 
 @functools.lru_cache(4096)
 def _is_users_folder(folder: str) -> bool:
-    path = Path(os.path.realpath(folder))
-    if path.is_relative_to(_PYTHONS_FOLDER) or path.is_relative_to(OWN_FOLDER):
+    folder = os.path.realpath(folder)
+    inside = os.path.join(folder, "")
+    is_library = "/site-packages/" in inside or "/dist-packages/" in inside
+    if is_library or inside.startswith((f"{_PYTHONS_FOLDER}/", f"{OWN_FOLDER}/")):
         return False
-    if not {"site-packages", "dist-packages"}.isdisjoint(path.parts):
-        return False
+    path = Path(folder)
     if os.path.exists(path / "__init__.py") and path.parent != path:
         # `pip install --target` puts a package beside its record, in a folder of any name.
         is_installed = any(path.parent.glob(f"{path.name}-*.dist-info"))

@@ -16,6 +16,7 @@ from daskrig._snapshot import settings
 from daskrig._snapshot.context import StepFacts
 from daskrig._snapshot.snapshot import READING_VARIABLES, Snapshot
 from daskrig._snapshot.sources import locate
+from daskrig._snapshot.unnamed import patches
 from daskrig._snapshot.user_code import is_users_file
 
 _NOT_COMPARED = {"daskrig", "dask", "distributed", "__main__", "None", *sys.stdlib_module_names}
@@ -37,7 +38,7 @@ def fingerprint(snapshot: Snapshot, fn: Any = None) -> Fingerprint:
     own = Parts(fn or snapshot.fn, snapshot.ownership, snapshot.reach.iterates_argument)
     found = Fingerprint(own.parts | own.details, own.names, own.words)
     libraries = {name.partition(".")[0] for name in own.libraries}
-    for owner, name in snapshot.patches():
+    for owner, name in patches(snapshot.reach, snapshot.reach.script):
         added = vars(owner).get(name)
         patch = Parts(functools.partial(id, added), snapshot.ownership)
         libraries |= {name.partition(".")[0] for name in patch.libraries}

@@ -14,11 +14,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from daskrig._checkpoint.fingerprint.content import (
-    Unnameable,
-    hash_of,
-    is_module_function,
-)
+from daskrig._checkpoint.fingerprint.content import Unnameable, hash_of, is_module_function
 from daskrig._checkpoint.fingerprint.identity import OPTIONAL, hashed
 from daskrig._checkpoint.fingerprint.names import Names
 from daskrig._checkpoint.fingerprint.syntax import (
@@ -28,12 +24,14 @@ from daskrig._checkpoint.fingerprint.syntax import (
     tree_digest,
 )
 from daskrig._checkpoint.fingerprint.values import ValueSpeller, pickle_digest, shows_its_content
-from daskrig._snapshot.bytecode import Does, Reads, Use, reads
+from daskrig._snapshot.bytecode import Reads, reads
+from daskrig._snapshot.cache_uses import is_write_only
 from daskrig._snapshot.classes import own_attributes
 from daskrig._snapshot.generators import is_generator_type
-from daskrig._snapshot.ownership import Depends, Ownership, is_blank, is_immutable, is_write_only
-from daskrig._snapshot.reach import NAMING_GLOBALS, dynamic_globals
+from daskrig._snapshot.ownership import Depends, Ownership
 from daskrig._snapshot.sources import imported, source_of
+from daskrig._snapshot.steps import Does, Use
+from daskrig._snapshot.unnamed import NAMING_GLOBALS, dynamic_globals
 from daskrig._snapshot.user_code import (
     cells_of,
     functions_in,
@@ -43,6 +41,7 @@ from daskrig._snapshot.user_code import (
     is_users_module,
     module_of,
 )
+from daskrig._snapshot.variables import is_blank, is_immutable
 
 _BY_KEY = Does.PROBE | Does.LOOK_UP | Does.READ_FIELD | Does.MEASURE | Does.COUNT | Does.CHANGE
 _BY_KEY |= Does.SUM_UP | Does.STORE
@@ -110,7 +109,7 @@ class Parts:
             self._note_words(reads(source.code))
             self._todo.extend(functools.partial(self.module, other) for other in source.imports())
         if name in sys.modules:
-            self._for_details.append(functools.partial(self._module_variables, sys.modules[name]))
+            self._later(self._module_variables, sys.modules[name])
 
     def _work_off(self, queue: deque[Callable[[], object]]) -> None:
         while self._todo or queue:
@@ -118,6 +117,10 @@ class Parts:
             if self._suffix:
                 queue += self._for_details
                 self._for_details.clear()
+
+    def _later(self, add: Callable[..., object], *arguments: Any) -> None:
+        """What it adds is a detail."""
+        self._for_details.append(functools.partial(add, *arguments))
 
     def _unique(self, name: str) -> str:
         self._taken[name] += 1
@@ -155,7 +158,7 @@ class Parts:
         if use.only(_BY_KEY) and type(value) is dict and speller.is_ordered and len(value) > 1:
             speller.details.pop()  # Only the order of the dicts within it can matter.
         if speller.details and not also:
-            self._for_details.append(
+            self._later(
                 lambda: self._put(
                     f"something inside {name}", hashed(hash_of(speller.spell_details()))
                 )
@@ -163,7 +166,7 @@ class Parts:
 
     def _by_pickle(self, value: Any) -> str:
         """It is too intricate to spell. Its pickle may differ between runs: the safe side."""
-        self._for_details.append(
+        self._later(
             lambda: self._put(
                 self._unique(f"a large {type(value).__name__}"), hashed(pickle_digest(value))
             )
@@ -209,7 +212,7 @@ class Parts:
             if not name.startswith("_"):
                 add()
             elif not name.startswith("__"):
-                self._for_details.append(add)
+                self._later(add)
         found = reads(code)
         values = cells_of(fn)
         cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
@@ -219,9 +222,7 @@ class Parts:
                 self._variable(title, name, id(cells[name]), values[name], use, None)
         self._code(fn.__globals__, found)
         for name in dynamic_globals(fn) if module_of(fn.__globals__) is None else ():
-            self._for_details.append(
-                functools.partial(self._global, fn.__globals__, name, _ANY_USE)
-            )
+            self._later(self._global, fn.__globals__, name, _ANY_USE)
 
     def _code(self, namespace: dict[str, Any], found: Reads) -> None:
         self._note_words(found)
@@ -237,9 +238,9 @@ class Parts:
         whole = self.ownership.script.modules_for(found.words, found.texts)
         for module in [*whole, module_of(namespace) if found.words & NAMING_GLOBALS else None]:
             if module:
-                self._for_details.append(functools.partial(self.module, module.__name__))
+                self._later(self.module, module.__name__)
         if "__subclasses__" in found.words:
-            self._for_details.append(self._subclasses)
+            self._later(self._subclasses)
 
     def _global(self, namespace: dict[str, Any], name: str, use: Use) -> None:
         if name in namespace and not is_dunder(name):
@@ -258,7 +259,7 @@ class Parts:
             read_back = use.fields_written & use.fields_read if is_by_field else use.fields_written
             if written := {key: entries[key] for key in read_back if key in entries}:
                 what = f"what is assigned in {title.format(name)}"
-                self._for_details.append(functools.partial(self._value, what, written))
+                self._later(self._value, what, written)
         for path in sorted(use.paths):
             followed, owner, target = _follow(value, path, module)
             names = (name, *followed)
@@ -268,7 +269,7 @@ class Parts:
                     self._seen.add((seen, "order"))
                     what = f"the order of {title.format('.'.join(names))}"
                     if type(target) is dict:
-                        self._for_details.append(functools.partial(self._add, what, list(target)))
+                        self._later(self._add, what, list(target))
                 continue
             # The first use has the part's name. One that sees more of the value adds a detail.
             is_first = (place, followed) not in self._seen
@@ -282,7 +283,7 @@ class Parts:
             if is_first:
                 add()
             else:
-                self._for_details.append(add)
+                self._later(add)
 
     def _owned(self, title: str, module: Any, name: str, value: Any, use: Use) -> None:
         """Add a variable, which is `module`'s if that is not `None`."""
@@ -305,8 +306,8 @@ class Parts:
         is_made_by_library = not is_users(value) and not is_users(type(value))
         if varies or (is_made_by_library and not shows_its_content(value)):
             for _, code in statements:
-                self._for_details.append(functools.partial(self._code, vars(module), reads(code)))
-            self._for_details.append(functools.partial(self._put, f"what makes {title}", made))
+                self._later(self._code, vars(module), reads(code))
+            self._later(self._put, f"what makes {title}", made)
 
     def _module_variables(self, module: types.ModuleType) -> None:
         """The text shows the others, but a run that has not imported the module has only that."""
@@ -354,10 +355,8 @@ class Parts:
             outline.append({name: member.value for name, member in cls.__members__.items()})
             self.names.collect(outline[-1])
             if any(attributes := [own_attributes(member) for member in cls]):
-                self._for_details.append(
-                    functools.partial(self._value, f"the members of {label}", attributes)
-                )
-        self._for_details.append(functools.partial(self._field_types, label, fields))
+                self._later(self._value, f"the members of {label}", attributes)
+        self._later(self._field_types, label, fields)
         module = module_of(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
         methods = {}
         for name, value in sorted(vars(cls).items()):
@@ -369,13 +368,13 @@ class Parts:
                 continue
             if name in fields:
                 if value is not fields[name].default and not inspect.isdatadescriptor(value):
-                    self._for_details.append(add)  # The script has assigned to it.
+                    self._later(add)  # The script has assigned to it.
             elif functions := functions_in(value):
                 if written := [fn for fn in functions if not is_generated(fn)]:
                     methods[name] = written
             elif cls in type(value).__mro__:  # A Protocol refuses `isinstance`.
                 if not issubclass(cls, enum.Enum) or name not in cls.__members__:
-                    self._for_details.append(add)
+                    self._later(add)
             elif not (name.startswith("_") and name.endswith("_")) and (
                 is_users(type(value)) or not inspect.isdatadescriptor(value)
             ):

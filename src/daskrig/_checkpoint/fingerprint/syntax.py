@@ -12,7 +12,8 @@ from collections import defaultdict
 from typing import Any
 
 from daskrig._checkpoint.fingerprint.content import Speller, hash_of
-from daskrig._snapshot.bytecode import ATTRIBUTE_STEPS, nested, once_for_each, steps_of
+from daskrig._snapshot.bytecode import nested, once_for_each
+from daskrig._snapshot.steps import ATTRIBUTE_STEPS, steps_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)

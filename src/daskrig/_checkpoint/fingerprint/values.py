@@ -21,12 +21,10 @@ from daskrig._checkpoint.fingerprint.content import (
 )
 from daskrig._checkpoint.fingerprint.names import PLUMBING
 from daskrig._snapshot import mapped_arrays
-from daskrig._snapshot.ownership import Ownership, is_immutable
-from daskrig._snapshot.user_code import (
-    is_library_function,
-    is_users,
-)
-from daskrig._snapshot.variables import NullFile, file_of, slots_of
+from daskrig._snapshot.digests import NullFile
+from daskrig._snapshot.ownership import Ownership
+from daskrig._snapshot.user_code import is_library_function, is_users
+from daskrig._snapshot.variables import file_of, is_immutable, slots_of
 
 
 class Follower(Protocol):

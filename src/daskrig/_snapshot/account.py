@@ -1,0 +1,105 @@
+"""Write the account of a call's code and state, in the driver.
+
+The account is a list of parts. The first has the function. An item that brings code of its own,
+such as an instance of another class, adds one. A part is a `Header`, and then a series of pickles
+that share one memo with all earlier parts.
+"""
+
+import io
+import pickle
+import types
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from daskrig._snapshot.culprits import name_within
+from daskrig._snapshot.header import Header
+from daskrig._snapshot.picklers import AccountPickler, Picklers
+from daskrig._snapshot.references import module_globals
+from daskrig._snapshot.unnamed import patches, subclasses
+from daskrig._snapshot.variables import MISSING, Reference, Variable
+
+_BULK_BYTES = 64 * 1024  # Buffers from this size stay outside the first part's pickle.
+
+
+class Account:
+    header: Header  # of the latest part
+
+    def __init__(self, picklers: Picklers, describe: Callable[[], Header]) -> None:
+        self._picklers = picklers
+        self._describe = describe
+        self._extras: set[tuple[int, str]] = set()
+        self._bulk: list[memoryview] | None = []
+        self._file = io.BytesIO()
+        self._pickler = AccountPickler(self._file, picklers, buffer_callback=self._is_in_band)
+
+    def write_first_part(self, fn: Any) -> list[memoryview]:
+        try:
+            body = self._write([fn])
+            self.header = self._describe()
+        except Exception as error:
+            culprit = self._pickler.last
+            raise Unsendable(name_within([("", fn)], lambda value: value is culprit)) from error
+        header = pickle.dumps(self.header, 5)
+        frames = [memoryview(header), memoryview(body), *(self._bulk or ())]
+        self._bulk = None
+        return frames
+
+    def add_part(self, classes: list[type]) -> tuple[bytes, bytes] | None:
+        """`None` if it says nothing new. What is pickled must be sent, since the memo has it."""
+        body = self._write(classes)
+        earlier = self.header
+        now = self._describe()
+        self.header = now._replace(  # These stay as they were at the moment of the call.
+            steps_taken=earlier.steps_taken,
+            imports=earlier.imports,
+            environment=replace(now.environment, changed=earlier.environment.changed),
+            settings=earlier.settings,
+        )
+        if self.header == earlier and not body:
+            return None
+        sources = {name: sent for name, sent in now.sources.items() if name not in earlier.sources}
+        return pickle.dumps(self.header._replace(sources=sources), 5), body
+
+    def _write(self, first: list[Any]) -> bytes:
+        self._file.seek(0)
+        self._file.truncate()
+        if first:
+            self._pickler.dump(first)
+        self._picklers.sending_variables = True
+        while found := self._picklers.reach.take() or self._more():
+            self._pickler.dump(found)
+        self._picklers.sending_variables = False
+        return self._file.getvalue()
+
+    def _more(self) -> list[Any]:
+        """What is known to matter only once all the code has been read."""
+        reach = self._picklers.reach
+        found = self._pickler.take_generators()
+        found += [cls for cls in subclasses(reach) if self._is_new(cls, "")]
+        for owner, name in patches(reach, reach.script):
+            value = vars(owner).get(name, MISSING)
+            if self._is_new(owner, name) and self._picklers.can_send(value):
+                if isinstance(owner, types.ModuleType):
+                    reach.source(owner.__name__)
+                    owner = Reference(module_globals, (owner.__name__,))
+                found.append(Variable(owner, name, value))
+        return found
+
+    def _is_new(self, owner: Any, name: str) -> bool:
+        is_new = (id(owner), name) not in self._extras
+        self._extras.add((id(owner), name))
+        return is_new
+
+    def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if self._bulk is None or buffer.raw().nbytes < _BULK_BYTES:
+            return True
+        self._bulk.append(buffer.raw())
+        return False
+
+
+class Unsendable(Exception):
+    """The function can't be pickled. `__cause__` says why, and `name` where, if that is known."""
+
+    def __init__(self, name: str | None) -> None:
+        self.name = name
