@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskrig._errors import ConfigError
-from daskrig._snapshot import classes, generators, modules, settings
+from daskrig._snapshot import classes, generators, modules, overlay, settings
 from daskrig._snapshot.caches import Wrapper, caches
 from daskrig._snapshot.digests import Digest
 from daskrig._snapshot.generators import Carried
@@ -31,9 +31,7 @@ from daskrig._snapshot.variables import (
     Unsent,
     Variable,
     is_immutable,
-    key_of,
     read,
-    write,
 )
 
 Addition = tuple[bytes, bytes]
@@ -47,17 +45,9 @@ class Place:
     import_path: tuple[str, ...]
 
 
-@dataclass
-class _Laid:
-    variable: Variable
-    resting: Any
-    users: int = 0
-
-
 _turn = threading.Lock()  # held by the one thread that is waiting or loading
-_changed = threading.Condition()  # guards the next three
+_changed = threading.Condition()  # guards the next two
 _running: list[tuple[int, "Restored"]] = []  # with each batch's thread
-_laid: dict[Key, _Laid] = {}
 _process_settings = contextlib.ExitStack()  # entered by the first batch, and left by the last
 
 
@@ -110,7 +100,7 @@ class Restored:
             # Under `debug`, an item may make a call of its own, which can't wait for it.
             is_nested = any(thread == this_thread for thread, _ in list(_running))
             with contextlib.nullcontext() if is_nested else _turn:
-                self._enter(stack, additions, afresh)
+                self._enter(stack, additions, afresh, is_nested)
             if not self._for_step:
                 settings.apply(self.header.settings, stack, per_thread=True)
             yield
@@ -133,7 +123,11 @@ class Restored:
         return self._digests
 
     def _enter(
-        self, stack: contextlib.ExitStack, additions: Sequence[Addition], afresh: bool
+        self,
+        stack: contextlib.ExitStack,
+        additions: Sequence[Addition],
+        afresh: bool,
+        is_nested: bool,
     ) -> None:
         for header, _ in additions[len(self._headers) - 1 :]:
             self._headers.append(pickle.loads(header))
@@ -146,7 +140,7 @@ class Restored:
         if not self._in_driver:
             self._choose_generation()
         sys.setrecursionlimit(max(sys.getrecursionlimit(), self.header.recursion_limit))
-        _lay([] if self.is_beside_script else self._environment(), stack, self)
+        self._lay(self._environment(), stack, is_nested)
         stack.callback(classes.current.reset, classes.current.set(self._copies))
         self._load(additions)
         _wait_for(self._can_run_beside)
@@ -156,7 +150,7 @@ class Restored:
             outdated = caches.prepare(
                 self.variables, self.digests, surroundings, afresh and is_first
             )
-        _lay([] if self.is_beside_script else self.variables, stack, self)
+        self._lay(self.variables, stack, is_nested)
         for function in outdated:
             function.recompile()
         with _changed:
@@ -166,14 +160,20 @@ class Restored:
             modules.items_running += not self._for_step
         stack.callback(self._leave, entry, stack)
 
+    def _lay(self, variables: list[Variable], stack: contextlib.ExitStack, is_nested: bool) -> None:
+        if variables and not self.is_beside_script:
+            before = dict(self.digests()) if self._for_step else None
+            keys = overlay.lay(variables, is_nested)
+            stack.callback(overlay.take_away, keys, before, self.header.changes_state)
+
     def _leave(self, entry: tuple[int, "Restored"], stack: contextlib.ExitStack) -> None:
         # The variables go back first: a batch that is woken must find the modules at rest.
         with _changed:
             stack.close()
-            _running.remove(entry)
             modules.items_running -= not self._for_step
             if not modules.items_running:
                 _process_settings.close()
+            _running.remove(entry)  # Last, since `_wait_for` first looks without the lock.
             _changed.notify_all()
 
     def _can_share_process(self, other: "Restored") -> bool:
@@ -220,7 +220,7 @@ class Restored:
         values: dict[str, Any] = {
             name: value
             for name, value in environment.wanted.items()
-            if (own := _at_rest(os.environ, name)) is MISSING
+            if (own := overlay.at_rest(os.environ, name)) is MISSING
             # One that differs from the worker's first value has been set by a step.
             or (name in environment.insisted and own == modules.first_variables.get(name))
         }
@@ -275,7 +275,7 @@ class Restored:
         if variable.is_cache and not self._in_driver:
             caches.variables[variable.key] = variable
             return False
-        resting = _at_rest(variable.owner, variable.name)
+        resting = overlay.at_rest(variable.owner, variable.name)
         imported = modules.current.baseline.get(variable.key, (None,))[0]
         is_set_up = (
             bool(imported) and resting is not variable.value and Digest(resting).bytes != imported
@@ -292,12 +292,6 @@ class Restored:
         return not (is_set_up and Digest(variable.value).bytes == imported)
 
 
-def _at_rest(owner: Any, name: Any) -> Any:
-    with _changed:
-        laid = _laid.get(key_of(owner, name))
-        return laid.resting if laid else read(owner, name)
-
-
 def _wait_for(is_compatible: Callable[[Restored], bool]) -> None:
     if not _running:  # No batch can begin meanwhile, since it is this thread's turn.
         return
@@ -306,45 +300,3 @@ def _wait_for(is_compatible: Callable[[Restored], bool]) -> None:
         _changed.wait_for(
             lambda: all(is_compatible(other) for thread, other in _running if thread != this_thread)
         )
-
-
-def _lay(variables: list[Variable], stack: contextlib.ExitStack, call: Restored) -> None:
-    if not variables:
-        return
-    this_thread = threading.get_ident()
-    keys: list[Key] = []
-    before = dict(call.digests()) if call._for_step else None
-    stack.callback(_take_away, keys, before, call.header.changes_state)
-    with _changed:
-        is_nested = any(thread == this_thread for thread, _ in _running)
-        for variable in variables:
-            key = variable.key
-            while is_nested and key in _laid:  # It is laid over the outer call's.
-                key = (key[0], key[1], key[2] - 1)
-            if key not in _laid:
-                resting = read(variable.owner, variable.name)
-                write(variable.owner, variable.name, variable.value)
-                _laid[key] = _Laid(variable, resting)
-            _laid[key].users += 1
-            keys.append(key)
-
-
-def _take_away(keys: list[Key], before: dict[Key, bytes] | None, changes_state: bool) -> None:
-    """`before` has a step's digests: what the step has changed stays."""
-    with _changed:
-        for key in reversed(keys):
-            laid = _laid[key]
-            laid.users -= 1
-            if laid.users:
-                continue
-            del _laid[key]
-            variable = laid.variable
-            now = read(variable.owner, variable.name)
-            if variable.owner is os.environ:
-                if now != variable.value and (before is not None or not changes_state):
-                    continue  # A step has set it meanwhile.
-            elif before is not None and Digest(now).bytes != before[variable.key]:
-                modules.current.baseline[variable.key] = (before[variable.key], variable.owner)
-                continue
-            variable.value = now  # The call's next batch goes on from here.
-            write(variable.owner, variable.name, laid.resting)

@@ -17,11 +17,7 @@ from daskrig._snapshot.bytecode import reads
 from daskrig._snapshot.findings import Findings
 from daskrig._snapshot.generators import seed_of, shared_generator
 from daskrig._snapshot.script import Script
-from daskrig._snapshot.user_code import (
-    is_importable,
-    is_users,
-    is_users_module,
-)
+from daskrig._snapshot.user_code import is_importable, is_users, is_users_module
 from daskrig._snapshot.variables import is_immutable
 
 NAMING_GLOBALS = {"globals", "eval", "exec"}
