@@ -11,10 +11,9 @@ import pytest
 import scripts
 from waiting import until
 
-from daskrig import ConfigError, DaskrigError
+from daskrig import Checkpoint, ConfigError, DaskrigError
 from daskrig._checkpoint import Checkpoint as Writer
 from daskrig._checkpoint import Keys
-from daskrig._checkpoint.reader import Checkpoint
 from daskrig._checkpoint.store import growth
 
 FROZEN = Path(__file__).with_name("frozen")
@@ -110,8 +109,7 @@ def test_it_finds_every_item_of_the_released_format_and_changes_no_byte(tmp_path
     before = {path: path.read_bytes() for path in folder.iterdir()}
     definitions = (FROZEN / "sample.py").read_text().partition("if __name__")[0]
     reading = """
-from daskrig._checkpoint.reader import Checkpoint
-kept = Checkpoint(sys.argv[1])
+kept = daskrig.Checkpoint(sys.argv[1])
 wrong = [n for n, item in enumerate(items()) if kept.get(n, item) != measure(n, item, prefix="s")]
 print(json.dumps([wrong, len(kept) - len(items()), len(list(kept.values())) - len(kept)]))
 """

@@ -18,7 +18,6 @@ from waiting import is_running, until
 
 import daskrig
 from daskrig import _runs
-from daskrig._checkpoint.reader import Checkpoint
 from daskrig._cli import main
 
 ODD = ["a b", "it's", '"q"', "$HOME `id`", "", "x\n#SBATCH --hold\n#$ -h", "--set", "é*"]
@@ -84,7 +83,7 @@ class User:
         self.allow(2)
         self.submit(source, *options, arguments=arguments)
         results = Path("sweep.ckpt/daskrig-results.bin")
-        until(lambda: results.exists() and len(Checkpoint("sweep.ckpt")) == 2, 120)
+        until(lambda: results.exists() and len(daskrig.Checkpoint("sweep.ckpt")) == 2, 120)
 
     def allow(self, items):
         for number in range(items):
@@ -262,14 +261,11 @@ def test_a_driver_that_made_no_progress_stops_and_says_so(user):
 
 @on("slurm")
 @pytest.mark.parametrize("queue", ["all", "requeued"])
-def test_a_preempted_driver_resumes_once_and_mail_comes_at_the_very_end(user, mail, queue):
-    user.sweep("--set", f"queue={queue}", "--notify", "ada@example.org")
+def test_a_preempted_driver_resumes_once(user, mail, queue):
+    user.sweep("--set", f"queue={queue}")
     user.desk.shell("sbatch -p urgent -N2 --exclusive -o /dev/null --wrap true")
     user.finish_sweep(jobs=2)
     assert "was pre-empted" in user.output()
-    [sent] = until(lambda: mail.read_text().splitlines())
-    assert f"Job_id={user.job()} " in sent
-    assert sent.endswith("ada@example.org")
 
 
 @on("slurm", "htcondor")
@@ -286,14 +282,17 @@ def test_a_job_that_the_scheduler_starts_again_resumes(user):
 
 
 @on("slurm")
-def test_a_second_start_that_adds_nothing_is_the_last(user):
-    user.sweep(arguments=["debug"])
+def test_a_second_start_that_adds_nothing_is_the_last_and_sends_the_only_mail(user, mail):
+    user.sweep("--notify", "ada@example.org", arguments=["debug"])
     user.desk.shell(f"scancel --batch --signal=TERM {user.job()}")
     until(lambda: (user.run.path / "growth").read_text().count("resumed") == 3)
     user.desk.shell(f"scancel --full --signal=USR1 {user.job()}")
     status = user.wait(124)
     assert len(status["driver_jobs"]) == 2
     assert "no progress" in status["detail"]
+    [sent] = until(lambda: mail.read_text().splitlines())
+    assert f"Job_id={user.job()} " in sent
+    assert sent.endswith("ada@example.org")
 
 
 @on("slurm")

@@ -32,7 +32,12 @@ def as_text(text):
 
 def test_pbs_reads_a_running_job():
     [row] = PBS.parse_queue(said("openpbs", "qstat -f 10.vm"))
-    assert (row["id"], row["name"], row["state"], row["node"]) == ("10", "sample", "running", "vm")
+    assert (row["id"], row["name"], row["state"], row["node"]) == (
+        "10.vm",
+        "sample",
+        "running",
+        "vm",
+    )
     assert PBS.parse_queue(as_text(said("openpbs", "qstat -x -f -F json 10.vm"))) == [row]
 
 
@@ -50,7 +55,7 @@ def test_pbs_reads_a_running_job():
 )
 def test_pbs_tells_every_state_apart(heading, id, state, reason, code):
     [row] = PBS.parse_history(as_text(said("openpbs", f"qstat -x -f -F json {id}.vm", heading)))
-    assert (row["id"], row["state"], row.get("exit_code")) == (str(id), state, code)
+    assert (row["id"], row["state"], row.get("exit_code")) == (f"{id}.vm", state, code)
     assert row.get("reason", "").startswith(reason)
 
 
@@ -71,7 +76,8 @@ def test_pbs_joins_folded_lines_and_lists_an_array_by_its_jobs():
         "    comment = Not Running: Insufficient amount of reso\n\turce: ncpus\n"
     )
     first, second = PBS.parse_queue(text)
-    assert [first["id"], second["id"]] == PBS.parse_submitted(ARRAY, "7[].vm\n")
+    assert PBS.parse_submitted(ARRAY, "7[].vm\n") == ["7[1].vm", "7[2].vm"]
+    assert [PBS.short_id(first["id"]), PBS.short_id(second["id"])] == ["7[1]", "7[2]"]
     assert first["seconds_left"] == 100 * 3600 - 600
     assert second["reason"] == "Insufficient amount of resource: ncpus"
 
@@ -84,7 +90,7 @@ def test_pbs_gives_the_jobs_of_an_array_its_hold_but_not_its_start_as_a_reason()
         )
         return row["state"], row["reason"]
 
-    assert PBS.queue_command(["n"], ["7[1]", "7[2]", "8"])[-2:] == ["7[]", "8"]
+    assert PBS.queue_command(["n"], ["7[1].a", "7[2].a", "8.b"])[-2:] == ["7[].a", "8.b"]
     assert job_of_array("H", "") == ("held", "")
     assert job_of_array("B", "Job Array Began at Fri Dec 25 at 10:05") == ("pending", "")
 

@@ -71,6 +71,7 @@ class Dialect:
     outage_words = r"timed? ?out|connection refused|try again"  # it may have been taken
     version_command: Sequence[str] = ()
     passes_environment = True  # a job starts with the submit command's variables
+    moves_jobs = False  # to other servers. `parse_history` then learns where to look for them
     refusal_advice = ""  # how to look up the site's rules
     sizing_options = r"(?!)"  # with their values: those of the user's that a driver can do without
     mail_directives: Sequence[str] = ()  # `{}` stands for the address
@@ -130,6 +131,10 @@ class Dialect:
 
     def parse_history(self, text: str) -> list[Row]:
         return self.parse_queue(text)
+
+    def short_id(self, id: str) -> str:
+        """Return the part of an id that every command spells alike."""
+        return id
 
     def reason_command(self, id: str) -> list[str]:
         """Ask why a job waits, where the queue doesn't say. It may fail."""

@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -21,6 +22,7 @@ from daskrig._system.files import quotable
 
 COMMAND_SECONDS = 45.0
 EXTRA_SECONDS = 10.0  # for what a run can do without: history and reasons
+MOST_MOVES = 3  # of a job from server to server, that one poll follows
 IDS_PER_COMMAND = 2000  # or names: below the limit on an argument's length
 
 
@@ -104,6 +106,21 @@ class BatchScheduler:
 
     def find(self, names: Collection[str], ids: Sequence[str] = ()) -> list[JobStatus]:
         """Return the jobs with these names that the scheduler knows. Raises `TryLater`."""
+        dialect = self.dialect
+        found = self._list(names, ids)
+        for _ in range(MOST_MOVES if dialect.moves_jobs else 0):
+            listed = {job.id for job in found}
+            missing = [id for id in ids if id not in listed]
+            if not missing:
+                break
+            before = dialect.queue_command(sorted(names), missing)
+            self.history(names, missing)
+            if dialect.queue_command(sorted(names), missing) == before:
+                break
+            found += [job for job in self._list(names, missing) if job.id not in listed]
+        return found
+
+    def _list(self, names: Collection[str], ids: Sequence[str]) -> list[JobStatus]:
         queries = {
             tuple(self.dialect.queue_command(some_names, some_ids)): None
             for some_names in _chunks(sorted(names))
@@ -119,13 +136,17 @@ class BatchScheduler:
             except Exception as error:
                 why = quotable(f"{type(error).__name__}: {error}")[:200]
                 raise TryLater(f"{reply.program}'s answer can't be read ({why})") from error
-        return found
+        return self._as_asked(found, ids)
+
+    def _as_asked(self, jobs: list[JobStatus], ids: Sequence[str]) -> list[JobStatus]:
+        spelled = {self.dialect.short_id(id): id for id in ids}
+        return [replace(job, id=spelled.get(self.dialect.short_id(job.id), job.id)) for job in jobs]
 
     def history(self, names: Collection[str], ids: Sequence[str]) -> list[JobStatus]:
         command = self.dialect.history_command(sorted(names), ids[:IDS_PER_COMMAND])
         if text := self._extra("history", command):
             with suppress(Exception):
-                return _statuses(self.dialect.parse_history(text), names)
+                return self._as_asked(_statuses(self.dialect.parse_history(text), names), ids)
         return []
 
     def reason(self, id: str) -> str:
@@ -137,10 +158,13 @@ class BatchScheduler:
     def cancel(self, names: Collection[str], ids: Sequence[str]) -> None:
         """Raises `TryLater`."""
         for some in _chunks(ids):
-            reply = self._run(self.dialect.cancel_command(some), COMMAND_SECONDS)
+            command = self.dialect.cancel_command(some)
+            reply = self._run(command, COMMAND_SECONDS)
             # Most of them also complain of jobs that had ended anyway.
             if reply.exit_code != 0 and set(some) & set(to_cancel(self.find(names, some))):
-                raise TryLater(f"{reply.program} failed: {reply.summary}")
+                if self.dialect.cancel_command(some) == command:
+                    raise TryLater(f"{reply.program} failed: {reply.summary}")
+                self.cancel(names, some)  # The search has shown where they have moved.
 
     def _extra(self, kind: str, command: Sequence[str]) -> str:
         if not command or kind in self._given_up:

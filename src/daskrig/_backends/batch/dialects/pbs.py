@@ -1,13 +1,19 @@
-"""PBS Professional and OpenPBS, and Torque, which share the names of their commands."""
+"""PBS Professional and OpenPBS, and Torque, which share the names of their commands.
+
+An id is `123.server`, with the server that took the job, which need not be the default one. A site
+may then move the job to another. `qstat` and `qdel` ask the first server where it went, and if that
+has lost track, its history still says so, and `123.server@other` finds the job.
+"""
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from daskrig._backends.batch.dialect import (
     Dialect,
     Job,
     Row,
+    Settings,
     clock_seconds,
     clock_text,
     user_gave,
@@ -16,7 +22,7 @@ from daskrig._backends.batch.dialects.slurm import Slurm, output
 from daskrig._backends.supervisor.provider import ENDING
 from daskrig._errors import StartupError
 
-STATES = {"Q": "pending", "W": "pending", "T": "pending", "M": "pending", "H": "held"}
+STATES = {"Q": "pending", "W": "pending", "T": "pending", "H": "held"}
 FINISHED = ("F", "X", "C")
 NOT_AN_ERROR = re.compile(r"Unknown Job Id|Job has finished", re.IGNORECASE)
 
@@ -32,6 +38,7 @@ class PbsPro(Dialect):
     limit_words = r"would exceed .*limit(?! on resource)|maximum number of jobs"
     outage_words = r"cannot connect|connection refused|timed out|end of (file|message)|protocol"
     version_command = ("qstat", "--version")
+    moves_jobs = True
     endings: Mapping[int, str] = {
         -29: "expired",
         -27: "out_of_memory",
@@ -39,6 +46,10 @@ class PbsPro(Dialect):
         -20: "node_failed",
         -14: "node_failed",
     }
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._moves: dict[str, list[str]] = {}  # the servers that a job went to, by its number
 
     def for_version(self, text: str) -> Dialect:
         if re.search(r"\b(SGE|UGE|OGS|AGE|GE|OCS|GCS) \d|SGE_ROOT|qmaster", text):
@@ -53,7 +64,7 @@ class PbsPro(Dialect):
         return self
 
     def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """Our ids name no server, so make the one in `queue@server` the default for them."""
+        """Make the server in `queue@server` the default, for a search without ids."""
         settings = self.settings
         words = " ".join([f"-q {settings.queue}", *settings.directives, *settings.submit_args])
         queues = re.findall(r"(?<!\S)-q\s*[\"']?([^\s\"']+)", words)
@@ -93,41 +104,54 @@ class PbsPro(Dialect):
         return ["qsub", *self.settings.submit_args, "-N", job.name, job.script]
 
     def parse_submitted(self, job: Job, text: str) -> list[str]:
-        found = re.findall(r"^(\d+)(\[\])?(?:\.\S+)?\s*$", text, re.MULTILINE)
+        found = re.findall(r"^(\d+)(\[\])?(\.\w[\w.:-]*)?(?:@\S+)?\s*$", text, re.MULTILINE)
         if not found:
             return []
-        # The server's name is left out, as `qstat` and `qsub` may spell it differently.
-        number, is_array = found[-1]
-        return [f"{number}[{index + 1}]" for index in range(job.count)] if is_array else [number]
+        number, is_array, server = found[-1]
+        indices = [f"[{index + 1}]" for index in range(job.count)] if is_array else [""]
+        return [f"{number}{index}{server}" for index in indices]
+
+    def short_id(self, id: str) -> str:
+        return id.partition(".")[0]  # `qstat` and `qsub` may spell the server differently
+
+    def _addresses(self, ids: Iterable[str]) -> list[str]:
+        """Name each job as it was submitted, and on each server that it has gone to."""
+        found = []
+        for id in dict.fromkeys(ids):
+            found += [id, *(f"{id}@{server}" for server in self._moves.get(_number(id), ()))]
+        return found
 
     def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
-        # Whole arrays, since a hold shows only on the array itself.
-        whole = dict.fromkeys(re.sub(r"\[\d+\]", "[]", id) for id in ids)
-        return ["qstat", "-f", *(["-t"] if self.array_index else []), *whole]
+        return ["qstat", "-f", *(["-t"] if self.array_index else []), *self._addresses(_whole(ids))]
 
     def answered(self, exit_code: int, errors: str) -> bool:
         unknown_jobs_only = all(map(NOT_AN_ERROR.search, errors.strip().splitlines()))
         return exit_code == 0 or (exit_code in (35, 153) and unknown_jobs_only)
 
     def parse_queue(self, text: str) -> list[Row]:
-        rows: list[Row] = []
+        rows: dict[str, Row] = {}  # A job that has moved may be listed twice.
         arrays: dict[str, Row] = {}  # by number; each comes before its jobs
         for block in re.split(r"^Job Id:\s*", text, flags=re.MULTILINE)[1:]:
-            id = re.split(r"[.\s]", block, maxsplit=1)[0]
+            id = re.split(r"[@\s]", block, maxsplit=1)[0]
             # A long value goes on after a tab. Slurm's imitation starts every line with one.
             unfolded = re.sub(r"\n\t(?![\w.]+ = )", "", block)
             fields = dict(re.findall(r"^\s+([\w.]+) = (.*)$", unfolded, re.MULTILINE))
+            number = _number(id)
+            if fields.get("job_state") == "M":  # It says nothing about how the job stands there.
+                server = re.fullmatch(r".*@(\w[\w.:-]*)", fields.get("queue", ""))
+                if server and server[1] not in self._moves.setdefault(number, []):
+                    self._moves[number].append(server[1])
+                continue
             row = self._row(id, fields)
-            number = id.partition("[")[0]
             array = arrays.get(number)
-            if id.endswith("[]"):
+            if "[]" in id:
                 arrays[number] = row
             elif array and row["state"] == "pending" and array["state"] in ("held", "pending"):
                 reason = row["reason"] or array["reason"]
-                rows.append({**row, "state": array["state"], "reason": reason})
+                rows[id] = {**row, "state": array["state"], "reason": reason}
             else:
-                rows.append(row)
-        return rows
+                rows[id] = row
+        return list(rows.values())
 
     def _row(self, id: str, fields: Mapping[str, str]) -> Row:
         letter = fields.get("job_state", "")
@@ -153,10 +177,19 @@ class PbsPro(Dialect):
         return {**row, "state": state, "exit_code": code}
 
     def history_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
-        return ["qstat", "-x", "-f", "-t", *ids]
+        return ["qstat", "-x", "-f", "-t", *self._addresses(_whole(ids))]
 
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
-        return ["qdel", *self.settings.cancel_args, *ids]
+        return ["qdel", *self.settings.cancel_args, *self._addresses(ids)]
+
+
+def _number(id: str) -> str:
+    return re.split(r"[\[.]", id, maxsplit=1)[0]
+
+
+def _whole(ids: Iterable[str]) -> Iterable[str]:
+    """Ask for whole arrays, since a hold or a move shows only on the array itself."""
+    return (re.sub(r"\[\d+\]", "[]", id) for id in ids)
 
 
 def _rerun(job: Job) -> str:
@@ -172,6 +205,7 @@ def _value(text: str) -> str:
 class Torque(PbsPro):
     label = "Torque"
     array_index = "PBS_ARRAYID"
+    moves_jobs = False  # It does, but has no history to say where.
     endings: Mapping[int, str] = {-11: "expired", -10: "out_of_memory"}
 
     def _node(self, job: Job) -> list[str]:
