@@ -190,9 +190,12 @@ class Assembly:
         kept = []
         for number, output, layout in self._results():
             if (packed := finished.unwritten[number]) is not None:
-                data = unpack(packed)
-                with self._writing(output):
-                    output.write(self._window(layout, tile.write), data)
+                window = self._window(layout, tile.write)
+                place = output.holder[window] if isinstance(output, NewArray) else None
+                data = unpack(packed, place)
+                if data is not place:
+                    with self._writing(output):
+                        output.write(window, data)
                 if number not in self._files:
                     kept.append(data)
         for number, seen in finished.seen.items():

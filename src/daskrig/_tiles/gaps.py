@@ -122,7 +122,8 @@ def can_hold(dtype: np.dtype[Any], value: Any) -> bool:
 def any_on_axes(mask: Array, axes: Shape) -> Array:
     """For each position on `axes`, whether the mask is true anywhere along the others."""
     moved = np.moveaxis(mask, axes, range(len(axes)))
-    return np.asarray(moved.any(axis=tuple(range(len(axes), mask.ndim))))
+    others = tuple(range(len(axes), mask.ndim))
+    return np.asarray(moved.any(axis=others)) if others else moved
 
 
 def _near(gaps: Array, tile: Tile, halos: Shape) -> Array:

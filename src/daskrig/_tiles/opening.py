@@ -2,45 +2,51 @@
 
 import contextlib
 import dataclasses
+import importlib
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import cf
 from daskrig._tiles.choices import Output
-from daskrig._tiles.formats import (
-    arrays,
-    hdf5_output,
-    hdf5_source,
-    lazy,
-    npy,
-    raster_source,
-    tiff_output,
-    zarr_output,
-    zarr_source,
-)
+from daskrig._tiles.formats import arrays, lazy, npy
 from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.output import Destination, FileOutput
 from daskrig._tiles.paths import Format, Location, locate
 from daskrig._tiles.pickling import zarr_arrays_in
 from daskrig._tiles.source import Address, Source
 
-_READERS: dict[Format, Callable[[Location, bool | None], Source]] = {
-    "npy": npy.open_path,
-    "zarr": zarr_source.open_path,
-    "raster": raster_source.open_path,
-    "hdf5": hdf5_source.open_path,
+_READERS: dict[Format, str] = {
+    "npy": "npy",
+    "zarr": "zarr_source",
+    "raster": "raster_source",
+    "hdf5": "hdf5_source",
 }
-_WRITERS: dict[Format, Callable[[Location], FileOutput]] = {
-    "npy": npy.NpyOutput,
-    "zarr": zarr_output.ZarrOutput,
-    "raster": tiff_output.TiffOutput,
-    "hdf5": hdf5_output.Hdf5Output,
+_WRITERS: dict[Format, tuple[str, str]] = {
+    "npy": ("npy", "NpyOutput"),
+    "zarr": ("zarr_output", "ZarrOutput"),
+    "raster": ("tiff_output", "TiffOutput"),
+    "hdf5": ("hdf5_output", "Hdf5Output"),
 }
+# The library and class of each format's open objects.
+_OPEN: dict[Format, tuple[str, str]] = {
+    "zarr": ("zarr", "Array"),
+    "raster": ("rasterio", "DatasetBase"),
+    "hdf5": ("h5py", "Dataset"),
+}
+
+
+def _module(name: str) -> Any:
+    """Importing every format would take a twentieth of a second, while the workers wait."""
+    return importlib.import_module(f"daskrig._tiles.formats.{name}")
+
+
+def _format_of(value: Any) -> Format | None:
+    return next((name for name, kind in _OPEN.items() if is_like(value, *kind)), None)
 
 
 def open_sources(given: Any, decode: bool | None) -> list[Source]:
@@ -56,7 +62,7 @@ def open_sources(given: Any, decode: bool | None) -> list[Source]:
 
 
 def open_location(location: Location, decode: bool | None) -> Source:
-    return _READERS[location.format](location, decode)
+    return cast(Source, _module(_READERS[location.format]).open_path(location, decode))
 
 
 def open_source(value: Any, name: str, decode: bool | None) -> Source:
@@ -65,12 +71,8 @@ def open_source(value: Any, name: str, decode: bool | None) -> Source:
     if isinstance(value, np.ndarray):
         mapped = npy.open_memmap(value, name)
         return mapped or arrays.open_array(value, name, decode, _mapped(value))
-    if is_like(value, "zarr", "Array"):
-        return zarr_source.open_array(value, name, decode)
-    if is_like(value, "h5py", "Dataset"):
-        return hdf5_source.open_dataset(value, name, decode)
-    if is_like(value, "rasterio", "DatasetBase"):
-        return raster_source.open_dataset(value, name, decode)
+    if kind := _format_of(value):
+        return cast(Source, _module(_READERS[kind]).open_dataset(value, name, decode))
     if is_like(value, "xarray", "DataArray"):
         return lazy.open_xarray(value, name, decode, lambda data: open_source(data, name, False))
     if is_like(value, "dask", "Array"):
@@ -95,7 +97,8 @@ def _open_output(value: Any, name: str) -> Destination:
         raise ConfigError(f"`Output` takes a path, not a {kind}. Pass that as `out` itself.")
     if _is_path(value):
         location = locate(value)
-        output = _WRITERS[location.format](location)
+        module, writer = _WRITERS[location.format]
+        output: FileOutput = getattr(_module(module), writer)(location)
         output.choices = value if isinstance(value, Output) else output.choices
         return output
     if is_like(value, "xarray", "DataArray"):
@@ -108,12 +111,8 @@ def _open_output(value: Any, name: str) -> Destination:
         if not value.flags.writeable:
             raise arrays.read_only(name)
         return arrays.GivenArray(value, name, _mapped(value))
-    if is_like(value, "zarr", "Array"):
-        return zarr_output.given_output(value, name)
-    if is_like(value, "h5py", "Dataset"):
-        return hdf5_output.given_output(value, name)
-    if is_like(value, "rasterio", "DatasetBase"):
-        return tiff_output.given_output(value, name)
+    if kind := _format_of(value):
+        return cast(Destination, _module(_WRITERS[kind][0]).given_output(value, name))
     if is_like(value, "dask", "Array"):
         raise ConfigError(f"{name} is a Dask array, which can't be filled. Give a path.")
     if _is_array(value, "__setitem__"):

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import math
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
@@ -33,6 +34,7 @@ from daskrig._tiles.labels import passes
 from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
 from daskrig._tiles.output import Destination
 from daskrig._tiles.sender import TileSender
+from daskrig._tiles.shared_memory import SPARES
 from daskrig._tiles.sizing import Load, Room, choose_size, largest_block
 from daskrig._tiles.source import Source, ask_for_decode
 from daskrig._tiles.where import kept_tiles
@@ -366,6 +368,7 @@ def _shared_folder(dispatcher: Dispatcher, stack: contextlib.ExitStack) -> str |
         return None
     try:
         folder = tempfile.mkdtemp(prefix="tiles-", dir=dispatcher.shared_folder)
+        os.mkdir(f"{folder}/{SPARES}")
     except OSError:
         return None
     stack.callback(shutil.rmtree, folder, ignore_errors=True)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from daskrig._checkpoint.inputs import Inputs
 
 AHEAD_BYTES = 512 * MIB
-SHARED_BYTES = 96 * MIB
+SHARED_BYTES = 48 * MIB
 DRIVER_CACHE_BYTES = 128 * MIB
 TRIAL_CALLS = 8  # a trial calls the function several times, though mostly on less than a tile
 

@@ -1,13 +1,13 @@
 """Arrays on their way between the driver and a worker on the same machine.
 
-A file in shared memory is far quicker than a pickle through the scheduler. Each is written once,
-under a new name, so a second attempt at a tile can't disturb the first.
+A file in shared memory is far quicker than a pickle through the scheduler. New pages cost several
+times as much as the copy into them, so a file that has served goes to a folder of spares. It is
+used again under a new name, so a second attempt at a tile can't disturb the first.
 """
 
 import contextlib
-import mmap
 import os
-import tempfile
+import secrets
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,9 @@ from daskrig._tiles.description import Array
 from daskrig._tiles.grid import Shape
 from daskrig._tiles.results import plain
 
+SPARES = "spare"  # a folder within the call's
 SMALLEST = 64 << 10
-SPARE_BYTES = 16 << 20  # left free for the folder's other users
+FREE_BYTES = 16 << 20  # left free for the folder's other users
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,36 +36,50 @@ def pack(array: Array, folder: str | None) -> Array | SharedArray:
         return array
     if type(array) is not np.ndarray:
         return array
-    path = None
+    path = f"{folder}/{secrets.token_hex(8)}"
     try:
-        space = os.statvfs(folder)
-        if space.f_bavail * space.f_frsize < array.nbytes + SPARE_BYTES:
-            return array
-        descriptor, path = tempfile.mkstemp(dir=folder)
+        if not _take_spare(path):
+            space = os.statvfs(folder)
+            if space.f_bavail * space.f_frsize < array.nbytes + FREE_BYTES:
+                return array
         # Written, not mapped: a full folder is then an error instead of SIGBUS.
-        with open(descriptor, "wb") as file:
-            file.write(array.reshape(-1).view(np.uint8).data)
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.write(_bytes(array))
     except OSError:
-        if path is not None:
-            _remove(path)
+        with contextlib.suppress(OSError):
+            os.unlink(path)
         return array
     return SharedArray(path, array.shape, array.dtype)
 
 
-def unpack(packed: Array | SharedArray) -> Array:
-    """Return the array. Changes to a shared one stay private."""
+def unpack(packed: Array | SharedArray, into: Array | None = None) -> Array:
+    """Return the array. A shared one is copied, to `into` if that is in one piece."""
     if not isinstance(packed, SharedArray):
         return packed
+    if into is None or not into.flags.c_contiguous:
+        into = np.empty(packed.shape, packed.dtype)
     with open(packed.path, "rb") as file:
-        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    return np.ndarray(packed.shape, packed.dtype, mapping)
+        file.readinto(_bytes(into))
+    # An attempt that was given up may read on while the file is filled for another tile.
+    os.stat(packed.path)
+    return into
 
 
 def discard(packed: object) -> None:
     if isinstance(packed, SharedArray):
-        _remove(packed.path)
+        folder, name = os.path.split(packed.path)
+        with contextlib.suppress(FileNotFoundError):
+            os.rename(packed.path, f"{folder}/{SPARES}/{name}")
 
 
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
+def _take_spare(path: str) -> bool:
+    spares = f"{os.path.dirname(path)}/{SPARES}"
+    for name in os.listdir(spares):
+        with contextlib.suppress(FileNotFoundError):  # Another process was first.
+            os.rename(f"{spares}/{name}", path)
+            return True
+    return False
+
+
+def _bytes(array: Array) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data

@@ -50,7 +50,9 @@ def open_array(array: Any, name: str, decode: bool | None, address: Address | No
         nodata=math.nan if fills else None,
         storage=Storage(regular_chunks(array)),
     )
-    return Source(name, description, read, address=address, holder=array)
+    # Whole rows reach workers, and come back, in one copy.
+    rows = len(array.shape) - 1 if type(array) is np.ndarray and array.flags.c_contiguous else None
+    return Source(name, description, read, rows_along=rows, address=address, holder=array)
 
 
 class NewArray(Destination):

@@ -74,7 +74,7 @@ def open_path(location: Location, decode: bool | None) -> Source:
         return _describe(open_at(join(location.path, member)), location.text, decode)
 
 
-def open_array(array: Any, name: str, decode: bool | None) -> Source:
+def open_dataset(array: Any, name: str, decode: bool | None) -> Source:
     return replace(_describe(array, public(path_of(array) or name), decode), holder=array)
 
 
