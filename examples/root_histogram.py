@@ -3,6 +3,7 @@
 python root_histogram.py [debug | tcp://HOST:PORT]
 """
 
+import operator
 import os
 import sys
 from pathlib import Path
@@ -45,6 +46,10 @@ def fill(path, start):
     return np.histogram(events["mass"][selected], EDGES)[0]
 
 
+def file_of(path, start):
+    return path
+
+
 setup = [
     daskrig.Secret("proxy.pem", env="X509_USER_PROXY"),
     daskrig.Preload("model", load_model, Path("model.npy").resolve()),
@@ -54,7 +59,7 @@ chunks = [(path, start) for path in files for start in range(0, EVENTS, CHUNK)]
 paths, starts = zip(*chunks, strict=True)
 
 with daskrig.Cluster(sys.argv[1] if len(sys.argv) > 1 else "debug", setup=setup) as cluster:
-    counts = sum(cluster.map(fill, paths, starts, affinity=lambda path, start: path))
+    counts = cluster.reduce(fill, paths, starts, combine=operator.add, affinity=file_of)
 
 np.save("histogram.npy", counts)
 print(f"Selected {counts.sum()} events, with a peak at {EDGES[counts.argmax()] + 1:.0f} GeV.")

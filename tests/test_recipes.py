@@ -107,7 +107,7 @@ def test_the_root_histogram_is_that_of_the_whole_files_each_kept_on_one_worker(
     text = edited(source("root_histogram"), 'print("opening"', spy + 'print("opening"')
     # An idle worker may help with another's file, so load can blur where chunks run. With one
     # chunk in flight at a time nobody has a backlog, and only affinity keeps a file in place.
-    call = "cluster.map(fill, paths, starts, affinity=lambda path, start: path)"
+    call = "cluster.reduce(fill, paths, starts, combine=operator.add, affinity=file_of)"
     one = call.replace("paths, starts", "[path], [start]")
     singly = f"[{one} for path, start in chunks]; print('together'); counts = "
     out, _ = run(tmp_path, edited(text, "counts = ", singly), target)
@@ -124,6 +124,23 @@ def test_the_root_histogram_is_that_of_the_whole_files_each_kept_on_one_worker(
     singly = re.findall(r"(?:\[(\w+)\] )?opening (\S+)", out.partition("together")[0])
     assert sorted(name for _, name in singly) == [f"run{number}.root" for number in range(4)]
     assert {worker for worker, _ in singly} == ({"ada", "bob"} if attached else {""})
+
+
+def test_the_two_stages_give_what_one_loop_does_and_only_the_pool_classifies(tmp_path):
+    pytest.importorskip("sklearn")
+    then = """[
+        confusion.diagonal().tolist(),
+        train().predict(prepare(digits.images[TRAINING:])).tolist(),
+        digits.target[TRAINING:].tolist(),
+        np.allclose(ink, sum(map(straighten, digits.images))),
+        cluster.run_dir,
+    ]"""
+    _, (right, taken, true, is_same_ink, run_dir) = run(tmp_path, source("two_stages"), then=then)
+    assert right == [sum(a == b == n for a, b in zip(taken, true, strict=True)) for n in range(10)]
+    assert sum(right) > 0.9 * len(true)
+    assert is_same_ink
+    main(["report", run_dir, "-o", str(tmp_path / "items.csv")], standalone_mode=False)
+    assert sum(row["worker"].startswith("model-") for row in rows(tmp_path / "items.csv")) == 9
 
 
 def test_the_delayed_analysis_finds_periods_and_keeps_its_logs_and_timings(tmp_path):
