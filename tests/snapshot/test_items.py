@@ -46,6 +46,8 @@ def containers(inner):
     return [
         st.lists(inner, max_size=3),
         st.dictionaries(immutables, inner, max_size=3),
+        st.dictionaries(st.sampled_from("ab"), inner, min_size=2),
+        st.lists(inner, min_size=2, max_size=2),
         st.builds(Pair, inner, inner),
         *(st.builds(cls, inner) for cls in (Plain, Slotted, Reloaded)),
     ]
@@ -84,7 +86,7 @@ def test_columns_give_what_a_pickle_of_each_item_would(items):
         sent = pickle.loads(pickle.dumps(columns.to_send(range(len(items)))))
         found = [each for (each,) in sent]
         assert list(map(described, found)) == expected
-        assert not columns.copies or len(set(map(id, found))) == len(found)
+        assert not columns.records or len(set(map(id, found))) == len(found)
 
 
 def test_a_type_that_can_be_changed_is_not_shared_between_results():

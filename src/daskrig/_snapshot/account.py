@@ -25,18 +25,18 @@ _BULK_BYTES = 64 * 1024  # Buffers from this size stay outside the first part's 
 class Account:
     header: Header  # of the latest part
 
-    def __init__(self, picklers: Picklers, describe: Callable[[], Header]) -> None:
+    def __init__(self, picklers: Picklers) -> None:
         self._picklers = picklers
-        self._describe = describe
         self._extras: set[tuple[int, str]] = set()
         self._bulk: list[memoryview] | None = []
         self._file = io.BytesIO()
         self._pickler = AccountPickler(self._file, picklers, buffer_callback=self._is_in_band)
 
-    def write_first_part(self, fn: Any) -> list[memoryview]:
+    def write_first_part(self, fn: Any, describe: Callable[[], Header]) -> list[memoryview]:
+        """`describe` is asked once all the code has been met."""
         try:
             body = self._write([fn])
-            self.header = self._describe()
+            self.header = describe()
         except Exception as error:
             culprit = self._pickler.last
             raise Unsendable(name_within([("", fn)], lambda value: value is culprit)) from error
@@ -45,11 +45,13 @@ class Account:
         self._bulk = None
         return frames
 
-    def add_part(self, classes: list[type]) -> tuple[bytes, bytes] | None:
+    def add_part(
+        self, classes: list[type], describe: Callable[[], Header]
+    ) -> tuple[bytes, bytes] | None:
         """`None` if it says nothing new. What is pickled must be sent, since the memo has it."""
         body = self._write(classes)
         earlier = self.header
-        now = self._describe()
+        now = describe()
         self.header = now._replace(  # These stay as they were at the moment of the call.
             steps_taken=earlier.steps_taken,
             imports=earlier.imports,

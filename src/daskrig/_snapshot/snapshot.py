@@ -98,8 +98,8 @@ class Snapshot:
 
     def _taken(self) -> Account:
         if self._account is None:
-            self._account = Account(self._picklers, lambda: self._header(self.reach))
-            self._frames = self._account.write_first_part(self.fn)
+            self._account = Account(self._picklers)
+            self._frames = self._account.write_first_part(self.fn, self._header)
             self._digest = b""
         return self._account
 
@@ -112,12 +112,13 @@ class Snapshot:
         if pickler.has_met_code:
             pickler.end_item()
             has_news = pickler.has_news or not self.reach.is_done
-            if has_news and (part := self._taken().add_part(pickler.take_news())):
+            if has_news and (part := self._taken().add_part(pickler.take_news(), self._header)):
                 # A new tuple, because another thread may be sending the old one.
                 self.additions = (*self.additions, part)
         return data
 
-    def _header(self, found: Findings) -> Header:
+    def _header(self, found: Findings | None = None) -> Header:
+        found = found or self.reach
         script = self.reach.script
         reads_variables = found.words & READING_VARIABLES and not self._picklers.step
         return Header(
