@@ -11,6 +11,7 @@ import warnings
 import h5py
 import numpy as np
 import pytest
+import rasterio
 import xarray as xr
 import zarr
 from fsspec.implementations.memory import MemoryFileSystem
@@ -147,3 +148,35 @@ def test_runs_keep_apart_on_a_file_system_without_locks(in_process, monkeypatch)
     test_a_lock_that_stays_busy_stops_the_write(in_process, monkeypatch)
     assert_same(load(in_process.tiles(np.copy, NEW, "a.h5:/v")), NEW.values)
     assert os.listdir() == ["a.h5"]
+
+
+POLE = "+proj=ob_tran +o_proj=longlat +o_lon_p=0 +o_lat_p={} +lon_0=10 +datum=WGS84"
+
+
+@pytest.mark.parametrize("new_crs", [POLE.format(20), "EPSG:32616"])
+def test_a_geotiff_always_has_its_own_aux_xml(in_process, new_crs):
+    def state(path):
+        with rasterio.open(path) as file:
+            return file.shape, file.crs
+
+    states = [state(save("a.tif", OLD.values, crs=POLE.format(40)))]
+    states.append(state(save("new.tif", NEW.values, crs=new_crs)))
+    assert os.path.exists("a.tif.aux.xml")
+
+    def look():
+        assert state("a.tif") in states
+        if os.path.islink("a.tif") and not os.path.exists("../killed"):
+            shutil.copytree(".", "../killed", symlinks=True)
+
+    os.mkdir("run")
+    for name in set(os.listdir()) - {"run"}:
+        os.rename(name, f"run/{name}")
+    os.chdir("run")
+    with before_every_step(look):
+        in_process.tiles(np.copy, "new.tif", "a.tif", overwrite=True)
+    finished = sorted(os.listdir())
+    os.chdir("../killed")
+    in_process.tiles(np.copy, "new.tif", "a.tif", overwrite=True)
+    assert (state("a.tif"), state("../run/a.tif")) == (states[1],) * 2
+    assert sorted(os.listdir()) == finished
+    assert not any(map(os.path.islink, finished))

@@ -469,3 +469,42 @@ def test_an_overwritten_tiffs_world_file_does_not_place_the_new_one(in_process, 
     in_process.tiles(np.negative, np.ones((8, 8), "float32"), out, overwrite=True)
     with rasterio.open(out) as written:
         assert written.transform.is_identity
+
+
+@pytest.mark.slow
+def test_a_slice_with_its_whole_files_control_points_is_refused(in_process):
+    points = [rasterio.control.GroundControlPoint(r, c, c, r) for r, c in [(0, 0), (8, 4), (2, 8)]]
+    with rioxarray.open_rasterio(save("in.tif", field(9, 9), gcps=points, transform=None)) as whole:
+        in_process.tiles(np.copy, whole, "whole.tif")
+        part = whole[:, 2:]
+        with pytest.raises(ConfigError, match="control points or RPCs of the whole"):
+            in_process.tiles(np.copy, part, "a.tif")
+        for point in points:
+            point.row -= 2
+        in_process.tiles(np.copy, part.rio.write_gcps(points, "EPSG:32616"), "a.tif")
+    with rasterio.open("a.tif") as file:
+        assert [point.row for point in file.gcps[0]] == [-2, 6, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("out", ["a.nc", "a.tif"])
+def test_a_netcdf4_variable_keeps_its_coordinates(in_process, out):
+    axes = {"lat": np.arange(6.0, 0, -1), "lon": np.arange(8.0)}
+    array = xr.DataArray(field(6, 8), axes, name="v").assign_coords(row=("lat", list("abcdef")))
+    array.to_netcdf(
+        "in.nc", encoding={"lon": {"dtype": "i2", "scale_factor": 0.5, "_FillValue": -1}}
+    )
+    with netCDF4.Dataset("in.nc") as file:
+        in_process.tiles(np.copy, file["v"], out, size={"lat": 2}, decode=True)
+    found = open_labelled(out)
+    for dim, expected in zip(found.dims, axes.values(), strict=True):
+        assert np.array_equal(found[dim], expected)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_plain_tiff_keeps_its_resolution(in_process, step):
+    tifffile.imwrite("in.tif", field(8, 8), resolution=(300, 200), resolutionunit="CENTIMETER")
+    in_process.tiles(lambda block: block[::step, ::step], "in.tif", "a.tif", scale=1 / step)
+    with tifffile.TiffFile("a.tif") as file:
+        assert file.pages[0].resolution == (300 / step, 200 / step)
+        assert file.pages[0].resolutionunit == 3

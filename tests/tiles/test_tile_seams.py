@@ -220,3 +220,17 @@ def test_a_variance_from_running_sums_is_not_taken_for_a_seam(in_process):
     image = 1000 + np.random.default_rng(0).random((260, 280))
     found = in_process.tiles(variance, image, halo=3, size=130)
     np.testing.assert_allclose(found, variance(image), rtol=1e-5)
+
+
+def test_no_measured_halo_is_advised_for_filling_holes(in_process):
+    with pytest.raises(ConfigError, match="wider than the largest object"):
+        in_process.tiles(ndimage.binary_fill_holes, ARRAY > 50, size=50)
+
+
+def test_the_advised_axes_suit_a_result_with_a_new_first_axis(in_process):
+    def fn(block):
+        return np.stack([block, block.cumsum(axis=0)])
+
+    with pytest.raises(ConfigError, match=r"axes=\(-1,\)"):
+        in_process.tiles(fn, field(60, 60), size=20)
+    assert_same(in_process.tiles(fn, field(60, 60), size=20, axes=(-1,)), fn(field(60, 60)))

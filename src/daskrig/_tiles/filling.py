@@ -35,7 +35,7 @@ def prepare(call: Call, assembly: Assembly, check_seams: bool) -> Shape | None:
     if not check_seams:
         return None
     with call.checking():
-        spot = seams.check_seams(call.ask, call.name, call.windows, call.work.axes.places)
+        spot = seams.check_seams(call.ask, call.name, call.windows, call.work.axes)
     if assembly.needs_followers and call.work.survey.outputs != frozenset():
         sides = tuple(map(min, call.windows.sides(), call.work.grid.block))
         window = call.windows.at(middle(_first_tile(call)), sides)

@@ -77,6 +77,8 @@ def open_source(value: Any, name: str, decode: bool | None) -> Source:
         return lazy.open_xarray(value, name, decode, lambda data: open_source(data, name, False))
     if is_like(value, "dask", "Array"):
         return lazy.open_dask(value, name)
+    if is_like(value, "netCDF4", "Variable"):
+        return lazy.with_netcdf_coordinates(arrays.open_array(value, name, decode, None))
     if _is_array(value, "__getitem__"):
         return arrays.open_array(value, name, decode, None)
     raise _not_an_array(value, name)
@@ -93,8 +95,8 @@ def _open_output(value: Any, name: str) -> Destination:
     if value is None:
         return arrays.NewArray()
     if isinstance(value, Output) and not _is_path(value.path):
-        kind = type(value.path).__name__
-        raise ConfigError(f"`Output` takes a path, not a {kind}. Pass that as `out` itself.")
+        given = type(value.path).__name__
+        raise ConfigError(f"`Output` takes a path, not a {given}. Pass that as `out` itself.")
     if _is_path(value):
         location = locate(value)
         module, writer = _WRITERS[location.format]

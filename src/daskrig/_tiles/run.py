@@ -62,11 +62,11 @@ def run_tiles(
     overwrite: bool,
     check_seams: bool,
     options: Options,
-    combine: Any = None,
-    where: Any = None,
-    labels: bool = False,
-    boundary: Any = None,
-    scale: Any = None,
+    combine: Any,
+    where: Any,
+    labels: bool,
+    boundary: Any,
+    scale: Any,
 ) -> Any:
     def warn(text: str) -> None:
         dispatcher.bus.emit(Notice(text))
@@ -90,6 +90,12 @@ def run_tiles(
     refuse_overlaps(sources, outputs or [])
     for output in outputs or []:
         output.plan(inheritance.source, tiled.places)
+        if output.is_described and any(each.is_misplaced for each in sources):
+            raise ConfigError(
+                "The source is a part of a raster, and still has the control points or RPCs of the "
+                f"whole, which would put {output.name} in the wrong place. Write the part's own "
+                "with `rio.write_gcps`, or drop them with `drop_vars('spatial_ref')`."
+            )
         if grid.scale and output.is_described and inheritance.source.valid is not None:
             raise ask_for_decode("The source", "a mask band, which can't follow `scale`")
 
@@ -112,7 +118,7 @@ def run_tiles(
         inputs = None
         if options.checkpoint is not None:
             data = identity.data_identity(grid, tiled.places, sources, outputs or [], inform)
-            if combine or labels:
+            if combine is not None or labels:
                 data["`labels=True`" if labels else "`combine`"] = "used"
             if not kept.all():
                 mask = hashlib.sha256(kept.tobytes()).hexdigest()[:16]
@@ -131,11 +137,11 @@ def run_tiles(
             shared_folder=_shared_folder(dispatcher, stack),
             survey=_survey(outputs, data_array is not None, inheritance, grid),
             extent=grid.result_extents()[0],
-            returns="values" if combine else "labels" if labels else "arrays",
+            returns="values" if combine is not None else "labels" if labels else "arrays",
         )
         largest = largest_block(load, room)
         call = Call(dispatcher, options, sender, work, kept, largest, checkpoint, stack)
-        if combine:
+        if combine is not None:
             return _combined(call, combine, check_seams)
 
         resume = None

@@ -38,11 +38,18 @@ def rescaled(
         name = cf.mapping_names(array.grid_mapping)[0]
         coordinates[name] = _mapping(mapping, float(scales.get(y, 1)), float(scales.get(x, 1)))
     moved = array.place
+    tags = dict(array.storage.tags)
     if moved is not None:
         y, x = reversed(moved.axes) if place.is_transposed(array, moved.axes) else moved.axes
         moved = _place(moved, float(scales.get(y, 1)), float(scales.get(x, 1)))
+        for key, axis in (("TIFFTAG_YRESOLUTION", y), ("TIFFTAG_XRESOLUTION", x)):
+            if key in tags:
+                tags[key] = str(float(tags[key]) * scales.get(axis, 1))
     shape = tuple(lengths.get(axis, n) for axis, n in enumerate(array.shape))
-    return replace(array, shape=shape, coordinates=coordinates, place=moved, valid=None)
+    storage = replace(array.storage, tags=tags)
+    return replace(
+        array, shape=shape, coordinates=coordinates, place=moved, valid=None, storage=storage
+    )
 
 
 def _coordinate(name: str, old: Variable, axis: int, scale: Fraction, length: int) -> Variable:

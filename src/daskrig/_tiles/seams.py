@@ -16,6 +16,7 @@ from typing import Any
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import trials
+from daskrig._tiles.axes import Axes
 from daskrig._tiles.grid import Grid, Shape, Window, lengths, overlap, round_up
 from daskrig._tiles.trials import Question, Reach, Sample
 from daskrig._tiles.windows import LARGEST_WINDOW, Windows
@@ -31,7 +32,7 @@ LEAST_CONTEXT = 32  # pixels on each side of a real seam
 Ask = Callable[[Sequence[Question]], list[Any]]
 
 
-def check_seams(ask: Ask, name: str, windows: Windows, axes: Shape) -> Shape | None:
+def check_seams(ask: Ask, name: str, windows: Windows, tiled: Axes) -> Shape | None:
     """Raise if tiling changes the result. Return a point with data, if a check could be made."""
     grid = windows.grid
     if not _seamed(grid):
@@ -50,15 +51,19 @@ def check_seams(ask: Ask, name: str, windows: Windows, axes: Shape) -> Shape | N
         reach = ["labels"]
     elif suspects:
         reach = _measure(ask, windows, suspects[0].spot, sides)
-    evidence = suspects[0].evidence if "labels" in reach or _too_small(grid, reach) else None
+    is_proven = "labels" in reach or "objects" in reach or _too_small(grid, reach)
+    evidence = suspects[0].evidence if is_proven else None
     spots = [each.spot for each in suspects[:2] or refused[:1]]
     if "wraps" in reach:
         # Only the array's own edges go wrong: in its corners, and level with the data.
         level = tuple(0 if each == "wraps" else n for each, n in zip(reach, spots[0], strict=True))
-        spots = [level, (0,) * len(axes), tuple(n - 1 for n in grid.extent)]
+        spots = [level, (0,) * len(level), tuple(n - 1 for n in grid.extent)]
     for spot in filter(windows.is_kept, spots):
         evidence = evidence or next(filter(None, ask(_real_seams(windows, spot))), None)
     if evidence:
+        axes = tiled.places
+        if tiled.from_end and any(each.shifts_axes for each in samples):
+            axes = tuple(axis - tiled.ndim for axis in axes)  # as in the result, too
         raise refusal(name, f"at a seam, {evidence}", _advice(grid, axes, reach))
     return None
 
@@ -175,6 +180,11 @@ def _advice(grid: Grid, axes: Shape, reach: Sequence[Reach]) -> str:
         return (
             "It numbers objects, and each tile starts again from 1. Pass labels=True and a halo of "
             "at least 1, to have them numbered over the whole array."
+        )
+    if "objects" in reach:
+        return (
+            "How far it reads depends on the objects in the data, as when it fills holes, so no "
+            "sample can measure it. Pass a halo that is wider than the largest object."
         )
     cut = _seamed(grid)
     unbounded = [number for number in cut if not isinstance(reach[number], int)]

@@ -30,6 +30,7 @@ class Source:
     holder: Any = None  # the caller's object
     version: Callable[[], object] | None = None  # cheap, and changes when the data does
     costly: bool = False  # reading it is a computation in itself
+    is_misplaced: bool = False  # it was sliced, and has the control points of its whole file
     data_array: Any = None  # xarray's, if results in memory are to be like it
 
     @property

@@ -17,7 +17,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -241,3 +241,59 @@ def replace(finished: str, path: str, durable: bool) -> None:
     os.replace(finished, path)
     if durable:
         sync_folder(os.path.dirname(path))
+
+
+def replace_together(path: str, finished: Mapping[str, str | None], durable: bool) -> bool:
+    """Replace a file and its companions in one move. `finished` is by name; None removes one.
+
+    For a moment each name is a link through PATH.daskrig-swap/now, which leads to the old files
+    and then to the new. After a kill, readers still find one whole set, and `settle` tidies up.
+    Returns False, with nothing changed, on a file system that has no links.
+    """
+    home = os.path.dirname(path)
+    swap = f"{path}.daskrig-swap"
+    with exclusive(path):
+        try:
+            for side in ("old", "new"):
+                os.makedirs(f"{swap}/{side}")
+            os.symlink("old", f"{swap}/now")
+            for name, new in finished.items():
+                if os.path.exists(f"{home}/{name}"):
+                    os.link(os.path.realpath(f"{home}/{name}"), f"{swap}/old/{name}")
+                if new is not None:
+                    with contextlib.suppress(FileNotFoundError):
+                        shutil.copymode(f"{home}/{name}", new)
+                    os.link(new, f"{swap}/new/{name}")
+                    sync(new)
+        except OSError:
+            _settle(swap)
+            return False
+        links = [(f"{os.path.basename(swap)}/now/{name}", f"{home}/{name}") for name in finished]
+        for target, link in (*links, ("new", f"{swap}/now")):
+            os.symlink(target, f"{swap}/link")
+            os.replace(f"{swap}/link", link)
+        _settle(swap)
+    if durable:
+        sync_folder(home)
+    return True
+
+
+def settle(path: str) -> bool:
+    """Finish a `replace_together` that was killed, and say whether there was one."""
+    if not os.path.isdir(f"{path}.daskrig-swap/old"):
+        return False
+    with exclusive(path):
+        _settle(f"{path}.daskrig-swap")
+    return True
+
+
+def _settle(swap: str) -> None:
+    home, folder = os.path.split(swap)
+    for name in {each.name for side in ("old", "new") for each in Path(swap, side).glob("*")}:
+        link = Path(home, name)
+        if link.is_symlink() and os.readlink(link) == f"{folder}/now/{name}":
+            if link.exists():
+                os.replace(link.resolve(), link)
+            else:
+                link.unlink()
+    shutil.rmtree(swap, ignore_errors=True)

@@ -38,8 +38,9 @@ THINNEST_BLOCK = 8  # many functions refuse a block of one or two lines
 
 Results = list[tuple[Array, Shape]]  # each with its tiled axes
 Question = tuple[Window, Callable[["Region"], Any]]
-# How far a function reads along an axis: so many pixels, around the edge, or without limit.
-Reach = int | Literal["wraps", "labels"] | None
+# How far a function reads along an axis: so many pixels, around the edge, as far as an object
+# goes, or without limit.
+Reach = int | Literal["wraps", "labels", "objects"] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,6 +227,7 @@ class Sample:
     is_refused: bool = False  # the function raised, perhaps at the window's size
     is_random: bool = False
     has_labels: bool = False  # it numbers objects
+    shifts_axes: bool = False  # a result has its tiled axes elsewhere than the source
     gaps_matter: bool | None = None  # as `has_seams_at_gaps` says, if it was asked
 
 
@@ -249,7 +251,8 @@ def sample(region: Region, sides: Shape, even_if_flat: bool, at_gaps: bool = Fal
     if not evidence and region.work.returns == "arrays" and _labels_noise(small, expected):
         return Sample(spot, has_data, evidence="objects get other numbers", has_labels=True)
     is_telling = any(_varies(result, axes).any() for result, axes in expected)
-    return Sample(spot, has_data, is_telling, evidence)
+    shifts_axes = any(axes != region.work.axes.places for _, axes in expected)
+    return Sample(spot, has_data, is_telling, evidence, shifts_axes=shifts_axes)
 
 
 def sample_and_try_gap(region: Region, sides: Shape) -> Sample:
@@ -378,6 +381,8 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
     pieces = [*ends, real.slab(axis, place, place + 1)]
     if real.compare(real_results, pieces, halo_of(width), lenient=True):
         return None
+    if enough > region.work.grid.halo[axis] and _follows_objects(region, axis, halo_of(widest)):
+        return "objects"
     # A Gaussian's last pixels change less than rounding does. Go on to where no bit differs.
     wider = range(enough, min(widest, enough * 3 // 2) + 1)
     if len(wider) > 1 and works(wider[-1], exact=True):
@@ -388,6 +393,21 @@ def _reach_along(axis: int, trials: Sequence[tuple[Region, Results, Shape]]) -> 
         for result, _ in expected
     )
     return 2 * enough if is_rounded and enough > region.work.grid.halo[axis] else enough
+
+
+def _follows_objects(region: Region, axis: int, halo: Shape) -> bool:
+    """Whether a hollow object as large as the region makes the function read farther."""
+    blocks = []
+    for block, source in zip(region.blocks, region.work.inputs, strict=True):
+        values = _values_of(block)
+        hollow = np.full(block.shape, values[-1])
+        hollow[widen((slice(1, -1),) * len(halo), source.axes, block.shape)] = values[0]
+        blocks.append(hollow)
+    region = replace(region, blocks=blocks)
+    seam = [place if n == axis else None for n, place in enumerate(middle(region.window))]
+    with contextlib.suppress(Exception):  # the function takes only real data
+        return bool(region.compare(region.compute(), region.halves(seam), halo, lenient=True))
+    return False
 
 
 def _is_right_inside(region: Region, expected: Results, halves: list[Window], axis: int) -> bool:
@@ -523,6 +543,11 @@ def _rim(mask: Array) -> Array:
 
 
 def _noise_like(block: Array) -> Array:
+    return np.random.default_rng(0).choice(_values_of(block), block.shape)
+
+
+def _values_of(block: Array) -> Array:
+    """In order, and finite if any are."""
     values = np.unique(np.asarray(block))
     finite = values[np.isfinite(values)] if block.dtype.kind == "f" else values
-    return np.random.default_rng(0).choice(finite if len(finite) else values, block.shape)
+    return finite if len(finite) else values

@@ -1,4 +1,4 @@
-"""Dask arrays and xarray's `DataArray`s, which are only ever loaded a window at a time."""
+"""Arrays of Dask, xarray and netCDF4, which are only ever loaded a window at a time."""
 
 import contextlib
 import math
@@ -15,7 +15,8 @@ from daskrig._tiles import cf
 from daskrig._tiles.description import Array, Description, Storage, Variable
 from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.grid import Window
-from daskrig._tiles.place import with_current_transform
+from daskrig._tiles.paths import library
+from daskrig._tiles.place import mapping_of, with_current_transform
 from daskrig._tiles.results import native
 from daskrig._tiles.source import Source, ask_for_decode, file_version
 
@@ -57,6 +58,31 @@ def wrapped(array: Any) -> list[Any]:
     ]
 
 
+def with_netcdf_coordinates(source: Source) -> Source:
+    """netCDF4 masks and scales values for itself, so only their place is taken from the file."""
+    variable = source.holder
+
+    def find(name: str) -> Variable | None:
+        group = variable.group()
+        while name not in group.variables and group.parent is not None:
+            group = group.parent
+        if (found := group.variables.get(name)) is None:
+            return None
+        attrs = _without_packing(found.__dict__) if found.scale else found.__dict__
+
+        def read(window: Window) -> Array:
+            masked = np.ma.asarray(found[window or ...])
+            values = masked.filled(np.nan) if masked.dtype.kind == "f" else masked.data
+            return np.asarray(values, str if found.dtype is str else None)
+
+        corner = read(tuple(slice(0, None if found.ndim == 1 else 1) for _ in found.shape))
+        return Variable(found.dimensions, found.shape, corner.dtype, attrs, read)
+
+    plain = source.description
+    described = cf.describe(replace(plain, dims=variable.dimensions), variable.__dict__, find)
+    return replace(source, description=replace(described, nodata=plain.nodata))
+
+
 def open_xarray(
     array: Any, name: str, decode: bool | None, open_data: Callable[[Any], Source]
 ) -> Source:
@@ -72,6 +98,7 @@ def open_xarray(
     if description.nodata is None and array.encoding.keys() & set(cf.FILLS):
         description = replace(description, nodata=math.nan if array.dtype.kind == "f" else None)
     source = replace(source, description=description, data_array=array)
+    source = _without_stale_points(source, array)
 
     # rioxarray names these only where they differ from band to band.
     # They stay on a band that was selected, and no longer say which one is its own.
@@ -95,6 +122,29 @@ def open_xarray(
         unpacked.attrs = _without_packing(array.attrs)
         source = replace(cf.decoded(source, attrs).read_as("decoded"), data_array=unpacked)
     return source
+
+
+def _without_stale_points(source: Source, array: Any) -> Source:
+    """Control points and RPCs count the file's pixels, and slicing leaves them as they were."""
+    described = source.description
+    mapping = mapping_of(described)
+    path = array.encoding.get("source")
+    if mapping is None or not mapping.attrs.keys() & {"gcps", "rpcs"} or not isinstance(path, str):
+        return source
+    if "rasterio_dtype" not in array.encoding or not os.path.isfile(path):
+        return source
+    with library("rioxarray", source.name).open_rasterio(path) as original:
+        theirs = original[original.rio.grid_mapping].attrs
+        stale = [key for key in ("gcps", "rpcs") if mapping.attrs.get(key, "") == theirs.get(key)]
+        ours = {dim: n for dim, n in array.sizes.items() if dim in ("y", "x")}
+        if not stale or list(ours.items()) == [(dim, original.sizes[dim]) for dim in "yx"]:
+            return source
+        if original.rio.transform().is_identity:
+            return replace(source, is_misplaced=True)
+    attrs = {key: value for key, value in mapping.attrs.items() if key not in stale}
+    name = cf.mapping_names(described.grid_mapping)[0]  # Its coordinates still place it.
+    coordinates = {**described.coordinates, name: replace(mapping, attrs=attrs)}
+    return replace(source, description=replace(described, coordinates=coordinates))
 
 
 def _open_values(array: Any, name: str, open_data: Callable[[Any], Source]) -> Source:

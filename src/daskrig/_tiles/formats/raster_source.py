@@ -22,6 +22,10 @@ from daskrig._tiles.source import Address, Source, ask_for_decode, file_version,
 
 GDAL_CACHE_BYTES = 16 << 20
 _GDAL_SCHEMES = ("http", "https", "ftp", "s3", "gs", "az", "zip", "tar")
+_KEPT_TAGS = (
+    "AREA_OR_POINT",
+    *(f"TIFFTAG_{n}" for n in ("XRESOLUTION", "YRESOLUTION", "RESOLUTIONUNIT")),
+)
 _GDAL = threading.RLock()  # its cache size and Python's warning filters are both global
 
 # Opens a dataset, or lends the caller's, for the time of a `with`.
@@ -189,7 +193,7 @@ def _describe(dataset: Any, name: str, opener: Opener, decode: bool | None) -> S
         palette = dataset.colormap(1)
     storage = Storage(
         chunks=(*shape[:-2], *dataset.block_shapes[0]),
-        tags={key: value for key, value in dataset.tags().items() if key == "AREA_OR_POINT"},
+        tags={key: value for key, value in dataset.tags().items() if key in _KEPT_TAGS},
         bands={"colorinterp": dataset.colorinterp, "descriptions": dataset.descriptions},
         palette=None if real else palette,
     )

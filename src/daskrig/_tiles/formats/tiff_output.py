@@ -1,11 +1,11 @@
 """Writing TIFF: a GeoTIFF through rasterio, or a stack of pages through tifffile."""
 
-import contextlib
 import io
 import math
 import numbers
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,8 @@ class TiffOutput(NpyOutput):
                 f"{location.text} can only be read. Write a .tif file on a disk, or Zarr to a URL."
             )
         library("rasterio", location.text)
+        if staging.settle(location.link):
+            location = replace(location, path=os.path.realpath(location.link))
         super().__init__(location)
         self._is_ome = location.link.lower().endswith((".ome.tif", ".ome.tiff"))
 
@@ -226,26 +228,27 @@ class TiffOutput(NpyOutput):
 
     def _move_into_place(self, finished: str, durable: bool) -> None:
         """GDAL keeps a CRS that a TIFF can't state, such as a rotated pole, in PATH.aux.xml."""
-        # Beside the name as it was typed, where GDAL will look.
-        sidecar = Path(f"{self.location.link}.aux.xml")
-        ours = f"{finished}.aux.xml"
-        # An old file keeps its companions for as long as it is there. A new one appears last.
-        is_new = not os.path.exists(self.location.path)
+        path = self.location.path
+        link = Path(self.location.link)  # GDAL looks beside the name as it was typed.
+        is_new = not os.path.exists(path)
+        # GDAL would apply the old file's overviews, mask and world file to the new one.
+        old = [f"{link.name}{suffix}" for suffix in (".aux.xml", ".ovr", ".msk")]
+        old += [] if is_new else [f"{link.stem}{suffix}" for suffix in (".tfw", ".tifw", ".tiffw")]
+        companions: dict[str, str | None] = {n: None for n in old if link.with_name(n).exists()}
+        if os.path.exists(f"{finished}.aux.xml"):
+            companions[old[0]] = f"{finished}.aux.xml"
         if not is_new:
-            staging.replace(finished, self.location.path, durable)
-        if os.path.exists(ours):
-            staging.replace(ours, str(sidecar), durable)
-        else:
-            sidecar.unlink(missing_ok=True)
-        # GDAL would apply the old file's overviews and mask to the new one.
-        for suffix in (".ovr", ".msk"):
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self.location.link + suffix)
-        if is_new:
-            staging.replace(finished, self.location.path, durable)
-        else:  # And its world file, to a result that has no place of its own.
-            for suffix in (".tfw", ".tifw", ".tiffw"):
-                Path(self.location.link).with_suffix(suffix).unlink(missing_ok=True)
+            files = {link.name: finished, **companions}
+            if companions and str(link) == path and staging.replace_together(path, files, durable):
+                return
+            staging.replace(finished, path, durable)
+        for name, new in companions.items():
+            if new is None:
+                link.with_name(name).unlink()
+            else:
+                staging.replace(new, str(link.with_name(name)), durable)
+        if is_new:  # It appears last.
+            staging.replace(finished, path, durable)
 
 
 def _stored_dtype(layout: Layout) -> np.dtype[Any]:
