@@ -2,6 +2,7 @@ import functools
 import operator
 import os
 import random
+import shutil
 import signal
 import threading
 import time
@@ -285,3 +286,30 @@ def test_a_gigabyte_of_results_takes_little_space_and_resumes_after_a_kill(tmp_p
     assert space() < 50e6
     assert int(growth) < 70e6
     assert scripts.run(tmp_path, KILLED, "")[0].split()[0] == resumed
+
+
+@pytest.mark.slow
+def test_a_stored_reduction_still_resumes(tmp_path):
+    frozen = Path(__file__).parents[1] / "checkpoint" / "frozen"
+    shutil.copytree(frozen / "reduction-2", tmp_path / "kept")
+    for path in (tmp_path / "kept", *(tmp_path / "kept").iterdir()):
+        path.chmod(0o700)
+    out, _ = scripts.run(tmp_path, (frozen / "reduction.py").read_text(), "kept")
+    assert out == "012345\n"
+
+
+def test_a_checkpoint_follows_what_the_function_and_combine_carry(debug, tmp_path):
+    def item(n, path, scale):
+        return int(path.read_text()) * n * scale
+
+    def total(scale=1, modulus=1000):
+        fn = functools.partial(item, path=tmp_path / "factor", scale=scale)
+        add = lambda a, b: (a + b) % modulus  # noqa: E731
+        return debug.reduce(fn, range(5), combine=add, checkpoint=tmp_path / "kept")
+
+    for factor in (1, 20):
+        (tmp_path / "factor").write_text(str(factor))
+        assert total() == 10 * factor
+    for change in ({"scale": 2}, {"modulus": 7}):
+        with pytest.raises(ConfigError, match="changed"):
+            total(**change)

@@ -56,7 +56,10 @@ class Broken:
 
 
 def first(fn: Callable[..., Any], combine: Callable[..., Any], /, *args: Any) -> Any:
-    """A reduction's function. It carries `combine`, to workers and into the fingerprint."""
+    """A reduction's function. It carries `combine`, to workers and into the fingerprint.
+
+    Checkpoints know it by its module, its name and its parameters.
+    """
     return fn(*args)
 
 
