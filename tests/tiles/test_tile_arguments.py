@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import rasterio
 import xarray as xr
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 from tile_files import FILES, assert_same, blur, counted, field, load, open_labelled, save, take_log
@@ -68,7 +68,7 @@ def halve(block):
     return resample(block, [Fraction(1)] * (block.ndim - 2) + [Fraction(1, 2)] * 2, False)
 
 
-@settings(max_examples=20)
+@pytest.mark.slow
 @given(cases(), st.sampled_from(MODES))
 def test_a_boundary_is_scipys_mode(in_process, case, mode):
     array, size, halo = case
@@ -113,7 +113,7 @@ def test_a_function_that_wraps_is_right_with_that_boundary(in_process):
 SCALES = [Fraction(each) for each in ("1", "1/2", "1/3", "2", "4", "3/2", "2/3")]
 
 
-@settings(max_examples=20)
+@pytest.mark.slow
 @given(cases(), one_each(SCALES), st.booleans())
 def test_a_scaled_result_is_the_whole_arrays_whatever_is_left_over(in_process, case, scales, keeps):
     array, size, halo = case
@@ -214,7 +214,7 @@ def tiles_of(mask, size):
     return mask
 
 
-@settings(max_examples=20)
+@pytest.mark.slow
 @given(cases(), st.sampled_from([0, 0.01, 0.1, 1]), st.booleans())
 def test_only_tiles_with_a_true_pixel_are_computed(in_process, case, share, as_function):
     array, size, halo = case
@@ -232,7 +232,7 @@ def test_only_tiles_with_a_true_pixel_are_computed(in_process, case, share, as_f
     assert all(kept[window].all() for window in seen) or (not mask.any() and len(seen) == 1)
 
 
-@settings(max_examples=20)
+@pytest.mark.slow
 @given(cases(), st.integers(2, 6), st.sampled_from(["kept", "dropped", "stretched"]))
 def test_a_coarse_mask_loses_no_true_pixel_however_it_was_made(in_process, case, width, rest):
     array, size, _ = case
@@ -297,7 +297,7 @@ def test_a_mask_of_other_ground_is_refused(in_process):
             in_process.tiles(np.negative, array, size=10, where=other)
 
 
-@settings(max_examples=20)
+@pytest.mark.slow
 @given(cases(), st.sampled_from([None, "wrap"]), st.booleans())
 def test_combined_histograms_are_the_whole_arrays(in_process, case, boundary, masked):
     array, size, halo = case

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 from skimage import measure, segmentation
@@ -40,7 +40,7 @@ def cases(draw, least_halo=1):
     return noise, draw(st.integers(1, ndim)), {"size": size, "halo": halo, "labels": True}
 
 
-@settings(max_examples=20)
+@pytest.mark.slow
 @given(cases(), st.sampled_from([0, 0.1, 0.3, 0.5, 0.7, 1]))
 def test_labels_are_scipys_own_for_any_tiles_and_connectivity(in_process, case, density):
     noise, connectivity, options = case

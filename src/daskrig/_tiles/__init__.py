@@ -1,7 +1,7 @@
 """Run a function over the tiles of arrays that may be larger than memory.
 
 Start at `run`, which takes one call of `Cluster.tiles` from its arguments to its result. It sets
-up a `call`, and hands it to one of three: `filling` for arrays, `combining`, or `labels`.
+up a `call`, and hands it to one of three: `filling` for arrays, `combining`, or `labelling`.
 
 What an array is
     description     its values, gaps, axes and place: readers give one, and writers take one
@@ -26,6 +26,7 @@ While tiles run
     sender          hands tiles to the dispatcher, with the blocks that workers can't read
     work, results   on a worker: read, call the function, check, crop and write
     boundary        fills a halo beyond the array's edge
+    labels          cuts objects into pieces, and joins those across tiles
     cache           decodes each chunk once
     pickling, shared_memory   how readers and blocks reach workers
 

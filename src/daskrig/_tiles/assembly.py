@@ -15,7 +15,7 @@ from daskrig._tiles.choices import made
 from daskrig._tiles.description import Array, Description
 from daskrig._tiles.formats.arrays import NewArray
 from daskrig._tiles.gaps import Seen, can_hold, choose_nodata
-from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, whole
+from daskrig._tiles.grid import Grid, Shape, Tile, Window, indices_of, lengths, whole
 from daskrig._tiles.inheritance import Followers, Inheritance
 from daskrig._tiles.output import Destination, FileOutput, Writer
 from daskrig._tiles.paths import public
@@ -83,7 +83,7 @@ class Assembly:
         if self._resume is not None:
             self._recorder = self._resume.recorder(self._flush_files)
         self._is_blank = left is None
-        return self._every_tile() if left is None else left
+        return indices_of(self._kept) if left is None else left
 
     def start_over(self) -> Sequence[int]:
         """Drop what an earlier call wrote, and list the tiles that are then to do."""
@@ -91,7 +91,7 @@ class Assembly:
         self._resume.drop_plan()
         self._reset()
         self._use_stages()
-        return self._every_tile()
+        return indices_of(self._kept)
 
     @property
     def is_resumed(self) -> bool:
@@ -230,9 +230,6 @@ class Assembly:
         for number, output in self._files.items():
             output.stage.release(keep=resumable and self._states.get(number) != "published")
 
-    def _every_tile(self) -> Sequence[int]:
-        return range(self._kept.size) if self._kept.all() else np.flatnonzero(self._kept).tolist()
-
     def _use_stages(self) -> None:
         for output in self._files.values():
             output.stage.use(self._token)
@@ -269,7 +266,7 @@ class Assembly:
         old = self._gap(number) if Seen.NODATA in seen else None
         if old in (None, chosen) and (Seen.NAN not in seen or math.isnan(chosen)):
             return
-        for index in self._every_tile():
+        for index in indices_of(self._kept):
             window = self._window(layout, self._grid.tile(index).write)
             data = output.read(window)
             if (is_gap := (data != data) | (data == old)).any():
@@ -286,7 +283,7 @@ class Assembly:
             value[...] = nodata
         if self._is_blank and output.is_filled_with(value):
             return
-        for index in np.flatnonzero(~self._kept).tolist():
+        for index in indices_of(~self._kept):
             window = self._window(layout, self._grid.tile(index).write)
             if all(lengths(window)):
                 output.write(window, np.full(lengths(window), value))

@@ -6,15 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from daskrig._dispatch.dispatcher import Dispatcher, name_of
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError, TaskError
 from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Grid
+from daskrig._tiles.grid import Grid, indices_of
 from daskrig._tiles.records import Records
 from daskrig._tiles.results import ResultError
 from daskrig._tiles.seams import Ask
@@ -46,7 +44,7 @@ class Call:
 
     @property
     def indices(self) -> Sequence[int]:
-        return range(self.kept.size) if self.kept.all() else np.flatnonzero(self.kept).tolist()
+        return indices_of(self.kept)
 
     @property
     def windows(self) -> Windows:

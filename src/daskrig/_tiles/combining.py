@@ -25,7 +25,7 @@ class Fold:
     """Takes tiles in any order. One that comes before its turn waits in the records."""
 
     def __init__(self, combine: Combine, order: Sequence[int], records: Records) -> None:
-        self.total: Any = None
+        self._total: Any = None
         self._combine = combine
         self._order = order
         self._records = records
@@ -39,16 +39,19 @@ class Fold:
             self.catch_up()
 
     def catch_up(self) -> None:
-        while not self.is_complete and (payload := self._records.get(self._order[self._done])):
+        while self._done < len(self._order) and (
+            payload := self._records.get(self._order[self._done])
+        ):
             self._add(payload)
 
-    @property
-    def is_complete(self) -> bool:
-        return self._done == len(self._order)
+    def result(self) -> Any:
+        for index in self._order[self._done :]:
+            self._add(self._records[index])
+        return self._total
 
     def _add(self, payload: bytes) -> None:
         value = pickle.loads(payload)
-        self.total = self._combine(self.total, value) if self._done else value
+        self._total = self._combine(self._total, value) if self._done else value
         self._done += 1
 
 

@@ -85,6 +85,13 @@ class Description:
     def dim(self, axis: int) -> str | None:
         return self.dims[axis] if self.dims else None
 
+    def axes_named(self, other: "Description", axes: Shape) -> Shape | None:
+        """Where this array has those axes of the other, if it has all their names."""
+        dims = self.dims or ()
+        names = [other.dim(axis) for axis in axes]
+        is_found = all(name is not None and dims.count(name) == 1 for name in names)
+        return tuple(map(dims.index, names)) if is_found else None
+
     def coordinate(self, axis: int) -> Variable | None:
         """The values along one axis."""
         name = self.dim(axis)

@@ -67,8 +67,10 @@ def _partial_window(call: Call) -> Window:
         _first_tile(call), grid.steps, grid.halo, grid.extent, strict=True
     ):
         stop = min(n, part.stop + halo + n % step)
-        start = max(0, min(part.start - halo, (stop // step - LEAST_STEPS) * step))
-        window.append(slice(start if stop == n else max(start, part.start - halo), stop))
+        start = part.start - halo
+        if stop == n:  # The last tile may be a sliver.
+            start = min(start, (stop // step - LEAST_STEPS) * step)
+        window.append(slice(start, stop))
     return overlap(tuple(window), whole(grid.extent))
 
 

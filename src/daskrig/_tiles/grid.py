@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 Shape = tuple[int, ...]
 Window = tuple[slice, ...]
@@ -158,6 +159,11 @@ class Grid:
 
 def round_up(length: int, step: int) -> int:
     return -(-length // step) * step
+
+
+def indices_of(kept: Any) -> Sequence[int]:
+    """From a boolean for each tile. A range costs no memory, where there may be millions."""
+    return range(kept.size) if kept.all() else list(map(int, kept.ravel().nonzero()[0]))
 
 
 def tile_text(tile: Tile) -> str:

@@ -52,6 +52,11 @@ class Records:
         self._file.seek(start)
         return self._file.read(length)
 
+    def __getitem__(self, index: int) -> bytes:
+        if (payload := self.get(index)) is None:
+            raise DaskrigError("The checkpoint has lost a tile while in use. Run the call again.")
+        return payload
+
     def missing(self, indices: Sequence[int]) -> list[int]:
         return [index for index in indices if self.get(index) is None]
 

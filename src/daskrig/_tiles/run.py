@@ -15,9 +15,9 @@ import numpy as np
 
 from daskrig._dispatch.dispatcher import Dispatcher, name_of
 from daskrig._dispatch.options import Options
-from daskrig._errors import ConfigError, DaskrigError
+from daskrig._errors import ConfigError
 from daskrig._events import Notice
-from daskrig._tiles import combining, filling
+from daskrig._tiles import combining, filling, labelling
 from daskrig._tiles.alignment import refuse_misaligned
 from daskrig._tiles.assembly import Assembly
 from daskrig._tiles.axes import Axes, read_arguments, whole_numbers
@@ -30,7 +30,6 @@ from daskrig._tiles.formats.npy import NpyOutput
 from daskrig._tiles.gaps import Survey
 from daskrig._tiles.grid import Grid, Shape, round_up
 from daskrig._tiles.inheritance import Inheritance
-from daskrig._tiles.labels import passes
 from daskrig._tiles.opening import open_outputs, open_sources, refuse_overlaps
 from daskrig._tiles.output import Destination
 from daskrig._tiles.sender import TileSender
@@ -107,7 +106,7 @@ def run_tiles(
         size = tuple(grid.extent[n] if n in tiled.uncut else side for n, side in enumerate(size))
     grid = _cut(grid, size or choose_size(grid.extent, grid.halo, load, room, tiled.uncut))
     if labels:
-        passes.refuse_unmatchable(grid, tiled.places)
+        labelling.refuse_unmatchable(grid, tiled.places)
     kept = np.ones(grid.counts, bool)
     if where is not None:
         kept = kept_tiles(where, grid, inheritance.source, tiled.places)
@@ -153,7 +152,7 @@ def run_tiles(
         assembly.is_labelled = data_array is not None
         stack.callback(assembly.close)
         if left := assembly.open(has_pieces=labels):
-            (passes.label if labels else filling.fill)(call, assembly, left, check_seams)
+            (labelling.label if labels else filling.fill)(call, assembly, left, check_seams)
         if assembly.form is None:
             assembly.start(filling.form_without_tiles(call, sources, first))
         assembly.publish()
@@ -202,9 +201,7 @@ def _combined(call: Call, combine: combining.Combine, check_seams: bool) -> Any:
     fold = combining.Fold(combine, order, records)
     fold.catch_up()
     call.compute(call.work, left, fold.take)
-    if not fold.is_complete:
-        raise DaskrigError("The checkpoint has lost a tile while in use. Run the call again.")
-    return fold.total
+    return fold.result()
 
 
 def _open_checkpoint(
@@ -291,10 +288,7 @@ def _first_description(sources: Sequence[Source], shape: Any) -> Description:
 
 def _source_places(source: Source, first: Description, tiled: Axes, extent: Shape) -> Shape:
     """Where a source has the tiled axes: by their names if it has those, in the same order."""
-    dims = source.description.dims or ()
-    names = [first.dim(axis) for axis in tiled.places]
-    if all(name is not None and dims.count(name) == 1 for name in names):
-        places = tuple(map(dims.index, names))
+    if places := source.description.axes_named(first, tiled.places):
         same_order = np.array_equal(np.argsort(places), np.argsort(tiled.places))
         if same_order and tuple(source.shape[axis] for axis in places) == extent:
             return places

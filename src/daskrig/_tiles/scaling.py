@@ -15,6 +15,8 @@ from daskrig._tiles import cf, place
 from daskrig._tiles.description import Array, Description, Place, Variable
 from daskrig._tiles.grid import Window
 
+_LONGITUDE = ("lon", "longitude", "degrees_east", "degree_east")
+
 
 def rescaled(
     array: Description, scales: Mapping[int, Fraction], lengths: Mapping[int, int]
@@ -59,9 +61,6 @@ def _coordinate(name: str, old: Variable, axis: int, scale: Fraction, length: in
     is_longitude = any(str(each).lower() in _LONGITUDE for each in hints)
     read = partial(_centres, old, axis, scale, is_longitude)
     return Variable(old.dims, shape, np.dtype(float), attrs, read)
-
-
-_LONGITUDE = ("lon", "longitude", "degrees_east", "degree_east")
 
 
 def _centres(

@@ -1,7 +1,6 @@
 """Which tiles `where=` keeps."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
 from typing import Any
@@ -45,8 +44,7 @@ def kept_tiles(where: Any, grid: Grid, first: Description, axes: Shape) -> Array
         tiles = []
         for axis, (starts, stops) in enumerate(spans):
             part = window[places[axis]]
-            near = slice(starts.searchsorted(part.stop))
-            near = slice(stops.searchsorted(part.start, "right"), near.stop)
+            near = slice(stops.searchsorted(part.start, "right"), starts.searchsorted(part.stop))
             lines = np.moveaxis(found, axis, 0)
             ranges = zip(starts[near] - part.start, stops[near] - part.start, strict=True)
             found = np.stack([lines[max(0, a) : b].any(axis=0) for a, b in ranges], axis)
@@ -78,10 +76,8 @@ def _truth(values: Array) -> Array:
 
 def _places(mask: Source, first: Description, axes: Shape) -> Shape:
     """Where the mask has the tiled axes."""
-    dims: Sequence[str | None] = mask.description.dims or ()
-    names = [first.dim(axis) for axis in axes]
-    if all(name is not None and dims.count(name) == 1 for name in names):
-        return tuple(map(dims.index, names))
+    if places := mask.description.axes_named(first, axes):
+        return places
     if len(mask.shape) == len(axes):
         return tuple(sorted(axes).index(axis) for axis in axes)
     if len(mask.shape) == len(first.shape):

@@ -16,7 +16,7 @@ def connect(roots: Array, first: Array, second: Array) -> Array:
             return roots
         first = first[apart]
         second = second[apart]
-        # Of several edges from one node only one takes effect. The others wait for the next round.
+        # Only a node's lowest edge takes effect. The others wait for the next round.
         np.minimum.at(roots, np.maximum(first, second), np.minimum(first, second))
         while not np.array_equal(higher := roots[roots], roots):
             roots = higher

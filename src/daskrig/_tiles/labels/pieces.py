@@ -204,10 +204,11 @@ def _sides(
         if not any(direction) or not outside.size or not inside.size:
             continue
         own = numbers[inside[tuple(last)]]
-        claims = [(1, numbers[outside])] if not careful else []
         if careful:
-            level = np.count_nonzero(direction)
-            claims = list(_claims(own, labels[crop][tuple(last)], outside, int(level)))
+            level = int(np.count_nonzero(direction))
+            claims = list(_claims(own, labels[crop][tuple(last)], outside, level))
+        else:
+            claims = [(1, numbers[outside])]
         layers = Packed.of(np.stack([own, *(layer for _, layer in claims)]))
         layers.data = zlib.compress(layers.data, 1)
         yield Side(direction, own.shape, [level for level, _ in claims], layers)

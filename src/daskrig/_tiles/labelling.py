@@ -1,4 +1,4 @@
-"""The driver's side of the two passes."""
+"""A call with `labels=True`: the driver's side of the two passes that `labels` describes."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from daskrig._errors import ConfigError, DaskrigError
+from daskrig._errors import ConfigError
 from daskrig._tiles import seams, trials
 from daskrig._tiles.assembly import Assembly
 from daskrig._tiles.call import Call
@@ -42,9 +42,7 @@ def label(call: Call, assembly: Assembly, left: Sequence[int], check_seams: bool
     records = call.records("labels", assembly.scratch_folder)
 
     def load(index: int) -> Pieces:
-        if (payload := records.get(index)) is None:
-            raise DaskrigError("The checkpoint has lost a tile while in use. Run the call again.")
-        return _decode(payload)
+        return _decode(records[index])
 
     missing = records.missing(call.indices)
     level = 1
