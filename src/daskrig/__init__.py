@@ -8,11 +8,19 @@ if TYPE_CHECKING:
     from daskrig._checkpoint.reader import Checkpoint
     from daskrig._cluster import Cluster
     from daskrig._dispatch.outcome import Outcome
-    from daskrig._errors import ConfigError, DaskrigError, SetupError, StartupError, TaskError
+    from daskrig._errors import (
+        ConfigError,
+        DaskrigError,
+        Requeue,
+        SetupError,
+        StartupError,
+        TaskError,
+    )
     from daskrig._spec import Spec
     from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload, preloaded
     from daskrig._tiles.choices import Output
     from daskrig._tiles.grid import Tile
+    from daskrig._worker.deadline import time_left
 
 if sys.platform == "win32":
     raise ImportError("daskrig runs on Linux and macOS. On Windows, run it inside WSL.")
@@ -31,6 +39,8 @@ __all__ = [  # noqa: RUF022
     "Install",
     "Preload",
     "preloaded",
+    "time_left",
+    "Requeue",
     "DaskrigError",
     "ConfigError",
     "StartupError",
@@ -46,6 +56,7 @@ _HOMES = {
     "DaskrigError": "_errors",
     "Outcome": "_dispatch.outcome",
     "Output": "_tiles.choices",
+    "Requeue": "_errors",
     "SetupError": "_errors",
     "Spec": "_spec",
     "StartupError": "_errors",
@@ -53,6 +64,7 @@ _HOMES = {
     "Tile": "_tiles.grid",
     **dict.fromkeys(["Aws", "Env", "Install", "Preload", "Secret", "Upload"], "_steps"),
     "preloaded": "_steps",
+    "time_left": "_worker.deadline",
 }
 
 if not TYPE_CHECKING:

@@ -28,6 +28,15 @@ class SetupError(DaskrigError):
     __module__ = "daskrig"
 
 
+class Requeue(Exception):
+    """Raise this in an item that has saved its own state, to be run again with more time.
+
+    It costs no attempt, and is no failure. See `time_left`.
+    """
+
+    __module__ = "daskrig"
+
+
 class TaskError(DaskrigError):
     """An item failed.
 

@@ -1,5 +1,6 @@
-"""What a worker's death means for an item that it was running."""
+"""What a worker's death means for an item that it was running, and what a `Requeue` means."""
 
+import math
 from dataclasses import dataclass, replace
 
 from daskrig._events import WorkerEnded
@@ -7,6 +8,10 @@ from daskrig._units import time_text
 from daskrig._worker.exceptions import Failure
 
 FORGIVEN_KILLS = 2
+SUSPECT_REQUEUES = 3  # early ones in a row, which are worth a notice
+_MOST_EARLY_REQUEUES = 100
+_MOST_FUTILE_REQUEUES = 5
+_AT_ONCE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,7 @@ class Need:
     alone: bool = False  # a fresh worker, with nothing else on it
     memory: int = 0
     seconds: float = 0.0  # left in the worker's job
+    born_after: float = -math.inf  # a job that began no later than this had too little time
 
 
 NO_NEED = Need()
@@ -28,6 +34,8 @@ class History:
     attempts: int = 0  # charged
     kills: int = 0  # unexplained
     need: Need = NO_NEED
+    early_requeues: int = 0  # in a row: before half of a job had been used
+    futile_requeues: int = 0  # in a row: at once, in a job that had just begun
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,49 @@ class Scene:
     whole_job: bool  # it had about as long as any job offers
     memory: int  # the worker's
     max_memory: int
+
+
+@dataclass(frozen=True)
+class RequeueScene:
+    """The circumstances of an item when it raised `Requeue`."""
+
+    seconds: float
+    time_left: float
+    born: float  # when its job began
+    span: float  # of that job; infinite without a walltime
+    young: bool  # the job has only just begun
+
+
+def judge_requeue(scene: RequeueScene, history: History) -> Failure | None:
+    """As `judge`. We can't see an item's progress, so one that keeps leaving early is stopped."""
+    is_limited = math.isfinite(scene.span) and math.isfinite(scene.time_left)
+    was_warned = scene.time_left < scene.span / 2 and scene.young
+    futile = is_limited and scene.young and not was_warned and scene.seconds < _AT_ONCE_SECONDS
+    history.futile_requeues = history.futile_requeues + 1 if futile else 0
+    history.early_requeues = history.early_requeues + 1 if scene.seconds < scene.span / 2 else 0
+    if history.futile_requeues >= _MOST_FUTILE_REQUEUES:
+        message = (
+            f"raised Requeue at once in {history.futile_requeues} new jobs in a row, lastly with "
+            f"{time_text(scene.time_left)} left. No job offers more"
+        )
+        return Failure("walltime", message)
+    if history.early_requeues >= _MOST_EARLY_REQUEUES:
+        message = (
+            f"raised Requeue {history.early_requeues} times in a row, {requeue_detail(scene)}. "
+            "It should do so only when `time_left()` is short"
+        )
+        return Failure("walltime", message)
+    if is_limited:
+        # Twice as much or more, in steps, since items with equal needs are placed together.
+        seconds = 2.0 ** math.ceil(math.log2(2 * scene.time_left + 1))
+        born_after = scene.born if scene.young else -math.inf
+        history.need = replace(history.need, seconds=seconds, born_after=born_after)
+    return None
+
+
+def requeue_detail(scene: RequeueScene) -> str:
+    left = f"{time_text(scene.time_left)} left" if scene.time_left < math.inf else "no time limit"
+    return f"lastly after {time_text(scene.seconds)} and with {left}"
 
 
 def judge(death: WorkerEnded, scene: Scene, history: History) -> Failure | None:

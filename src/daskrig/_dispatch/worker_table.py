@@ -62,13 +62,17 @@ class WorkerTable:
 
     def suits(self, worker: WorkerState, need: Need, now: float) -> bool:
         fresh = not worker.batches and not (worker.used and worker.ready.replaceable)
-        able = self.has_memory(worker, need) and has_time(worker, need.seconds, now)
+        able = self.has_memory(worker, need) and has_time_for(worker, need, now)
         return able and (fresh or not need.alone)
 
 
 def is_young(worker: WorkerState, now: float) -> bool:
     deadline = worker.ready.deadline
     return deadline is not None and now - worker.born <= max(1.0, (deadline - worker.born) / 20)
+
+
+def has_time_for(worker: WorkerState, need: Need, now: float) -> bool:
+    return worker.born > need.born_after and has_time(worker, need.seconds, now)
 
 
 def has_time(worker: WorkerState, seconds: float, now: float) -> bool:

@@ -33,7 +33,7 @@ from daskrig._snapshot.pickling import pack_whole
 from daskrig._snapshot.user_code import CACHED_FUNCTION
 from daskrig._system import processes
 from daskrig._system.network import address_towards, is_routable
-from daskrig._worker import batch, inbox, node_folder
+from daskrig._worker import batch, deadline, inbox, node_folder
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.protocol import Configure
 
@@ -109,6 +109,7 @@ def serve(settings: Configure, own: WorkerSettings, marker: Marker, parent: Conn
 
     loop_thread = threading.Thread(target=run_loop_and_exit, name="daskrig-event-loop", daemon=True)
     _let_set_handlers(loop_thread, main_thread)
+    deadline.follow(marker, main_thread)
     loop_thread.start()
     internals.run_tasks(main_thread)
     while True:
@@ -222,8 +223,8 @@ async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str])
     internals.pause(worker)
     while internals.is_executing(worker):
         await asyncio.sleep(0.02)
-    deadline = time.monotonic() + _FETCH_SECONDS
-    while time.monotonic() < deadline and any(
+    until = time.monotonic() + _FETCH_SECONDS
+    while time.monotonic() < until and any(
         str(key).startswith(batch.KEY_PREFIX) for key in list(worker.data)
     ):
         await asyncio.sleep(0.02)

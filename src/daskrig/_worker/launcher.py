@@ -6,6 +6,7 @@ event loop. It replaces workers that end, tells the driver why they did, and die
 
 import dataclasses
 import gc
+import math
 import os
 import random
 import select
@@ -29,7 +30,16 @@ from daskrig._system import processes
 from daskrig._worker import node_folder, protocol
 from daskrig._worker.child import WorkerSettings
 from daskrig._worker.fork import WorkerProcess, fork_worker
-from daskrig._worker.marker import ASKED, DRAINING, FULL, STALE, STEPS
+from daskrig._worker.marker import (
+    ASKED,
+    DRAINING,
+    FULL,
+    SAVE_SECONDS,
+    STALE,
+    STEPS,
+    STOP_AT,
+    TERMINATED,
+)
 
 _TICK = 0.05
 _MOST_KILLS_WHILE_STARTING = 20
@@ -50,6 +60,10 @@ class _Job:
     unfilled: int = 0  # workers that the system refused to start, and that are tried again
     refusal: str = ""
     numbers: Iterator[int] = field(default_factory=lambda: count(1))  # for its workers' names
+
+    @property
+    def last_seconds(self) -> float:
+        return min(_LAST_SECONDS, self.margin / 2)
 
 
 @dataclass
@@ -131,6 +145,13 @@ class Launcher:
                 job = self._jobs[name]
                 job.deadline = time.monotonic() + seconds_left
                 job.margin = job.margin or protocol.drain_margin(seconds_left)
+                for worker in self._workers_of(job):
+                    self._show_deadline(worker)
+            case protocol.Preempted(name, seconds_left) if name in self._jobs:
+                job = self._jobs[name]
+                job.leaving = ("evicted", "its job was pre-empted")
+                for worker in self._workers_of(job):
+                    self._evict(worker, job.leaving, seconds_left - _LAST_SECONDS)
             case protocol.RetireJob(name) if name in self._jobs:
                 self._retire(self._jobs[name], "retired", "no longer needed")
             case protocol.Recycle(name, reason, now):
@@ -171,8 +192,26 @@ class Launcher:
             job.unfilled += 1
             job.refusal = f"The system refused to start a worker: {error}."
             return
-        self._workers[process.pid] = _Worker(process, job, place)
+        self._workers[process.pid] = worker = _Worker(process, job, place)
+        self._show_deadline(worker)
         self._report(WorkerStarted(name, job.name, socket.gethostname(), process.pid))
+
+    def _workers_of(self, job: _Job) -> list[_Worker]:
+        return [worker for worker in self._workers.values() if worker.job is job]
+
+    def _show_deadline(self, worker: _Worker) -> None:
+        """`time_left` reaches 0 a little before the kill, so that a `Requeue` still gets home."""
+        job = worker.job
+        if job.deadline and worker.kill_at is None:
+            worker.process.monitor.marker.header[STOP_AT] = job.deadline - 2 * job.last_seconds
+
+    def _evict(self, worker: _Worker, why: tuple[Cause, str], seconds: float) -> None:
+        """Kill it in so many seconds, unless it has left."""
+        self._drain(worker, *why)
+        worker.leaving = why
+        worker.kill_at = min(worker.kill_at or math.inf, time.monotonic() + seconds)
+        header = worker.process.monitor.marker.header
+        header[STOP_AT] = min(header[STOP_AT] or math.inf, worker.kill_at - _LAST_SECONDS)
 
     def _listen(self, worker: _Worker) -> None:
         """Take one message from a worker: see `child.serve`."""
@@ -214,8 +253,13 @@ class Launcher:
             for job in self._jobs.values():
                 job.leaving = ("evicted", reason)
             for worker in self._workers.values():
-                self._report(worker.process.monitor.sample())  # what it runs, and in how much
-                worker.process.monitor.kill("evicted", reason)
+                monitor = worker.process.monitor
+                self._report(monitor.sample())  # what it runs, and in how much
+                if self._signal == signal.SIGTERM and monitor.marker.is_watching_time():
+                    monitor.marker.note_sigterm()
+                    self._evict(worker, ("evicted", reason), SAVE_SECONDS)
+                else:
+                    monitor.kill("evicted", reason)
 
     def _reap(self) -> None:
         while True:
@@ -264,7 +308,7 @@ class Launcher:
         self._end_if_empty(job)
 
     def _end_if_empty(self, job: _Job) -> None:
-        if not any(other.job is job for other in self._workers.values()):
+        if not self._workers_of(job):
             if job.unfilled and not job.leaving:
                 self._give_up(job, job.refusal)
             del self._jobs[job.name]
@@ -289,10 +333,12 @@ class Launcher:
             monitor.check()
             if worker.expires and monitor.marker.header[STEPS]:
                 worker.expires += passed  # or a slow step would never be followed by an item
-            if job.deadline and now > job.deadline - min(_LAST_SECONDS, job.margin / 2):
+            if job.deadline and now > job.deadline - job.last_seconds:
                 monitor.kill("walltime", WALLTIME_ENDED)
-            elif worker.kill_at and now > worker.kill_at:
+            elif worker.kill_at and (now > worker.kill_at or monitor.marker.only_withholds()):
                 monitor.kill(*(worker.leaving or ("retired", "")))
+            elif monitor.marker.header[DRAINING] == TERMINATED and not worker.kill_at:
+                self._evict(worker, ("killed", "signal 15 (SIGTERM)"), SAVE_SECONDS)
             elif monitor.marker.header[DRAINING] == FULL:
                 self._drain(worker, "recycled", "memory that items left behind was filling it")
             elif monitor.marker.header[DRAINING] == STALE:
@@ -324,9 +370,8 @@ class Launcher:
 
     def _retire(self, job: _Job, cause: Cause, reason: str) -> None:
         job.leaving = job.leaving or (cause, reason)
-        for worker in self._workers.values():
-            if worker.job is job:
-                self._drain(worker, cause, reason)
+        for worker in self._workers_of(job):
+            self._drain(worker, cause, reason)
 
     def _give_up(self, job: _Job, problem: str, in_setup: bool = False) -> None:
         with suppress(OSError):  # the log's disk may be full
@@ -344,7 +389,9 @@ class Launcher:
             worker.process.monitor.marker.header[DRAINING] = ASKED
             worker.process.send("stop")
             patience = _BUSY_STOP_SECONDS if worker.process.monitor.marker.running() else 2.0
-            worker.kill_at = worker.kill_at or time.monotonic() + (patience if worker.ready else 0)
+            if worker.ready and not worker.closing:
+                worker.kill_at = min(worker.kill_at or math.inf, time.monotonic() + patience)
+            worker.kill_at = worker.kill_at or time.monotonic()
 
     def _lose_driver(self) -> None:
         self._driver = None

@@ -14,17 +14,23 @@ HELD = 1  # bytes of Dask results
 DOOMED = 2  # it is being killed, by signals that may cut an item's waits short
 CLOSING = 3  # Dask is closing it in good order; noted only for a nanny
 STEPS = 4  # of setup, that are running
+STOP_AT = 5  # when `time_left` reaches 0; 0 for never
+LOOKED = 6  # when an item last called it
 ASKED = 1.0  # values of DRAINING
 FULL = 2.0
 STALE = 3.0
+TERMINATED = 4.0
 
 # One slot for each thread.
 BATCH = 0  # 0 when idle
 POSITION = 1
 STARTED = 2  # on the monotonic clock, which a machine's processes share
 TIMEOUT = 3  # 0 for none
+WITHHELD = -1  # a POSITION: its batch has ended in a doomed worker
 
-_HEADER = 5
+SAVE_SECONDS = 20.0  # after SIGTERM, for an item that watches its time
+
+_HEADER = 7
 _WIDTH = 4
 
 
@@ -39,6 +45,21 @@ class Marker:
     @staticmethod
     def size(threads: int) -> int:
         return 8 * (_HEADER + _WIDTH * threads)
+
+    def is_watching_time(self) -> bool:
+        """Whether a running item has called `time_left` so lately that it may soon do so again."""
+        now = time.monotonic()
+        since = now - self.header[LOOKED]
+        return any(since < min(item.seconds, SAVE_SECONDS) for item in self.running())
+
+    def note_sigterm(self) -> None:
+        """Its item may save its state, but not succeed: its child processes got the signal too."""
+        self.header[STOP_AT] = time.monotonic()
+        self.header[DOOMED] = 1
+        self.header[DRAINING] = TERMINATED
+
+    def only_withholds(self) -> bool:
+        return {item.position for item in self.running()} == {WITHHELD}
 
     def running(self) -> tuple[Running, ...]:
         now = time.monotonic()

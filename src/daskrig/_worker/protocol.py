@@ -47,6 +47,14 @@ class SetDeadline:
 
 
 @dataclass(frozen=True)
+class Preempted:
+    """The scheduler has warned that it will take the job away."""
+
+    job: str
+    seconds_left: float
+
+
+@dataclass(frozen=True)
 class RetireJob:
     """Drain the job's workers, and don't replace them."""
 
@@ -65,7 +73,7 @@ class Stop:
     """End all workers now, and exit."""
 
 
-Order = Configure | StartJob | SetDeadline | RetireJob | Recycle | Stop
+Order = Configure | StartJob | SetDeadline | Preempted | RetireJob | Recycle | Stop
 
 
 class JobDone(Event):
