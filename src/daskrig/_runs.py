@@ -258,7 +258,8 @@ def find(runs_dir: Path, wanted: str | None) -> Run:
     if matches and (not wanted or len(matches) == 1):
         # The latest is the last that the user started, not one that a driver's job did meanwhile.
         chosen = (run for run in matches if not ((run.path / _TRIAL).exists() or run.parent()))
-        return next(chosen, matches[0])
+        run = next(chosen, matches[0])
+        return Run(run.path.resolve()) if run.is_submitted else run  # which may be a link
     if matches:
         names = ", ".join(run.name for run in matches[:5])
         raise ConfigError(f"{len(matches)} runs start with {wanted!r}: {names}. Give more of one.")

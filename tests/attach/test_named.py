@@ -24,7 +24,7 @@ from waiting import is_running, until
 
 import daskrig
 from daskrig._attach import names
-from daskrig._cli.run import _GroupSignalDetector
+from daskrig._cli.user_command import Signals
 
 pytestmark = pytest.mark.slow
 DASKRIG = (sys.executable, "-m", "daskrig")
@@ -347,11 +347,11 @@ def test_run_passes_each_signal_on_once_and_reports_a_death_by_signal(tmp_path):
 
 
 def test_a_signal_to_the_group_is_not_taken_for_one_that_is_handled_before_it():
-    with closing(_GroupSignalDetector()) as bystander:
+    with closing(Signals([])) as bystander:
         bystander._process.terminate()
         until(lambda: not is_running(bystander._process.pid))
         numbers = [signal.SIGUSR1, signal.SIGTERM, signal.SIGTERM]
-        assert list(map(bystander.was_hit, numbers)) == [False, True, False]
+        assert list(map(bystander.hit_everybody, numbers)) == [False, True, False]
 
 
 @pytest.mark.parametrize(

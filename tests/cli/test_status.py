@@ -1,11 +1,14 @@
 import json
 import os
+from pathlib import Path
 
 import dask
 import pytest
+from click.testing import CliRunner
 from made_up_runs import Story, command, steady
 
 from daskrig import _events as ev
+from daskrig._cli import main
 
 
 @pytest.mark.service("gateway")
@@ -50,3 +53,10 @@ def test_all_runs_can_be_listed(tmp_path):
         (second.name, "killed"),
         (first.name, "closed"),
     ]
+
+
+def test_a_submitted_run_of_the_first_format_keeps_opening():
+    folder = str(Path(__file__).with_name("frozen") / "submitted-1")
+    status = json.loads(CliRunner().invoke(main, ["status", folder, "--json"]).stdout)
+    assert (status["state"], status["exit_status"], len(status["driver_jobs"])) == ("failed", 3, 1)
+    assert "the answer is 42" in CliRunner().invoke(main, ["logs", folder]).stdout

@@ -344,6 +344,26 @@ def test_one_node_is_sized_for_the_workers_that_were_asked_for(user):
 
 
 @on("slurm")
+def test_an_item_longer_than_the_job_that_holds_it_goes_on_in_the_next(user):
+    source = """
+        import os, daskrig
+
+        def stage(_):
+            if os.environ["SLURM_JOB_ID"] == open("first").read():
+                raise daskrig.Requeue
+            return "second stage"
+
+        if not os.path.exists("first"):
+            open("first", "w").write(os.environ["SLURM_JOB_ID"])
+        with daskrig.Cluster() as cluster:
+            print(cluster.map(stage, [0]))
+        """
+    user.submit(source, "--nodes", "1")
+    assert len(user.wait(0)["driver_jobs"]) == 2
+    assert "['second stage']" in user.output()
+
+
+@on("slurm")
 def test_a_machine_whose_scheduler_does_not_know_the_job_draws_no_conclusion(user, monkeypatch):
     user.submit(SLEEP, "--set", "queue=down")
     with monkeypatch.context() as elsewhere:
@@ -404,7 +424,7 @@ def test_without_a_scheduler_the_command_outlives_its_shell(at_home):
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["cancel", "kill"])
 def test_a_detached_command_ends_with_its_run(at_home, how):
-    at_home.submit(SLEEP)
+    at_home.submit(SLEEP, "--set", "runs_dir=elsewhere")
     pid = at_home.pid()
     if how == "cancel":
         assert at_home("cancel").returncode == 0

@@ -3,14 +3,13 @@
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 import click
 
 from daskrig._backends.batch.watchdog import sweep
 from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.arguments import Assignments, find_run, run_argument, set_option
-from daskrig._cli.submit.record import Submitted
+from daskrig._cli.submit.record import BY_CANCEL, Submitted
 from daskrig._cli.submit.state import look
 from daskrig._errors import ConfigError, DaskrigError
 from daskrig._observe.messages import plain, say
@@ -53,23 +52,22 @@ def command(wanted: str | None, assignments: Assignments) -> None:
 def _cancel_submitted(run: Run) -> str:
     submitted = Submitted(run)
 
-    def is_gone() -> bool:
-        if not submitted.request.job:
-            return not run.has_driver(_PATIENCE_SECONDS / 2)
+    def has_left_the_queue() -> bool:
         submitted.cancel_jobs()  # each time, as the driver may just have submitted its successor
         return not submitted.is_in_queue()
 
-    if run.is_cancelled():
-        _wait(is_gone)
+    if not run.is_cancelled():
+        pass  # It had ended, but may have left jobs.
+    elif not submitted.is_in_queue():  # A driver that runs elsewhere finds the request by itself.
+        _wait(lambda: not (run.local_driver() or (run.is_alive() and run.has_driver())))
+    elif _wait(has_left_the_queue):
+        BY_CANCEL.write(run)
     standing = look(run)
     if standing.exit_status is None:
-        return standing.text
-    _wait(lambda: not any(cluster.has_jobs and sweep(cluster.path) for cluster in _dead(run)))
+        return f"it is {standing.state}: {standing.text}"
+    submitted.remove_private()
+    submitted.sweep_clusters()
     return ""
-
-
-def _dead(run: Run) -> list[Run]:
-    return [cluster for cluster in run.clusters() if not cluster.has_driver()]
 
 
 def _cancel_driver(run: Run) -> str:
@@ -84,8 +82,7 @@ def _cancel_driver(run: Run) -> str:
         processes.kill_family(pid)
         _wait(lambda: not run.is_alive())
     run.remove_leftovers()
-    with suppress(FileNotFoundError):
-        sweep(run.path)
+    sweep(run.path)
     return ""
 
 

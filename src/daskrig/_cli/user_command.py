@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+from collections.abc import Iterable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
@@ -84,9 +85,9 @@ class Signals:
     The handlers stay until the end, so that no signal cuts the cleaning up short.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, numbers: Iterable[int] = (*_PASSED_ON, signal.SIGCHLD)) -> None:
         self._received: SimpleQueue[int] = SimpleQueue()
-        for number in (*_PASSED_ON, signal.SIGCHLD):
+        for number in numbers:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda number, _: self._received.put(number))
         self._process = self._start()

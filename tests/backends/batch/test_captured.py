@@ -210,7 +210,7 @@ def test_grid_engine_and_htcondor_give_the_reason_that_matters():
     ("dialect", "text", "id"),
     [
         (SLURM, "You have 300 hours left.\n812;rig\n", "812"),
-        (PBS, said("openpbs", "qsub -A anything fail.sh"), "8"),
+        (PBS, said("openpbs", "qsub -A anything fail.sh"), "8.vm"),
         (SGE, "Note 2: quotas\n14\n", "14"),
         (LSF, "Memory is (MB): 5\nJob <77> is submitted to default queue <normal>.\n", "77"),
         (CONDOR, "6.0 - 6.0\n", "6.0"),

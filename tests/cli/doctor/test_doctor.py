@@ -230,10 +230,10 @@ def test_a_scheduler_that_nobody_chose_is_named(tmp_path, monkeypatch, commands,
 
 
 def test_a_worker_that_the_driver_cannot_connect_to_is_found(monkeypatch):
-    async def refused(*_):
+    async def refused(*_, **__):
         raise ConnectionRefusedError
 
-    monkeypatch.setattr("daskrig._dask.internals.fetch", refused)
+    monkeypatch.setattr("daskrig._dispatch.channel.connect", refused)
     monkeypatch.setattr("daskrig._cli.doctor.trial._ITEM_SECONDS", 1)
     assert_only(doctor(backend="local"), "work", "must reach the workers", "`ports`")
 

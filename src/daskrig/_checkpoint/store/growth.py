@@ -2,9 +2,11 @@
 
 Their size can't tell: a script that discards its results, or rewrites its inputs, adds records at
 every start and never ends. So each checkpoint lists its first new keys in the file that `VARIABLE`
-names, and a start counts only if it kept a result that no earlier start did.
+names, and a start counts only if it kept a result that no earlier start did. An item that
+raises `Requeue` has saved state of its own, which counts too.
 """
 
+import functools
 import os
 import zlib
 from collections.abc import Sequence
@@ -17,6 +19,7 @@ VARIABLE = "DASKRIG_JOB_GROWTH"
 _MOST_KEYS = 5000  # for each call
 _START = b"start\n"
 _RESUMED = b"resumed"
+_REQUEUED = b"requeued"
 
 
 class GrowthLog:
@@ -41,6 +44,16 @@ def note_start(path: Path) -> None:
     append_to_log(path, b"\n" + _START)
 
 
+@functools.cache  # Once is enough.
+def note_requeue() -> None:
+    if path := os.environ.get(VARIABLE):
+        append_to_log(Path(path), _REQUEUED + b"\n")
+
+
+def has_requeued(path: Path) -> bool:
+    return any(_REQUEUED in latest for latest in _starts(path)[-1:])
+
+
 def count_starts(path: Path) -> int:
     return len(_starts(path))
 
@@ -48,6 +61,8 @@ def count_starts(path: Path) -> int:
 def has_grown(path: Path) -> bool:
     """Tell whether the latest start built on the earlier ones, and got further."""
     *earlier, latest = _starts(path) or [set()]
+    if _REQUEUED in latest:
+        return True
     if earlier and _RESUMED not in latest:  # as with a new folder each time
         return False
     return bool(latest.difference([_RESUMED], *earlier))

@@ -16,6 +16,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -26,7 +27,7 @@ from daskrig._backends.batch.scheduler import Refused
 from daskrig._backends.shell import prologue_lines, quote
 from daskrig._backends.supervisor.provider import TryLater
 from daskrig._checkpoint.store import growth
-from daskrig._cli.arguments import Assignments, set_option, target_argument
+from daskrig._cli.arguments import Assignments, load_spec, set_option, target_argument
 from daskrig._cli.submit import record
 from daskrig._cli.submit.plan import Plan, Wishes, make_plan
 from daskrig._cli.user_command import WithCommand, check_command
@@ -82,9 +83,19 @@ def command(
             f"{plan.spec.runs_dir} can't be written: {error.strerror}. Set `runs_dir` to a folder "
             "of yours that has room, and that the compute nodes can see."
         ) from None
+    _link_from_usual_folder(run)
     for text in (*notices(plan.spec), *plan.remarks, started):
         say(plain(text))
     click.echo(run.name)
+
+
+def _link_from_usual_folder(run: _runs.Run) -> None:
+    """So that a bare `daskrig status` finds a run whose profile has a `runs_dir` of its own."""
+    with suppress(OSError, ConfigError):
+        usual = load_spec(None, ()).runs_dir
+        usual.mkdir(parents=True, exist_ok=True, mode=0o700)
+        if not (usual / run.name).exists():
+            (usual / run.name).symlink_to(run.path)
 
 
 def _write_command(run: _runs.Run, plan: Plan, words: list[str]) -> None:
@@ -118,6 +129,7 @@ def _request(plan: Plan, words: list[str]) -> record.Request:
         backend=plan.spec.backend,
         site=record.this_site(),
         settings=plan.settings,
+        holds_workers=plan.holds_workers,
     )
 
 

@@ -33,11 +33,13 @@ from daskrig._events import LIVE_JOB_STATES
 from daskrig._observe.messages import say
 from daskrig._runs import Run
 from daskrig._system import processes
+from daskrig._worker.protocol import drain_margin
 
 MOST_STARTS = 200  # should a script find a way to look busy for ever
 _BEAT_SECONDS = 5.0
 _STOP_SECONDS = 35.0  # a little more than a cluster takes to close
 _LATE_SIGNAL_SECONDS = 1.0
+_LAST_SECONDS = 3.0
 _PREDECESSOR_SECONDS = 180.0
 _FOR_THE_COMMAND = (signal.SIGUSR1, signal.SIGUSR2)
 _INTERRUPTIONS = {
@@ -179,7 +181,17 @@ class DriverJob:
         while (left := deadline - time.monotonic()) > 0:
             if (received := self._signals.wait(left)) and received not in _FOR_THE_COMMAND:
                 return self._why_signalled(received)
-        return "exited"
+        return "expired" if command.returncode and self._workers_ran_out(stop_at) else "exited"
+
+    def _workers_ran_out(self, stop_at: float) -> bool:
+        """Workers in this very job can't be replaced, so their calls fail shortly before its end.
+
+        Should the failure have had another cause, it shows again in the next job.
+        """
+        if not self._submitted.request.holds_workers:
+            return False
+        draining = drain_margin(stop_at - self._started) + 2 * _LAST_SECONDS
+        return time.time() > stop_at - draining or growth.has_requeued(self._growth)
 
     def _time_to_stop(self) -> float:
         """Leave time to submit the next job and close the clusters: a limit may give no warning."""
@@ -189,6 +201,8 @@ class DriverJob:
         if (own := self._own_status()) and own.seconds_left is not None:
             end = time.time() + own.seconds_left
         length = end - self._started
+        if self._submitted.request.holds_workers:  # Their items count on the time.
+            return end - _LAST_SECONDS
         return end - min(max(length / 20, 10), 120, length / 3)
 
     def _why_signalled(self, number: int) -> str:

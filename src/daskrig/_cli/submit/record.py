@@ -62,6 +62,7 @@ class Request:
     site: list[str]
     settings: Settings | None = None
     job: Job | None = None  # Its name lacks the number. None: the command runs where it was given.
+    holds_workers: bool = False
     format: int = FORMAT
 
 

@@ -56,7 +56,7 @@ def look(run: Run, *, tidy: bool = True) -> Standing:
         submitted.remove_private()
         for cluster in run.clusters():
             if not cluster.local_driver():
-                cluster.forget_driver()
+                cluster.forget_driver()  # or other machines take it for live for ten minutes
     if tidy and any(not cluster.has_driver() and cluster.has_jobs for cluster in run.clusters()):
         with suppress(
             TryLater, DaskrigError, OSError
