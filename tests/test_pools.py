@@ -106,9 +106,11 @@ def test_a_graph_brings_a_pools_workers_only_for_the_tasks_that_name_it(mixed):
     assert name.compute().startswith("plain-")
 
 
-def test_a_task_whose_resource_no_pool_has_does_not_wait_in_silence(mixed, capfd):
-    future = mixed.client.submit(abs, 1, resources={"tpu": 1})
-    until(lambda: "{'tpu': 1}, which none of this cluster's" in capfd.readouterr().err)
+def test_a_task_whose_resource_no_pool_has_runs_anyway_or_says_why_it_waits(mixed, capfd):
+    assert mixed.client.submit(abs, -1, resources={"tpu": 1}).result(120) == 1
+    assert "no pool or resource 'tpu' here" in capfd.readouterr().err
+    future = mixed.client.submit(abs, 1, resources={"DISK": 9})
+    until(lambda: "{'DISK': 9}, which none of this cluster's" in capfd.readouterr().err)
     future.cancel()
 
 
@@ -144,6 +146,13 @@ def test_a_checkpoint_follows_the_steps_of_the_pool_that_runs_the_call(mixed, tm
     assert mixed.map(kind, [1], checkpoint=tmp_path / "kept", pool="gpu") == ["gpu"]
     with pytest.raises(daskrig.DaskrigError, match="KIND"):
         mixed.map(kind, [1], checkpoint=tmp_path / "kept")
+
+
+def test_a_generator_that_items_of_two_pools_share_is_an_error(mixed):
+    generator = np.random.default_rng(1)
+    mixed.submit(lambda rng: rng.random(), generator).result()
+    with pytest.raises(Exception, match="SeedSequence"):
+        mixed.executor(pool="plain").submit(lambda rng: rng.random(), generator).result()
 
 
 def test_a_pool_whose_setup_fails_stops_only_its_own_work():

@@ -54,7 +54,8 @@ def log_event(event: events.Event) -> None:
 def _describe(event: events.Event) -> str:
     match event:
         case events.Scaled():
-            return f"Workers wanted: {event.workers}{_aside(event.reason)}"
+            pool = f" in the pool {event.pool}" if event.pool else ""
+            return f"Workers wanted{pool}: {event.workers}{_aside(event.reason)}"
         case events.JobChanged():
             code = "" if event.exit_code is None else f", exit code {event.exit_code}"
             id = event.id or "not known yet"

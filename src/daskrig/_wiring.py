@@ -87,6 +87,11 @@ class Wiring:
             backend.start()
         exits.remember(self._close)  # again, now that Dask has registered its own exit handlers
         self._spec = backend.spec
+        if backend.owned and backend.is_one_machine:
+            from daskrig._backends.stand_in import StandIn
+
+            embedded = backend.embedded  # type: ignore[attr-defined]
+            embedded.thread.call(embedded.scheduler.add_plugin, StandIn(spec, self._bus))
         self._observer.describe(backend.dask_config(), backend.client.scheduler.address)  # type: ignore[union-attr, arg-type]
 
     def _start_setup(self) -> None:
@@ -100,6 +105,7 @@ class Wiring:
     def _start_pools(self) -> None:
         from daskrig._dispatch.dispatcher import Dispatcher
         from daskrig._dispatch.executor import Submissions
+        from daskrig._snapshot.generators import SeenGenerators
 
         backend = self._backend
         setup = self._setup
@@ -107,6 +113,7 @@ class Wiring:
         # A future may wait for another pool's, so all pools take each step of closing together.
         last, second, first = (self._closers.enter_context(ExitStack()) for _ in range(3))
         calls = count(1)
+        generators = SeenGenerators()
         own = PoolWorkers(backend.spec, backend.scale, backend.shared_folder)
         for name, workers in {"": own, **backend.pools}.items():
             registry = self._registries.of(name)
@@ -122,7 +129,7 @@ class Wiring:
                 self._steps.context(name),
                 calls,
             )
-            submissions = Submissions(dispatcher)
+            submissions = Submissions(dispatcher, generators)
             first.callback(submissions.warn_of_unfinished)
             second.callback(dispatcher.close)
             last.callback(submissions.close)

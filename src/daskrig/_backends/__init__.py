@@ -6,6 +6,7 @@
     hosts/        one for `ssh` and `allocation`
     debug.py      one worker inside the driver, with no supervisor
     embedded/     the Dask scheduler that all of these run inside the driver
+    stand_in.py   on one machine, runs the graphs of pools that aren't there
     shell.py      the bash that starts a launcher on a node
 
 `daskrig/_backend.py` is what they have in common with the back ends in `_attach`.

@@ -19,6 +19,7 @@ from daskrig._observe.observer import Observer
 from daskrig._observe.record import item_lines, reader, recorder, schema
 from daskrig._observe.record.reader import read
 from daskrig._observe.report.report import Report
+from daskrig._runs import Run
 
 SAMPLES = Path(__file__).parents[1] / "frozen"
 
@@ -291,3 +292,18 @@ def test_the_manual_documents_every_line_and_field():
     for kind, shape in schema.LINES.items():
         [row] = re.findall(rf"^\| `{kind}` \|.*", manual, re.MULTILINE)
         assert [name for name in shape.__annotations__ if f"`{name}`" not in row] == []
+
+
+def test_a_record_with_pools_keeps_opening():
+    report = Report(Run(SAMPLES / "format-1-pools"))
+    pools = report.history.pools
+    assert {name: [call.done for call in pools[name].calls.values()] for name in pools} == {
+        "": [6],
+        "gpu": [6, 2],
+    }
+    assert sum(usage.booked for usage in report.usage.pools.values()) == pytest.approx(
+        report.usage.booked
+    )
+    assert report.advice.changes["pools"] == {"gpu": {"memory": "256MiB", "walltime": "5min"}}
+    assert "Pool gpu" in report.page()
+    assert report.history.run_status.pools["gpu"].done == 8

@@ -48,8 +48,13 @@ def bounds(workers: int | tuple[int, int]) -> tuple[int, int]:
 
 def worker_resources(pool: str, spec: Spec) -> dict[str, float]:
     """A pool's name is a resource, of which each thread can have one."""
+    import dask.config
+
+    from daskrig._backends.embedded.scheduler import dask_configuration
+
+    configured = dask.config.get("distributed.worker.resources", {}, dask_configuration(spec))
     named: dict[str, float] = {pool: spec.threads} if pool else {}
-    return named | dict(spec.resources)
+    return named | dict(spec.resources or configured or {})
 
 
 class SupervisedBackend(Backend):
@@ -96,7 +101,7 @@ class SupervisedBackend(Backend):
             key_file=embedded.key_file,
             threads=spec.threads,
             gpus=spec.gpus,
-            resources=worker_resources(self.pool, spec),
+            resources=dict(self._resources),
             lifetime=spec.lifetime.total_seconds() if spec.lifetime else None,
             interface=spec.worker_interface if self.remote else None,
             ports=spec.ports if self.remote else None,
@@ -186,6 +191,7 @@ class SupervisedBackend(Backend):
 
         spec = self.spec
         self.embedded = embedded
+        self._resources = resources[self.pool]
         self._dask_config = dask_configuration(spec) if self.pool else embedded.config
         if self.remote and self.shares_run_folder:
             launch = {

@@ -47,7 +47,8 @@ class DaskTasks:
     def homeless(self) -> Resources | None:
         """The resources of a waiting task that no pool's workers have, if there is one."""
         task = next(iter(self._scheduler.unrunnable), None)  # one is enough, and costs nothing
-        wanted = task and task.resource_restrictions
+        # A setup step may add resources, so wait until there is a worker.
+        wanted = self._scheduler.workers and task and task.resource_restrictions
         return wanted if wanted and self._pool_with(wanted) is None else None
 
     def fail(self, reason: str) -> None:
