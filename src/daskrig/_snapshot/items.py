@@ -89,6 +89,7 @@ class Packer(pickle.Pickler):
         self._has_new_constants = False
         self._prefix = b""
         self._first_memo: Any = {}
+        self.join: Callable[[list[Any]], Any] = b"".join  # for the pieces of a large pickle
 
     def pack(self, value: Any) -> bytes:
         if self._has_new_constants:  # Not sooner, since there may be no second value.
@@ -99,7 +100,7 @@ class Packer(pickle.Pickler):
             if len(pieces) == 1:
                 return self._prefix + pieces[0]  # type: ignore[no-any-return]
             raw = [each.raw() if type(each) is pickle.PickleBuffer else each for each in pieces]
-            return b"".join([self._prefix, *raw])
+            return self.join([self._prefix, *raw])  # type: ignore[no-any-return]
         finally:
             pieces.clear()
             self.memo = self._first_memo
