@@ -7,6 +7,7 @@ from typing import Protocol
 from daskrig._events import JobState
 
 ENDING = "ending"  # the reason of a running job that the scheduler is taking down
+PREEMPTED = "pre-empted"  # that of one that runs on for a grace time, which is `seconds_left`
 
 
 def launch_file(pool: str) -> str:

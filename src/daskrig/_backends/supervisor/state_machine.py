@@ -33,7 +33,7 @@ from daskrig._backends.supervisor.commands import (
     Tell,
 )
 from daskrig._backends.supervisor.job_table import CAUSES, Job, JobTable
-from daskrig._backends.supervisor.provider import ENDING, JobStatus, Submission
+from daskrig._backends.supervisor.provider import ENDING, PREEMPTED, JobStatus, Submission
 from daskrig._backends.supervisor.scaling import ScalingPolicy
 from daskrig._backends.supervisor.waste import MOST_ROUNDS, WastedJobs
 from daskrig._events import (
@@ -362,7 +362,13 @@ class Supervisor:
                 job.state = status.state
                 job.reason = status.reason
                 table.announce(job)
-            if status.state == "running" and status.seconds_left is not None:
+            if status.reason == PREEMPTED:
+                # Not its deadline: an item that is cut short there would be too long for any job.
+                table.out.append(
+                    Tell(job.name, protocol.Preempted(job.name, status.seconds_left or 0.0))
+                )
+                table.retire(job, now, for_walltime=True)
+            elif status.state == "running" and status.seconds_left is not None:
                 deadline = now + status.seconds_left
                 # The answer took time to come, so only a clear difference is news.
                 if job.deadline is None or not -3 < deadline - job.deadline < _STALE_SECONDS:
