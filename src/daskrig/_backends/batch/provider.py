@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import sys
-import textwrap
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
@@ -15,7 +14,7 @@ from pathlib import Path
 from daskrig._backends.batch import script
 from daskrig._backends.batch.dialect import Job
 from daskrig._backends.batch.ledger import Ledger
-from daskrig._backends.batch.refusals import suspects
+from daskrig._backends.batch.refusals import rejection
 from daskrig._backends.batch.scheduler import (
     BatchScheduler,
     QueueFull,
@@ -95,7 +94,7 @@ class BatchProvider:
         one = script.job_of(self._spec, submission.memory)
         one = replace(one, submission=submission.name, folder=str(self._folder))
         if not self._checked and (never := self._scheduler.check(one)):
-            raise self._rejection(never)
+            raise rejection(self._scheduler.dialect, never)
         self._checked = True
         if found := self._look_for_unconfirmed(submission):
             return found
@@ -124,7 +123,7 @@ class BatchProvider:
                     break
                 if isinstance(error, TryLater):
                     raise
-                raise self._rejection(str(error)) from None
+                raise rejection(self._scheduler.dialect, str(error)) from None
         else:
             self._room = max(self._room, 2 * wanted)
         if array_refused:
@@ -196,14 +195,6 @@ class BatchProvider:
             if ids or time.monotonic() - since > UNCONFIRMED_SECONDS:
                 self._unconfirmed.remove((job, since))
         return taken
-
-    def _rejection(self, words: str) -> StartupError:
-        advice = self._scheduler.dialect.refusal_advice
-        return StartupError(
-            f"{self.label} rejected the job:\n{textwrap.indent(words, '    ')}\n"
-            f"  Check {suspects(words)} against the site's rules; `daskrig script` shows the "
-            f"request. {advice}".rstrip()
-        )
 
     def _unwritable(self, error: OSError) -> StartupError:
         return StartupError(
