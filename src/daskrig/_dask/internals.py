@@ -16,6 +16,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
 
+import distributed.comm.tcp
 import distributed.gc
 import distributed.threadpoolexecutor
 import distributed.worker
@@ -130,6 +131,20 @@ def make_patient(comm: Any) -> None:
     """Keep a connection when its other end reads nothing, as while an item holds the GIL."""
     with suppress(AttributeError, OSError):  # it has closed, or this is not Linux
         comm.stream.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+
+
+def dedicate(comm: Any) -> None:
+    """Prepare a connection that is read without pause, for many small messages of bytes."""
+    make_patient(comm)
+    comm.allow_offload = False  # or Dask measures each message, to see if a thread should pack it
+    with suppress(AttributeError):
+        # Else Tornado stops and resumes its watch of the socket in the middle of each message.
+        comm.stream.reading = lambda: True
+
+
+def is_buffered(comm: object) -> bool:
+    """TCP and TLS connections write to a buffer. WebSockets wait for the network."""
+    return isinstance(comm, distributed.comm.tcp.TCP)
 
 
 def event_loop(node: Client | Worker) -> asyncio.AbstractEventLoop:

@@ -5,9 +5,10 @@ They are opaque bytes to Dask, which would otherwise turn tuples into lists and 
 
 import asyncio
 import pickle
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from distributed import Scheduler
 from distributed.comm import Comm, connect
@@ -18,14 +19,33 @@ from daskrig._dask import internals
 RELAY = "daskrig-relay"  # the scheduler's operation for `relay`
 _FRAME_BYTES = 2**16  # a larger message is a frame of its own, which Dask doesn't copy
 
+_last_write: WeakKeyDictionary[Comm, asyncio.Task[None]] = WeakKeyDictionary()
+
 
 async def send(comm: Comm, message: object) -> None:
     """A closed connection is no error here: whoever reads from it notices."""
+    await _write(comm, pickle.dumps(message, 5))
+
+
+def send_now(comm: Comm, message: object) -> None:
+    """Send in order, from a callback of the event loop, on a `dedicate`d connection."""
     data = pickle.dumps(message, 5)
+    if internals.is_buffered(comm):
+        # The write never waits, so it needs no task, and is over before another thread gets a turn.
+        with suppress(StopIteration):
+            _write(comm, data).send(None)
+            raise RuntimeError("Writing to a Dask connection had to wait. Please report this.")
+    else:
+        _last_write[comm] = asyncio.create_task(_write(comm, data, after=_last_write.get(comm)))
+
+
+async def _write(comm: Comm, data: bytes, after: Awaitable[None] | None = None) -> None:
+    if after:
+        await after
     # As a view, or Dask would join the frame's pieces into `bytes` again.
-    large = len(data) > _FRAME_BYTES
+    frame = to_serialize(memoryview(data)) if len(data) > _FRAME_BYTES else data
     with suppress(OSError):
-        await comm.write({"data": to_serialize(memoryview(data)) if large else data})
+        await comm.write({"data": frame})
 
 
 async def keep_sending(comm: Comm, outgoing: asyncio.Queue[Any]) -> None:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 MOST_ITEMS = 10_000
 MOST_BYTES = 8 * 2**20
 _BATCH_SECONDS = 0.5
-_SHORTEST_BATCH_SECONDS = 0.05
-# A batch costs the driver's one Dask thread about 7 ms, so batches lengthen as workers are added.
-_BATCHES_PER_SECOND = 50
+_SHORTEST_BATCH_SECONDS = 0.006
+# A batch costs the driver about 0.6 ms, so batches lengthen as workers are added.
+_BATCHES_PER_SECOND = 200
 
 
 def batch_seconds(slots: int) -> float:

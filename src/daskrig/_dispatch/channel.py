@@ -12,7 +12,7 @@ from distributed import Client, KilledWorker
 from distributed.comm import Comm, connect
 
 from daskrig._dask import internals
-from daskrig._dask.messages import RELAY, received, send
+from daskrig._dask.messages import RELAY, received, send_now
 from daskrig._events import WorkerReady
 from daskrig._worker import inbox
 from daskrig._worker.batch import KEY_PREFIX, Report
@@ -45,7 +45,7 @@ class Channel:
         self._comm: Comm | None = None
         self._connection: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._outgoing: asyncio.Queue[Run | Recall | Forget | None] = asyncio.Queue()
+        self._unsent: list[Run | Recall | Forget | None] = []  # until there is a connection
         self._runs: dict[int, Run] = {}  # sent, and not yet settled
         self._recalled: set[int] = set()
         self._settled: list[int] = []  # The worker hears of them with the next message.
@@ -68,9 +68,15 @@ class Channel:
             self._settled.append(batch)
 
     def tell(self, message: Run | Recall | Forget | None) -> None:
-        self._outgoing.put_nowait(message)
-        if self._connection is None:
-            self._connection = self.spawn(self._stay_connected())
+        if self._comm is None:
+            self._unsent.append(message)
+            self._connection = self._connection or self.spawn(self._stay_connected())
+        elif not isinstance(message, Run):
+            self._write(self._comm, message)
+        elif message.batch in self._runs:
+            self._write(self._comm, message)
+            self._listener.submitted(message.batch)
+            self._add_runners()
 
     def close(self) -> None:
         for task in self._tasks:
@@ -95,11 +101,10 @@ class Channel:
         try:
             while True:
                 await self._keep_trying(self._converse)
+                # These may have been lost on the way.
+                self._unsent += self._runs.values()
+                self._unsent += map(Recall, self._recalled)
                 await asyncio.sleep(_RETRY_SECONDS)
-                for run in self._runs.values():  # It may have been lost on the way.
-                    self._outgoing.put_nowait(run)
-                for batch in self._recalled:
-                    self._outgoing.put_nowait(Recall(batch))
         except Exception as error:
             self._connection = None
             self._fail_batches(error)
@@ -112,9 +117,8 @@ class Channel:
             hello = {"op": RELAY, "address": address, "hello": hello}
             address = str(self._client.scheduler.address)  # type: ignore[union-attr]
         comm = await connect(address, **self._client.connection_args)
-        writer = None
         try:
-            internals.make_patient(comm)
+            internals.dedicate(comm)
             await comm.write({**hello, "reply": False})
             messages = received(comm)
             if (repeated := await anext(messages, None)) is None:
@@ -125,28 +129,18 @@ class Channel:
                 if not last_words.done():  # They may have been lost, so don't wait for them.
                     last_words.set_result(None)
             self._comm = comm
-            writer = self.spawn(self._write(comm))
+            while self._unsent:
+                self.tell(self._unsent.pop(0))
             async for message in messages:
                 self._hear(message)
                 del message  # or its results would stay until the next one comes
         finally:
             self._comm = None
             comm.abort()
-            if writer:
-                writer.cancel()
 
-    async def _write(self, comm: Comm) -> None:
-        while True:
-            message = await self._outgoing.get()
-            if isinstance(message, Run) and message.batch not in self._runs:
-                continue
-            settled = self._settled
-            self._settled = []
-            await send(comm, (settled, message))
-            if isinstance(message, Run):
-                self._listener.submitted(message.batch)
-                self._add_runners()
-            del message
+    def _write(self, comm: Comm, message: Run | Recall | Forget | None) -> None:
+        send_now(comm, (self._settled, message))
+        self._settled.clear()
 
     def _hear(self, message: Reported | RunnerEnded) -> None:
         match message:

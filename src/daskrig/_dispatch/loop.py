@@ -35,7 +35,6 @@ from daskrig._events import (
 )
 from daskrig._spec import Spec
 from daskrig._system import clock
-from daskrig._units import count_text
 from daskrig._worker import batch as worker_side
 from daskrig._worker import payloads
 from daskrig._worker.batch import Batch, Report
@@ -324,9 +323,9 @@ class DispatchLoop:
                         self._bus.emit(command)
 
     def _send(self, send: state.Send, work: Work) -> None:
-        items = count_text(len(send.indices), "item")
-        what = f"{items} of call {work.id}, from item {send.indices[0]}"
-        _log.debug("Batch %x goes to worker %s: %s", send.batch, send.worker.worker, what)
+        what = (len(send.indices), work.id, send.indices[0])
+        story = "Batch %x goes to worker %s: %d of the items of call %d, from item %d"
+        _log.debug(story, send.batch, send.worker.worker, *what)
         if work.claim:
             work.claim(work, send.indices)
         timeout = work.options.timeout or 0.0

@@ -32,6 +32,7 @@ _CANCEL_SECONDS = 1.0  # for a cancelled item to finish before its worker is kil
 _STEAL_SECONDS = 0.5  # a worker idles this long before it takes labels that are warm elsewhere
 _FRESH_SECONDS = 2.0  # suspects wait this long for a fresh worker before one is recycled
 _PREFETCH_SECONDS = 2.0  # longer items gain nothing from waiting on the worker
+_BRIEF_SECONDS = 0.005  # even the last items gain more by waiting there than they could lose
 _GUESS_SECONDS = 0.3  # for an item, before any has finished
 
 
@@ -163,7 +164,8 @@ class Planner:
         left = len(call.backlog) + call.unread
         sizer = call.sizer
         plenty = left > self.slots and left * (sizer.seconds or 0) > batch_seconds(self.slots) / 4
-        return plenty and sizer.longest < _PREFETCH_SECONDS
+        is_brief = sizer.seconds is not None and sizer.longest < _BRIEF_SECONDS
+        return is_brief or (plenty and sizer.longest < _PREFETCH_SECONDS)
 
     def _fill(self, worker: WorkerState, now: float) -> bool:
         """Send a batch of the first call that can use this worker. Calls take turns."""

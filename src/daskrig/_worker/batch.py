@@ -1,5 +1,6 @@
 """Run a batch of items on one thread of a worker."""
 
+import math
 import pickle
 import threading
 import time
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ from daskrig._worker.payloads import LargePayload
 KEY_PREFIX = "daskrig-batch"
 MOST_RESULT_BYTES = 16 * 2**20
 _SPOOL_BYTES = 256 * 1024
+_LOOK_SECONDS = 0.01  # between two looks at whether the worker is full
 _KEPT_FUNCTIONS = 64
 _KEPT_BATCH_IDS = 4096
 
@@ -66,6 +68,17 @@ class Function:
     notes_files: bool = False  # for a checkpoint
     shared_folder: Path | None = None
     folding: Folding | None = None  # for a reduction
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # It rides in every batch, so it is pickled once, and a worker loads it once.
+        if "_pickled" not in vars(self):
+            vars(self)["_pickled"] = pickle.dumps(vars(self), 5)
+        return _load_function, (vars(self)["_pickled"],)
+
+
+@lru_cache(_KEPT_FUNCTIONS)
+def _load_function(pickled: bytes) -> Function:
+    return Function(**pickle.loads(pickled))
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,7 @@ class Guard:
 
     def __post_init__(self) -> None:
         self.free = list(self.marker.slots)
+        self.next_look = 0.0  # at whether it is full
 
 
 guard: Guard | None = None
@@ -346,7 +360,8 @@ def _run_items(
     keep_value = folder.keep if folder else report.values.append
     keep_seconds = report.seconds.append
     is_full = guard.is_full if guard else None
-    started = next_look = clock()
+    next_look = guard.next_look if guard and is_full else math.inf
+    started = clock()
     stop_at = started + batch.budget
     packed: Any
     for position, packed in enumerate(batch.items):
@@ -377,12 +392,12 @@ def _run_items(
         now = clock()
         keep_seconds(now - started)
         keep_value(value)
-        if now > next_look and is_full:
+        if now > next_look and guard and is_full:
             slot[STARTED] = now
             if is_full():
                 return
             now = clock()
-            next_look = now + 0.005
+            guard.next_look = next_look = now + _LOOK_SECONDS
         if now > stop_at:
             return
         started = now

@@ -6,15 +6,16 @@ draining and adaptive scaling treat a runner as they treat any task.
 
     driver (`_dispatch/channel.py`)     event loop                the task's thread
     Run, Recall, Forget            -->  `serve`: queues them
-    submits `run_batches`               `_feed`: hands one over   -->  `batch.run_batch`
-    Reported, RunnerEnded          <--  `_feed`: sends the report <--
+    submits `run_batches`               a runner takes one       -->  `batch.run_batch`
+    Reported, RunnerEnded          <--  and sends its report      <--
 
 The report is sent before the next batch begins, so an item that crashes or holds the GIL can't hold
-back earlier batches' results. Everything but `run_batches` is on the event loop.
+back earlier batches' results.
 """
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
@@ -26,7 +27,7 @@ from distributed import Worker, get_worker
 from distributed.comm import Comm
 
 from daskrig._dask import internals
-from daskrig._dask.messages import received, send
+from daskrig._dask.messages import received, send_now
 from daskrig._worker import batch
 from daskrig._worker.batch import KEY_PREFIX, Report
 from daskrig._worker.payloads import LargePayload
@@ -77,12 +78,13 @@ class _Inbox:
     def __init__(self) -> None:
         self.comm: Comm | None = None
         self.waiting: dict[int, Run] = {}
-        self.arrived = asyncio.Event()
+        self.idle: list[_Runner] = []
+        self._will_look = False
         # Each batch until the driver is done with it, with its last report once there is one.
         # After a broken connection both sides repeat themselves, and nothing runs twice.
         self.unsettled: dict[int, Reported | None] = {}
 
-    async def hear(self, settled: list[int], message: Run | Recall | Forget | None) -> None:
+    def hear(self, settled: list[int], message: Run | Recall | Forget | None) -> None:
         for id in settled:
             self.unsettled.pop(id, None)
             self.waiting.pop(id, None)
@@ -90,21 +92,34 @@ class _Inbox:
             case Run(id) if id not in self.unsettled:
                 self.unsettled[id] = None
                 self.waiting[id] = message
-                self.arrived.set()
+                self._wake_runners()
             case Recall(id) if report := batch.recall(id):
                 self.waiting.pop(id, None)
-                await self.tell(self.keep(Reported(id, report)))
+                self.keep(reported := Reported(id, report))
+                self.tell(reported)
             case Forget(function):
                 batch.forget(function)
 
-    def keep(self, reported: Reported) -> Reported:
+    def keep(self, reported: Reported) -> None:
         if reported.batch in self.unsettled:
             self.unsettled[reported.batch] = reported
-        return reported
 
-    async def tell(self, message: Reported | RunnerEnded) -> None:
+    def tell(self, message: Reported | RunnerEnded) -> None:
         if self.comm:
-            await send(self.comm, message)
+            send_now(self.comm, message)
+
+    def look_later(self) -> None:
+        def look() -> None:
+            self._will_look = False
+            self._wake_runners()
+
+        if not self._will_look:
+            self._will_look = True
+            asyncio.get_running_loop().call_later(_LOOK_SECONDS, look)
+
+    def _wake_runners(self) -> None:
+        for runner in self.idle.copy():
+            runner.look()
 
 
 _inboxes: dict[tuple[str, str], _Inbox] = {}  # by address, since workers may share a process
@@ -118,12 +133,12 @@ def listen(worker: Worker) -> None:
 async def _serve(comm: Comm, driver: str, pid: int, worker: Worker) -> None:
     """Talk to one driver, for as long as the connection lasts."""
     if pid == os.getpid():  # Else it seeks a dead worker, whose address this one has got.
-        internals.make_patient(comm)
+        internals.dedicate(comm)
         inbox = _inboxes.setdefault((worker.address, driver), _Inbox())
         inbox.comm = comm
-        await send(comm, [reported for reported in inbox.unsettled.values() if reported])
+        send_now(comm, [reported for reported in inbox.unsettled.values() if reported])
         async for settled, message in received(comm):
-            await inbox.hear(settled, message)
+            inbox.hear(settled, message)
             del message  # or its payload would stay until the next one comes
     await comm.close()
 
@@ -146,77 +161,78 @@ def run_batches(driver: str, key: str, epoch: int) -> None:
     """The Dask task."""
     worker = get_worker()
     loop = internals.event_loop(worker)
-    payloads: SimpleQueue[bytes | LargePayload | None] = SimpleQueue()
-    reports: asyncio.Queue[Report | None] = asyncio.Queue()
-    runner = _Runner(worker, key, epoch, admission.get(Admission()))
-    feeding = asyncio.run_coroutine_threadsafe(runner.feed(driver, payloads, reports), loop)
+    inbox = _inboxes.get((worker.address, driver)) or _Inbox()
+    runner = _Runner(worker, inbox, key, epoch, admission.get(Admission()))
+    loop.call_soon_threadsafe(runner.begin)
     try:
-        while (payload := _take(payloads)) is not None:
-            loop.call_soon_threadsafe(reports.put_nowait, batch.run_batch(payload))
-            del payload
-    finally:
-        loop.call_soon_threadsafe(reports.put_nowait, None)
-    feeding.result()
+        while (run := runner.wait_for_batch()) is not None:
+            reported = Reported(run.batch, batch.run_batch(run.payload))
+            loop.call_soon_threadsafe(runner.finish, reported, runner.admission.has_output())
+            del run, reported
+    except BaseException:
+        loop.call_soon_threadsafe(runner.end)
+        raise
 
 
-def _take(payloads: SimpleQueue[bytes | LargePayload | None]) -> bytes | LargePayload | None:
-    while True:
-        # An item may leave a signal's handler behind, which then raises while this thread idles.
-        with suppress(BaseException):
-            return payloads.get()
+class _Runner:
+    """One task's state. `wait_for_batch` is for the task's thread, and the rest for the loop."""
 
-
-class _Runner(NamedTuple):
-    worker: Worker
-    key: str
-    epoch: int
-    admission: Admission
-
-    async def feed(
-        self,
-        driver: str,
-        payloads: SimpleQueue[bytes | LargePayload | None],
-        reports: asyncio.Queue[Report | None],
+    def __init__(
+        self, worker: Worker, inbox: _Inbox, key: str, epoch: int, admission: Admission
     ) -> None:
-        inbox = _inboxes.get((self.worker.address, driver)) or _Inbox()
-        after_output = None
-        is_first = True
-        try:
-            while not after_output and (run := await self._next(inbox, is_first)):
-                is_first = False
-                id = run.batch
-                _busy.add(self.key)
-                payloads.put(run.payload)
-                del run
-                if (report := await reports.get()) is None:  # The task has failed.
-                    return
-                _busy.discard(self.key)
-                if self.admission.has_output():
-                    after_output = inbox.keep(Reported(id, report))
-                else:
-                    await inbox.tell(inbox.keep(Reported(id, report)))
-                del report
-            await inbox.tell(RunnerEnded(self.key, after_output))
-        finally:
-            _busy.discard(self.key)
-            payloads.put(None)
+        self.admission = admission
+        self._worker = worker
+        self._inbox = inbox
+        self._key = key
+        self._epoch = epoch
+        self._orders: SimpleQueue[Run | None] = SimpleQueue()
+        self._has_run = False
+        self._idle_since = time.monotonic()
 
-    async def _next(self, inbox: _Inbox, is_first: bool) -> Run | None:
-        """Wait for a batch. Return `None` when this task should end."""
-        loop = asyncio.get_running_loop()
-        idle_until = loop.time() + _IDLE_SECONDS
-        while internals.holds_thread(self.worker, self.key) and not self.admission.is_outdated():
-            other_task = internals.next_key(self.worker)
-            if run := next(iter(inbox.waiting.values()), None):
-                # Scripts that share a worker take turns. Any other task waits: it can go elsewhere.
-                turn_is_over = not is_first and str(other_task).startswith(KEY_PREFIX)
-                if turn_is_over or run.epoch > self.epoch:
-                    return None
-                return inbox.waiting.pop(run.batch)
-            if other_task is not None or loop.time() > idle_until:
-                return None
-            inbox.arrived.clear()
-            look = loop.call_later(_LOOK_SECONDS, inbox.arrived.set)
-            await inbox.arrived.wait()
-            look.cancel()
-        return None
+    def wait_for_batch(self) -> Run | None:
+        while True:
+            # An item may leave a signal's handler behind, which then raises while this waits.
+            with suppress(BaseException):
+                return self._orders.get()
+
+    def begin(self) -> None:
+        self._inbox.idle.append(self)
+        self.look()
+
+    def finish(self, reported: Reported, has_output: bool) -> None:
+        _busy.discard(self._key)
+        self._inbox.keep(reported)
+        if has_output:
+            self.end(after_output=reported)
+        else:
+            self._inbox.tell(reported)
+            self._idle_since = time.monotonic()
+            self.begin()
+
+    def look(self) -> None:
+        """While it is idle: take a batch, end the task, or go on waiting."""
+        inbox = self._inbox
+        other_task = internals.next_key(self._worker)
+        run = next(iter(inbox.waiting.values()), None)
+        if not internals.holds_thread(self._worker, self._key) or self.admission.is_outdated():
+            self.end()
+        elif run is None:
+            if other_task is not None or time.monotonic() - self._idle_since > _IDLE_SECONDS:
+                self.end()
+            else:
+                inbox.look_later()
+        # Scripts that share a worker take turns. Any other task waits: it can go elsewhere.
+        elif run.epoch > self._epoch or (self._has_run and str(other_task).startswith(KEY_PREFIX)):
+            self.end()
+        else:
+            inbox.idle.remove(self)
+            _busy.add(self._key)
+            self._has_run = True
+            self._orders.put(inbox.waiting.pop(run.batch))
+
+    def end(self, after_output: Reported | None = None) -> None:
+        if self in self._inbox.idle:
+            self._inbox.idle.remove(self)
+        _busy.discard(self._key)
+        self._inbox.tell(RunnerEnded(self._key, after_output))
+        self._orders.put(None)
