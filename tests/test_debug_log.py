@@ -24,7 +24,7 @@ STORY = [
     r"Worker j1-1\.1 runs Env\(TOKEN=\*\*\*\)",
     r"Worker j1-1\.1 is ready",
     r"Call \d+ started: map",
-    r"Batch \w+ goes to worker j1-1\.1: 1 item of call 1, from item 0",
+    r"Batch \w+ goes to worker j1-1\.1: 1 of the items of call 1, from item 0",
     r"Item 0 of call 1 failed as crash, for good",
     r"Worker j1-1\.1 ended: crash \(exit code 7\)",
     r"Job j1-1, .*completed",

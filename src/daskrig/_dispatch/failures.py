@@ -60,9 +60,12 @@ def task_error(
         note = f"{name} raised this{where}{tries}."
         if type(cause).__name__ == "BdbQuit":
             note += ' For `breakpoint()`, use `Cluster("debug")`.'
+        note = f"{note}\n{failure.output}".rstrip()
         object.__setattr__(cause, "__notes__", [*getattr(cause, "__notes__", ()), note])
     elif failure.text:
         lines.append(failure.text.rstrip())
+    if failure.output:
+        lines.append(failure.output)
     if cause is None and worker:
         lines.append(f"That was{where}{tries}.")
     if kind in _FIXES:

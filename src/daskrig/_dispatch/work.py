@@ -120,7 +120,8 @@ class ItemError:
         work = self.work
         failure = self.failure
         if not work.quiet:
-            what = (work.describe(self.index), failure.kind, failure.message, failure.text)
+            text = failure.text + failure.output
+            what = (work.describe(self.index), failure.kind, failure.message, text)
             when = (self.worker, self.seconds, self.attempts, final)
             bus.emit(ItemFailed(work.id, self.index, *what, *when))
 

@@ -170,7 +170,7 @@ class Agent:
 
         def has_output() -> bool:
             capture.end_task()
-            return self._output_posts != posts or bool(self.outbox and self.outbox.has_output)
+            return bool(self.outbox and self.outbox.has_output) or self._output_posts != posts
 
         return has_output
 
@@ -178,8 +178,8 @@ class Agent:
         # Wait for a post that is under way too, or a task's result could overtake its output.
         if self.outbox and (self.outbox.has_output or self._sending.locked()):
             async with self._sending:
+                self._output_posts += 1  # first, since `watch_output` looks from another thread
                 if entries := self.outbox.take():
-                    self._output_posts += 1
                     await self._post(entries)
 
     async def close(self) -> None:

@@ -53,6 +53,11 @@ def forget(owner: Hashable) -> None:
         _sort()
 
 
+def hidden() -> list[str]:
+    """The same list until they change."""
+    return _longest_first
+
+
 def scrubbed(text: str) -> str:
     """Mask the hidden values, and the passwords and signatures of URLs."""
     for value in _longest_first:

@@ -21,7 +21,7 @@ from daskrig._snapshot.items import Items, ResultPacker, argument_loader
 from daskrig._snapshot.opened_files import Opened
 from daskrig._snapshot.pickling import ATOMS
 from daskrig._snapshot.restore import Addition, Place, Restored
-from daskrig._worker import graphs, payloads
+from daskrig._worker import graphs, output, payloads
 from daskrig._worker.exceptions import Failure, capture, summary
 from daskrig._worker.folding import Folder, Folding
 from daskrig._worker.marker import (
@@ -39,7 +39,7 @@ from daskrig._worker.payloads import LargePayload
 KEY_PREFIX = "daskrig-batch"
 MOST_RESULT_BYTES = 16 * 2**20
 _SPOOL_BYTES = 256 * 1024
-_LOOK_SECONDS = 0.01  # between two looks at whether the worker is full
+_LOOK_SECONDS = 0.005  # between two looks at whether the worker is full
 _KEPT_FUNCTIONS = 64
 _KEPT_BATCH_IDS = 4096
 
@@ -119,6 +119,12 @@ class Guard:
     def __post_init__(self) -> None:
         self.free = list(self.marker.slots)
         self.next_look = 0.0  # at whether it is full
+
+    def has_filled(self, now: float) -> bool:
+        if now < self.next_look:
+            return False
+        self.next_look = now + _LOOK_SECONDS
+        return bool(self.is_full and self.is_full())
 
 
 guard: Guard | None = None
@@ -302,6 +308,8 @@ def _load_and_run(
             _run_items(fn, batch, report, header, slot, escapes)
         finally:
             slot[TIMEOUT] = 0
+            if output.reader:
+                output.reader.forward()
 
 
 def _restored(function: Function, on_callers_thread: bool) -> Restored:
@@ -359,9 +367,9 @@ def _run_items(
     report.table = packer.table
     keep_value = folder.keep if folder else report.values.append
     keep_seconds = report.seconds.append
-    is_full = guard.is_full if guard else None
-    next_look = guard.next_look if guard and is_full else math.inf
+    mark = output.reader.mark if output.reader else lambda _: math.inf
     started = clock()
+    next_look = min(guard.next_look if guard else math.inf, mark(started))
     stop_at = started + batch.budget
     packed: Any
     for position, packed in enumerate(batch.items):
@@ -384,7 +392,9 @@ def _run_items(
         except escapes:
             raise
         except BaseException as error:
-            report.failures[position] = _failure(stage, error, value if stage == "result" else None)
+            failure = _failure(stage, error, value if stage == "result" else None)
+            quoted = output.reader.quote() if output.reader else ""
+            report.failures[position] = replace(failure, output=quoted) if quoted else failure
             value = None
             if batch.halt:
                 stop_at = 0
@@ -392,12 +402,12 @@ def _run_items(
         now = clock()
         keep_seconds(now - started)
         keep_value(value)
-        if now > next_look and guard and is_full:
+        if now > next_look:
             slot[STARTED] = now
-            if is_full():
+            next_look = min(now + _LOOK_SECONDS, mark(now))
+            if guard and guard.has_filled(now):
                 return
             now = clock()
-            guard.next_look = next_look = now + _LOOK_SECONDS
         if now > stop_at:
             return
         started = now

@@ -43,6 +43,7 @@ class Failure:
     message: str  # follows the item's name: "raised ValueError: no"
     text: str = ""  # the traceback or stack
     chain: tuple[_Link, ...] = ()
+    output: str = ""  # the end of what its subprocesses and C libraries wrote
 
 
 def summary(error: BaseException) -> str:

@@ -17,7 +17,7 @@ from typing import IO, Any
 from daskrig._spec.resources import gpu_variables
 from daskrig._system import processes
 from daskrig._system.files import log_tail
-from daskrig._worker import child
+from daskrig._worker import child, output
 from daskrig._worker.marker import Marker
 from daskrig._worker.monitor import WorkerMonitor, record_stacks
 from daskrig._worker.protocol import Configure
@@ -31,6 +31,7 @@ class WorkerProcess:
     pid: int
     monitor: WorkerMonitor
     pipe: Connection
+    output: output.Pipes
     _stacks: IO[bytes]
     _log: str
     _scratch: str
@@ -53,28 +54,38 @@ class WorkerProcess:
         with suppress(OSError), open(self._log, "ab") as log:
             log.write(os.pread(self._stacks.fileno(), 1 << 20, 0))
         self.pipe.close()
+        self.output.close()
         self._stacks.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
 def fork_worker(
-    settings: Configure, own: child.WorkerSettings, place: int, inherited: Iterable[Connection]
+    settings: Configure,
+    own: child.WorkerSettings,
+    place: int,
+    inherited: Iterable[Connection | output.Pipes],
 ) -> WorkerProcess:
     """Start a worker that leads its own process group. It closes the `inherited` connections."""
     marker = Marker(settings.threads)
     os.makedirs(own.scratch, exist_ok=True)
     stacks = tempfile.TemporaryFile(dir=own.scratch)  # noqa: SIM115
     log = os.path.join(settings.log_folder, f"{own.name}.log")
+    pipes = output.Pipes(log)
     ours, theirs = Pipe()
     # Or the child would print what is still in the buffer a second time.
     sys.stdout.flush()
-    if pid := os.fork():
+    try:
+        pid = os.fork()
+    except OSError:
+        pipes.close()
+        raise
+    if pid:
         theirs.close()
         with suppress(OSError):
             # Both sides do this, since either may run first, and a kill must reach the group.
             os.setpgid(pid, pid)
         monitor = WorkerMonitor(own.name, pid, marker, stacks.fileno(), own.memory)
-        return WorkerProcess(own.name, pid, monitor, ours, stacks, log, own.scratch)
+        return WorkerProcess(own.name, pid, monitor, ours, pipes, stacks, log, own.scratch)
     try:
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -84,7 +95,7 @@ def fork_worker(
         for connection in (ours, *inherited):
             connection.close()
         os.environ.update(gpu_variables(os.environ, settings.gpus, place))
-        _write_output_to(log)
+        output.install(pipes, marker)
         record_stacks(stacks.fileno())
         gc.enable()
         child.serve(settings, own, marker, theirs)
@@ -94,12 +105,3 @@ def fork_worker(
         with suppress(Exception):
             sys.stdout.flush()
         _exit(1)
-
-
-def _write_output_to(log: str) -> None:
-    with suppress(OSError):  # without the run folder, output goes where the launcher's does
-        fd = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-        os.dup2(fd, 1)
-        os.dup2(fd, 2)
-        os.close(fd)
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]

@@ -21,6 +21,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.connection import Connection, wait
+from typing import Any
 
 import dask.config
 
@@ -40,6 +41,7 @@ from daskrig._worker.marker import (
     STOP_AT,
     TERMINATED,
 )
+from daskrig._worker.output import Pipes
 
 _TICK = 0.05
 _MOST_KILLS_WHILE_STARTING = 20
@@ -109,22 +111,33 @@ class Launcher:
             signal.signal(number, lambda number, _: setattr(self, "_signal", number))
         try:
             while self._workers or not self._stopping:
-                pipes = {
-                    w.process.pipe: w for w in self._workers.values() if not w.process.pipe.closed
-                }
-                for source in wait([wakeup, *filter(None, [self._driver]), *pipes], _TICK):
-                    if source is wakeup:
-                        wakeup.recv(4096)
-                    elif source is self._driver:
-                        self._read_order()
-                    elif source in pipes:
-                        self._listen(pipes[source])
+                self._wait(wakeup)
                 self._notice_the_end()
                 self._reap()
                 self._check_limits(time.monotonic())
         finally:
             self._clean_up()
         return self._status
+
+    def _wait(self, wakeup: socket.socket) -> None:
+        """Move the workers' output for one tick, or until there is other news."""
+        workers = self._workers.values()
+        pipes = {w.process.pipe: w for w in workers if not w.process.pipe.closed}
+        outputs = {fd: w.process.output for w in workers for fd in w.process.output.descriptors}
+        sources: list[Any] = [wakeup, *filter(None, [self._driver]), *pipes, *outputs]
+        deadline = time.monotonic() + _TICK
+        ready: list[Any] = []
+        while outputs.keys() >= set(ready) and (left := deadline - time.monotonic()) > 0:
+            ready = wait(sources, left)
+            for source in ready:
+                if source is wakeup:
+                    wakeup.recv(4096)
+                elif source is self._driver:
+                    self._read_order()
+                elif source in outputs:
+                    outputs[source].move()
+                elif source in pipes:
+                    self._listen(pipes[source])
 
     def _read_order(self) -> None:
         assert self._driver is not None
@@ -179,12 +192,13 @@ class Launcher:
         if place is None:
             taken = {worker.place for worker in self._workers.values()}
             place = next(number for number in count() if number not in taken)
-        processes.allow_open_files(256 + 2 * len(self._workers))
+        processes.allow_open_files(256 + 7 * len(self._workers))
         name = f"{job.name}.{next(job.numbers)}"
         own = WorkerSettings(name, job.memory, os.path.join(self._scratch, name))
-        inherited = [
+        inherited: list[Connection | Pipes] = [
             *filter(None, [self._driver]),
             *(w.process.pipe for w in self._workers.values()),
+            *(w.process.output for w in self._workers.values()),
         ]
         try:
             process = fork_worker(self._settings, own, place, inherited)
@@ -286,6 +300,8 @@ class Launcher:
         worker.replaced = replaced
         del self._workers[process.pid]
         ended = process.monitor.ended(exit_code, cpu_seconds)
+        if (last_words := process.output.last_words()) and ended.running:
+            ended = dataclasses.replace(ended, stack=f"{ended.stack}\n{last_words}".lstrip())
         process.close()
         if ended.cause == "killed" and not self._local:
             time.sleep(0.2)  # a scheduler that ends a job signals its processes one by one
@@ -331,6 +347,7 @@ class Launcher:
             monitor = worker.process.monitor
             job = worker.job
             monitor.check()
+            worker.process.output.log_unfinished_lines()
             if worker.expires and monitor.marker.header[STEPS]:
                 worker.expires += passed  # or a slow step would never be followed by an item
             if job.deadline and now > job.deadline - job.last_seconds:
