@@ -50,7 +50,7 @@ def test_only_the_users_own_tasks_are_counted_and_cancelled(cluster):
     def count(dask_scheduler):
         return internals.tasks_to_run(dask_scheduler, "daskrig-batch")
 
-    future = cluster.client.submit(abs, 1, resources={"nobody has this": 1})
+    future = cluster.client.submit(abs, 1, workers=["nobody"])
     with cluster.stream(time.sleep, [0.05] * 20):
         until(lambda: cluster.client.run_on_scheduler(count) == 1)
         cluster.client.run_on_scheduler(
