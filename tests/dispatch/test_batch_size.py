@@ -19,7 +19,7 @@ def test_items_go_one_by_one_until_one_has_finished_and_whenever_they_are_slow()
         assert (sizer.next_batch(2, MANY), sizer.full_batch(2)) == (1, 1)
 
 
-@pytest.mark.parametrize(("slots", "items"), [(2, 500), (250, 5000), (10_000, 10_000)])
+@pytest.mark.parametrize(("slots", "items"), [(2, 500), (1000, 5000), (10_000, 10_000)])
 def test_batches_last_half_a_second_and_lengthen_with_the_workers(slots, items):
     assert after(0.0005, 0.0015).next_batch(slots, MANY) == items
 
@@ -29,10 +29,10 @@ def test_items_too_quick_for_the_clock_fill_the_largest_batch():
 
 
 @pytest.mark.parametrize(
-    ("left", "idle", "items"), [(400, 1, 100), (120, 1, 50), (30, 1, 30), (31, 2, 16), (30, 0, 30)]
+    ("left", "out", "items"), [(400, 0, 100), (40, 20, 15), (22, 1, 12), (10, 13, 12), (1, 1, 1)]
 )
-def test_batches_shrink_towards_the_end_but_get_tiny_only_for_an_idle_worker(left, idle, items):
-    assert after(0.001).next_batch(2, left, idle) == items
+def test_batches_shrink_towards_the_end_but_get_tiny_only_to_share_few_items(left, out, items):
+    assert after(0.001).next_batch(2, left, out) == items
 
 
 def test_large_arguments_or_results_keep_a_batch_within_8_mib():

@@ -151,7 +151,8 @@ def test_under_debug_each_call_runs_one_batch_at_a_time_and_none_waits_for_anoth
         (3, 0, 0.6, 2),
         (2, 0, 0.6, 1),  # the last item goes to whoever is free first
         (1000, 0, 2.0, 1),
-        (40, 0, 0.002, 1),
+        (15, 0, 0.006, 1),
+        (40, 0, 0.002, 2),  # so brief that even the last ones gain
     ],
 )
 def test_a_second_batch_waits_on_a_worker_only_if_items_are_quick_and_many(
@@ -181,6 +182,13 @@ def test_a_few_quick_items_are_shared_among_all_idle_threads():
     assert len(sends[0].indices) == 3
 
 
+def test_the_first_worker_to_answer_leaves_a_short_call_s_other_half_to_the_second():
+    run = Run(24, "ab")
+    first, _ = run.plan()
+    run.report(first, seconds=0.001)
+    assert [(worker, len(items)) for worker, items in sent(run.plan())] == [("a", 12), ("b", 10)]
+
+
 def test_the_first_worker_leaves_a_share_for_those_still_in_the_queue():
     run = Run(100, seconds=0.01)
     run.planner.wanted_slots = 5
@@ -192,7 +200,7 @@ def test_items_still_to_be_read_keep_batches_long():
     assert [len(send.indices) for send in run.plan()] == [50, 50]
 
 
-@pytest.mark.parametrize(("items", "budget"), [(5, 0.15), (1000, 0.75)])
+@pytest.mark.parametrize(("items", "budget"), [(1, 0.07), (1000, 0.75)])
 def test_a_batch_that_runs_far_longer_than_expected_is_to_stop_by_itself(items, budget):
     assert Run(items, seconds=0.01).plan()[0].budget == pytest.approx(budget)
 
@@ -312,14 +320,14 @@ def test_results_behind_a_slow_item_are_fetched_within_a_second_and_the_rest_run
     assert run.wait(2) == []
     run.report(send, 2, 3)
     run.join("b")
-    assert sent(run.plan()) == [("b", [3, 4])]
+    assert sent(run.plan()) == [("b", [3]), ("b", [4])]
 
 
 def test_a_late_batch_is_taken_back_as_soon_as_a_worker_idles():
-    run = Run(5, seconds=0.01)
+    run = Run(5, seconds=0.002)
     (send,) = run.plan()
     run.join("b")
-    assert run.plan(0.12) == []
+    assert run.plan(0.06) == []
     assert run.plan(0.01) == [Recall(send.batch)]
 
 
@@ -477,7 +485,7 @@ def test_a_death_is_not_blamed_on_an_item_that_is_finished_or_handed_back(positi
     ],
 )
 def test_a_batch_that_may_hide_a_culprit_is_run_again_in_pieces(cause, running, searched):
-    run = Run(20, seconds=0.001)
+    run = Run(20, seconds=0.0001)
     (send,) = run.plan()
     assert run.die("a", cause, running) == [Drop(send.batch)]
     run.join("b")
@@ -485,7 +493,7 @@ def test_a_batch_that_may_hide_a_culprit_is_run_again_in_pieces(cause, running, 
     while sends := run.plan():
         again += [send.indices for send in sends]
         for send in sends:
-            run.report(send, seconds=0.001)
+            run.report(send, seconds=0.0001)
     assert [index for indices in again for index in indices] == list(range(20))
     assert len(again) == (7 if searched else 1)
 

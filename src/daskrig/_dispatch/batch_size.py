@@ -6,7 +6,7 @@ from dataclasses import dataclass
 MOST_ITEMS = 10_000
 MOST_BYTES = 8 * 2**20
 _BATCH_SECONDS = 0.5
-_SHORTEST_BATCH_SECONDS = 0.006
+_SHORTEST_BATCH_SECONDS = 0.015
 # A batch costs the driver about 0.6 ms, so batches lengthen as workers are added.
 _BATCHES_PER_SECOND = 200
 
@@ -35,13 +35,14 @@ class BatchSizer:
         by_bytes = MOST_BYTES / max(self.argument_bytes, self.result_bytes, 1)
         return max(1, int(min(batch_seconds(slots) / self.seconds, by_bytes, MOST_ITEMS)))
 
-    def next_batch(self, slots: int, left: int, idle: int = 1) -> int:
+    def next_batch(self, slots: int, left: int, out: int = 0) -> int:
         """Batches shrink towards the end, so that the workers finish together.
 
-        They stop shrinking where a round trip would outweigh them, unless a worker would idle.
+        They stop shrinking where a round trip would outweigh them, unless that would be more than
+        one thread's share of the items that are `left` to send and those that are `out` already.
         """
         if self.seconds is None:
             return 1
         shortest = batch_seconds(slots) * _SHORTEST_BATCH_SECONDS / _BATCH_SECONDS
-        share = max(left / (2 * slots), min(shortest / self.seconds, -(-left // max(1, idle))))
+        share = max(left / (2 * slots), min(shortest / self.seconds, -(-(left + out) // slots)))
         return max(1, min(self.full_batch(slots), int(share)))

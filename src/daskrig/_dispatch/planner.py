@@ -189,8 +189,8 @@ class Planner:
             if not has_time(worker, call.sizer.longest * (2.4 if queued else 1.2), now):
                 too_late = True
                 continue
-            idle = self.slots if queued else len(self.table.free) * ready.threads
-            size = call.sizer.next_batch(self.slots, len(call.backlog) + call.unread, idle)
+            left = len(call.backlog)
+            size = call.sizer.next_batch(self.slots, left + call.unread, call.unfinished - left)
             indices = (
                 call.pieces.popleft() if call.pieces else call.backlog.take(ready.worker, size)
             )

@@ -14,8 +14,7 @@ from daskrig._dispatch.channel import Channel, Listener
 from daskrig._dispatch.work import Work
 from daskrig._events import WorkerReady
 from daskrig._forwarding.printer import driver_levels
-from daskrig._worker import batch as worker_side
-from daskrig._worker import payloads
+from daskrig._worker import payloads, spool
 from daskrig._worker.batch import Batch, Report
 from daskrig._worker.inbox import Forget, Run
 from daskrig._worker.payloads import LargePayload
@@ -97,13 +96,15 @@ class Transport:
     def reported(self, batch: int, report: Report) -> None:
         try:
             if batch in self._batches:
-                self._listener.reported(batch, worker_side.unspool(report))
+                if report.spooled:
+                    spool.restore(report.values, report.spooled)
+                self._listener.reported(batch, report)
         except OSError as error:
             self._listener.broken(batch, error)
-        if report.spooled:
-            self._remove_file(report.spooled[1].name)
         if report.final:
             self._release(batch)
+            if report.spooled:
+                self._remove_file(report.spooled.name)
 
     def broken(self, batch: int, error: BaseException) -> None:
         self._listener.broken(batch, error)
@@ -163,7 +164,7 @@ class Transport:
     def _drop(self, batch: int) -> None:
         if batch in self._batches:
             self._release(batch)
-            self._remove_file(worker_side.spool_name(batch))  # Its worker may have died with one.
+            self._remove_file(spool.file_name(batch))  # Its worker may have died with one.
 
     def _release(self, batch: int) -> None:
         if (sent := self._batches.pop(batch, None)) is None:

@@ -35,10 +35,10 @@ from daskrig._worker.marker import (
     Marker,
 )
 from daskrig._worker.payloads import LargePayload
+from daskrig._worker.spool import Spool
 
 KEY_PREFIX = "daskrig-batch"
 MOST_RESULT_BYTES = 16 * 2**20
-_SPOOL_BYTES = 256 * 1024
 _LOOK_SECONDS = 0.005  # between two looks at whether the worker is full
 _KEPT_FUNCTIONS = 64
 _KEPT_BATCH_IDS = 4096
@@ -100,12 +100,12 @@ class Report:
     end: int  # items from this position on will not be run
     final: bool = False
     values: list[Any] = field(default_factory=list)  # plain, or pickles; None for a failure
-    table: list[bytes] = field(default_factory=list)  # of the pickles
     seconds: "array[float]" = field(default_factory=lambda: array("d"))
     failures: dict[int, Failure] = field(default_factory=dict)  # by position
     size: int = 0  # of the pickles
+    table: list[bytes] = field(default_factory=list)  # of the pickles
     opened: dict[int, Opened] = field(default_factory=dict)  # by position
-    spooled: tuple[list[int], LargePayload] | None = None  # large values, and their positions
+    spooled: LargePayload | None = None  # the file of the values that are `Spooled`
 
 
 @dataclass
@@ -127,11 +127,19 @@ class Guard:
         return bool(self.is_full and self.is_full())
 
 
+@dataclass
+class _Running:
+    """A batch under way, as `recall` sees it from another thread."""
+
+    report: Report
+    spool: Spool | None
+    folder: Folder | None = None  # for a reduction
+
+
 guard: Guard | None = None
 _lock = threading.Lock()
 _functions: OrderedDict[str, Restored] = OrderedDict()
-_running: dict[int, Report] = {}
-_folders: dict[int, Folder] = {}  # of the running batches that belong to reductions
+_running: dict[int, _Running] = {}
 _closed: OrderedDict[int, None] = OrderedDict()  # batches that have finished or been recalled
 _dismissed: set[str] = set()  # drivers that have gone, whose batches may still be on the way
 
@@ -143,39 +151,18 @@ def run_batch(payload: bytes | LargePayload) -> Report:
         payloads.discard(payload.name)
     else:
         batch = pickle.loads(payload)
-    report = run(batch)
-    if report.size > _SPOOL_BYTES and (folder := batch.function.shared_folder):
-        # Shared memory is several times faster than TLS on loopback.
-        values = report.values
-        large = [at for at, v in enumerate(values) if type(v) is bytes and len(v) > 4096]
-        spool = payloads.make(spool_name(batch.id), [values[at] for at in large], folder)
-        if spool.path and large:
-            kept = set(range(len(values))).difference(large)
-            small = [value if at in kept else None for at, value in enumerate(values)]
-            return replace(report, values=small, spooled=(large, spool))
-    return report
-
-
-def spool_name(batch: int) -> str:
-    return f"results-{batch}"
-
-
-def unspool(report: Report) -> Report:
-    """In the driver: put views of the large values in their places."""
-    if report.spooled:
-        positions, spool = report.spooled
-        for position, view in zip(positions, spool.open(), strict=True):
-            report.values[position] = view
-    return report
+    return run(batch)
 
 
 def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
     """Run items until the batch, or its time, is used up. `escapes` are raised, not reported."""
     report = Report(end=len(batch.items))
+    shared = batch.function.shared_folder
+    spool = Spool(batch.id, shared) if shared else None
     with _lock:
         if batch.id in _closed or batch.function.driver in _dismissed:
             return Report(end=0, final=True)
-        _running[batch.id] = report
+        _running[batch.id] = _Running(report, spool)
     token = current_driver.set(batch.function.driver)
     try:
         with _slot(batch) as (header, slot):
@@ -191,10 +178,12 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
         current_driver.reset(token)
         with _lock:
             del _running[batch.id]
-            _folders.pop(batch.id, None)
             _close(batch.id)
     report.end = len(report.values)
     report.final = True
+    if spool:
+        spool.take_the_rest(report.values, report.size)
+        report.spooled = spool.payload()
     return report
 
 
@@ -203,19 +192,18 @@ def recall(batch: int) -> Report | None:
     with _lock:
         if batch in _closed:
             return None
-        report = _running.get(batch)
-        if report is None:
+        if (running := _running.get(batch)) is None:
             _close(batch)
             return Report(end=0, final=True)
+        report = running.report
         # No item can start while `end` is 0, so the count is at most one short.
         # A batch that sees that 0 stops, and its final report says so.
         end = report.end
         report.end = 0
         done = len(report.values)
         report.end = min(end, done + 1)
-        folder = _folders.get(batch)
-    if folder:
-        done = folder.flush(wait=False)
+    if running.folder:
+        done = running.folder.flush(wait=False)
     if guard and guard.marker.header[DOOMED]:
         return None
     return Report(
@@ -226,6 +214,7 @@ def recall(batch: int) -> Report | None:
         failures={at: failure for at, failure in report.failures.copy().items() if at < done},
         size=report.size,
         opened={at: opened for at, opened in report.opened.copy().items() if at < done},
+        spooled=running.spool and running.spool.payload(),  # last, so that it has those values
     )
 
 
@@ -302,7 +291,7 @@ def _load_and_run(
         slot[TIMEOUT] = batch.timeout
         if folding := batch.function.folding:
             folder = Folder(folding, restored.fn, batch.indices, report, slot, escapes)
-            _folders[batch.id] = folder
+            _running[batch.id].folder = folder
             stack.callback(folder.flush, wait=True)
         try:
             _run_items(fn, batch, report, header, slot, escapes)
@@ -360,9 +349,12 @@ def _run_items(
     escapes: tuple[type[BaseException], ...],
 ) -> None:
     clock = time.monotonic
-    folder = _folders.get(batch.id)
+    running = _running[batch.id]
+    folder = running.folder
     loads = argument_loader(batch.items)
     packer = ResultPacker(is_stored=batch.function.notes_files or bool(folder))
+    if running.spool and not folder:
+        packer.join = running.spool.join
     pack_result = packer.pack_result
     report.table = packer.table
     keep_value = folder.keep if folder else report.values.append

@@ -14,6 +14,10 @@ from daskrig._system.files import path_of_open_file
 
 _ALIGN = 64
 _MOST_HELD = 128  # of a process's 1,024 descriptors
+# Copy-on-write: the machine holds one copy, and a function may still change its own.
+_OWN = {"access": mmap.ACCESS_COPY}
+# Mapping all pages at once is quicker than a fault for every few.
+_TO_READ = {"flags": mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0), "prot": mmap.PROT_READ}
 
 _arrived: dict[str, bytearray] = {}
 # At log-out, systemd removes a user's files in shared memory. One that is open can still be read.
@@ -32,15 +36,16 @@ class LargePayload:
     @property
     def offsets(self) -> list[int]:
         """Where each frame starts, and then the total size."""
-        return [0, *accumulate(-(-size // _ALIGN) * _ALIGN for size in self.sizes)]
+        return [0, *accumulate(map(_padded, self.sizes))]
 
-    def open(self) -> list[memoryview]:
+    def open(self, only_to_read: bool = False) -> list[memoryview]:
         if self.path is None:
             whole = memoryview(_arrived[self.name])
         else:
-            # Copy-on-write: the machine holds one copy, and the function may still change its own.
             with self._open_file(self.path) as file:
-                whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+                whole = memoryview(
+                    mmap.mmap(file.fileno(), 0, **(_TO_READ if only_to_read else _OWN))
+                )
         return [
             whole[start : start + size]
             for start, size in zip(self.offsets, self.sizes, strict=False)
@@ -57,33 +62,55 @@ class LargePayload:
             raise
 
 
+class Writer:
+    """Adds frames to a file in the folder that driver and workers share."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self._path = folder / name
+        self._sizes: list[int] = []
+        self._end = 0
+        self._file = open(self._path, "wb", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, pieces: Sequence[bytes | memoryview]) -> int:
+        """Write one frame, and return its size. After an `OSError` the earlier ones are whole."""
+        at = self._end
+        for piece in map(memoryview, pieces):
+            while piece:
+                written = os.pwrite(self._file.fileno(), piece, at)
+                piece = piece[written:]
+                at += written
+        self._sizes.append(size := at - self._end)
+        self._end += _padded(size)
+        return size
+
+    def payload(self) -> LargePayload:
+        """The frames so far. The file stays open until that is discarded, or not referred to."""
+        large = LargePayload(self._path.name, tuple(self._sizes), str(self._path))
+        if len(_held) >= _MOST_HELD:
+            return large
+        fd = os.dup(self._file.fileno())
+        _held[large.name] = file = open(fd, "rb", buffering=0)  # noqa: SIM115
+        large = replace(large, held=(path_of_open_file(fd), os.fstat(fd).st_ino))
+        weakref.finalize(large, file.close)
+        return large
+
+
 def make(name: str, frames: Sequence[bytes | memoryview], folder: Path | None) -> LargePayload:
-    """Write the frames to the folder that driver and workers share, if it exists and has room."""
-    large = LargePayload(name, tuple(len(frame) for frame in frames))
+    """Write the frames to the shared folder, if it exists and has room."""
     if folder is not None:
-        path = folder / name
         try:
-            with open(path, "wb") as file:
-                for frame, offset in zip(frames, large.offsets, strict=False):
-                    file.seek(offset)
-                    file.write(frame)
-                return (
-                    _hold(large, path, file)
-                    if len(_held) < _MOST_HELD
-                    else replace(large, path=str(path))
-                )
+            writer = Writer(name, folder)
+            for frame in frames:
+                writer.add([frame])
+            return writer.payload()
         except OSError:
-            path.unlink(missing_ok=True)
-    return large
+            (folder / name).unlink(missing_ok=True)
+    return LargePayload(name, tuple(map(len, frames)))
 
 
-def _hold(large: LargePayload, path: Path, written: BinaryIO) -> LargePayload:
-    """Keep the file open until the payload is discarded, or no longer referred to."""
-    fd = os.dup(written.fileno())
-    _held[large.name] = file = open(fd, "rb", buffering=0)  # noqa: SIM115
-    large = replace(large, path=str(path), held=(path_of_open_file(fd), os.fstat(fd).st_ino))
-    weakref.finalize(large, file.close)
-    return large
+def _padded(size: int) -> int:
+    return -(-size // _ALIGN) * _ALIGN
 
 
 def receive(name: str, total: int, offset: int, piece: bytes | memoryview) -> None:

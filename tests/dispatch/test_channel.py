@@ -1,0 +1,123 @@
+"""Batches on a connection of their own, and the Dask tasks that run them."""
+
+import logging
+import os
+import threading
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+from distributed import LocalCluster, get_worker
+from waiting import until
+
+import daskrig
+from daskrig._worker import inbox
+
+
+def current_task(_=None):
+    return get_worker().get_current_task()
+
+
+def cut_connections(dask_worker):
+    open_ones = [box.comm for box in inbox._inboxes.values() if box.comm and not box.comm.closed()]
+    for comm in open_ones:
+        comm.abort()
+
+
+def test_calls_in_quick_succession_share_dask_tasks_and_leave_none_behind(cluster):
+    until(lambda: cluster.submit(current_task).result() == cluster.submit(current_task).result())
+    until(
+        lambda: (
+            not cluster.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+        )
+    )
+
+
+def test_a_dask_task_goes_to_the_worker_that_runs_no_item(cluster, tmp_path):
+    def wait_for_file():
+        (tmp_path / "begun").touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+
+    item = cluster.submit(wait_for_file)
+    until((tmp_path / "begun").exists)
+    until(lambda: sum(map(len, cluster.client.processing().values())) == 1)
+    try:
+        for number in range(4):
+            assert cluster.client.submit(abs, -number).result(60) == number
+    finally:
+        (tmp_path / "go").touch()
+    item.result(60)
+
+
+def test_a_log_level_holds_from_the_next_submit_on(cluster, caplog):
+    logger = logging.getLogger("survey")
+    for level in (logging.INFO, logging.ERROR, logging.DEBUG):
+        caplog.set_level(level, "survey")
+        assert cluster.submit(logger.isEnabledFor, min(level, logging.WARNING)).result(60)
+
+
+@pytest.mark.slow
+def test_a_step_right_after_a_call_runs_on_the_items_thread_and_before_the_next_item():
+    def note_thread():
+        os.environ["THREADS"] = os.environ.get("THREADS", "") + threading.current_thread().name[0]
+
+    with daskrig.Cluster(workers=1, progress=False) as cluster:
+        for steps in range(1, 6):
+            cluster.setup(note_thread)
+            assert cluster.submit(os.getenv, "THREADS").result(60) == "M" * steps
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("route", ["direct", "through the scheduler", "over WebSockets"])
+def test_a_broken_connection_loses_no_result_and_repeats_no_item(tmp_path, monkeypatch, route):
+    def item(x):
+        with open(tmp_path / "runs", "a") as file:
+            print(x, file=file)
+        if x % 60 == 30:  # while this batch runs, another waits and a report may be on its way
+            worker = get_worker()
+            worker.loop.add_callback(cut_connections, worker)
+        time.sleep(0.002)
+        return bytes([x]) * (100_000 if x % 7 == 0 else 1)
+
+    protocol = "ws://" if "WebSockets" in route else "tcp://"
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": protocol}
+    if route != "direct":
+        monkeypatch.setattr(
+            "daskrig._attach.backend.AttachBackend.direct",
+            property(lambda _: False, lambda *_: None),
+        )
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **local) as theirs,
+        daskrig.Cluster(theirs, progress=False) as cluster,
+    ):
+        results = cluster.map(item, range(240))
+    assert results == [bytes([x]) * (100_000 if x % 7 == 0 else 1) for x in range(240)]
+    assert Counter(map(int, (tmp_path / "runs").read_text().split())) == Counter(range(240))
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_large_results_are_the_serial_ones_and_leave_no_file(cluster, has_room):
+    def fill(x):
+        buffer = vars(get_worker()).setdefault("buffer", np.zeros(100_000))
+        buffer[:] = x  # The next item overwrites it.
+        return [buffer, buffer[: 1000 * x], buffer.reshape(100, -1).T][x % 3]
+
+    def limit_files(size):
+        import resource
+
+        hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size or hard, hard))
+
+    folder = cluster._parts.backend.shared_folder
+    cluster.client.run(limit_files, None if has_room else 1_000_000)
+    try:
+        results = cluster.map(fill, range(60))
+    finally:
+        cluster.client.run(limit_files, None)
+    for x, result in enumerate(results):
+        assert result.shape == [(100_000,), (1000 * x,), (1000, 100)][x % 3]
+        assert (result == x).all()
+        assert result.flags.writeable
+    until(lambda: not list(folder.iterdir()))
