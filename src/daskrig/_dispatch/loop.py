@@ -223,6 +223,7 @@ class DispatchLoop:
         call = self._planner.open(work.id, clock.now(), labelled=work.options.affinity is not None)
         call.retries = work.options.retries
         call.succeeded = resumed
+        call.aligns = bool(work.function.folding) and not work.options.affinity
         call.steals_at_once = work.steals_at_once
         call.needs_guard = bool(work.options.timeout) and not self._in_process
 

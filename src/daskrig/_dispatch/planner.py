@@ -191,9 +191,10 @@ class Planner:
                 continue
             left = len(call.backlog)
             size = call.sizer.next_batch(self.slots, left + call.unread, call.unfinished - left)
-            indices = (
-                call.pieces.popleft() if call.pieces else call.backlog.take(ready.worker, size)
-            )
+            if call.pieces:
+                indices = call.pieces.popleft()
+            elif (indices := call.backlog.take(ready.worker, size)) and call.aligns:
+                indices = _aligned(call, indices)
             if indices:
                 self._send(call, worker, indices, now)
                 return True
@@ -305,3 +306,11 @@ class Planner:
         if call.cancelled and not call.batches:
             del self.calls[call.id]
             self._out.append(Closed(call.id))
+
+
+def _aligned(call: CallState, indices: Sequence[int]) -> Sequence[int]:
+    """Keep one whole part of a reduction's tree, so that the batch returns a single result."""
+    count = 1 << (len(indices).bit_length() - 1)
+    count = min(count, indices[0] & -indices[0] or count)
+    call.backlog.put_back(indices[count:])
+    return indices[:count]

@@ -18,6 +18,7 @@ class CallState:
     opened: float
     retries: int = 0
     needs_guard: bool = False  # it has a timeout
+    aligns: bool = False  # its batches to the tree of a reduction
     steals_at_once: bool = False  # its labels are worth less than an idle worker
     unread: int = 0  # items known to be still to come
     unfinished: int = 0  # items read
