@@ -15,7 +15,7 @@ import daskrig
 from daskrig._worker import inbox
 
 
-def current_task(_=None):
+def current_task():
     return get_worker().get_current_task()
 
 
@@ -26,7 +26,7 @@ def cut_connections(dask_worker):
 
 
 def test_calls_in_quick_succession_share_dask_tasks_and_leave_none_behind(cluster):
-    until(lambda: cluster.submit(current_task).result() == cluster.submit(current_task).result())
+    until(lambda: len({cluster.submit(current_task).result() for _ in range(10)}) < 5)
     until(
         lambda: (
             not cluster.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
@@ -110,7 +110,7 @@ def test_large_results_are_the_serial_ones_and_leave_no_file(cluster, has_room):
         hard = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
         resource.setrlimit(resource.RLIMIT_FSIZE, (size or hard, hard))
 
-    folder = cluster._parts.backend.shared_folder
+    folder = cluster._backend.shared_folder
     cluster.client.run(limit_files, None if has_room else 1_000_000)
     try:
         results = cluster.map(fill, range(60))

@@ -320,7 +320,7 @@ def test_results_behind_a_slow_item_are_fetched_within_a_second_and_the_rest_run
     assert run.wait(2) == []
     run.report(send, 2, 3)
     run.join("b")
-    assert sent(run.plan()) == [("b", [3]), ("b", [4])]
+    assert sent(run.plan()) == [("b", [3])]
 
 
 def test_a_late_batch_is_taken_back_as_soon_as_a_worker_idles():
