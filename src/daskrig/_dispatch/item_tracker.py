@@ -1,9 +1,20 @@
 """The planner's account of the items: which have ended, and which wait to be run again."""
 
+import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 
-from daskrig._dispatch.blame import NO_NEED, History, Need, Scene, judge
+from daskrig._dispatch.blame import (
+    NO_NEED,
+    SUSPECT_REQUEUES,
+    History,
+    Need,
+    RequeueScene,
+    Scene,
+    judge,
+    judge_requeue,
+    requeue_detail,
+)
 from daskrig._dispatch.state import (
     BatchState,
     CallState,
@@ -13,9 +24,10 @@ from daskrig._dispatch.state import (
     GiveUp,
     Succeeded,
 )
-from daskrig._events import Running, WorkerEnded
+from daskrig._dispatch.worker_table import is_young
+from daskrig._events import Notice, Running, WorkerEnded
 from daskrig._worker.batch import Report
-from daskrig._worker.exceptions import Failure
+from daskrig._worker.exceptions import Failure, Requeued
 
 _HOPELESS_DEATHS = 16  # in a row, when no item has succeeded
 _ENDLESS_DEATHS = 1000  # in a row, otherwise
@@ -29,7 +41,7 @@ class ItemTracker:
         self._out = out
         self._max_memory = max_memory
 
-    def collect(self, batch: BatchState, report: Report) -> None:
+    def collect(self, batch: BatchState, report: Report, now: float) -> None:
         """Take the results that are new, and the items that were handed back."""
         start = batch.done
         stop = len(report.values)
@@ -37,7 +49,11 @@ class ItemTracker:
             batch.call.sizer.observe(report.seconds[start:], report.size * (stop - start) // stop)
             for at in sorted(at for at in report.failures if at >= start):
                 self._succeed(batch, start, at)
-                self._charge(batch, batch.indices[at], report.failures[at], report.seconds[at])
+                failure = report.failures[at]
+                if isinstance(failure, Requeued):
+                    self._requeue(batch, batch.indices[at], failure, report.seconds[at], now)
+                else:
+                    self._charge(batch, batch.indices[at], failure, report.seconds[at])
                 start = at + 1
             self._succeed(batch, start, stop)
             batch.done = stop
@@ -112,6 +128,29 @@ class ItemTracker:
             self._out.append(Excused(call.id, index, death.cause, call.history[index].need))
             # At the back, or whoever is killing workers would find the same item running again.
             self._put_back(call, [index], last=death.cause == "killed")
+
+    def _requeue(
+        self, batch: BatchState, index: int, requeued: Requeued, seconds: float, now: float
+    ) -> None:
+        call = batch.call
+        worker = batch.worker
+        if call.cancelled:
+            return
+        span = (worker.ready.deadline or math.inf) - worker.born
+        scene = RequeueScene(seconds, requeued.time_left, worker.born, span, is_young(worker, now))
+        history = call.history.setdefault(index, History())
+        if failure := judge_requeue(scene, history):
+            self._charge(batch, index, failure, seconds)
+            return
+        if history.early_requeues == SUSPECT_REQUEUES and not call.warned_of_requeues:
+            call.warned_of_requeues = True
+            text = (
+                f"Item {index} has raised Requeue early {SUSPECT_REQUEUES} times in a row, "
+                f"{requeue_detail(scene)}. It is run again, but check that it gets on."
+            )
+            self._out.append(Notice(text))
+        self._out.append(Excused(call.id, index, "requeue", history.need))
+        self._put_back(call, [index])
 
     def _charge(self, batch: BatchState, index: int, failure: Failure, seconds: float) -> None:
         call = batch.call

@@ -320,7 +320,7 @@ class DispatchLoop:
                         self._last_failure.pop(call, None)
                         self._release(work := self._works.pop(call))
                         self._transport.forget(work)
-                    case RecycleWanted():
+                    case RecycleWanted() | Notice():
                         self._bus.emit(command)
 
     def _send(self, send: state.Send, work: Work) -> None:

@@ -23,7 +23,7 @@ from daskrig._dispatch.state import (
     Send,
     WorkerState,
 )
-from daskrig._dispatch.worker_table import WorkerTable, has_time, is_young
+from daskrig._dispatch.worker_table import WorkerTable, has_time, has_time_for, is_young
 from daskrig._events import RecycleWanted, Running, WorkerEnded
 from daskrig._worker.batch import Report
 
@@ -131,7 +131,7 @@ class Planner:
             return
         if report.final and batch.recalled and not report.values and not batch.queued:
             batch.call.patience = min(2 * batch.call.patience + 0.1, 60.0)
-        self._items.collect(batch, report)
+        self._items.collect(batch, report, now)
         batch.seen_running = True
         if batch.done == len(batch.indices):
             if batch.alone:  # the next suspect needs this worker replaced
@@ -224,7 +224,7 @@ class Planner:
         wanted = items - sum(worker.leaving and not worker.batches for worker in able)
         able = [worker for worker in able if worker.ready.replaceable and not worker.leaving]
         for worker in heapq.nsmallest(wanted, able, key=lambda worker: len(worker.batches)):
-            if not has_time(worker, need.seconds, now):
+            if not has_time_for(worker, need, now):
                 if not worker.batches:
                     self._recycle(worker, "an item needs a whole walltime", job=True)
             elif need.alone and not any(batch.alone for batch in worker.batches.values()):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from daskrig._dispatch.backlog import Backlog
 from daskrig._dispatch.batch_size import BatchSizer
 from daskrig._dispatch.blame import History, Need
-from daskrig._events import RecycleWanted, WorkerReady
+from daskrig._events import Notice, RecycleWanted, WorkerReady
 from daskrig._worker.exceptions import Failure
 
 
@@ -26,6 +26,7 @@ class CallState:
     cancelled: bool = False
     succeeded: bool = False  # some item has, perhaps in an earlier run
     deaths_in_a_row: int = 0
+    warned_of_requeues: bool = False
     patience: float = 0.05  # seconds allowed for a batch to reach its worker
     sizer: BatchSizer = field(default_factory=BatchSizer)
     history: dict[int, History] = field(default_factory=dict)
@@ -133,4 +134,6 @@ class Closed:
     call: int
 
 
-Command = Send | Recall | Drop | Succeeded | Failed | Excused | GiveUp | Closed | RecycleWanted
+Command = (
+    Send | Recall | Drop | Succeeded | Failed | Excused | GiveUp | Closed | RecycleWanted | Notice
+)

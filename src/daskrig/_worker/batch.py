@@ -15,6 +15,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
+from daskrig._errors import Requeue
 from daskrig._snapshot import generators, modules, opened_files
 from daskrig._snapshot.caches import caches
 from daskrig._snapshot.items import Items, ResultPacker, argument_loader
@@ -22,7 +23,8 @@ from daskrig._snapshot.opened_files import Opened
 from daskrig._snapshot.pickling import ATOMS
 from daskrig._snapshot.restore import Addition, Place, Restored
 from daskrig._worker import graphs, output, payloads
-from daskrig._worker.exceptions import Failure, capture, summary
+from daskrig._worker.deadline import time_left
+from daskrig._worker.exceptions import Failure, Requeued, capture, summary
 from daskrig._worker.folding import Folder, Folding
 from daskrig._worker.marker import (
     BATCH,
@@ -32,6 +34,7 @@ from daskrig._worker.marker import (
     STALE,
     STARTED,
     TIMEOUT,
+    WITHHELD,
     Marker,
 )
 from daskrig._worker.payloads import LargePayload
@@ -172,7 +175,9 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
             if not header[DRAINING]:
                 # A context of its own, so that what items set there ends with the batch.
                 copy_context().run(_load_and_run, batch, report, header, slot, escapes)
-            while header[DOOMED]:  # what its last item gave can't be trusted
+            last_failure = report.failures.get(len(report.values) - 1)
+            while header[DOOMED] and not isinstance(last_failure, Requeued):
+                slot[POSITION] = WITHHELD  # what its last item gave can't be trusted
                 time.sleep(1)
     finally:
         current_driver.reset(token)
@@ -406,6 +411,8 @@ def _run_items(
 
 
 def _failure(stage: str, error: BaseException, value: object) -> Failure:
+    if stage == "call" and isinstance(error, Requeue):
+        return Requeued("walltime", "raised Requeue", time_left=time_left())
     if stage == "call":
         for symptom, hint in _HINTS.items():
             if type(error) is ValueError and symptom in str(error):

@@ -46,6 +46,13 @@ class Failure:
     output: str = ""  # the end of what its subprocesses and C libraries wrote
 
 
+@dataclass(frozen=True)
+class Requeued(Failure):
+    """The item raised `Requeue`. It travels as a failure, but isn't counted as one."""
+
+    time_left: float = 0.0
+
+
 def summary(error: BaseException) -> str:
     """Name an exception in one short line."""
     try:
