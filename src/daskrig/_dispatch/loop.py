@@ -307,6 +307,10 @@ class DispatchLoop:
                     case state.Failed():
                         self._fail(command, self._works[command.call])
                     case state.Excused():
+                        if command.cause == "requeue":
+                            from daskrig._checkpoint.store.growth import note_requeue
+
+                            note_requeue()  # To `daskrig submit`, that is progress.
                         _log.debug(
                             "Item %d of call %d is not blamed for its worker's end (%s): %s",
                             command.index,
