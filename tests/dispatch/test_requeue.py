@@ -94,9 +94,7 @@ def jobs_used(seconds, most):
         [send] = [command for command in planner.commands() if isinstance(command, state.Send)]
         now += seconds
         failures = {0: Requeued("walltime", "", time_left=3600 - seconds)}
-        planner.reported(
-            send.batch, Report(1, True, [None], [], array("d", [seconds]), failures), now
-        )
+        planner.reported(send.batch, Report(1, True, [None], array("d", [seconds]), failures), now)
         now += 3
         planner.plan(now)
         commands = planner.commands()

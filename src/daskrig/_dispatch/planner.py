@@ -191,6 +191,7 @@ class Planner:
                 continue
             left = len(call.backlog)
             size = call.sizer.next_batch(self.slots, left + call.unread, call.unfinished - left)
+            indices: Sequence[int]
             if call.pieces:
                 indices = call.pieces.popleft()
             elif (indices := call.backlog.take(ready.worker, size)) and call.aligns:

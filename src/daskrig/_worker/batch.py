@@ -219,7 +219,7 @@ def recall(batch: int) -> Report | None:
         failures={at: failure for at, failure in report.failures.copy().items() if at < done},
         size=report.size,
         opened={at: opened for at, opened in report.opened.copy().items() if at < done},
-        spooled=running.spool and running.spool.payload(),  # last, so that it has those values
+        spooled=running.spool.payload() if running.spool else None,  # last, to have those values
     )
 
 

@@ -75,7 +75,7 @@ class Writer:
     def add(self, pieces: Sequence[bytes | memoryview]) -> int:
         """Write one frame, and return its size. After an `OSError` the earlier ones are whole."""
         at = self._end
-        for piece in map(memoryview, pieces):
+        for piece in (memoryview(piece) for piece in pieces):
             while piece:
                 written = os.pwrite(self._file.fileno(), piece, at)
                 piece = piece[written:]
