@@ -605,6 +605,19 @@ ON_WORKERS = {
         import registry
         registry.KNOWN["plugin"] = registry.K
     """,
+    "the same call is made again and again, and its items import a module": """
+        import knobs
+        knobs.K = 2
+        def fn(x):
+            import plugin
+            return plugin.f()
+        assert [c.map(fn, [[[]]]) for _ in range(5)] == [[2]] * 5
+        # knobs.py
+        K = 1
+        # plugin.py
+        import knobs
+        def f(): return knobs.K
+    """,
     "an edit that can't be undone is named": """
         import shapes, broken
         rewrite("shapes.py", "import enum\\nclass Kind(enum.Enum): A = 2")

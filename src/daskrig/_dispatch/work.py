@@ -41,9 +41,7 @@ class Work:
     claim: Callable[["Work", Sequence[int]], None] | None = None  # told of items as they are sent
     reader: Callable[..., Any] | None = None  # in place of the usual `Reader`
     kept: "KeptResults | None" = None
-    inputs: "Inputs | None" = (
-        None  # told of the files that items open, where the caller keeps results
-    )
+    inputs: "Inputs | None" = None  # told of opened files, where the caller keeps the results
     columns: Columns | None = None  # small, plain items; it then stands in for the next two
     args: dict[int, tuple[Any, ...]] = field(default_factory=dict)
     packed: dict[int, bytes] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from daskrig._snapshot.bytecode import reads
-from daskrig._snapshot.user_code import cells_of, is_users
+from daskrig._snapshot.user_code import cells_of, defaults_of, is_code, is_users
 
 _MOST_SEARCHED = 100_000
 
@@ -29,12 +29,9 @@ def name_within(roots: Iterable[tuple[str, Any]], wanted: Callable[[Any], bool])
 def _parts_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     kind = type(value)
     if kind is types.FunctionType and is_users(value):
-        code = value.__code__
-        defaults = reversed(value.__defaults__ or ())
-        yield from zip(reversed(code.co_varnames[: code.co_argcount]), defaults, strict=False)
-        yield from (value.__kwdefaults__ or {}).items()
+        yield from defaults_of(value).items()
         yield from cells_of(value).items()
-        yield from ((each, value.__globals__.get(each)) for each in reads(code).globals)
+        yield from ((each, value.__globals__.get(each)) for each in reads(value.__code__).globals)
     elif kind is partial:
         yield "", value.func
         yield from value.keywords.items()
@@ -46,7 +43,7 @@ def _parts_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}[{key!r:.40}]", each) for key, each in value.items())
     elif issubclass(kind, list | tuple):
         yield from ((f"{name}[{n}]", each) for n, each in enumerate(value))
-    elif is_users(value) or not issubclass(kind, type | types.ModuleType | types.FunctionType):
+    elif is_users(value) or not is_code(value):
         owner = value.__name__ if issubclass(kind, type) else name or "self"
         attributes = getattr(value, "__dict__", {})
         yield from ((f"{owner}.{key}", each) for key, each in attributes.items())

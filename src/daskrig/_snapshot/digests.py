@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 from daskrig._snapshot.bytecode import reads
-from daskrig._snapshot.user_code import cells_of, is_users, module_of
+from daskrig._snapshot.user_code import cells_of, is_code, is_users, module_of
 
 
 class Digest:
@@ -48,7 +48,7 @@ class _Hasher(pickle.Pickler):
         if kind is property:
             return described, (obj.fget, obj.fset)
         by_identity = described, (id(obj),)
-        if issubclass(kind, type | types.FunctionType | types.ModuleType):
+        if is_code(obj):
             return by_identity
         if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
             return described, (), dict(obj)

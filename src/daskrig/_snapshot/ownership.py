@@ -22,7 +22,14 @@ from daskrig._snapshot.generators import is_generator_type
 from daskrig._snapshot.script import Script, imports_from
 from daskrig._snapshot.sources import Source, source_of
 from daskrig._snapshot.steps import Does, Use
-from daskrig._snapshot.user_code import cells_of, is_users, is_users_module, layers_of, module_of
+from daskrig._snapshot.user_code import (
+    cells_of,
+    is_code,
+    is_users,
+    is_users_module,
+    layers_of,
+    module_of,
+)
 from daskrig._snapshot.variables import is_immutable
 
 # Names in libraries whose answer is another on each machine or in each process.
@@ -127,7 +134,7 @@ class Ownership:
         It is a global, or else one that the function `closure` closes over.
         """
         value = cells_of(closure).get(name) if closure else namespace.get(name)
-        if issubclass(type(value), types.ModuleType | types.FunctionType | type):
+        if is_code(value):
             return False
         outers = [code for space, code in self.script.running if space is namespace]
         if (module := module_of(namespace)) and (source := source_of(module.__name__)):
@@ -222,9 +229,9 @@ def _references(
                 owner = value
                 del names[0]
                 value = vars(owner).get(names[0])
-            is_code = isinstance(value, types.ModuleType | type) or callable(value)
+            is_callable = isinstance(value, types.ModuleType | type) or callable(value)
             is_own = any(map(is_users, [value, *layers_of(value)]))
-            if (is_code and not is_own) or value is os.environ or first == "__file__":
+            if (is_callable and not is_own) or value is os.environ or first == "__file__":
                 yield {*names, *str(getattr(value, "__name__", "")).split(".")}, use, None
             elif owner is not None and names[0] in vars(owner):
                 yield set(), use, (owner, names[0], value)

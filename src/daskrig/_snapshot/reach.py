@@ -41,6 +41,7 @@ from daskrig._snapshot.user_code import (
     CACHED_FUNCTION,
     cells_of,
     functions_in,
+    is_code,
     is_dunder,
     is_importable,
     is_users,
@@ -162,12 +163,8 @@ class Reach(Findings):
         self._code(fn.__globals__, found)
         for name, value in cells_of(fn).items():
             use = found.cells.get(name)
-            if (
-                use
-                and _changes(use, value)
-                and not self._ownership.is_cache(fn.__globals__, name, fn)
-            ):
-                self.changes_state = True
+            if use and _changes(use, value):
+                self.changes_state |= not self._ownership.is_cache(fn.__globals__, name, fn)
 
     def _code(self, namespace: dict[str, Any], found: Reads) -> None:
         self.words |= found.words
@@ -223,8 +220,8 @@ class Reach(Findings):
         for name in names:
             if is_importable(sys.modules.get(name)):
                 self.whole_module(sys.modules[name])
-            elif name not in self.sources and (source := self.source(name)):
-                self._import(source.imports())
+            elif source := self.source(name):
+                self._once(("imports", name), lambda each: self._import(each.imports()), source)
             if name not in self.sources:
                 self.library(name)
 
@@ -248,9 +245,7 @@ class Reach(Findings):
                 self.found.append(Wrapper(reference))
             if type(layer) is CACHED_FUNCTION:
                 self.cached_names.add(layer.__name__)
-            for registered in (
-                getattr(layer, "registry", {}).values() if is_dispatcher(layer) else ()
-            ):
+            for registered in layer.registry.values() if is_dispatcher(layer) else ():
                 self._meet(registered)
             if type(layer) is types.FunctionType and is_users(layer):
                 self.function(layer)
@@ -343,9 +338,7 @@ class Reach(Findings):
     def _is_workers(self, module: types.ModuleType, name: str, value: Any) -> bool:
         if self._ownership.is_workers(module, name, value):
             return True
-        if type(value) in ATOMS or issubclass(
-            type(value), type | types.FunctionType | types.ModuleType
-        ):
+        if type(value) in ATOMS or is_code(value):
             return False
         if _large.get((module.__name__, name)) != id(value):
             try:
@@ -422,8 +415,8 @@ def _is_scripts(fn: types.FunctionType) -> bool:
 
 def _changes(use: Use, value: Any) -> bool:
     """`np.sort` and `np.load` change nothing, though their names say so."""
-    is_code = issubclass(type(value), types.ModuleType | types.FunctionType)
-    return bool(use.paths_assigned) or (bool(use.does & CHANGES) and not is_code)
+    is_fixed = issubclass(type(value), types.ModuleType | types.FunctionType)
+    return bool(use.paths_assigned) or (bool(use.does & CHANGES) and not is_fixed)
 
 
 def _is_machinery(cls: type, name: str, member: Any) -> bool:

@@ -111,6 +111,11 @@ def is_users(thing: Any) -> bool:
     return bool(thing.__flags__ & _HEAP_TYPE) and (made or is_users_module(module))
 
 
+def is_code(value: Any) -> bool:
+    """Not by `isinstance`, which would wake a lazy proxy."""
+    return issubclass(type(value), (type, types.FunctionType, types.ModuleType))
+
+
 def is_dunder(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
@@ -175,3 +180,9 @@ def cells_of(fn: types.FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             found[name] = cell.cell_contents
     return found
+
+
+def defaults_of(fn: types.FunctionType) -> dict[str, Any]:
+    positional = reversed(fn.__code__.co_varnames[: fn.__code__.co_argcount])
+    defaults = dict(zip(positional, reversed(fn.__defaults__ or ()), strict=False))
+    return defaults | (fn.__kwdefaults__ or {})

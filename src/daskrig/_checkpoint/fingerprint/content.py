@@ -25,7 +25,7 @@ from typing import Any
 
 from daskrig._checkpoint.fingerprint import arrays
 from daskrig._snapshot.sources import users_modules
-from daskrig._snapshot.user_code import is_users
+from daskrig._snapshot.user_code import is_code, is_users
 
 _FLOAT = struct.Struct("<cd")
 _LONG = 256
@@ -141,7 +141,7 @@ class Speller:
             return text
         if kind is set or kind is frozenset:
             return self._set(value)
-        if issubclass(kind, type | types.FunctionType | types.ModuleType):
+        if is_code(value):
             return self.code(value)
         if is_module_function(value):
             return self.tagged("named", type(value.__self__).__module__, value.__name__)

@@ -34,6 +34,7 @@ from daskrig._snapshot.steps import Does, Use
 from daskrig._snapshot.unnamed import NAMING_GLOBALS, dynamic_globals
 from daskrig._snapshot.user_code import (
     cells_of,
+    defaults_of,
     functions_in,
     is_dunder,
     is_generated,
@@ -203,9 +204,7 @@ class Parts:
         self._put(f"the code of {label}", hashed(*digests))
         if decoration := decoration_digest(code):  # It is known only where the source is at hand.
             self.details[f"the decorators of {label}"] = f"{hashed(decoration)} {OPTIONAL}"
-        positional = reversed(code.co_varnames[: code.co_argcount])
-        defaults = dict(zip(positional, reversed(fn.__defaults__ or ()), strict=False))
-        for name, value in sorted((defaults | (fn.__kwdefaults__ or {})).items()):
+        for name, value in sorted(defaults_of(fn).items()):
             self._value(f"the default {name} of {label}", value)
         for name, value in sorted(vars(fn).items()):
             add = functools.partial(self._value, f"the attribute {label}.{name}", value)

@@ -1,6 +1,5 @@
 """Spell the values that a function reads, which may hold code, caches and open files."""
 
-import contextlib
 import inspect
 import io
 import os
@@ -23,7 +22,7 @@ from daskrig._checkpoint.fingerprint.names import PLUMBING
 from daskrig._snapshot import mapped_arrays
 from daskrig._snapshot.digests import NullFile
 from daskrig._snapshot.ownership import Ownership
-from daskrig._snapshot.user_code import is_library_function, is_users
+from daskrig._snapshot.user_code import cells_of, is_library_function, is_users
 from daskrig._snapshot.variables import file_of, is_immutable, slots_of
 
 
@@ -59,10 +58,7 @@ class ValueSpeller(Speller):
         if "<locals>" not in value.__code__.co_qualname or is_library_function(value):
             return self.tagged("library", public_name(value))
         # A library made this function, perhaps around one of the user's.
-        held = []
-        for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):
-                held.append(cell.cell_contents)
+        held = list(cells_of(value).values())
         if registry := getattr(value, "registry", None):  # functools.singledispatch
             held = [registry]
         elif wrapped:  # Its containers are likely to be caches.
