@@ -423,10 +423,15 @@ def threads_of(worker: Worker) -> int:
     return worker.state.nthreads
 
 
-def holds_thread(worker: Worker, key: str) -> bool:
-    """Whether the task has neither seceded nor been cancelled, and the worker still takes work."""
+def may_keep_thread(worker: Worker, key: str) -> bool:
+    """Not if the task has seceded or been cancelled, or the worker takes no more work.
+
+    Nor if a job waits that was given straight to the threads, as setup steps are.
+    """
     task = worker.state.tasks.get(key)
-    return task is not None and task.state == "executing" and worker.status == Status.running
+    jobs = getattr(worker.executor, "_work_queue", None)
+    is_running = task is not None and task.state == "executing" and worker.status == Status.running
+    return is_running and (jobs is None or jobs.empty())
 
 
 def next_key(worker: Worker) -> Any:

@@ -48,7 +48,7 @@ NO_GUARD = (
 )
 # Items go by their numbers alone, since their arguments may hold secrets.
 _log = logging.getLogger("daskrig.dispatch")
-_TICK = 0.025
+_TICK = 0.1  # the longest wait while there is work
 _LAST_RESULTS_SECONDS = 0.5  # for a cancelled call's finished items to reach its checkpoint
 
 
@@ -173,8 +173,9 @@ class DispatchLoop:
 
     def _step(self) -> bool:
         busy = self._planner.batches or self._closing or not self._demand.at_rest
+        patience = min(_TICK, max(_TICK / 10, self._planner.next_due - clock.now()))
         with suppress(Empty):
-            post = self._posts.get(timeout=_TICK if busy else None)
+            post = self._posts.get(timeout=patience if busy else None)
             for left in reversed(range(100)):
                 if post is None:
                     return False

@@ -55,6 +55,11 @@ class Planner:
     def slots(self) -> int:
         return 1 if self._in_process else max(self.table.slots, self.wanted_slots, 1)
 
+    @property
+    def next_due(self) -> float:
+        """When a batch may next be late."""
+        return self._timers[0][0] if self._timers else math.inf
+
     def commands(self) -> list[Command]:
         out = self._out[:]
         self._out[:] = []

@@ -214,7 +214,7 @@ class _Runner:
         inbox = self._inbox
         other_task = internals.next_key(self._worker)
         run = next(iter(inbox.waiting.values()), None)
-        if not internals.holds_thread(self._worker, self._key) or self.admission.is_outdated():
+        if not internals.may_keep_thread(self._worker, self._key) or self.admission.is_outdated():
             self.end()
         elif run is None:
             if other_task is not None or time.monotonic() - self._idle_since > _IDLE_SECONDS:
