@@ -78,7 +78,7 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
             f"--nodes works on Slurm only, and the back end is {spec.backend}. Leave it out."
         )
     profile = resolution_of(spec).profile
-    overrides = read_assignments(assignments) | {"runs_dir": str(spec.runs_dir.absolute())}
+    overrides = read_assignments(assignments)
     plan = Plan(spec, target or (profile[0] if profile else spec.backend), overrides)
     if spec.backend in ("attach", "gateway") and not (target or profile):
         plan.target = None  # The variables say where that is.
