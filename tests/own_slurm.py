@@ -16,6 +16,7 @@ PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=all Nodes=ALL Default=YES PriorityTier=1
 PartitionName=requeued Nodes=ALL PriorityTier=1 PreemptMode=REQUEUE
+PartitionName=warned Nodes=ALL PriorityTier=1 GraceTime=20
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 

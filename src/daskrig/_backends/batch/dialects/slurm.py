@@ -2,7 +2,10 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
 
 from daskrig._backends.batch.dialect import (
     Dialect,
@@ -13,7 +16,7 @@ from daskrig._backends.batch.dialect import (
     is_plain,
     user_gave,
 )
-from daskrig._backends.supervisor.provider import ENDING
+from daskrig._backends.supervisor.provider import ENDING, PREEMPTED
 from daskrig._events import JobState
 from daskrig._spec.resources import GPU_VARIABLES
 
@@ -37,7 +40,8 @@ STATES = {
     "BOOT_FAIL": "node_failed",
     "OUT_OF_MEMORY": "out_of_memory",
 }
-FIELDS = ("JobArrayID", "Name", "State", "exit_code", "TimeLeft", "NodeList", "Partition", "Reason")
+_TIMES = "TimeLeft:@,PreemptTime:@,EndTime"
+FIELDS = ("JobArrayID", "Name", "State", "exit_code", _TIMES, "NodeList", "Partition", "Reason")
 # What Slurm writes to a job's log before it signals.
 INTERRUPTIONS: Mapping[str, JobState] = {
     "TIME LIMIT": "expired",
@@ -186,7 +190,7 @@ def _word(text: str) -> str:
 
 
 def _row(
-    id: str, name: str, word: str, code: str, left: str, node: str, queues: str, reason: str
+    id: str, name: str, word: str, code: str, times: str, node: str, queues: str, reason: str
 ) -> Row:
     state = STATES.get(word, "running")
     reason = "" if reason == "None" else reason
@@ -194,10 +198,15 @@ def _row(
         state = "held"
     elif state == "pending" and reason and "," in queues:
         reason += f" in one of {queues}"  # Another may take it, so this is not final.
-    if word in ("COMPLETING", "STAGE_OUT"):
+    left, _, preemption = times.partition("@")
+    grace = _grace_left(preemption) if word == "RUNNING" else None
+    if grace is not None:
+        reason = PREEMPTED
+    elif word in ("COMPLETING", "STAGE_OUT"):
         reason = ENDING
     elif word in ("SUSPENDED", "STOPPED"):
         reason = "suspended"
+    seconds_left = clock_seconds(left) if word == "RUNNING" else None
     return {
         "id": id,
         "name": name,
@@ -205,8 +214,16 @@ def _row(
         "reason": reason,
         "node": node,
         "exit_code": _exit_code(code) if state in ("completed", "failed") else None,
-        "seconds_left": clock_seconds(left) if word == "RUNNING" else None,
+        "seconds_left": seconds_left if grace is None else grace,
     }
+
+
+def _grace_left(times: str) -> float | None:
+    """With `GraceTime`, Slurm moves a job's end, but not its `TimeLeft`, and signals only steps."""
+    with suppress(ValueError, OverflowError):
+        _preempted, end = map(datetime.fromisoformat, times.split("@"))
+        return max(0.0, end.timestamp() - time.time())
+    return None
 
 
 def _exit_code(text: str) -> int | None:
