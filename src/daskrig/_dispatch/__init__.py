@@ -3,12 +3,15 @@
     the caller's thread            daskrig-dispatcher               daskrig-dask
     -------------------            ------------------               ------------
     dispatcher: begins a call
-    call, reading: pickle  --add-> loop: feeds the planner  -send-> transport: one Dask task
-      the items                      planner: cuts batches            for each batch
-    call: hands results on <-inbox-  item_tracker, blame    <-report-
+    call, reading: pickle  --add-> loop: feeds the planner  -send-> transport: large payloads
+      the items                      planner: cuts batches          channel: one worker's
+    call: hands results on <-inbox-  item_tracker, blame    <-report-   connection and tasks
 
 Start at `call` for what a user sees, or `planner` for what is decided. The planner, with
 `batch_size`, `backlog`, `worker_table`, `item_tracker` and `blame`, has no I/O and no clock;
-`state` is what it knows. `work` is all that the first two threads share. `executor` makes futures
-of the same parts, and settles them on `daskrig-futures`.
+`state` is what it knows. `work` is all that the first two threads share.
+
+Two things are built on those parts. `executor` makes futures, which `chains` lets wait for each
+other, and settles them on `daskrig-futures`. `reduction` combines results in a fixed tree, and
+`kept_parts` is its checkpoint.
 """

@@ -6,8 +6,13 @@
         driver_connection.py   a process beside it, which holds its connection to the driver
         fork.py, monitor.py    start one worker; enforce its limits and explain its death
         child.py               the life of one worker process
-          batch.py             runs items, and notes each in `marker.py`
-            graphs.py          keeps the Dask graphs of items on their own thread
+          inbox.py             takes batches from drivers, inside Dask tasks
+            batch.py           runs items, and notes each in `marker.py`
+              graphs.py        keeps the Dask graphs of items on their own thread
+              folding.py       combines a reduction's results
+              spool.py         puts large results in shared memory
+          output.py            what subprocesses and C libraries write
+          deadline.py          `time_left`
 
 Start with `launcher.py` for processes, or `batch.py` for items. `protocol.py` is what the driver
 tells a launcher.
