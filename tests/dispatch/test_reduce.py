@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scripts
-from waiting import until
+from waiting import is_running, until
 
 import daskrig
 from daskrig import ConfigError, DaskrigError, TaskError
@@ -275,8 +275,9 @@ def test_a_gigabyte_of_results_takes_little_space_and_resumes_after_a_kill(tmp_p
     (tmp_path / "ran").touch()
     with scripts.started(tmp_path, KILLED, "kept") as driver:
         until(lambda: count() > 600, 150)
+        family = driver.children(recursive=True)
         driver.kill()
-        driver.communicate(timeout=60)
+        until(lambda: not any(is_running(child.pid) for child in family))  # They write to "ran".
     kept = len(daskrig.Checkpoint(tmp_path / "kept"))
     assert kept > 300
     assert space() < 70e6
