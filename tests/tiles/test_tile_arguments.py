@@ -136,6 +136,7 @@ def test_a_function_that_needs_whole_cells_is_told_of_the_rest_first(in_process)
         in_process.tiles(means, field(41, 30), size=7, scale=0.5)
 
 
+@pytest.mark.slow
 def test_the_seam_check_follows_scale(in_process):
     def fn(block):
         return halve(ndimage.uniform_filter(block, 9))
@@ -249,6 +250,7 @@ def test_a_coarse_mask_loses_no_true_pixel_however_it_was_made(in_process, case,
         assert np.array_equal(found != 0, tiles_of(mask, size))
 
 
+@pytest.mark.slow
 def test_skipped_tiles_are_not_read_even_by_the_seam_check(in_process):
     class Guarded:
         shape = (200, 200)

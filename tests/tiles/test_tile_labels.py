@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import tarfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -211,6 +213,7 @@ def test_labels_go_from_and_to_every_format(cluster, name, shape):
         assert_same(load(name), label(image > 70))
 
 
+@pytest.mark.slow
 def test_no_label_is_taken_for_the_sources_nodata(in_process):
     source = save("in.tif", field(40, 40, dtype="int32"), nodata=5)
     in_process.tiles(lambda b: label(b > 70), source, "a.tif", size=16, halo=1, labels=True)
@@ -287,3 +290,13 @@ def test_a_driver_that_is_killed_in_either_pass_resumes(tmp_path):
     assert computed[1:] == [15, 0]
     assert_same(load("a.zarr"), label(mask))
     assert not list(tmp_path.glob("*.partial"))
+
+
+def test_the_frozen_checkpoints_of_labels_and_values_still_open(in_process):
+    with tarfile.open(Path(__file__).with_name("labels-and-values-1.tar.gz")) as sample:
+        sample.extractall(filter="data")
+    mask = np.arange(144).reshape(12, 12) ** 2 % 7 < 2
+    never = partial(in_process.tiles, lambda block: 1 / 0, mask, if_changed="keep")
+    assert_same(never(size=4, halo=2, labels=True, checkpoint="labels.ckpt"), label(mask, 2))
+    sums = mask.reshape(2, 6, 2, 6).sum(axis=(1, 3)).ravel().tolist()
+    assert never(size=6, combine=list.__add__, checkpoint="values.ckpt") == sums
