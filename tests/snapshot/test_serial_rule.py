@@ -7,6 +7,7 @@ import pytest
 from projects import run_project
 
 import daskrig
+from daskrig._snapshot.snapshot import Snapshot
 
 ANYWHERE = {
     "a class attribute changes between submits": """
@@ -882,3 +883,17 @@ def test_workers_give_the_serial_answer_when(cluster, tmp_path, case):
 @pytest.mark.parametrize("case", ANYWHERE)
 def test_debug_gives_the_serial_answer_when(debug, tmp_path, case):
     run_project(tmp_path, ANYWHERE[case], c=debug)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*ANYWHERE, *ON_WORKERS])
+def test_a_call_that_has_just_been_made_gives_it_too(cluster, tmp_path, monkeypatch, case):
+    take = Snapshot.__init__
+
+    def take_once_more(snapshot, fn, context, **options):
+        for _ in range(3):
+            take(Snapshot.__new__(Snapshot), fn, context)
+        take(snapshot, fn, context, **options)
+
+    monkeypatch.setattr(Snapshot, "__init__", take_once_more)
+    run_project(tmp_path, (ANYWHERE | ON_WORKERS)[case], c=cluster)
