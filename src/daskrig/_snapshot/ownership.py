@@ -78,11 +78,14 @@ class Ownership:
             # Most variables of a large package are functions, and their answer doesn't change.
             is_function = type(value) is types.FunctionType
             known = _of_functions.setdefault(source, {}) if source and is_function else {}
-            if name not in known:
-                statements = source.statements_for(name) if source else []
-                found = [self._statement_depends(module, *each, value) for each in statements]
+            if source and name not in known:
+                found = [
+                    self._statement_depends(module, node, source.code_of(node), value)
+                    for node in source.statements_for(name)
+                    if not _only_defines(node)
+                ]
                 known[name] = max(found, default=Depends.NOTHING)
-            self._depends[key] = known[name]
+            self._depends[key] = known.get(name, Depends.NOTHING)
         return self._depends[key]
 
     def may_have_changed(self, module: types.ModuleType, name: str, value: Any) -> bool:
@@ -157,8 +160,6 @@ class Ownership:
         # Of a `def`, only the decorators and defaults run on import.
         found = own_reads(code) if isinstance(node, ast.FunctionDef) else reads(code)
         level = Depends.NOTHING
-        if isinstance(node, ast.Import):
-            return level
         if isinstance(node, ast.Try) and found.imports:  # try: import cupy
             level = Depends.PLACE
         if isinstance(node, ast.ImportFrom):
@@ -214,6 +215,14 @@ class Ownership:
         if texts.isdisjoint(os.environ) or not texts.isdisjoint(self._step_variables):
             return Depends.PLACE
         return Depends.NOTHING
+
+
+def _only_defines(node: ast.stmt) -> bool:
+    """Whether it is an `import`, or a `def` that works nothing out."""
+    if not isinstance(node, ast.FunctionDef):
+        return isinstance(node, ast.Import)
+    defaults = filter(None, [*node.args.defaults, *node.args.kw_defaults])
+    return not node.decorator_list and all(isinstance(each, ast.Constant) for each in defaults)
 
 
 def _references(

@@ -322,7 +322,7 @@ class Reach(Findings):
         value = vars(module).get(name, MISSING)
         self.places.append((vars(module), name))
         statements = source.statements_for(name) if source else []
-        if not any(_imports_it(node, name, value) for node, _ in statements):
+        if not any(_imports_it(node, name, value) for node in statements):
             owner = Reference(module_globals, (module.__name__,))
             if not self._is_workers(module, name, value):
                 if self._offer(owner, name, value, is_cache):
@@ -332,7 +332,7 @@ class Reach(Findings):
             if callable(value):
                 self._meet(value)
             # Whatever made the value may have put functions in it.
-            for _, code in statements:
+            for code in map(source.code_of, statements) if source else ():
                 self._code(vars(module), reads(code))
 
     def _is_workers(self, module: types.ModuleType, name: str, value: Any) -> bool:
@@ -427,8 +427,8 @@ def _is_machinery(cls: type, name: str, member: Any) -> bool:
     return is_enum_member or hasattr(type(member), "__get__")
 
 
-def _is_placeholder(statement: tuple[ast.stmt, types.CodeType]) -> bool:
-    return isinstance(getattr(statement[0], "value", None), ast.Constant)
+def _is_placeholder(statement: ast.stmt) -> bool:
+    return isinstance(getattr(statement, "value", None), ast.Constant)
 
 
 def _imports_it(node: ast.stmt, name: str, value: Any) -> bool:

@@ -60,7 +60,7 @@ class Source:
             self.text = opened.read()
         self.package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
         self.first_seen: dict[str, int] = {}  # the id of each variable's value, once imported
-        self._statements: dict[str, list[tuple[ast.stmt, types.CodeType]]] = {}
+        self._statements: dict[ast.stmt, types.CodeType] = {}
 
     @property
     def may_be_newer(self) -> bool:
@@ -112,12 +112,14 @@ class Source:
         statements = sorted(reads(self.code).imports)
         return [name for statement in statements for name in imported(self.package, *statement)]
 
-    def statements_for(self, name: str) -> list[tuple[ast.stmt, types.CodeType]]:
+    def statements_for(self, name: str) -> list[ast.stmt]:
         """The outermost statements that give `name`, or `Class.name`, its value on import."""
-        if name not in self._statements:
-            outers = dict.fromkeys(self._outers.get(name, ()))
-            self._statements[name] = [(node, self._compile([node])) for node in outers]
-        return self._statements[name]
+        return list(dict.fromkeys(self._outers.get(name, ())))
+
+    def code_of(self, statement: ast.stmt) -> types.CodeType:
+        if statement not in self._statements:
+            self._statements[statement] = self._compile([statement])
+        return self._statements[statement]
 
     @functools.cached_property
     def _outers(self) -> dict[str, list[ast.stmt]]:

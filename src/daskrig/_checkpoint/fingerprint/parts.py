@@ -288,10 +288,10 @@ class Parts:
         """Add a variable, which is `module`'s if that is not `None`."""
         source = module and source_of(module.__name__)
         statements = source.statements_for(name) if source else []
-        if not statements or isinstance(value, types.ModuleType):
+        if not (source and statements) or isinstance(value, types.ModuleType):
             self._value(title, value, use)
             return
-        made = hashed(tree_digest([node for node, _ in statements]))
+        made = hashed(tree_digest(statements))
         # A process id, say, is each worker's own. Only the statements that make it can matter.
         varies = (
             (is_immutable(value) or is_generator_type(type(value)))
@@ -304,7 +304,7 @@ class Parts:
             self._value(title, value, use)
         is_made_by_library = not is_users(value) and not is_users(type(value))
         if varies or (is_made_by_library and not shows_its_content(value)):
-            for _, code in statements:
+            for code in map(source.code_of, statements):
                 self._later(self._code, vars(module), reads(code))
             self._later(self._put, f"what makes {title}", made)
 
