@@ -355,7 +355,7 @@ def test_more_workers_than_sessions_fit_on_a_shared_connection(lab, drive):
             for other in others:
                 other.communicate(timeout=60)
         finally:
-            master.terminate()
+            master.kill()  # It can miss a SIGTERM that comes as a session closes.
 
 
 @pytest.mark.parametrize("lab", ["abc"], indirect=True)
