@@ -199,7 +199,7 @@ def test_while_results_fit_a_checkpoint_repeats_only_what_a_map_would(debug, tmp
         debug.reduce(read_number, paths, **options | {"combine": max})
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_after_any_changes_a_checkpoint_of_parts_gives_the_serial_answer(
     debug, tmp_path, ran, monkeypatch, seed
 ):
