@@ -60,17 +60,22 @@ def init(*words, status=0):
     return result.output
 
 
-@on("slurm", "sge")
+@on("sge")
+def test_on_grid_engine_the_scheduler_chooses_the_queue(desk):
+    assert "# short.q: up to 2 min" in init("sge")  # This machine has several schedulers.
+    assert (Spec.load("sge").backend, Spec.load("sge").queue) == ("sge", None)
+
+
+@on("slurm")
 def test_init_doctor_and_submit_give_a_first_result_with_no_edit(desk):
-    name = {"slurm": "hpc", "sge": "sge"}[desk.name]  # This machine has several schedulers.
     script = "import daskrig; print(daskrig.Cluster().map(abs, [-4, -2]))"
     ours = {"DASKRIG_RUNS_DIR": str(desk.runs), "DASKRIG_INTERFACE": "lo", "DASKRIG_WORKERS": "1"}
-    submit = ["submit", name, "--", sys.executable, "-c", script]
-    for words in (["init", name], ["doctor", name], submit, ["status", "--wait"], ["logs"]):
+    submit = ["submit", "hpc", "--", sys.executable, "-c", script]
+    for words in (["init"], ["doctor", "hpc"], submit, ["status", "--wait"], ["logs"]):
         process = desk.start("-m", "daskrig", *words, **ours)
         assert process.wait(120) == 0, process.said()
     assert "[4, 2]" in process.said()
-    assert re.search(r"# short(\.q)?: up to 2 min", Path("daskrig.yaml").read_text())
+    assert "# short: up to 2 min" in Path("daskrig.yaml").read_text()
 
 
 def refuse_accounts(desk, pattern):

@@ -34,6 +34,7 @@ SWEEP = """
 
     def items():
         for x in range(6):
+            print("waiting for", x)
             while x >= len(os.listdir("limit")):
                 time.sleep(0.05)
             yield x
@@ -82,8 +83,7 @@ class User:
         """Return once two items are kept."""
         self.allow(2)
         self.submit(source, *options, arguments=arguments)
-        results = Path("sweep.ckpt/daskrig-results.bin")
-        until(lambda: results.exists() and len(daskrig.Checkpoint("sweep.ckpt")) == 2, 120)
+        until(lambda: "waiting for 2" in self.output(), 120)
 
     def allow(self, items):
         for number in range(items):
@@ -337,10 +337,13 @@ def test_one_node_is_sized_for_the_workers_that_were_asked_for(user):
             cluster.wait()
             seen = cluster.client.run(os.getenv, "CUDA_VISIBLE_DEVICES").values()
             print(cluster.spec.backend, cluster.spec.memory >> 20, len(set(seen)))
+            print("GPUs:", os.environ["SLURM_GPUS_ON_NODE"], cluster.map(abs, [-1], pool="more"))
         """
+    user.profile(pools={"more": {"workers": "0-1"}})
     user.submit(source, "--nodes", "1", "--set", "workers=2", "--set", "gpus=1")
     user.wait(0)
     assert "allocation 500 2" in user.output()
+    assert "GPUs: 3 [1]" in user.output()
 
 
 @on("slurm")

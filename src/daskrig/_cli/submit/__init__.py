@@ -107,6 +107,8 @@ def _write_command(run: _runs.Run, plan: Plan, words: list[str]) -> None:
         _runs.SUBMITTED_VARIABLE: str(run.path),
         growth.VARIABLE: str(run.path / record.GROWTH),
     }
+    # The one that this shell would run, though a site may give jobs another PATH.
+    program = os.path.join(folder, shutil.which(words[0]) or words[0])
     enter = f"cd {quote(folder)} || exit"
     lines = [
         enter,
@@ -115,7 +117,7 @@ def _write_command(run: _runs.Run, plan: Plan, words: list[str]) -> None:
         enter,
         *(f"export {name}={quote(value)}" for name, value in variables.items()),
         "export PYTHONUNBUFFERED=${PYTHONUNBUFFERED-1}",
-        f"exec -- {' '.join(map(quote, words))}",
+        f"exec {' '.join(map(quote, [program, *words[1:]]))}",
     ]
     (run.path / "private").mkdir(mode=0o700)
     write_private(run.path / record.COMMAND, os.fsencode("\n".join(lines) + "\n"))

@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 
 from daskrig._backends.batch.scheduler import Refused
-from daskrig._backends.supervisor.provider import ENDING, JobStatus, TryLater
+from daskrig._backends.supervisor.provider import ENDING, PREEMPTED, JobStatus, TryLater
 from daskrig._checkpoint.store import growth
 from daskrig._cli.submit import record, state
 from daskrig._cli.submit.record import BY_CANCEL, STOPPED, Ending, Submitted
@@ -181,17 +181,20 @@ class DriverJob:
         while (left := deadline - time.monotonic()) > 0:
             if (received := self._signals.wait(left)) and received not in _FOR_THE_COMMAND:
                 return self._why_signalled(received)
-        return "expired" if command.returncode and self._workers_ran_out(stop_at) else "exited"
+        return self._why_it_failed(stop_at) if command.returncode else "exited"
 
-    def _workers_ran_out(self, stop_at: float) -> bool:
+    def _why_it_failed(self, stop_at: float) -> str:
         """Workers in this very job can't be replaced, so their calls fail shortly before its end.
 
         Should the failure have had another cause, it shows again in the next job.
         """
         if not self._submitted.request.holds_workers:
-            return False
+            return "exited"
+        if (own := self._own_status()) and own.reason == PREEMPTED:
+            return "preempted"
         draining = drain_margin(stop_at - self._started) + 2 * _LAST_SECONDS
-        return time.time() > stop_at - draining or growth.has_requeued(self._growth)
+        is_out_of_time = time.time() > stop_at - draining or growth.has_requeued(self._growth)
+        return "expired" if is_out_of_time else "exited"
 
     def _time_to_stop(self) -> float:
         """Leave time to submit the next job and close the clusters: a limit may give no warning."""

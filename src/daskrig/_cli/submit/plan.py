@@ -148,6 +148,7 @@ def _too_long(what: str, seconds: int, most: float) -> ConfigError:
 def _with_workers(plan: Plan, job: Job, nodes: int, own_memory: int) -> Job:
     """Size the job for the workers that were asked for. If none were, take whole nodes."""
     spec = plan.spec
+    pools = pool_specs(spec).values()
     origins = resolution_of(spec).origins
     plan.holds_workers = True
     # `submit_args` are for `sbatch`, and the allocation back end would give them to `srun`.
@@ -158,16 +159,24 @@ def _with_workers(plan: Plan, job: Job, nodes: int, own_memory: int) -> Job:
         workers = nodes * spec.workers_per_job
         plan.overrides["workers"] = str(workers)
     else:
-        return replace(job, nodes=nodes, whole_nodes=True, gpus=spec.gpus)
+        gpus = max(kind.gpus for kind in (spec, *pools))
+        return replace(job, nodes=nodes, whole_nodes=True, gpus=gpus)
     if workers < nodes:
         raise ConfigError(
             f"{count_text(workers, 'worker')} ({origins['workers']}) would leave some of {nodes} "
             "nodes idle. Ask for more, or fill whole nodes with --set workers=auto."
         )
-    each = math.ceil(workers / nodes)
     plan.overrides["memory"] = f"{spec.memory}B"  # or they would share the driver's too
-    memory = job_memory(each, spec.memory or 0) + own_memory
-    return replace(job, nodes=nodes, cores=each * spec.cores, gpus=each * spec.gpus, memory=memory)
+    job = replace(job, nodes=nodes, cores=0, memory=own_memory)
+    for kind, most in [(spec, workers), *((pool, bounds(pool.workers)[1]) for pool in pools)]:
+        each = math.ceil(most / nodes)
+        job = replace(
+            job,
+            cores=job.cores + each * kind.cores,
+            gpus=job.gpus + each * kind.gpus,
+            memory=job.memory + job_memory(each, kind.memory or 0),
+        )
+    return job
 
 
 def _refusal(settings: Settings, job: Job) -> str:
