@@ -121,3 +121,17 @@ def test_large_results_are_the_serial_ones_and_leave_no_file(cluster, has_room):
         assert (result == x).all()
         assert result.flags.writeable
     until(lambda: not list(folder.iterdir()))
+
+
+def test_a_runner_that_breaks_fails_the_call_instead_of_hanging(cluster):
+    def swap(broken):
+        inbox.internals.next_key, swapped = broken, inbox.internals.next_key
+        vars(inbox).setdefault("real_next_key", swapped)
+
+    cluster.client.run(swap, None)
+    try:
+        with pytest.raises(daskrig.DaskrigError, match=r"could not run a batch.*TypeError"):
+            cluster.map(abs, [1])
+    finally:
+        cluster.client.run(lambda: swap(inbox.real_next_key))
+    assert cluster.map(abs, [-1]) == [1]

@@ -19,6 +19,7 @@ from daskrig._worker.batch import KEY_PREFIX, Report
 from daskrig._worker.inbox import Forget, Recall, Reported, Run, RunnerEnded
 
 _PRIORITY = 100  # above a user's graph: a batch waits for one worker, and the graph for any
+_LARGE_REPORT_BYTES = 2**20  # The worker is told at once that it needn't keep such a one.
 _MOST_SURPRISES = 3
 _RETRY_SECONDS = 0.5
 _COMPLAIN_SECONDS = 20
@@ -101,9 +102,6 @@ class Channel:
         try:
             while True:
                 await self._keep_trying(self._converse)
-                # These may have been lost on the way.
-                self._unsent += self._runs.values()
-                self._unsent += map(Recall, self._recalled)
                 await asyncio.sleep(_RETRY_SECONDS)
         except Exception as error:
             self._connection = None
@@ -135,8 +133,12 @@ class Channel:
                 self._hear(message)
                 del message  # or its results would stay until the next one comes
         finally:
-            self._comm = None
             comm.abort()
+            if self._comm:
+                self._comm = None
+                # These may have been lost on the way.
+                self._unsent += self._runs.values()
+                self._unsent += map(Recall, self._recalled)
 
     def _write(self, comm: Comm, message: Run | Recall | Forget | None) -> None:
         send_now(comm, (self._settled, message))
@@ -148,6 +150,8 @@ class Channel:
                 if report.final:
                     self.settle(batch)
                 self._listener.reported(batch, report)
+                if report.size > _LARGE_REPORT_BYTES:
+                    self.tell(None)
             case RunnerEnded(key) if key in self._runners and not self._runners[key].done():
                 self._runners[key].set_result(message.after_output)
             case RunnerEnded(_, Reported() as reported):

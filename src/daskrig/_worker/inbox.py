@@ -172,6 +172,8 @@ def run_batches(driver: str, key: str, epoch: int) -> None:
     except BaseException:
         loop.call_soon_threadsafe(runner.end)
         raise
+    if runner.error:
+        raise runner.error
 
 
 class _Runner:
@@ -181,6 +183,7 @@ class _Runner:
         self, worker: Worker, inbox: _Inbox, key: str, epoch: int, admission: Admission
     ) -> None:
         self.admission = admission
+        self.error: Exception | None = None
         self._worker = worker
         self._inbox = inbox
         self._key = key
@@ -211,6 +214,13 @@ class _Runner:
 
     def look(self) -> None:
         """While it is idle: take a batch, end the task, or go on waiting."""
+        try:
+            self._decide()
+        except Exception as error:  # The loop would only log it, and the driver would wait.
+            self.error = error
+            self.end()
+
+    def _decide(self) -> None:
         inbox = self._inbox
         other_task = internals.next_key(self._worker)
         run = next(iter(inbox.waiting.values()), None)
