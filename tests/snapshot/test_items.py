@@ -14,7 +14,7 @@ from projects import run_project
 
 import daskrig
 from daskrig._snapshot.columns import Columns
-from daskrig._snapshot.items import ResultPacker, loader
+from daskrig._snapshot.items import PLAIN_RESULTS, ResultPacker, loader, result_loader
 
 Pair = collections.namedtuple("Pair", "a b")
 
@@ -46,7 +46,7 @@ def containers(inner):
     return [
         st.lists(inner, max_size=3),
         st.dictionaries(immutables, inner, max_size=3),
-        st.dictionaries(st.sampled_from("ab"), inner, min_size=2),
+        st.dictionaries(st.sampled_from(["a", ""]), inner, min_size=2),
         st.lists(inner, min_size=2, max_size=2),
         st.builds(Pair, inner, inner),
         *(st.builds(cls, inner) for cls in (Plain, Slotted, Reloaded)),
@@ -59,6 +59,10 @@ values = st.recursive(
     max_leaves=4,
 )
 alike = st.sampled_from([immutables, *containers(atoms), *containers(immutables), values])
+
+
+def empty(value):
+    getattr(getattr(value, "__dict__", value), "clear", tuple)()
 
 
 def described(value):
@@ -75,6 +79,20 @@ def test_results_come_back_as_plain_pickle_would_bring_them(results):
         assert first is second or type(each) is int
 
 
+@settings(max_examples=100)
+@given(alike.flatmap(lambda kind: st.lists(kind, min_size=1, max_size=4)))
+def test_a_result_keeps_the_value_that_it_had_when_it_was_returned(results):
+    packer = ResultPacker(is_stored=False)
+    expected = [described(pickle.loads(pickle.dumps(each, 5))) for each in results * 3]
+    packed = [each if each is None else packer.pack_result(each) for each in results * 3]
+    for each in results:
+        empty(each)
+    load = result_loader(packer.table)
+    arrived = pickle.loads(pickle.dumps(packed))
+    found = [each if type(each) in PLAIN_RESULTS else load(each) for each in arrived]
+    assert list(map(described, found)) == expected
+
+
 @settings(max_examples=120)
 @given(alike.flatmap(lambda kind: st.lists(kind, min_size=1, max_size=5)))
 def test_columns_give_what_a_pickle_of_each_item_would(items):
@@ -82,7 +100,7 @@ def test_columns_give_what_a_pickle_of_each_item_would(items):
     expected = [described(pickle.loads(pickle.dumps(each, 5))) for each in items]
     if columns := Columns.of([items], pickle.dumps):
         for each in items:
-            getattr(getattr(each, "__dict__", each), "clear", tuple)()
+            empty(each)
         sent = pickle.loads(pickle.dumps(columns.to_send(range(len(items)))))
         found = [each for (each,) in sent]
         assert list(map(described, found)) == expected
@@ -129,6 +147,11 @@ CASES = {
         def fn(x):
             out["x"] = x
             return out
+        @dataclasses.dataclass
+        class Row: n: int
+        row, flat = Row(0), {}
+        def fills(n): return flat.update(n=n) or setattr(row, "n", n) or (flat if n % 2 else row)
+        assert c.map(fills, range(300)) == [{"n": n} if n % 2 else Row(n) for n in range(300)]
         assert [each["x"][0] for each in c.map(fn, reused())] == list(range(300))
     """,
     "some items and results can't be pickled or loaded": """

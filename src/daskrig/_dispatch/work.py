@@ -12,7 +12,7 @@ from daskrig._dispatch.options import Options
 from daskrig._errors import TaskError
 from daskrig._events import Bus, ItemFailed
 from daskrig._snapshot.columns import Columns
-from daskrig._snapshot.items import Items, Pickles, loader
+from daskrig._snapshot.items import Items, Pickles, result_loader
 from daskrig._snapshot.snapshot import Snapshot
 from daskrig._worker.batch import Batch, Function
 from daskrig._worker.exceptions import Failure
@@ -102,7 +102,7 @@ class Results:
 
     @cached_property
     def load(self) -> Callable[[Any], Any]:
-        return loader(self.table)
+        return result_loader(self.table)
 
 
 @dataclass(frozen=True)

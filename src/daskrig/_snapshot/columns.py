@@ -41,7 +41,7 @@ class Records:
         pairs = map(zip, repeat(self.names), rows)
         if self.cls is None:
             return map(dict, pairs)
-        return map(_instance, repeat(*pickle.loads(self.cls)), pairs)
+        return map(make_instance, repeat(*pickle.loads(self.cls)), pairs)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _take(columns: list[Sequence[Any]], indices: Sequence[int]) -> list[Sequence
 
 def _records(position: int, column: Any, pack: Pack) -> Records | None:
     kind, *others = set(map(type, column))
-    if others or not (kind in (dict, list) or _is_plain(kind)):
+    if others or not (kind in (dict, list) or is_plain(kind)):
         return None
     contents: Any = column if kind in (dict, list) else list(map(vars, column))
     width = len(contents[0])
@@ -126,7 +126,7 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
     return Records(position, [values[at::width] for at in range(width)], names, cls)
 
 
-def _is_plain(cls: Any) -> bool:
+def is_plain(cls: Any) -> bool:
     """Whether pickle would store nothing of its instances but their `__dict__`."""
     return (
         is_users(cls)
@@ -137,7 +137,7 @@ def _is_plain(cls: Any) -> bool:
     )
 
 
-def _instance(cls: type, attributes: Any) -> Any:
+def make_instance(cls: type, attributes: Any) -> Any:
     instance: Any = object.__new__(cls)
     instance.__dict__.update(attributes)
     return instance

@@ -1,6 +1,6 @@
 """Items' arguments and results, to bytes and back.
 
-Unless it fits in `columns`, a value is pickled alone, at the moment when it is read or returned. So
+Unless it is small and flat, a value is pickled alone, at the moment when it is read or returned. So
 it keeps the value that it had then, it shares no object with its neighbours, and a failure names
 its item. Most of a small pickle's time would go to naming the same classes again, so those are
 pickled once, into a table, and every later pickle begins with them in its memo.
@@ -16,10 +16,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskrig._snapshot import classes
-from daskrig._snapshot.columns import LONGEST_PLAIN, Columns
+from daskrig._snapshot.columns import LONGEST_PLAIN, Columns, is_plain, make_instance
 from daskrig._snapshot.pickling import ATOMS, ByValuePickler
 
-PLAIN_RESULTS = ATOMS | {str}  # A result of any other type is a pickle.
+PLAIN_RESULTS = ATOMS | {str, tuple}  # A packed result of these types is the result itself.
+_CLASS = ""  # the key, among an instance's attributes, of its class's place in the table
+_MOST_FLAT_PARTS = 32
+_LONGEST_FLAT_PART = 128  # Their sizes are not counted, so they must be small.
 _MOST_IN_TABLE = 32
 # Takes the next of the `buffers` that `loads` was given, which may be any object, into the memo.
 _FROM_TABLE = pickle.NEXT_BUFFER + pickle.MEMOIZE
@@ -44,6 +47,25 @@ Items = Columns | Pickles
 
 def argument_loader(items: Items) -> Callable[[Any], Any]:
     return loader(items.table if isinstance(items, Pickles) else ())
+
+
+def result_loader(table: Sequence[bytes]) -> Callable[[Any], Any]:
+    """For what `ResultPacker.pack_result` has made, unless that is among `PLAIN_RESULTS`."""
+    load = loader(table)
+    known: dict[int, type] = {}
+
+    def load_result(packed: Any) -> Any:
+        if type(packed) is not dict:
+            return load(packed)
+        if (at := packed.get(_CLASS)) is None:
+            return packed
+        if at not in known:
+            known[at] = pickle.loads(table[at])
+        instance = make_instance(known[at], packed)
+        del instance.__dict__[_CLASS]
+        return instance
+
+    return load_result
 
 
 def loader(table: Sequence[bytes]) -> Callable[[Any], Any]:
@@ -139,16 +161,36 @@ class ResultPacker(Packer):
     def __init__(self, is_stored: bool) -> None:
         super().__init__(5, table=None if is_stored else [])
         self._is_stored = is_stored
+        self._plain_classes: dict[type, int] = {}  # with their places in the table
 
-    def pack_result(self, value: Any) -> bytes | str:
-        if type(value) is str and len(value) <= LONGEST_PLAIN and not self._is_stored:
-            return value
+    def pack_result(self, value: Any) -> Any:
+        """A small, flat value is only copied. An instance becomes a dict, with `_CLASS`."""
+        kind = type(value)
+        if self._is_stored:
+            pass
+        elif kind is str:
+            if len(value) <= LONGEST_PLAIN:
+                return value
+        elif kind is tuple:
+            if _is_flat(value):
+                return value
+        elif kind is dict or kind in self._plain_classes:
+            fields = value if kind is dict else value.__dict__
+            is_small = len(fields) <= _MOST_FLAT_PARTS and _CLASS not in fields
+            if is_small and _is_flat([*fields, *fields.values()]):
+                return {**fields} if kind is dict else {**fields, _CLASS: self._plain_classes[kind]}
         try:
             return self.pack(value)
         except Exception:
             file = io.BytesIO()
             _ResultByValue(file).dump(value)
             return file.getvalue()
+
+    def _extend_table(self) -> None:
+        super()._extend_table()
+        for at, each in enumerate(self._constants):
+            if isinstance(each, type) and is_plain(each):
+                self._plain_classes[each] = at
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -159,6 +201,18 @@ class ResultPacker(Packer):
             raise pickle.PicklingError("the script's code goes by value")
         self.note_constant(obj)
         return reduced
+
+
+def _is_flat(parts: Sequence[Any]) -> bool:
+    if len(parts) > _MOST_FLAT_PARTS:
+        return False
+    for part in parts:
+        if type(part) is str:
+            if len(part) > _LONGEST_FLAT_PART:
+                return False
+        elif type(part) not in ATOMS:
+            return False
+    return True
 
 
 @functools.lru_cache(1024)
@@ -179,4 +233,4 @@ def _by_token(obj: Any) -> Any:
 
 def pack_result(value: Any) -> bytes:
     """A whole pickle of a result or an exception."""
-    return ResultPacker(is_stored=True).pack_result(value)  # type: ignore[return-value]
+    return ResultPacker(is_stored=True).pack_result(value)  # type: ignore[no-any-return]
