@@ -35,6 +35,20 @@ def workers(cluster, count):
     )
 
 
+def idle_share(seconds=30):
+    """The share of a core that all processes take together, while the cluster has no work."""
+
+    def used():
+        # The kernel's exact clock of each process. Its usual counters go in steps of 10 ms.
+        return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+    time.sleep(3)
+    processes = family(os.getpid())
+    before = used()
+    time.sleep(seconds)
+    return (used() - before) / seconds
+
+
 def batches(cluster, count):
     """Each call is one batch, so the driver's CPU time is what so many batches cost it."""
     for _ in range(count):
@@ -54,7 +68,7 @@ PATHS = {
     "items": (items, 10**5),
     "stream": (stream, 10**6),
     "tiles": (tiles, 2000),
-    "workers": (workers, 20),
+    "workers": (workers, 20, 400),
     "batches": (batches, 100),
     "events": (events, 2000),
 }
@@ -71,6 +85,7 @@ def measure(name, count):
         with open("/proc/self/status") as status:
             peak = next(int(line.split()[1]) for line in status if line.startswith("VmHWM"))
         everyone = sum(memory(process.pid) for process in family(os.getpid()))
+        idle = f"{idle_share() / count:.3%}" if name == "workers" else ""
     cells = [
         name,
         f"{count:,}",
@@ -78,6 +93,7 @@ def measure(name, count):
         f"{cpu:.3g}",
         f"{peak * 1024e-6:,.0f}",
         f"{everyone / 1e6:,.0f}",
+        idle,
     ]
     print("|", " | ".join(cells), "|", flush=True)
 
@@ -89,10 +105,11 @@ def main():
     given = parser.parse_args()
     if given.count:
         return measure(*given.paths, given.count)
-    print("| path | size | seconds | driver's CPU seconds | its peak MB | all processes, MB |")
-    print("| --- | --: | --: | --: | --: | --: |", flush=True)
+    sizes = "its peak MB | all processes, MB"
+    print(f"| path | size | seconds | driver's CPU seconds | {sizes} | idle, for each worker |")
+    print("| --- | --: | --: | --: | --: | --: | --: |", flush=True)
     for name in given.paths or PATHS:
-        for count in (PATHS[name][1], 10 * PATHS[name][1]):
+        for count in (PATHS[name][1], 10 * PATHS[name][1], *PATHS[name][2:]):
             subprocess.run([sys.executable, __file__, name, "--count", str(count)], check=True)
     return None
 

@@ -57,7 +57,7 @@ IN_OBJECTS = {
         execute.stimulus_id handlers.plugin-add handlers.plugin-remove handlers.run plugins
         plugin_add.catch_errors plugin_remove state.constrained state.executing_count
         state.ready.peek state.long_running state.nbytes state.nthreads state.tasks
-        stream_handlers
+        stream_handlers heartbeat monitor.update periodic_callbacks start_periodic_callbacks
     """,
     "Nanny": """
         handlers.run memory_manager._last_terminated_pid memory_manager.memory_limit

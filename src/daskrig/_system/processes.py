@@ -8,11 +8,13 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
 
 _LINUX = sys.platform == "linux"
+_LISTS_CHILDREN = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -22,8 +24,7 @@ def memory_of(pid: int) -> int:
     try:
         if not _LINUX:
             return int(psutil.Process(pid).memory_info().rss)
-        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
-            _, resident, shared, *_ = file.read(200).split()
+        _, resident, shared, *_ = _read(f"/proc/{pid}/statm").split()
         return (int(resident) - int(shared)) * mmap.PAGESIZE
     except (OSError, ValueError, psutil.Error):
         return 0
@@ -58,13 +59,15 @@ def cpu_seconds_of(pids: Iterable[int]) -> float:
 def is_stopped(pid: int) -> bool:
     """Whether a signal has suspended it. One that a debugger holds doesn't count."""
     try:
+        if _LINUX:  # psutil takes ten times as long
+            return _read(f"/proc/{pid}/stat").rpartition(b")")[2].startswith(b" T")
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
+    except (OSError, psutil.Error):
         return False
 
 
 def descendants(pid: int) -> list[int]:
-    if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+    if not _LISTS_CHILDREN:
         try:  # this reads the whole process table
             return [child.pid for child in psutil.Process(pid).children(recursive=True)]
         except psutil.Error:
@@ -73,8 +76,8 @@ def descendants(pid: int) -> list[int]:
     for parent in found:
         with suppress(OSError):
             for thread in os.listdir(f"/proc/{parent}/task"):
-                with suppress(OSError), open(f"/proc/{parent}/task/{thread}/children") as file:
-                    found += map(int, file.read().split())
+                with suppress(OSError):
+                    found += map(int, _read(f"/proc/{parent}/task/{thread}/children").split())
     return found[1:]
 
 
@@ -116,11 +119,28 @@ def adopt_orphans() -> None:
 def out_of_memory_kills() -> int:
     """How many processes the kernel has killed for memory in this control group."""
     with suppress(OSError, ValueError):
+        if path := _memory_events_file():
+            counts = dict(row.split() for row in _read(path).splitlines())
+            return int(counts.get(b"oom_kill", 0))
+    return 0
+
+
+@cache
+def _memory_events_file() -> str | None:
+    with suppress(OSError, ValueError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, group = line.split(":", 2)
             name = {"": f"{group}/memory.events", "memory": f"/memory{group}/memory.oom_control"}
-            path = Path(f"/sys/fs/cgroup{name.get(controllers)}")
-            if controllers in name and path.exists():
-                counts = dict(row.split() for row in path.read_text().splitlines())
-                return int(counts.get("oom_kill", 0))
-    return 0
+            path = f"/sys/fs/cgroup{name.get(controllers)}"
+            if controllers in name and os.path.exists(path):
+                return path
+    return None
+
+
+def _read(path: str) -> bytes:
+    """A launcher reads thousands of these files a second, and `open` would double the cost."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(fd, 4096), b""))
+    finally:
+        os.close(fd)

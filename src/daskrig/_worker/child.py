@@ -22,6 +22,7 @@ from types import FunctionType
 from typing import Any, NoReturn
 
 import cloudpickle
+import dask.config
 import psutil
 from distributed import Security, Worker
 from distributed.comm import CommClosedError, get_address_host
@@ -36,6 +37,7 @@ from daskrig._system.network import address_towards, is_routable
 from daskrig._worker import batch, deadline, inbox, node_folder
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.protocol import Configure
+from daskrig._worker.rest import Rest
 
 _FETCH_SECONDS = 120  # for the driver to fetch a draining worker's last results
 _HANDOVER_SECONDS = 120  # for other workers to take over its Dask results
@@ -199,17 +201,14 @@ async def _work(worker: Worker, marker: Marker, parent: Connection) -> None:
         except (EOFError, OSError):  # the launcher is dead
             processes.kill_family(os.getpid())
 
-    async def note_held_bytes() -> None:
-        while True:
-            marker.header[HELD] = internals.held_bytes(worker)
-            await asyncio.sleep(0.5)
-
     async def notice_closing() -> None:
         await worker.finished()
         orders.put_nowait("stop")
 
     asyncio.get_running_loop().add_reader(parent.fileno(), read_order)
-    tasks = [asyncio.create_task(note_held_bytes()), asyncio.create_task(notice_closing())]
+    rest = Rest(worker, marker, parent)
+    await internals.add_plugin(worker, "daskrig-rest", rest)
+    tasks = [asyncio.create_task(rest.run(_may_rest())), asyncio.create_task(notice_closing())]
     while await orders.get() == "drain":
         tasks.append(asyncio.create_task(_drain(worker, parent, orders)))
     for task in tasks:
@@ -217,6 +216,12 @@ async def _work(worker: Worker, marker: Marker, parent: Connection) -> None:
     with suppress(OSError):
         parent.send(("closing",))
     await internals.tear_down_plugins(worker)
+
+
+def _may_rest() -> bool:
+    """Not if a dashboard shows its heartbeats, or the user has the scheduler count on them."""
+    needs = ("distributed.scheduler.http.routes", "distributed.scheduler.worker-ttl")
+    return not any(dask.config.get(name) for name in needs)
 
 
 async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str]) -> None:

@@ -44,7 +44,6 @@ class WorkerProcess:
         try:
             return self.pipe.recv()
         except (EOFError, OSError):
-            self.pipe.close()
             return None
 
     def log_tail(self) -> str:

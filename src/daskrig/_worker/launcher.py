@@ -10,6 +10,7 @@ import math
 import os
 import random
 import select
+import selectors
 import shutil
 import signal
 import socket
@@ -20,10 +21,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from multiprocessing.connection import Connection
 
 import dask.config
+import tornado.platform.asyncio  # noqa: F401  Or each worker would import it for itself.
 
 from daskrig._dask import internals
 from daskrig._events import WALLTIME_ENDED, Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
@@ -43,7 +44,10 @@ from daskrig._worker.marker import (
 )
 from daskrig._worker.output import Pipes
 
-_TICK = 0.05
+_TICK = 0.05  # between two looks at a worker that has work, or lately had
+_LATELY_SECONDS = 1.5  # longer than a worker may start tasks without saying so: see `rest.py`
+_IDLE_TICK = 1.0
+_IDLE_SAMPLE_SECONDS = 10.0
 _MOST_KILLS_WHILE_STARTING = 20
 _LAST_SECONDS = 2.0  # before a job's end, to report what was still running
 _STOP_SECONDS = 10.0  # for a stopping worker to close what its setup opened
@@ -79,6 +83,9 @@ class _Worker:
     expires: float | None = None  # when its lifetime ends
     kill_at: float | None = None
     leaving: tuple[Cause, str] | None = None
+    active: float = field(default_factory=time.monotonic)  # when it was last known not to be idle
+    checked: float = 0.0
+    sampled: float = 0.0
 
 
 class Launcher:
@@ -96,7 +103,9 @@ class Launcher:
         self._stopping = False
         self._status = 0
         self._next_sample = 0.0
-        self._last_check = time.monotonic()
+        self._next_check = 0.0
+        self._next_idle_check = 0.0
+        self._sources = selectors.PollSelector()  # It has no file that a fork would share.
 
     def run(self) -> int:
         """Return the exit status."""
@@ -109,35 +118,22 @@ class Launcher:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda number, _: setattr(self, "_signal", number))
+        assert self._driver is not None
+        self._sources.register(wakeup, selectors.EVENT_READ, lambda: wakeup.recv(4096))
+        self._sources.register(self._driver, selectors.EVENT_READ, self._read_order)
         try:
             while self._workers or not self._stopping:
-                self._wait(wakeup)
+                for source, _ in self._sources.select(self._next_check - time.monotonic()):
+                    source.data()
+                    self._next_check = min(self._next_check, time.monotonic() + _TICK)
                 self._notice_the_end()
                 self._reap()
-                self._check_limits(time.monotonic())
+                if (now := time.monotonic()) >= self._next_check:
+                    self._check_limits(now)
+                    self._send_samples(now)
         finally:
             self._clean_up()
         return self._status
-
-    def _wait(self, wakeup: socket.socket) -> None:
-        """Move the workers' output for one tick, or until there is other news."""
-        workers = self._workers.values()
-        pipes = {w.process.pipe: w for w in workers if not w.process.pipe.closed}
-        outputs = {fd: w.process.output for w in workers for fd in w.process.output.descriptors}
-        sources: list[Any] = [wakeup, *filter(None, [self._driver]), *pipes, *outputs]
-        deadline = time.monotonic() + _TICK
-        ready: list[Any] = []
-        while outputs.keys() >= set(ready) and (left := deadline - time.monotonic()) > 0:
-            ready = wait(sources, left)
-            for source in ready:
-                if source is wakeup:
-                    wakeup.recv(4096)
-                elif source is self._driver:
-                    self._read_order()
-                elif source in outputs:
-                    outputs[source].move()
-                elif source in pipes:
-                    self._listen(pipes[source])
 
     def _read_order(self) -> None:
         assert self._driver is not None
@@ -207,6 +203,9 @@ class Launcher:
             job.refusal = f"The system refused to start a worker: {error}."
             return
         self._workers[process.pid] = worker = _Worker(process, job, place)
+        self._sources.register(process.pipe, selectors.EVENT_READ, lambda: self._listen(worker))
+        for fd in process.output.descriptors:
+            self._sources.register(fd, selectors.EVENT_READ, process.output.move)
         self._show_deadline(worker)
         self._report(WorkerStarted(name, job.name, socket.gethostname(), process.pid))
 
@@ -229,7 +228,11 @@ class Launcher:
 
     def _listen(self, worker: _Worker) -> None:
         """Take one message from a worker: see `child.serve`."""
+        worker.active = time.monotonic()
         match worker.process.receive():
+            case None:
+                self._sources.unregister(worker.process.pipe)
+                worker.process.pipe.close()
             case ("ready", address):
                 self._welcome(worker, address)
             case ("idle",):
@@ -298,6 +301,10 @@ class Launcher:
         while not process.pipe.closed and process.pipe.poll():
             self._listen(worker)
         worker.replaced = replaced
+        if not process.pipe.closed:  # A child of its own still has the other end.
+            self._sources.unregister(process.pipe)
+        for fd in process.output.descriptors:
+            self._sources.unregister(fd)
         del self._workers[process.pid]
         ended = process.monitor.ended(exit_code, cpu_seconds)
         if (last_words := process.output.last_words()) and ended.running:
@@ -337,15 +344,25 @@ class Launcher:
             self._start(worker.job, worker.place)
 
     def _check_limits(self, now: float) -> None:
-        """Enforce timeouts, memory, lifetimes and walltimes, and send the samples."""
-        passed = now - self._last_check
-        self._last_check = now
+        """Enforce timeouts, memory, lifetimes and walltimes."""
+        checks_idle = now >= self._next_idle_check
+        if checks_idle:
+            self._next_idle_check = now + _IDLE_TICK
+        self._next_check = self._next_idle_check
         for job in self._jobs.values():
             if job.deadline and now > job.deadline - job.margin:
                 self._retire(job, "retired", "its job's walltime is nearly over")
         for worker in self._workers.values():
             monitor = worker.process.monitor
             job = worker.job
+            if worker.leaving or job.leaving or not monitor.is_idle():
+                worker.active = now
+            if now - worker.active < _LATELY_SECONDS:
+                self._next_check = now + _TICK
+            elif not checks_idle:
+                continue
+            passed = min(now - worker.checked, _IDLE_TICK)
+            worker.checked = now
             monitor.check()
             worker.process.output.log_unfinished_lines()
             if worker.expires and monitor.marker.header[STEPS]:
@@ -362,15 +379,20 @@ class Launcher:
                 self._drain(worker, "recycled", "a module that it had imported has changed")
             elif worker.expires and now > worker.expires:
                 self._drain(worker, "recycled", "its lifetime ended")
-        if self._settings and self._driver and now > self._next_sample:
+
+    def _send_samples(self, now: float) -> None:
+        if self._settings and self._driver and now >= self._next_sample:
             self._next_sample = now + self._settings.sample_seconds
             for job in self._jobs.values():
                 if job.unfilled and not job.leaving:
                     job.unfilled -= 1
                     self._start(job)
             for worker in self._workers.values():
+                has_news = worker.active >= worker.sampled
+                is_due = has_news or now - worker.sampled > _IDLE_SAMPLE_SECONDS
                 # A suspended driver must not block us: limits are still to be enforced.
-                if select.select([], [self._driver], [], 0)[1]:
+                if is_due and select.select([], [self._driver], [], 0)[1]:
+                    worker.sampled = now
                     self._report(worker.process.monitor.sample())
 
     def _drain(self, worker: _Worker, cause: Cause, reason: str) -> None:
@@ -411,6 +433,8 @@ class Launcher:
             worker.kill_at = worker.kill_at or time.monotonic()
 
     def _lose_driver(self) -> None:
+        if self._driver is not None:
+            self._sources.unregister(self._driver)
         self._driver = None
         self._stop()
 

@@ -16,6 +16,7 @@ CLOSING = 3  # Dask is closing it in good order; noted only for a nanny
 STEPS = 4  # of setup, that are running
 STOP_AT = 5  # when `time_left` reaches 0; 0 for never
 LOOKED = 6  # when an item last called it
+TASKS = 7  # it has tasks or results of Dask's own
 ASKED = 1.0  # values of DRAINING
 FULL = 2.0
 STALE = 3.0
@@ -30,7 +31,7 @@ WITHHELD = -1  # a POSITION: its batch has ended in a doomed worker
 
 SAVE_SECONDS = 20.0  # after SIGTERM, for an item that watches its time
 
-_HEADER = 7
+_HEADER = 8
 _WIDTH = 4
 
 

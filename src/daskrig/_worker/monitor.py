@@ -12,7 +12,7 @@ from typing import NoReturn
 from daskrig._events import Cause, Running, WorkerEnded, WorkerSampled
 from daskrig._system import processes
 from daskrig._units import size_text
-from daskrig._worker.marker import ASKED, DOOMED, DRAINING, HELD, STEPS, Marker
+from daskrig._worker.marker import ASKED, DOOMED, DRAINING, HELD, STEPS, TASKS, Marker
 
 _FROM_OUTSIDE = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 _DUMP_SIGNAL = signal.SIGURG  # harmless to a process that has no handler for it
@@ -71,6 +71,7 @@ class WorkerMonitor:
         self._cpu_seconds = 0.0
         # The control group's count at the last two looks: other processes' deaths raise it too.
         self._kernel_kills = deque([processes.out_of_memory_kills()], maxlen=2)
+        self._is_stopped = False
         self._frozen_seconds = 0.0
         self._frozen_cpu_seconds = 0.0
 
@@ -84,6 +85,12 @@ class WorkerMonitor:
             self.kill("killed", "SIGSTOP, which left it suspended")
         elif any(item.overdue for item in self.marker.running()) and not self._frozen_seconds:
             self.kill("timeout", "an item passed its timeout")
+
+    def is_idle(self) -> bool:
+        """Whether it has no work or child process, and isn't suspended, as far as we have seen."""
+        header = self.marker.header
+        has_work = header[TASKS] or header[STEPS] or self.marker.running()
+        return not (has_work or self._family or self._is_stopped)
 
     def kill(self, cause: Cause, detail: str) -> None:
         """Kill the worker and its child processes."""
@@ -168,7 +175,8 @@ class WorkerMonitor:
 
     def _look_for_freeze(self) -> None:
         """Count looks and not time, of which much passes while the whole job is suspended."""
-        if not processes.is_stopped(self.pid):
+        self._is_stopped = processes.is_stopped(self.pid)
+        if not self._is_stopped:
             self._frozen_seconds = 0
             return
         used = processes.cpu_seconds_of([self.pid])
