@@ -243,9 +243,10 @@ async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str])
                     "remove": False,
                     "stimulus_id": f"drain-{time.time()}",
                 }
-                if not worker.data or await worker.scheduler.retire_workers(
-                    workers=[worker.address], **options
-                ):
+                if not worker.data:
+                    break
+                retired = await worker.scheduler.retire_workers(workers=[worker.address], **options)
+                if retired and await _staying_workers_have_its_results(worker):
                     break
                 internals.pause(worker)
                 await asyncio.sleep(0.5)
@@ -257,6 +258,14 @@ async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str])
                 stimulus_id=f"drain-{time.time()}",
             )
     orders.put_nowait("stop")
+
+
+async def _staying_workers_have_its_results(worker: Worker) -> bool:
+    """Dask is content with any second copy, so two workers that leave together could lose one."""
+    holders = await worker.scheduler.who_has(keys=list(worker.data))
+    others = list({address for each in holders.values() for address in each} - {worker.address})
+    staying = await worker.scheduler.ncores_running(workers=others)
+    return all(staying.keys() & set(each) for each in holders.values() if each)
 
 
 class _Leaks:
