@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,6 +20,7 @@ from daskrig._backends.supervisor.provider import JobStatus, Provider, Submissio
 from daskrig._events import WorkerEnded, WorkerStarted
 from daskrig._runs import Run
 from daskrig._system.files import log_tail
+from daskrig._system.imports import import_dask
 from daskrig._worker import protocol
 from daskrig._worker.__main__ import HASH_SEED
 
@@ -50,6 +51,10 @@ class LocalBackend(SupervisedBackend):
         environment = {"PYTHONHASHSEED": HASH_SEED, **os.environ, **thread_variables(self.spec)}
         log = self.run_dir / "jobs" / "local.log"
         return _LocalProvider(lambda: _LauncherProcess(environment, log), self, log)
+
+    def _start_scheduler(self, backends: Mapping[str, SupervisedBackend]) -> None:
+        import_dask()
+        super()._start_scheduler(backends)
 
     def settings(self) -> protocol.Configure:
         folders = (self._scratch, self.shared_folder, self.embedded.private)

@@ -1,9 +1,10 @@
-"""What daskrig needs from the operating system. Nothing here knows of Dask or of clusters.
+"""What daskrig needs from the operating system. Nothing here knows of clusters.
 
 clock       a time that never jumps
 commands    run one of the site's commands, with a deadline
 exits       close open clusters when the driver exits or is signalled
 files       private files and folders, and the ends of logs
+imports     import the Dask packages sooner
 processes   measure and end a process with its descendants
 secrets     mask credentials in text that is stored
 """

@@ -1,6 +1,7 @@
 """Close open clusters when the driver exits, or is told to end."""
 
 import atexit
+import gc
 import os
 import signal
 import threading
@@ -85,4 +86,7 @@ def _disown() -> None:
     _restore_signals()
 
 
+# Python's exit collects garbage several times, each for 50 ms with Dask loaded. This skips only the
+# first: the later ones, which finalize what is left, can't be turned off.
+atexit.register(gc.disable)
 os.register_at_fork(after_in_child=_disown)

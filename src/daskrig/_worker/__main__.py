@@ -13,6 +13,8 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from daskrig._system.imports import import_dask
+
 # Dask's shuffles need every worker to hash alike.
 HASH_SEED = "6640"
 
@@ -21,6 +23,7 @@ def serve_driver(fd: int) -> NoReturn:
     """Run local workers for the parent process, which holds the other end of this socket."""
     gc.disable()
     os.set_inheritable(fd, False)
+    import_dask()
     _serve(Connection(fd), local=True)
 
 
