@@ -30,7 +30,16 @@ from daskrig._worker.batch import Report
 QUEUE_WAIT = 120.0  # the mean
 LOST_PER_HOUR = 0.01
 WALLTIME = 12 * 3600.0
-TASK_SECONDS = 0.007  # of the driver's one Dask thread, for each batch, as measured
+# What each costs the driver's one Dask thread, as measured with 42 real workers.
+BATCH_SECONDS = 0.001  # sending it, and taking its report
+RUNNER_SECONDS = 0.001  # the Dask task for a worker that had nothing to do
+CONNECTION_SECONDS = 0.007  # with TLS: a launcher's, or the driver's to a worker
+JOIN_SECONDS = 0.015  # a worker's own two connections, and its registration
+JOIN_SECONDS_FOR_EACH_OTHER = 4e-6  # Dask compares its versions with every other worker's
+MESSAGE_SECONDS = 0.0004  # a heartbeat, a sample or a recall
+HEARTBEAT_INTERVAL = 30.0
+SAMPLES_PER_SECOND = 200  # at most, from all workers together
+RUNNER_WAITS = 0.1
 LATENCY = 0.005
 POLL_SECONDS = BatchProvider.poll_seconds
 
@@ -46,11 +55,22 @@ class Simulation:
         )
         self.planner = Planner()
         self.call = self.planner.open(1, 0.0)
-        settings = commands.Rules("simulated", 1, 1, per_job, WALLTIME, poll_seconds=POLL_SECONDS)
+        settings = commands.Rules(
+            "simulated",
+            memory=1,
+            cores=1,
+            workers_per_job=per_job,
+            walltime=WALLTIME,
+            poll_seconds=POLL_SECONDS,
+        )
         self.supervisor = Supervisor(settings, ScalingPolicy(workers, workers, 1, None, 30.0, 0.0))
         self.jobs, self.lived, self.free_at, self.batches = {}, {}, {}, {}
         self.counts, self.cpu = Counter(), Counter()
-        self.scheduler_free_at = 0.0
+        self.thread_free_at = 0.0
+        self.thread_seconds = Counter()
+        self.reached = set()
+        self.longest_wait = 0.0
+        self.sample_interval = max(1.0, workers / SAMPLES_PER_SECOND)
 
     def at(self, when, action, *args):
         heapq.heappush(self.agenda, (when, next(self.order), action, args))
@@ -68,7 +88,21 @@ class Simulation:
         method(*args)
         self.cpu[part] += time.process_time() - began
 
+    def steady_load(self):
+        """The share of Dask's thread that heartbeats and samples take."""
+        each = 1 / HEARTBEAT_INTERVAL + 1 / self.sample_interval
+        return len(self.lived) * each * MESSAGE_SECONDS
+
+    def on_thread(self, what, seconds):
+        """Queue work for Dask's thread, and return when it is done."""
+        self.thread_seconds[what] += seconds
+        begins = max(self.thread_free_at, self.now)
+        self.longest_wait = max(self.longest_wait, begins - self.now)
+        self.thread_free_at = begins + seconds / (1 - self.steady_load())
+        return self.thread_free_at
+
     def tick(self):
+        self.thread_seconds["heartbeats and samples"] += self.steady_load()
         self.supervise(self.supervisor.plan)
         self.dispatch(self.read_ahead)
         self.at(self.now + 1, self.tick)
@@ -110,9 +144,10 @@ class Simulation:
                     for worker in self.workers_of(job):
                         self.lived[worker] = self.free_at[worker] = self.now
                         self.supervise(self.supervisor.heard, WorkerStarted(worker, job, "", 1))
-                        self.supervise(
-                            self.supervisor.heard, WorkerReady(worker, "", "", 1, 1, job=job)
-                        )
+                        seconds = JOIN_SECONDS + JOIN_SECONDS_FOR_EACH_OTHER * len(self.lived)
+                        ready = WorkerReady(worker, "", "", 1, 1, job=job)
+                        joined = self.on_thread("connections", seconds)
+                        self.at(joined, self.supervise, self.supervisor.heard, ready)
                 case Scaled(workers):
                     self.planner.wanted_slots = workers
                 case WorkerReady():
@@ -128,6 +163,7 @@ class Simulation:
     def start(self, job):
         if self.jobs[job] == "pending":
             self.jobs[job] = "running"
+            self.on_thread("connections", CONNECTION_SECONDS)
             self.supervise(self.supervisor.connected, job, "", 0.0)
             self.at(self.now + self.random.expovariate(LOST_PER_HOUR / 3600), self.lose, job)
 
@@ -149,7 +185,9 @@ class Simulation:
                     self.send(command)
                 case state.Recall(batch):
                     self.counts["recalls"] += 1
-                    self.at(self.now + LATENCY, self.recall, batch)
+                    self.at(
+                        self.on_thread("batches", MESSAGE_SECONDS) + LATENCY, self.recall, batch
+                    )
                 case state.Drop(batch):
                     del self.batches[batch]
                 case state.Succeeded(indices=indices):
@@ -160,8 +198,13 @@ class Simulation:
     def send(self, send):
         self.counts["batches"] += 1
         worker = send.worker.worker
-        self.scheduler_free_at = max(self.scheduler_free_at, self.now) + TASK_SECONDS
-        start = max(self.scheduler_free_at + LATENCY, self.free_at[worker])
+        if worker not in self.reached:
+            self.reached.add(worker)
+            self.on_thread("connections", CONNECTION_SECONDS)
+        if self.now > self.free_at[worker] + RUNNER_WAITS:
+            self.on_thread("batches", RUNNER_SECONDS)
+        sent = self.on_thread("batches", BATCH_SECONDS)
+        start = max(sent + LATENCY, self.free_at[worker])
         seconds = array(
             "d", (self.item_seconds * self.random.uniform(0.5, 1.5) for _ in send.indices)
         )
@@ -169,7 +212,7 @@ class Simulation:
         count = min(len(seconds), bisect(ends, start + send.budget))
         self.batches[send.batch] = [worker, seconds, ends, count, 0]
         self.free_at[worker] = ends[count]
-        self.timed("planner", self.planner.submitted, send.batch, self.now)
+        self.timed("planner", self.planner.submitted, send.batch, sent)
         self.at(ends[count] + LATENCY, self.report, send.batch, count, count)
 
     def recall(self, id):
@@ -186,7 +229,9 @@ class Simulation:
             self.counts["useful"] += sum(batch[1][batch[4] : done])
             batch[4] = done
             self.dispatch(
-                self.planner.reported, id, Report(end, done == end, [None] * done, batch[1][:done])
+                self.planner.reported,
+                id,
+                Report(end, done == end, values=[None] * done, seconds=batch[1][:done]),
             )
 
 
@@ -206,7 +251,11 @@ def main():
         "utilisation of running workers": f"{counts['useful'] / counts['alive']:.1%}",
         "calls to the batch scheduler": f"{counts['calls'] / seconds * 60:.1f} a minute",
         "batches": f"{counts['batches']:,}, of which {counts['recalls']:,} were recalled",
-        "load on Dask's thread": f"{counts['batches'] * TASK_SECONDS / seconds:.0%}",
+        **{
+            f"load on Dask's thread: {what}": f"{used / seconds:.0%}"
+            for what, used in sorted(simulation.thread_seconds.items())
+        },
+        "longest wait for that thread": f"{simulation.longest_wait:.0f} s",
         "planner's CPU (real)": f"{cpu['planner'] / counts['batches'] * 1000:.2f} ms a batch",
         "supervisor's CPU (real)": f"{cpu['supervisor'] / seconds * 1000:.1f} ms a second",
     }
