@@ -61,14 +61,14 @@ class RequeueScene:
     time_left: float
     born: float  # when its job began
     span: float  # of that job; infinite without a walltime
-    young: bool  # the job has only just begun
+    young: bool  # the job had just begun when it got the item
 
 
 def judge_requeue(scene: RequeueScene, history: History) -> Failure | None:
     """As `judge`. We can't see an item's progress, so one that keeps leaving early is stopped."""
     is_limited = math.isfinite(scene.span) and math.isfinite(scene.time_left)
-    was_warned = scene.time_left < scene.span / 2 and scene.young
-    futile = is_limited and scene.young and not was_warned and scene.seconds < _AT_ONCE_SECONDS
+    had_whole_job = scene.young and scene.time_left > scene.span / 2  # A warning cuts it short.
+    futile = is_limited and had_whole_job and scene.seconds < _AT_ONCE_SECONDS
     history.futile_requeues = history.futile_requeues + 1 if futile else 0
     history.early_requeues = history.early_requeues + 1 if scene.seconds < scene.span / 2 else 0
     if history.futile_requeues >= _MOST_FUTILE_REQUEUES:
@@ -78,14 +78,12 @@ def judge_requeue(scene: RequeueScene, history: History) -> Failure | None:
         )
         return Failure("walltime", message)
     if history.early_requeues >= _MOST_EARLY_REQUEUES:
-        message = (
-            f"raised Requeue {history.early_requeues} times in a row, {requeue_detail(scene)}. "
-            "It should do so only when `time_left()` is short"
-        )
+        message = f"raised Requeue {history.early_requeues} times in a row, {requeue_detail(scene)}"
         return Failure("walltime", message)
     if is_limited:
         # Twice as much or more, in steps, since items with equal needs are placed together.
         seconds = 2.0 ** math.ceil(math.log2(2 * scene.time_left + 1))
+        # A job that has just begun takes any item, so this one must be ruled out by its age.
         born_after = scene.born if scene.young else -math.inf
         history.need = replace(history.need, seconds=seconds, born_after=born_after)
     return None

@@ -158,9 +158,10 @@ class Launcher:
                     self._show_deadline(worker)
             case protocol.Preempted(name, seconds_left) if name in self._jobs:
                 job = self._jobs[name]
-                job.leaving = ("evicted", "its job was pre-empted")
+                why: tuple[Cause, str] = ("evicted", "its job was pre-empted")
+                job.leaving = why
                 for worker in self._workers_of(job):
-                    self._evict(worker, job.leaving, seconds_left - _LAST_SECONDS)
+                    self._evict(worker, why, seconds_left - _LAST_SECONDS)
             case protocol.RetireJob(name) if name in self._jobs:
                 self._retire(self._jobs[name], "retired", "no longer needed")
             case protocol.Recycle(name, reason, now):
