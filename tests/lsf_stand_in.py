@@ -47,13 +47,14 @@ def megabytes(text):
 
 def read_options(script, arguments):
     parser = argparse.ArgumentParser(prog="bsub", allow_abbrev=False)
-    for option in ("-J", "-P", "-W", "-M", "-o", "-gpu", "-sla"):
+    for option in ("-J", "-P", "-W", "-M", "-o", "-gpu", "-sla", "-u"):
         parser.add_argument(option)
     parser.add_argument("-q", default="normal")
     parser.add_argument("-n", type=int, default=1)
     parser.add_argument("-R", action="append", default=[])
     parser.add_argument("-H", action="store_true")
-    parser.add_argument("-rn", action="store_true")
+    for option in ("-rn", "-r", "-N"):
+        parser.add_argument(option, action="store_true")
     lines = re.findall(r"^#BSUB (.*)", script, re.MULTILINE)
     return parser.parse_args([word for line in lines for word in shlex.split(line)] + arguments)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -18,7 +19,10 @@ from waiting import is_running, until
 
 import daskrig
 from daskrig import _runs
+from daskrig._backends.batch.dialect import Settings
+from daskrig._backends.batch.dialects import dialect_for
 from daskrig._cli import main
+from daskrig._cli.submit.plan import _without_sizes
 
 ODD = ["a b", "it's", '"q"', "$HOME `id`", "", "x\n#SBATCH --hold\n#$ -h", "--set", "é*"]
 SECRET = "s3cr3t-0f-the-shell"
@@ -175,7 +179,9 @@ def test_the_script_gets_its_arguments_folder_variables_and_cluster(user, monkey
         print(json.dumps([*seen, daskrig.Spec.load("local").threads]))
         sys.exit(99)
         """
-    user.submit(source, "--set", "threads=2", "--set", "cores=1", arguments=ODD)
+    options = ["--set", "threads=2", "--set", "cores=1", "--notify", "ada@example.org"]
+    user.submit(source, *options, arguments=ODD)
+    assert "ada@example.org" in (user.run.path / "jobs/driver-1.sh").read_text()
     assert user.wait(99)["state"] == "failed"
     backend = user.desk.site.backend
     expected = [ODD, str(user.folder), SECRET[::-1], "yes", backend, 2, [1, 2], 1]
@@ -240,6 +246,23 @@ def test_the_drivers_job_is_small_and_as_long_as_the_queue_allows(user):
     booked = user.desk.shell(f"scontrol show job {user.job()}").split()
     assert {"TimeLimit=00:02:00", "MinMemoryNode=4G", "CPUs/Task=1", "Comment=kept"} <= set(booked)
     assert not any("gpu" in word for word in booked)
+
+
+@pytest.mark.parametrize(
+    ("backend", "sizes", "kept"),
+    [
+        ("slurm", ["--gres=gpu:a100:1", "--exclusive", "-c 8", "--mem 9G"], "--gres=lscratch:9"),
+        ("pbs", ["-l ngpus=1", "-l walltime=1:00:00"], "-l storage=gdata/a1"),
+        ("sge", ["-pe smp 8", "-l gpu=1"], "-l h_vmem=8G"),
+        ("lsf", ['-gpu "num=1:mode=shared"', "-n 8", "-x"], "-app geo"),
+        ("htcondor", ["Request_GPUs = 1"], "requirements=true"),
+    ],
+)
+def test_the_drivers_job_keeps_the_sites_options_but_not_the_workers_sizes(backend, sizes, kept):
+    words = shlex.split(" ".join([kept, *sizes])) if backend != "htcondor" else [kept]
+    settings = Settings(backend, directives=[*sizes, kept], submit_args=words)
+    small = _without_sizes(settings, dialect_for(settings))
+    assert (small.directives, small.submit_args) == ([kept], kept.split())
 
 
 @on("slurm", "sge")

@@ -1,14 +1,13 @@
 """What the doctor says of a job that is rejected, or stays in the queue."""
 
 from queue import SimpleQueue
-from types import SimpleNamespace
 
 import pytest
 from transcripts import captured
 
 from daskrig import Spec
 from daskrig._backends.batch.dialects.slurm import Slurm
-from daskrig._backends.batch.provider import BatchProvider
+from daskrig._backends.batch.refusals import rejection
 from daskrig._cli.doctor import trial
 from daskrig._cli.doctor.diagnosis import Evidence, diagnose
 
@@ -53,8 +52,7 @@ def test_the_wait_and_the_fix_suit_the_reason(monkeypatch, reason, wait, advice)
 )
 def test_the_fix_for_a_rejected_job_suits_the_cause(transcript, words, settings):
     refusal = next(errors for *_, errors, _ in captured(transcript) if words in errors)
-    provider = SimpleNamespace(label="It", _scheduler=SimpleNamespace(dialect=Slurm))
-    seen = Evidence(error=str(BatchProvider._rejection(provider, refusal)))
+    seen = Evidence(error=str(rejection(Slurm, refusal)))
     (failed,) = (c for c in diagnose(Spec(backend="slurm"), seen) if c.status == "failed")
     assert words in failed.detail
     assert failed.fix.startswith(f"Check {settings} against")

@@ -79,9 +79,7 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
         )
     profile = resolution_of(spec).profile
     overrides = read_assignments(assignments)
-    plan = Plan(spec, target or (profile[0] if profile else spec.backend), overrides)
-    if spec.backend in ("attach", "gateway") and not (target or profile):
-        plan.target = None  # The variables say where that is.
+    plan = Plan(spec, target or (profile[0] if profile else None), overrides)
     if kind_of(spec.backend) != "batch":
         if wishes != Wishes():
             plan.remarks.append(f"There is no job on {spec.backend}, so its options are unused.")
@@ -208,11 +206,12 @@ def _without_sizes(settings: Settings, dialect: Dialect) -> Settings:
 
 
 def _without(sizes: re.Pattern[str], words: list[str]) -> list[str]:
-    """An option and its value may be one argument, or two."""
+    """An option and its value may be one argument, or up to three."""
     kept: list[str] = []
     for word in words:
-        if kept and sizes.fullmatch(shlex.join([kept[-1], word])):
-            kept.pop()
-        elif not sizes.fullmatch(shlex.quote(word)):
-            kept.append(word)
+        kept.append(word)
+        for count in (3, 2, 1):
+            if sizes.fullmatch(shlex.join(kept[-count:])):
+                del kept[-count:]
+                break
     return kept
