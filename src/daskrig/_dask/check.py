@@ -48,8 +48,7 @@ IN_OBJECTS = {
     "Scheduler": """
         _deque_handler adaptive_target.target_duration client_comms client_send clients plugins
         handlers.adaptive_target handlers.event_set handlers.event_wait connection_args
-        handlers.retire_workers handlers.unregister handlers.who_has handlers.ncores_running
-        rpc services stream_comms
+        handlers.retire_workers remove_worker.expected running rpc services stream_comms
         stimulus_cancel.msg stimulus_cancel.reason task_groups total_nthreads worker_plugins
         worker_send allowed_failures register_nanny_plugin register_worker_plugin
     """,

@@ -27,7 +27,7 @@ import psutil
 from distributed import Security, Worker
 from distributed.comm import CommClosedError, get_address_host
 
-from daskrig._dask import internals
+from daskrig._dask import handover, internals
 from daskrig._errors import SetupError, StartupError
 from daskrig._snapshot import modules
 from daskrig._snapshot.pickling import pack_whole
@@ -234,38 +234,10 @@ async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str])
     ):
         await asyncio.sleep(0.02)
     parent.send(("idle",))
-    # The replacement, which starts now, may be the only worker that can take this one's data.
     with suppress(Exception):
         async with asyncio.timeout(_HANDOVER_SECONDS):
-            for _ in range(20):
-                options = {
-                    "close_workers": False,
-                    "remove": False,
-                    "stimulus_id": f"drain-{time.time()}",
-                }
-                if not worker.data:
-                    break
-                retired = await worker.scheduler.retire_workers(workers=[worker.address], **options)
-                if retired and await _staying_workers_have_its_results(worker):
-                    break
-                internals.pause(worker)
-                await asyncio.sleep(0.5)
-            # Leaving properly keeps Dask from holding this exit against the tasks queued here.
-            await worker.scheduler.unregister(
-                address=worker.address,
-                expected=True,
-                close=False,
-                stimulus_id=f"drain-{time.time()}",
-            )
+            await handover.leave(worker)
     orders.put_nowait("stop")
-
-
-async def _staying_workers_have_its_results(worker: Worker) -> bool:
-    """Dask is content with any second copy, so two workers that leave together could lose one."""
-    holders = await worker.scheduler.who_has(keys=list(worker.data))
-    others = list({address for each in holders.values() for address in each} - {worker.address})
-    staying = await worker.scheduler.ncores_running(workers=others)
-    return all(staying.keys() & set(each) for each in holders.values() if each)
 
 
 class _Leaks:
