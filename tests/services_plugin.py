@@ -17,7 +17,7 @@ ROOT = Path(os.environ.get("SCHED_STATE", "/var/tmp/daskrig-sched"))
 PROBES = {
     "slurm": "sinfo",
     "strict": "sinfo",
-    "torque": "sinfo && qstat",
+    "torque": "sinfo && qstat -Q",  # plain `qstat` fails while Slurm knows no job
     "sge": "qstat",
     "htcondor": "condor_q && command -v user-python",
     "gateway": 'curl -fs --noproxy "*" "$DASK_GATEWAY__ADDRESS/api/health"',

@@ -395,11 +395,23 @@ def test_a_machine_whose_scheduler_does_not_know_the_job_draws_no_conclusion(use
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr("socket.gethostname", lambda: "login2")
         assert user.status()["state"] == "pending"
+        user.desk.wrap("scontrol", "echo 'ClusterName = another'")
         for answer in ("exit 0", "echo 'Unable to contact slurm controller' >&2; exit 1"):
             user.desk.wrap("squeue", answer)
             assert user.status()["state"] == "unknown"
-    (user.desk.bin / "squeue").unlink()
+    for command in ("squeue", "scontrol"):
+        (user.desk.bin / command).unlink()
     assert user.status()["state"] == "pending"
+
+
+@on("slurm")
+def test_another_login_node_sees_that_a_job_is_gone_which_slurm_has_forgotten(user, monkeypatch):
+    user.submit(SLEEP, "--set", "queue=down")
+    user.desk.shell(f"scancel {user.job()}")
+    user.desk.wrap("squeue", "exit 0")
+    monkeypatch.setattr("socket.gethostname", lambda: "login2")
+    status = user.status()
+    assert (status["state"], "removed from the queue" in status["detail"]) == ("killed", True)
 
 
 @on("strict")

@@ -19,6 +19,16 @@ COMMANDS = {
     "pbs": "qsub",
     "htcondor": "condor_submit",
 }
+# What is the same on all login nodes of a cluster. With HTCondor, each has a queue of its own.
+_IDENTITIES = {
+    "slurm": (
+        ["scontrol", "show", "config"],
+        r"^(?:ClusterName|Slurmctld(?:Host\S*|Port)) += (.*)",
+    ),
+    "lsf": (["lsid"], r"^My cluster name is (.*)"),
+    "sge": (["qconf", "-sss"], r"^(\S+)$"),
+    "pbs": (["qstat", "-B", "-f"], r"^Server: (.*)"),
+}
 _MOST_QUEUES = 40  # where each takes a command
 
 Ask = Callable[[Sequence[str]], str]
@@ -50,6 +60,12 @@ class Site:
 def installed() -> list[str]:
     """Name the back ends whose commands are on the PATH, the likeliest first."""
     return [backend for backend, command in COMMANDS.items() if shutil.which(command)]
+
+
+def cluster_name(backend: str, scheduler: BatchScheduler) -> str:
+    """Tell clusters apart that share a home folder. Empty if it isn't known."""
+    command, pattern = _IDENTITIES.get(backend, ([], "(?!)"))
+    return " ".join(re.findall(pattern, scheduler.ask(command) or "", re.MULTILINE))
 
 
 def survey(backend: str, scheduler: BatchScheduler) -> Site:

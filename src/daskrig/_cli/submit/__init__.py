@@ -132,6 +132,7 @@ def _request(plan: Plan, words: list[str]) -> record.Request:
         site=record.this_site(),
         settings=plan.settings,
         holds_workers=plan.holds_workers,
+        cluster=plan.cluster,
     )
 
 

@@ -50,6 +50,7 @@ class Plan:
     settings: Settings | None = None
     jobs: list[Job] = field(default_factory=list)  # the first that is taken counts; none: run here
     holds_workers: bool = False
+    cluster: str = ""
     remarks: list[str] = field(default_factory=list)
 
     def rejection(self, dialect: Dialect, words: str) -> StartupError:
@@ -88,6 +89,7 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
     settings = settings_of(spec)
     scheduler = BatchScheduler(settings, Path.cwd())
     scheduler.require_commands(job_of(spec, 1))
+    plan.cluster = site.cluster_name(spec.backend, scheduler)
     if wishes.notify and not scheduler.dialect.mail_directives:
         raise ConfigError(
             f"daskrig can't ask {scheduler.dialect.label} for mail. Leave out --notify."

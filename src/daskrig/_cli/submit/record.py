@@ -31,6 +31,7 @@ from daskrig._backends.batch.scheduler import (
     to_cancel,
 )
 from daskrig._backends.batch.script import job_script
+from daskrig._backends.batch.site import cluster_name
 from daskrig._backends.batch.watchdog import sweep
 from daskrig._backends.shell import quote
 from daskrig._backends.supervisor.provider import JobStatus, TryLater
@@ -63,6 +64,7 @@ class Request:
     settings: Settings | None = None
     job: Job | None = None  # Its name lacks the number. None: the command runs where it was given.
     holds_workers: bool = False
+    cluster: str = ""
     format: int = FORMAT
 
 
@@ -172,6 +174,14 @@ class Submitted:
         """Raises `TryLater`."""
         jobs = self.listed().values() if self.request.job else ()
         return any(job.state in LIVE_JOB_STATES for job in jobs)
+
+    def is_same_cluster(self) -> bool:
+        """Clusters may share a home folder, and one's queue says nothing of the other's."""
+        request = self.request
+        if request.site == this_site():
+            return True
+        here = cluster_name(request.backend, self.scheduler)
+        return bool(here) and here == request.cluster
 
     def send(self) -> str:
         """Submit the next job, and return its id. Raises `Refused`, `TryLater` or `OSError`."""

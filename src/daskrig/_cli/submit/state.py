@@ -18,7 +18,6 @@ from daskrig._cli.submit.record import (
     Ending,
     Receipt,
     Submitted,
-    this_site,
 )
 from daskrig._errors import DaskrigError
 from daskrig._events import LIVE_JOB_STATES
@@ -122,8 +121,7 @@ def _find(submitted: Submitted) -> Standing | Ending:
         return ending_of(submitted, number, last.state, last.exit_code)
     if run.has_driver(_SILENCE_SECONDS):
         return Standing("running" if receipt.id else "pending", f"{label} doesn't list its job yet")
-    if submitted.request.site != this_site():
-        # Clusters may share a home folder, and this one's queue says nothing of the other's.
+    if not submitted.is_same_cluster():
         host = submitted.request.site[0]
         text = f"{label} here doesn't know job {receipt.id}. Ask where it was submitted, on {host}"
         return Standing("unknown", text)
