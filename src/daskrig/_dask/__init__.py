@@ -4,6 +4,7 @@ internals.py   each use of a private name, behind a function of ours; start here
 check.py       the list of those names, which every process checks before it uses one
 clients.py     the driver's event loop, and opening and closing its client
 messages.py    pickled messages of our own, over one of Dask's connections
+periodic.py    stopping a worker's periodic callbacks
 config.py      Dask's configuration
 """
 

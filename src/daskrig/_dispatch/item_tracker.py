@@ -24,7 +24,6 @@ from daskrig._dispatch.state import (
     GiveUp,
     Succeeded,
 )
-from daskrig._dispatch.worker_table import is_young
 from daskrig._events import Notice, Running, WorkerEnded
 from daskrig._worker.batch import Report
 from daskrig._worker.exceptions import Failure, Requeued
@@ -41,7 +40,7 @@ class ItemTracker:
         self._out = out
         self._max_memory = max_memory
 
-    def collect(self, batch: BatchState, report: Report, now: float) -> None:
+    def collect(self, batch: BatchState, report: Report) -> None:
         """Take the results that are new, and the items that were handed back."""
         start = batch.done
         stop = len(report.values)
@@ -51,7 +50,7 @@ class ItemTracker:
                 self._succeed(batch, start, at)
                 failure = report.failures[at]
                 if isinstance(failure, Requeued):
-                    self._requeue(batch, batch.indices[at], failure, report.seconds[at], now)
+                    self._requeue(batch, batch.indices[at], failure, report.seconds[at])
                 else:
                     self._charge(batch, batch.indices[at], failure, report.seconds[at])
                 start = at + 1
@@ -129,15 +128,13 @@ class ItemTracker:
             # At the back, or whoever is killing workers would find the same item running again.
             self._put_back(call, [index], last=death.cause == "killed")
 
-    def _requeue(
-        self, batch: BatchState, index: int, requeued: Requeued, seconds: float, now: float
-    ) -> None:
+    def _requeue(self, batch: BatchState, index: int, requeued: Requeued, seconds: float) -> None:
         call = batch.call
         worker = batch.worker
         if call.cancelled:
             return
         span = (worker.ready.deadline or math.inf) - worker.born
-        scene = RequeueScene(seconds, requeued.time_left, worker.born, span, is_young(worker, now))
+        scene = RequeueScene(seconds, requeued.time_left, worker.born, span, batch.young)
         history = call.history.setdefault(index, History())
         if failure := judge_requeue(scene, history):
             self._charge(batch, index, failure, seconds)

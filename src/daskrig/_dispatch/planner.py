@@ -136,7 +136,7 @@ class Planner:
             return
         if report.final and batch.recalled and not report.values and not batch.queued:
             batch.call.patience = min(2 * batch.call.patience + 0.1, 60.0)
-        self._items.collect(batch, report, now)
+        self._items.collect(batch, report)
         batch.seen_running = True
         if batch.done == len(batch.indices):
             if batch.alone:  # the next suspect needs this worker replaced

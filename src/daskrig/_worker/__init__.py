@@ -7,7 +7,8 @@
         fork.py, monitor.py    start one worker; enforce its limits and explain its death
         child.py               the life of one worker process
           inbox.py             takes batches from drivers, inside Dask tasks
-            batch.py           runs items, and notes each in `marker.py`
+            rest.py, deadline.py   sleep while Dask has no task; `time_left`
+          batch.py           runs items, and notes each in `marker.py`
               graphs.py        keeps the Dask graphs of items on their own thread
               folding.py       combines a reduction's results
               spool.py         puts large results in shared memory
