@@ -15,6 +15,7 @@ from distributed.comm import Comm, connect
 from distributed.protocol import to_serialize
 
 from daskrig._dask import internals
+from daskrig._system.collector import call_uncollected
 
 RELAY = "daskrig-relay"  # the scheduler's operation for `relay`
 _FRAME_BYTES = 2**16  # a larger message is a frame of its own, which Dask doesn't copy
@@ -58,7 +59,7 @@ async def received(comm: Comm) -> AsyncIterator[Any]:
     """Yield each message, until the connection closes."""
     with suppress(OSError):
         while True:
-            yield pickle.loads(internals.unpacked((await comm.read())["data"]))
+            yield call_uncollected(pickle.loads, internals.unpacked((await comm.read())["data"]))
 
 
 async def relay(comm: Comm, address: str, hello: dict[str, Any], scheduler: Scheduler) -> None:

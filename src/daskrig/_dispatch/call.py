@@ -17,6 +17,7 @@ from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
 from daskrig._errors import TaskError
 from daskrig._events import Bus, CallEnded, ItemsRestored
 from daskrig._snapshot.items import PLAIN_RESULTS
+from daskrig._system.collector import call_uncollected
 from daskrig._worker import batch as worker_side
 from daskrig._worker.exceptions import Failure, summary
 
@@ -171,7 +172,7 @@ class Call:
                 elif isinstance(got, list):
                     for index, value in got:
                         place(index, value)
-                elif (values := _unpack_all(got)) is None:
+                elif (values := call_uncollected(_unpack_all, got)) is None:
                     for position, index in enumerate(got.indices):
                         place(index, unpack(self._bus, got, position))
                 elif isinstance(got.indices, range):

@@ -130,7 +130,7 @@ class Channel:
             while self._unsent:
                 self.tell(self._unsent.pop(0))
             async for message in messages:
-                self._hear(message)
+                self._hear(inbox.news_from_wire(message))
                 del message  # or its results would stay until the next one comes
         finally:
             comm.abort()
@@ -141,7 +141,7 @@ class Channel:
                 self._unsent += map(Recall, self._recalled)
 
     def _write(self, comm: Comm, message: Run | Recall | Forget | None) -> None:
-        send_now(comm, (self._settled, message))
+        send_now(comm, (self._settled, inbox.order_to_wire(message)))
         self._settled.clear()
 
     def _hear(self, message: Reported | RunnerEnded) -> None:

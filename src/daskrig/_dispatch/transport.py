@@ -1,7 +1,6 @@
 """Take batches to their workers' channels, with whatever is too large to ride in them."""
 
 import asyncio
-import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,7 +54,7 @@ class Transport:
         self._epoch = 0
 
     def send(self, batch: Batch, worker: WorkerReady, work: Work) -> None:
-        data = pickle.dumps(batch, 5)
+        data = batch.pickled()
         payload: bytes | LargePayload = data
         if len(data) > _INLINE_BYTES:
             payload = payloads.make(f"{self._driver}-batch-{batch.id}", [data], self._folder)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -72,16 +72,13 @@ class Function:
     shared_folder: Path | None = None
     folding: Folding | None = None  # for a reduction
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # It rides in every batch, so it is pickled once, and a worker loads it once.
-        if "_pickled" not in vars(self):
-            vars(self)["_pickled"] = pickle.dumps(vars(self), 5)
-        return _load_function, (vars(self)["_pickled"],)
+    @cached_property
+    def pickled(self) -> bytes:
+        """It rides in every batch, so it is pickled once, and a worker loads it once."""
+        return pickle.dumps(replace(self), 5)
 
 
-@lru_cache(_KEPT_FUNCTIONS)
-def _load_function(pickled: bytes) -> Function:
-    return Function(**pickle.loads(pickled))
+_load_function = lru_cache(_KEPT_FUNCTIONS)(pickle.loads)
 
 
 @dataclass(frozen=True)
@@ -94,6 +91,14 @@ class Batch:
     timeout: float  # per item; 0 for none
     halt: bool  # hand the rest back after a failure
     indices: Sequence[int] = ()  # of the items, for a reduction
+
+    def pickled(self) -> bytes:
+        return pickle.dumps(vars(self) | {"function": self.function.pickled}, 5)
+
+    @staticmethod
+    def load(pickled: bytes | memoryview) -> "Batch":
+        fields = pickle.loads(pickled)
+        return Batch(**fields | {"function": _load_function(fields["function"])})
 
 
 @dataclass
@@ -150,10 +155,10 @@ _dismissed: set[str] = set()  # drivers that have gone, whose batches may still 
 def run_batch(payload: bytes | LargePayload) -> Report:
     """Load a batch that a driver has sent, and run it."""
     if isinstance(payload, LargePayload):
-        batch = pickle.loads(payload.open()[0])
+        batch = Batch.load(payload.open()[0])
         payloads.discard(payload.name)
     else:
-        batch = pickle.loads(payload)
+        batch = Batch.load(payload)
     return run(batch)
 
 

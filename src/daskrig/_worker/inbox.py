@@ -16,12 +16,13 @@ back earlier batches' results.
 import asyncio
 import os
 import time
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distributed import Worker, get_worker
 from distributed.comm import Comm
@@ -60,6 +61,31 @@ class RunnerEnded(NamedTuple):
     key: str
     # Output travels through the scheduler, ahead of the task's end. This report waits for both.
     after_output: Reported | None
+
+
+# Naming its classes takes pickle longer than all the rest of a small message. So the commonest
+# message in each direction travels as a plain tuple.
+
+
+def order_to_wire(order: Run | Recall | Forget | None) -> Any:
+    return tuple(order) if type(order) is Run else order
+
+
+def _order_from_wire(data: Any) -> Run | Recall | Forget | None:
+    return Run(*data) if type(data) is tuple else data
+
+
+def _news_to_wire(news: Reported | RunnerEnded) -> Any:
+    if type(news) is not Reported:
+        return news
+    return news.batch, vars(news.report) | {"seconds": news.report.seconds.tobytes()}
+
+
+def news_from_wire(data: Any) -> Reported | RunnerEnded:
+    if type(data) is not tuple:
+        return data  # type: ignore[no-any-return]
+    id, fields = data
+    return Reported(id, Report(**fields | {"seconds": array("d", fields["seconds"])}))
 
 
 class Admission(NamedTuple):
@@ -106,7 +132,7 @@ class _Inbox:
 
     def tell(self, message: Reported | RunnerEnded) -> None:
         if self.comm:
-            send_now(self.comm, message)
+            send_now(self.comm, _news_to_wire(message))
 
     def look_later(self) -> None:
         def look() -> None:
@@ -138,7 +164,7 @@ async def _serve(comm: Comm, driver: str, pid: int, worker: Worker) -> None:
         inbox.comm = comm
         send_now(comm, [reported for reported in inbox.unsettled.values() if reported])
         async for settled, message in received(comm):
-            inbox.hear(settled, message)
+            inbox.hear(settled, _order_from_wire(message))
             del message  # or its payload would stay until the next one comes
     await comm.close()
 
