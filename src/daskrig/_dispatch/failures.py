@@ -86,7 +86,10 @@ def to_raise(error: TaskError) -> BaseException:
 
 
 _FIXES = {
-    "memory": "Raise `memory`, or set `max_memory` to retry such items on larger workers.",
+    "memory": (
+        "Raise `memory`, or raise `max_memory`, up to which such items are retried on larger "
+        "workers."
+    ),
     "timeout": "Raise `timeout` if the item needs longer.",
     "walltime": "Raise `walltime`, or split the item.",
     "pickle": "Pass and return plain data, and open files or connections inside the function.",
