@@ -26,6 +26,7 @@ from daskrig._worker import node_folder, protocol
 LOGGED_IN = "daskrig-arrived"
 LOG_PIECE = "daskrig-log"
 SILENCE_SECONDS = 15  # of the driver's machine, before a host gives it up
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _MEMORY_SHARE = 0.9
 _PIECE_BYTES = 48 * 1024
 _SEND_SECONDS = 0.2
@@ -87,7 +88,7 @@ def serve_host() -> int:
             "(as `docker run -i` does), and have the driver's version of daskrig."
         )
     signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in _SIGNALS:
         signal.signal(number, lambda number, _: signals.append(number))
     try:
         if scratch := os.environ.get("DASKRIG_JOB_SCRATCH") or None:
@@ -106,7 +107,7 @@ def serve_host() -> int:
         node_folder.sweep(os.path.dirname(folder))
 
 
-def _run(request: LaunchRequest, folder: str, signals: list[int]) -> int:
+def _run(request: LaunchRequest, folder: str, early_signals: list[int]) -> int:
     host_settings = _prepare_folder(request, folder)
     launch = Path(folder, "launch.json")
     settings = {"scheduler": request.scheduler, "environment": request.environment}
@@ -124,11 +125,11 @@ def _run(request: LaunchRequest, folder: str, signals: list[int]) -> int:
     over = threading.Event()
     relay = threading.Thread(target=_send_logs, args=[Path(folder), over], daemon=True)
     relay.start()
-    while launcher.returncode is None:
-        if signals:
-            launcher.send_signal(signals.pop())
-        with suppress(subprocess.TimeoutExpired):
-            launcher.wait(0.5)
+    for number in _SIGNALS:
+        signal.signal(number, lambda number, _: launcher.send_signal(number))
+    if early_signals:
+        launcher.send_signal(early_signals[0])
+    launcher.wait()
     over.set()
     relay.join(_LAST_WORDS_SECONDS)
     if host_settings.cut_off.exists():
