@@ -35,7 +35,7 @@ IN_MODULES = {
         WorkerState.last_seen
     """,
     "threadpoolexecutor": "ThreadPoolExecutor.submit _worker.work_queue rejoin thread_state",
-    "versions": "VersionMismatchWarning get_versions",
+    "versions": "VersionMismatchWarning error_message.workers get_versions",
     "worker": "Worker.close.executor_wait _worker_cvar",
     "worker_state_machine": "ExecuteFailureEvent.from_exception.run_id TaskState.run_id",
 }

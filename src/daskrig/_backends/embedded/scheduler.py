@@ -14,7 +14,7 @@ from distributed import Client, Scheduler
 from daskrig._attach.embedded_proxy import EmbeddedProxy
 from daskrig._backends.embedded.addresses import free_port
 from daskrig._backends.embedded.keys import make_key_file
-from daskrig._dask import handover, internals
+from daskrig._dask import handover, internals, versions
 from daskrig._dask.check import check_object
 from daskrig._dask.clients import LoopThread, close_client, open_client
 from daskrig._dask.config import flatten
@@ -145,6 +145,7 @@ class EmbeddedScheduler:
             check_object(self.scheduler)
             await self.scheduler
         self.proxy = EmbeddedProxy(self.scheduler, self._bus, self._spec)
+        versions.compare_distinct_versions_only()
         handover.serve(self.scheduler)
         internals.stop_watching_garbage_collection()
         if dashboard:
