@@ -33,7 +33,7 @@ ANALYSIS = """
         return number * number
 
     def segment(square):
-        assert os.environ["CUDA_VISIBLE_DEVICES"].isdigit()
+        assert "SLURM_JOB_ID" not in os.environ or os.environ["CUDA_VISIBLE_DEVICES"].isdigit()
         return daskrig.preloaded("model")[square % 3]
 
     model = daskrig.Preload("model", list, "abc")
@@ -106,12 +106,42 @@ def test_a_graph_brings_a_pools_workers_only_for_the_tasks_that_name_it(mixed):
     assert name.compute().startswith("plain-")
 
 
-def test_a_task_whose_resource_no_pool_has_runs_anyway_or_says_why_it_waits(mixed, capfd):
+def test_a_task_whose_resource_no_pool_has_runs_anyway_or_fails_with_the_fix(mixed, capfd):
     assert mixed.client.submit(abs, -1, resources={"tpu": 1}).result(120) == 1
     assert "no pool or resource 'tpu' here" in capfd.readouterr().err
-    future = mixed.client.submit(abs, 1, resources={"DISK": 9})
-    until(lambda: "{'DISK': 9}, which none of this cluster's" in capfd.readouterr().err)
-    future.cancel()
+    fixes = {
+        "has 1 of 'DISK'. Ask for no more, or raise it in `resources`": {"DISK": 9},
+        "has 2 of 'gpu'. Ask for no more, or raise that pool's `threads`": {"gpu": 3},
+        "No one kind of worker has them all": {"gpu": 1, "DISK": 1},
+    }
+    for fix, resources in fixes.items():
+        stuck = mixed.client.submit(abs, 1, resources=resources, pure=False)
+        with pytest.raises(Exception, match=fix):
+            mixed.client.submit(abs, stuck).result(120)
+
+
+@on("slurm")
+def test_a_misspelt_resource_fails_the_graph_and_costs_no_job(desk):
+    with Cluster(**desk.settings(workers=0, pools={"gpu": {}})) as cluster:
+        with pytest.raises(Exception, match="Did you mean 'gpu'"):
+            cluster.client.submit(abs, 1, resources={"GPU": 1}).result(120)
+        assert not desk.calls("sbatch")
+
+
+@on("slurm")
+def test_futures_for_a_broken_pool_fail_aloud_once_and_then_wait_for_a_later_try(desk, capfd):
+    with Cluster(**desk.settings(workers=0, pools={"gpu": {}})) as cluster:
+        desk.wrap("sbatch", "echo 'sbatch: error: invalid partition specified: x' >&2; exit 1")
+        on_gpu = cluster.executor(pool="gpu")
+        for _ in range(2):
+            assert isinstance(on_gpu.submit(abs, -1).exception(120), StartupError)
+        tries = len(desk.calls("sbatch"))
+        future = on_gpu.submit(abs, -1)
+        until(lambda: "the last try failed too" in status_of(cluster)["shortage"])
+        assert len(desk.calls("sbatch")) == tries
+        desk.wrap("sbatch", 'real "$@"')
+        assert future.result(120) == 1
+    assert capfd.readouterr().err.count("Futures are failing. Pool gpu: Slurm rejected") == 1
 
 
 def test_a_crash_in_a_pool_is_blamed_there_and_its_worker_is_replaced(mixed):

@@ -32,6 +32,12 @@ class DemandReporter:
             self._delivered.add(worker)
             self._bus.emit(WorkerDelivered(worker))
 
+    def withdraw(self) -> None:
+        """Every call has failed. Work that follows at once must count as new, to get a new try."""
+        self._demand = Demand(self._demand.driver, 0)
+        self._bus.emit(self._demand)
+        self._next_demand = 0.0
+
     def publish(self, now: float) -> None:
         if now >= self._next_demand or self.at_rest or not self._planner.calls:
             self._next_demand = now + 0.1

@@ -21,7 +21,7 @@ from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.reading import pickle_failure
 from daskrig._dispatch.work import Aborted, ItemError, Message, Results, RunHere, Work
-from daskrig._errors import DaskrigError, TaskError
+from daskrig._errors import DaskrigError, SetupError, StartupError, TaskError
 from daskrig._events import CallEnded, CallStarted, Notice
 from daskrig._snapshot.generators import SeenGenerators
 from daskrig._snapshot.restore import Place
@@ -69,6 +69,7 @@ class Submissions:
         self._lock = threading.RLock()
         self._inbox: SimpleQueue[Message] = SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._told_of_failure = False  # since the last result
 
     def submit(
         self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
@@ -190,6 +191,7 @@ class Submissions:
                 self._dispatcher.registry.raise_unreported_failure()
             except DaskrigError as failure:
                 error = failure
+                self._tell_once(error)
         with self._lock:
             if (link := group.waiting.pop(index, None)) is None:
                 return
@@ -259,6 +261,7 @@ class Submissions:
     def _settle(self, message: Message, escapes: tuple[type[BaseException], ...] = ()) -> None:
         match message:
             case Results(work):
+                self._told_of_failure = False
                 work.consumed_bytes += message.size
                 if message.size:
                     self._dispatcher.loop.consumed(work)
@@ -293,8 +296,17 @@ class Submissions:
                 group.waiting.popitem()[1].drop()
             self._claim(work, list(group.unclaimed))
             self._end(group)
+        if group.futures:
+            self._tell_once(error)
         for future in group.futures.values():
             _resolve(future, None, error)
+
+    def _tell_once(self, error: BaseException) -> None:
+        """A script may go on submitting for hours before it looks at a future."""
+        if isinstance(error, StartupError | SetupError) and not self._told_of_failure:
+            self._told_of_failure = True
+            # The error names its pool already.
+            self._bus.of_pool("").emit(Notice(f"Futures are failing. {error}"))
 
     def _take(self, group: _Group, index: int) -> Future[Any]:
         future = group.futures.pop(index)

@@ -313,11 +313,11 @@ def false_start(run):
     return run.tell("heard", JobDone(job, "ImportError"))
 
 
-def test_three_jobs_in_a_row_whose_workers_cannot_start_stop_the_run_each_time():
+def test_three_jobs_in_a_row_whose_workers_cannot_start_stop_the_run_and_then_one_does():
     run = Run()
+    assert only(Explain, false_start(run) + false_start(run)) == []
+    assert only(Submit, run.plan()) == []  # There is a pause first.
     for _ in range(2):
-        assert only(Explain, false_start(run) + false_start(run)) == []
-        assert only(Submit, run.plan()) == []  # There is a pause first.
         text, _ = explained(false_start(run))
         assert "No worker could start" in text
         assert "ImportError" in text

@@ -68,6 +68,8 @@ def test_whatever_happens_the_count_recovers_and_no_job_is_left(
     for _ in range(2):  # deaths from before may still come to light, and stop the run
         site.supervisor.resume()
         site.run(130, check)
+        while "the last try failed" in site.seen(Scaled)[-1].reason:
+            site.run(60, check)
     assert not site.supervisor.halted
     assert 6 <= site.workers() <= (12 if walltime else 6)
     assert site.workers(2 * MEMORY) == 0
@@ -283,3 +285,15 @@ def test_time_in_the_queue_does_not_count_towards_idle_timeout_once_work_waits()
     site.demand(0)
     site.run(25)
     assert site.live == []
+
+
+@pytest.mark.parametrize(("pool", "fix"), [("", "scale(1)"), ("gpu", "scale(1, pool='gpu')")])
+def test_work_for_no_workers_is_told_the_fix_once(pool, fix):
+    site = Site(0, pool=pool)
+    site.run(60)
+    site.demand(1)
+    site.run(2)
+    assert not site.seen(Notice)  # A script may be about to scale.
+    site.run(60)
+    assert [fix in notice.text for notice in site.seen(Notice)] == [True]
+    assert fix in site.seen(Scaled)[-1].reason

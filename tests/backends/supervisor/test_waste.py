@@ -8,7 +8,7 @@ import pytest
 from simulated_site import MEMORY, Site
 
 from daskrig._backends.batch.dialects import htcondor, lsf, pbs, slurm
-from daskrig._events import ClusterFailed, JobState, Notice, Running, WorkerSampled
+from daskrig._events import ClusterFailed, JobState, Notice, Running, Scaled, WorkerSampled
 from daskrig._worker.protocol import JobDone
 
 # A dialect can report nothing else. Live states stand for a requeue, a hold and a cut connection.
@@ -56,6 +56,74 @@ def test_every_end_state_leads_to_an_error_after_a_bounded_number_of_jobs(states
     assert site.logs_shown[-1] in {job.name for job in site.jobs.values()}
     assert len(site.jobs) <= 10 * workers
     assert site.live == []
+
+
+def come_and_go(site, chance):
+    """Return a step for `Site.run`: a script whose work keeps arriving, however much has failed."""
+    failures = 0
+
+    def step():
+        nonlocal failures
+        waiting = site.scaling.demands.pop("driver", None)
+        if len(site.logs_shown) > failures and site.supervisor.halted:
+            failures = len(site.logs_shown)
+        elif waiting:
+            site.demand(waiting.slots + 1)
+        elif chance.random() < 0.7:
+            site.demand(1)
+            site.supervisor.resume()
+
+    return step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [*ENDS, "dies at once", "rejected", "setup"])
+@pytest.mark.parametrize("seed", range(3))
+def test_work_that_keeps_coming_brings_ever_fewer_jobs_until_the_site_is_mended(fault, seed):
+    chance = random.Random(seed)
+    workers = [1, 4, 10][seed]
+    site = Site(seed % 2, workers)
+    script = come_and_go(site, chance)
+    end = doom(site, chance, [fault], [[5], [4, 9, 30], [1, 1, 10]][seed])
+    site.exit_codes = {"node": 127} if fault == "dies at once" else {}
+    site.stuck_in_setup = fault == "setup"
+    if fault == "rejected":
+        site.limit, site.rejection = 0, "No such queue"
+
+    def step():
+        if fault in ENDS:
+            end()
+        for job in [job for job in site.live if job.linked and site.stuck_in_setup]:
+            site.supervisor.heard(JobDone(job.name, "No driver", in_setup=True), site.now)
+            site.end(job, "failed")
+        site.obey()
+        script()
+
+    site.run(3600, step)
+    assert len(site.jobs) <= 22 * workers
+    before = len(site.jobs), site.submits
+    site.run(3600, step)
+    assert len(site.jobs) - before[0] <= 6 * 2 * workers  # A try in ten minutes, of two rounds.
+    assert 1 <= site.submits - before[1] <= 6 * 2 * workers
+    assert "pausing for 10 min, as the last try failed too: " in str(site.seen(Scaled))
+
+    site.exit_codes, site.limit, site.stuck_in_setup = {}, 100, False
+    site.run(1300, script)
+    assert site.workers() == workers
+
+
+def test_the_first_new_try_is_prompt_and_a_finished_item_ends_the_pauses():
+    site = Site(1)
+    for _ in range(3):
+        site.exit_codes = {"node": 127}
+        for job in list(site.live):
+            site.end(job, "cancelled")
+        while not site.supervisor.halted:
+            site.run(1)
+        site.exit_codes = {}
+        site.supervisor.resume()
+        site.run(8)
+        site.supervisor.delivered(site.live[0].workers[0])
 
 
 def test_the_pauses_double_and_the_error_has_the_last_state():

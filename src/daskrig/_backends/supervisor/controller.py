@@ -78,7 +78,6 @@ class JobController:
         self._planned = False
         self._last_told = clock.now()
         self._warned_of_versions = False
-        self._warned_of_resources = False
         self._answered = threading.Event()
         self._all_stopped = threading.Event()
         self._provider_calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -157,25 +156,25 @@ class JobController:
         # First, so that one error doesn't end all supervision.
         self._loop.asyncio.call_later(_TICK, self._tick)
         scaling = self._supervisor.scaling
+        if tasks := self._count_dask_tasks():
+            self._give_up_on_long_tasks(clock.now())
+            # A prologue or a setup step may add resources, so first see a worker, if one will come.
+            is_known = (scaling.has_workers and not scaling.in_setup) or not scaling.high
+            if is_known and not self._supervisor.rules.pool:
+                self._dask_tasks.fail_homeless()
+        if scaling.low != scaling.high or scaling.idle_timeout:
+            scaling.dask_workers = self._dask_tasks.workers(tasks, scaling.threads)
+        self._plan()
+
+    def _count_dask_tasks(self) -> int:
+        scaling = self._supervisor.scaling
         tasks = self._dask_tasks.count()
         if tasks != scaling.dask_tasks:
             self._bus.emit(DaskTasksWaiting(tasks))
         if tasks and not scaling.dask_tasks:
             self._supervisor.resume()
         scaling.dask_tasks = tasks
-        if tasks:
-            self._give_up_on_long_tasks(clock.now())
-            self._warn_of_missing_resources()
-        if scaling.low != scaling.high or scaling.idle_timeout:
-            scaling.dask_workers = self._dask_tasks.workers(tasks, scaling.threads)
-        self._plan()
-
-    def _warn_of_missing_resources(self) -> None:
-        if self._supervisor.rules.pool or self._warned_of_resources:
-            return
-        if resources := self._dask_tasks.homeless():
-            self._warned_of_resources = True
-            self._bus.emit(Notice(messages.no_such_resources(resources)))
+        return tasks
 
     def _give_up_on_long_tasks(self, now: float) -> None:
         """Dask would give a task that outlasts a whole job three more jobs."""
@@ -329,6 +328,7 @@ class JobController:
             message = event.message.replace(LOG, log)
             self._bus.emit(ClusterFailed(event.error, message))
             self._dask_tasks.fail(message)
+            self._count_dask_tasks()  # now, or one that comes before the next tick would not be new
 
     # On the provider's thread.
 

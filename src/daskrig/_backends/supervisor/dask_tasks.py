@@ -4,12 +4,14 @@ A task belongs to the first pool whose workers have the resources that it asks f
 for none belongs to the cluster's own. Everything here runs on Dask's event loop.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 from distributed import Scheduler
 
+from daskrig._backends.supervisor import messages
 from daskrig._dask import internals
 from daskrig._events import pool_of
 from daskrig._worker.batch import KEY_PREFIX
@@ -44,24 +46,32 @@ class DaskTasks:
         # Dask's own estimate knows how long tasks take, but counts every pool and our batches too.
         return most and min(most, int(self._scheduler.adaptive_target(target_duration=1)))
 
-    def homeless(self) -> Resources | None:
-        """The resources of a waiting task that no pool's workers have, if there is one."""
-        task = next(iter(self._scheduler.unrunnable), None)  # one is enough, and costs nothing
-        # A setup step may add resources, so wait until there is a worker.
-        wanted = self._scheduler.workers and task and task.resource_restrictions
-        return wanted if wanted and self._pool_with(wanted) is None else None
+    def fail_homeless(self) -> None:
+        """Make the futures raise that need resources which no worker has, and no pool's will."""
+        present = [worker.resources for worker in self._scheduler.workers.values()]
+        by_wish = defaultdict(list)
+        for task in self._scheduler.unrunnable:
+            if task.resource_restrictions and not task.loose_restrictions:
+                by_wish[tuple(task.resource_restrictions.items())].append(task)
+        for wish, tasks in by_wish.items():
+            wanted = dict(wish)
+            if not any(_suffice(has, wanted) for has in chain(self._resources.values(), present)):
+                self._cancel(tasks, messages.no_such_resources(wanted, self._resources))
 
     def fail(self, reason: str) -> None:
         """Make the futures raise that can't finish without this pool."""
-        stuck = None
         if self._pool:
-            reason = f"Pool {self._pool}: {reason}"
-            stuck = set()
-            todo = [task for task, pool in self._restricted() if pool == self._pool]
-            while todo:
-                if (task := todo.pop()).key not in stuck:
-                    stuck.add(task.key)
-                    todo += task.dependents
+            tasks = [task for task, pool in self._restricted() if pool == self._pool]
+            self._cancel(tasks, f"Pool {self._pool}: {reason}")
+        else:
+            internals.cancel_unfinished(self._scheduler, reason, KEY_PREFIX)
+
+    def _cancel(self, tasks: list[Any], reason: str) -> None:
+        stuck = set()
+        while tasks:
+            if (task := tasks.pop()).key not in stuck:
+                stuck.add(task.key)
+                tasks += task.dependents
         internals.cancel_unfinished(self._scheduler, reason, KEY_PREFIX, stuck)
 
     def _restricted(self) -> Iterator[tuple[Any, str | None]]:
@@ -74,9 +84,13 @@ class DaskTasks:
 
     def _pool_with(self, wanted: Resources) -> str | None:
         for pool, has in self._resources.items():
-            if all(has.get(name, 0) >= amount for name, amount in wanted.items()):
+            if _suffice(has, wanted):
                 return pool
         return None
+
+
+def _suffice(has: Resources, wanted: Resources) -> bool:
+    return all(has.get(name, 0) >= amount for name, amount in wanted.items())
 
 
 def _holds_results(worker: Any) -> bool:

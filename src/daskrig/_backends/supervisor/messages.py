@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from daskrig._backends.supervisor.commands import LOG, Rules
 from daskrig._backends.supervisor.job_table import Job
 from daskrig._backends.supervisor.provider import JobStatus
+from daskrig._spec.messages import did_you_mean
 from daskrig._units import count_text, size_text, time_text
 from daskrig._worker.protocol import UNREACHABLE
 
@@ -62,6 +63,23 @@ def wasted(rules: Rules, job: Job, status: JobStatus, rounds: int) -> str:
         f"  {_ending(rules, job, status)}\n"
         "  If they pass a limit, raise `memory` or `walltime`. If they are pre-empted, choose "
         "another `queue`, or make the items shorter."
+    )
+
+
+def pausing_after(failure: str, seconds: float) -> str:
+    cause = failure.replace(LOG, "").partition("\n")[0].rstrip(".:")
+    return f"pausing for {time_text(seconds)}, as the last try failed too: {cause}"
+
+
+def scale_call(pool: str) -> str:
+    return f"`cluster.scale(1, pool={pool!r})`" if pool else "`cluster.scale(1)`"
+
+
+def no_workers_allowed(pool: str) -> str:
+    whose = "the pool's" if pool else "the cluster's"
+    return (
+        f"Work is waiting, but {whose} `workers` is 0, so none will come. "
+        f'Call {scale_call(pool)}, or give a range such as `workers="0-4"`.'
     )
 
 
@@ -171,8 +189,16 @@ def task_too_long(key: str) -> str:
     )
 
 
-def no_such_resources(resources: Mapping[str, float]) -> str:
-    return (
-        f"A Dask task waits for the resources {dict(resources)}, which none of this cluster's "
-        "workers will have. Define a pool of that name, or set `resources`."
-    )
+def no_such_resources(wanted: Mapping[str, float], pools: Mapping[str, Mapping[str, float]]) -> str:
+    """`pools` has the resources of one worker of each pool."""
+    known = {name for has in pools.values() for name in has}
+    fix = "No one kind of worker has them all. Give them to one pool, in `resources`."
+    for name, amount in wanted.items():
+        most = max(has.get(name, 0) for has in pools.values())
+        if name not in known:
+            fix = did_you_mean(name, known).strip()
+            fix = fix or f"Define a pool {name!r}, or give the workers that in `resources`."
+        elif most < amount:
+            setting = "that pool's `threads`" if name in pools else "it in `resources`"
+            fix = f"A worker has {most:g} of {name!r}. Ask for no more, or raise {setting}."
+    return f"A Dask task asks for the resources {dict(wanted)}, which no worker will have.\n  {fix}"

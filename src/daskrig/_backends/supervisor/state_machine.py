@@ -13,7 +13,8 @@ call it ended before its launcher's last words arrive. A job's life:
 
 A job that ends before it has *worked* (had a ready worker) is a failure. Three in a row halt the
 supervisor, until somebody asks for workers again. So do jobs that keep ending, for whatever reason,
-before they have *delivered* (finished an item): see `waste`.
+before they have *delivered* (finished an item): see `waste`. Only a job that delivers clears those
+counts. Until then each new try ends at its first failure, and the pause before the next doubles.
 """
 
 import math
@@ -55,6 +56,7 @@ _VERDICT_SECONDS = 15.0  # for the scheduler to say why a job fell silent
 _TRUST_SECONDS = 120.0  # a launcher that was heard this lately outweighs a queue that lacks its job
 _STALE_SECONDS = 180.0  # PBS reports time used only every two minutes
 _TROUBLE_SECONDS = 60.0  # between tries, while other jobs carry the run
+_UNSERVED_SECONDS = 3.0  # for a script that submits first to call `scale`
 
 
 class Supervisor:
@@ -68,6 +70,9 @@ class Supervisor:
         self._polls = PollTimer(shortest, longest)
         self._backoff = Backoff(shortest / 2, longest)
         self._waste = WastedJobs(rules)
+        self._tries = Backoff(longest / 2, 20 * longest)  # between a halt and the next try
+        self._last_halt = ""  # its cause, until a job delivers
+        self._unserved_since: float | None = None  # infinite once the user has been told
         self._names = count(1)
         self._submitting = False
         self._delayed: Submission | None = None  # The scheduler may have it all the same.
@@ -86,12 +91,12 @@ class Supervisor:
         return out
 
     def resume(self) -> None:
-        """Somebody wants workers anew, so try again after a failure."""
+        """Somebody wants workers anew, so try again, once the pause after the last halt is over."""
         if self.halted:
             self.halted = False
-            self._failures = 0
+            self._failures = min(self._failures, messages.FAILURES_IN_A_ROW - 1)
             self._backoff.reset()
-            self._waste.reset()
+            self._waste.paused_until = 0.0
             self._table.ended.clear()
 
     def woke(self, now: float) -> None:
@@ -213,6 +218,8 @@ class Supervisor:
         if (job := self._table.by_worker.get(worker)) and not job.delivered:
             job.delivered = True
             self._waste.reset()
+            self._tries.reset()
+            self._last_halt = ""
 
     def recycle(self, request: RecycleWanted, now: float) -> None:
         if (job := self._table.by_worker.get(request.worker)) and request.job:
@@ -242,9 +249,12 @@ class Supervisor:
         }
         if not self._submitting:
             self._submit(lacking, now)
+        self._warn_if_unserved(now)
         problem = self._submit_problem or (self._poll_problem if table.by_id else "")
-        if not problem and any(lacking.values()) and now < self._waste.paused_until:
-            problem = "pausing, as jobs keep ending before they finish an item"
+        if not problem and any(lacking.values()):
+            problem = self._why_paused(now)
+        elif self._unserved_since == math.inf:
+            problem = f"none is asked for until {messages.scale_call(rules.pool)}"
         scaled = Scaled(wanted[rules.memory] * rules.workers_per_job, problem)
         if scaled != self._scaled:
             self._scaled = scaled
@@ -262,6 +272,25 @@ class Supervisor:
                 self.heard(WorkerEnded(worker, "retired", "the cluster closed"), now)
             state: JobState = "completed" if job.connected else "cancelled"
             self._table.end(job, state, "the cluster closed", now)
+
+    def _why_paused(self, now: float) -> str:
+        if self.halted:
+            return ""
+        if now < self._tries.until:
+            return messages.pausing_after(self._last_halt, self._tries.pause)
+        if now < self._waste.paused_until:
+            return "pausing, as jobs keep ending before they finish an item"
+        return ""
+
+    def _warn_if_unserved(self, now: float) -> None:
+        """Say so, once each time, when work waits and no worker is allowed."""
+        if self.scaling.high or self.jobs or not self.scaling.busy:
+            self._unserved_since = None
+        elif self._unserved_since is None:
+            self._unserved_since = now
+        elif now - self._unserved_since >= _UNSERVED_SECONDS:
+            self._unserved_since = math.inf
+            self._table.out.append(Notice(messages.no_workers_allowed(self.rules.pool)))
 
     def _count_workers(self) -> None:
         scaling = self.scaling
@@ -320,7 +349,9 @@ class Supervisor:
             return
         if not any(lacking.values()):
             self._submit_problem = ""
-        if self.halted or now < max(self._backoff.until, self._waste.paused_until):
+        if self.halted or now < max(
+            self._backoff.until, self._waste.paused_until, self._tries.until
+        ):
             return
         for memory, number in lacking.items():
             if number and self.rules.max_pending:
@@ -506,6 +537,9 @@ class Supervisor:
     def _halt(self, failure: ClusterFailed, now: float, job: Job | None = None) -> None:
         if not self.halted:
             self.halted = True
+            if self._last_halt:  # The first new try is prompt: the user may have mended the cause.
+                self._tries.setback(now)
+            self._last_halt = failure.message
             for other in [other for other in self.jobs.values() if not other.worked]:
                 self._table.retire(other, now)
             self._table.out.append(Explain(failure, job.name if job else ""))
