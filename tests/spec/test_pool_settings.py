@@ -108,3 +108,10 @@ def test_a_pools_secrets_are_not_shown():
     own = {"prologue": "export TOKEN=hunter2", "setup": [Env(A="hunter2")]}
     spec = Spec(backend="slurm", pools={"gpu": own | {"dask": {"other.name": "hunter2"}}})
     assert "hunter2" not in f"{explain(spec)} {spec}"
+
+
+def test_a_local_pool_says_when_it_has_no_gpu(monkeypatch):
+    spec = Spec.load("local", workers=1, pools={"gpu": {"workers": "0-4", "gpus": 1}})
+    assert [text for text in notices(spec) if "GPU" in text] == [
+        "Pool gpu: No NVIDIA or AMD GPU is visible on this machine, so `gpus` is ignored."
+    ]

@@ -29,6 +29,34 @@ def test_slurms_variables_for_every_make_name_one_device_on_either(monkeypatch, 
     assert gpu_variables(given, 1, 1) == {ROCR: "3", CUDA: cuda, "GPU_DEVICE_ORDINAL": cuda}
 
 
+@pytest.mark.parametrize(
+    ("installed", "given", "seen"),
+    [
+        (0, {}, [None] * 4),
+        (1, {}, ["0"] * 4),
+        (3, {}, ["0", "1", "2", "0"]),
+        (4, {CUDA: ""}, [""] * 4),
+        (4, {CUDA: "-1"}, ["-1"] * 4),
+        (4, {CUDA: "2,-1,1"}, ["2"] * 4),
+        (2, {ROCR: ""}, ["0", "1"] * 2),
+    ],
+)
+def test_no_worker_gets_a_device_that_is_hidden_or_absent(monkeypatch, installed, given, seen):
+    monkeypatch.setattr(
+        resources.glob, "glob", lambda name: [name] * installed * ("nvidia" in name)
+    )
+    assert [(given | gpu_variables(given, 1, n)).get(CUDA) for n in range(4)] == seen
+
+
+def test_amds_devices_are_counted_without_the_processors(monkeypatch, tmp_path):
+    for number, id in enumerate(["0", "4321", "8765"]):
+        (tmp_path / str(number)).write_text(f"{id}\n")
+    nodes = list(tmp_path.iterdir())
+    monkeypatch.setattr(resources.glob, "glob", lambda name: nodes * ("topology" in name))
+    assert gpu_variables({}, 1, 3) == {CUDA: "1"}
+    assert gpu_variables({ROCR: ""}, 1, 3) == {}
+
+
 def test_torques_file_names_the_gpus(tmp_path):
     (path := tmp_path / "gpus").write_text("node7-gpu1\nnode7-gpu3\n")
     assert gpu_variables({"PBS_GPUFILE": str(path)}, 1, 1) == {CUDA: "3"}

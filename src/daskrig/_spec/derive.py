@@ -69,6 +69,7 @@ def derive(given: Layer, machine: Machine, mistakes: list[str]) -> Resolved:
         values["workers"], values["memory"], notices = _fit_in_memory(asked, memory, machine)
         if values["workers"] != asked:
             origins["workers"] += ", cut to fit in memory"
+        notices += _too_few_gpus(values["workers"], values["gpus"], machine)
     elif kind == "batch" and memory is None:
         values["memory"] = _BATCH_MEMORY_PER_CORE * values["cores"]
     if ceiling and values["memory"]:
@@ -113,6 +114,18 @@ def _count(wanted: int | Share, values: Mapping[str, Any], machine: Machine) -> 
             "Write a number such as 8, or a range such as '2-20'."
         )
     return max(1, wanted.of(room))
+
+
+def _too_few_gpus(workers: Workers, each: int, machine: Machine) -> list[str]:
+    most = workers if isinstance(workers, int) else workers[1]
+    if most * each <= machine.gpus:
+        return []
+    if not machine.gpus:
+        return ["No NVIDIA or AMD GPU is visible on this machine, so `gpus` is ignored."]
+    return [
+        f"This machine has {count_text(machine.gpus, 'visible GPU')}, not the {most * each:,} that "
+        "`workers` and `gpus` ask for. The workers share what there is."
+    ]
 
 
 def _fit_in_memory(

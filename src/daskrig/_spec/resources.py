@@ -4,6 +4,7 @@ import glob
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 # A scheduler that polls adds up the resident size of a job's processes, shared pages and all.
@@ -30,7 +31,19 @@ def job_memory(workers: int, each: int) -> int:
 
 
 def installed_gpus() -> int:
+    return _nvidia_gpus() or _amd_gpus()
+
+
+def _nvidia_gpus() -> int:
     return len(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def _amd_gpus() -> int:
+    """The driver lists processors too, with the id 0."""
+    with suppress(OSError):
+        paths = glob.glob("/sys/class/kfd/kfd/topology/nodes/*/gpu_id")
+        return sum(Path(path).read_text().strip() != "0" for path in paths)
+    return 0
 
 
 def granted_gpus(environment: Mapping[str, str]) -> dict[str, list[str]]:
@@ -42,7 +55,12 @@ def granted_gpus(environment: Mapping[str, str]) -> dict[str, list[str]]:
             names = Path(environment["PBS_GPUFILE"]).read_text()  # lines of "node7-gpu0"
         if numbers := re.findall(r"GPU-[0-9a-f-]{36}|\d+(?!\S)", names):
             return {_CUDA: list(dict.fromkeys(numbers))}
-    return {name: re.findall(r"(?<![^,\s])[^-,\s][^,\s]*", text) for name, text in lists.items()}
+    return {name: _devices(text) for name, text in lists.items()}
+
+
+def _devices(text: str) -> list[str]:
+    """A negative number ends the list, and hides what follows."""
+    return list(takewhile(lambda name: not name.startswith("-"), re.findall(r"[^,\s]+", text)))
 
 
 def gpu_variables(environment: Mapping[str, str], gpus: int, place: int) -> dict[str, str]:
@@ -50,14 +68,15 @@ def gpu_variables(environment: Mapping[str, str], gpus: int, place: int) -> dict
     if not gpus:
         return {}
     granted = {name: devices for name, devices in granted_gpus(environment).items() if devices}
-    if not granted:
-        granted = {_CUDA: [str(number) for number in range(installed_gpus() or (place + 1) * gpus)]}
+    is_hidden = _CUDA in environment if _nvidia_gpus() else bool(granted_gpus(environment))
+    if not granted and not is_hidden and installed_gpus():
+        granted = {_CUDA: [str(number) for number in range(installed_gpus())]}
     own = {
         name: list(dict.fromkeys(devices[(place * gpus + n) % len(devices)] for n in range(gpus)))
         for name, devices in granted.items()
     }
     # Slurm sets the variables of every make, so only the node's devices tell which one counts.
-    if _ROCR in own and glob.glob("/dev/kfd") and not installed_gpus():
+    if _ROCR in own and glob.glob("/dev/kfd") and not _nvidia_gpus():
         within = [str(number) for number in range(len(own[_ROCR]))]
         own = dict.fromkeys(own, within) | {_ROCR: own[_ROCR]}
     return {name: ",".join(devices) for name, devices in own.items()}
