@@ -183,3 +183,18 @@ def test_the_advice_repeats_nothing_of_a_pool_that_the_profile_gives(tmp_path, m
         "memory": "1.5GiB",
         "pools": {"gpu": {"gpus": 1}},
     }
+
+
+def test_a_pools_changes_are_not_written_as_a_keyword_that_would_drop_its_settings(tmp_path):
+    report = steady(tmp_path, memory="16GiB", pools={"gpu": {"gpus": 1}}).report()
+    assert "Change only this: memory='1.5GiB'; in the pool gpu, memory='16 GiB'\n" in report.text()
+
+
+def test_workers_that_passed_different_limits_are_not_said_to_have_passed_one(tmp_path):
+    story = Story(tmp_path, memory="300MiB", max_memory="700MiB")
+    for name, limit in {"1": 300, "2": 600, "3": 700}.items():
+        story.worker(0, name, limit * MIB)
+        story.at(5, ev.WorkerEnded(name, "memory", peak=(limit + 5) * MIB))
+    text = story.report().text()
+    assert "3 workers passed limits of 300 MiB to 700 MiB." in text
+    assert "705 MiB (at the peak, with limits of 300 MiB to 700 MiB)" in text

@@ -93,3 +93,37 @@ def test_the_report_counts_dasks_work_as_lost_work(tmp_path, cause, detail, held
     story.at(3, ev.DaskTaskFinished("k", "1", START + 2, 0.1), ev.WorkerSampled("1", 1, 1, 1, held))
     story.at(9, ev.WorkerEnded("1", cause, detail, ()))
     assert said in " ".join(command("report", story.end().path).stdout.split())
+
+
+@pytest.mark.parametrize("cause", ["evicted", "lost", "memory"])
+@pytest.mark.parametrize("finished", [False, True])
+def test_an_item_that_went_with_its_job_is_known_from_the_last_sample(tmp_path, cause, finished):
+    story = Story(tmp_path)
+    story.at(0, ev.CallStarted(1, "map", "simulate", 2))
+    story.worker(0, "1")
+    story.at(19, ev.WorkerSampled("1", 0, 0, 0, running=(ev.Running(1, 0, 18),)))
+    if finished:
+        story.items("1", [0], 1.5, 18)
+    story.at(20, ev.WorkerEnded("1", cause, "its job ended"))
+    text = " ".join(story.report().text().split())
+    assert ("This cut off 1 item after 18 s" in text) != finished
+    assert "90% spent on items" in text
+
+
+def test_a_finished_calls_rate_agrees_with_its_time(tmp_path):
+    story = Story(tmp_path)
+    story.at(0, ev.CallStarted(1, "map", "simulate", 2))
+    story.items("1", [0, 1], 19.99, 0.005)
+    story.at(20, ev.CallEnded(1, "finished"))
+    assert "2/2 (100%), 6/min, took 20 s" in command("status", story.end().path).stdout
+
+
+@pytest.mark.parametrize("known_seconds", [0, 18])
+def test_the_time_of_an_item_that_is_blamed_for_a_death_counts_once(tmp_path, known_seconds):
+    story = Story(tmp_path)
+    story.at(0, ev.CallStarted(1, "map", "simulate", 1))
+    story.worker(0, "1")
+    story.at(19, ev.WorkerSampled("1", 0, 0, 0, running=(ev.Running(1, 0, 18),)))
+    story.at(20, ev.WorkerEnded("1", "memory"))
+    story.failure(20, 0, "memory", "ran out of memory", seconds=known_seconds)
+    assert "90% spent on items" in story.report().text()

@@ -212,7 +212,9 @@ class _Reader:
         history = self._history
         latest = np.zeros(len(history.workers))
         np.maximum.at(latest, spans["worker"], spans["end"])
-        blamed = history.blamed_workers()  # their items' time is in the failures
+        blamed = history.blamed_workers()
+        # Their items' time is in the failures, unless it was the scheduler that killed them.
+        blamed -= {failure.worker for failure in history.failures if not failure.seconds}
         for worker in history.workers.values():
             if worker.ended is not None and worker.name not in blamed:
                 for seconds in worker.end.running:

@@ -32,6 +32,7 @@ class Recorder:
         self._job_states: dict[str, str] = {}
         self._ready: dict[str, str] = {}  # each one's pool
         self._resident: dict[str, int] = {}  # the most, by worker
+        self._running: dict[str, tuple[events.Running, ...]] = {}  # by worker, unless outdated
         self._samples: dict[tuple[str, bool], schema.SampleRow] = {}
         self._sample_interval = WriteInterval(0.9)
         self._named: set[tuple[int, int]] = set()  # running items whose name is written
@@ -42,6 +43,7 @@ class Recorder:
         self._now = max(time - self._started, 0)
         match event:
             case events.ItemsFinished():
+                self._running.pop(event.worker, None)
                 start = max(event.start - self._started, 0)
                 self._items.add(self._number(event.call), event, start)
             case events.WorkerSampled():
@@ -49,6 +51,7 @@ class Recorder:
             case events.DaskTaskFinished():
                 self._dask_task(event)
             case events.ItemFailed():
+                self._running.pop(event.worker, None)
                 self._failures.add(self._number(event.call), event, self._now)
             case events.ItemsRunning():
                 self._name_slow_items(event)
@@ -173,6 +176,7 @@ class Recorder:
         # The first stays too: an attached run counts a worker's CPU time from there.
         key = (event.worker, event.worker not in self._resident)
         row = self._samples.setdefault(key, schema.SampleRow(event.worker, 0, 0, 0, 0, 0))
+        self._running[event.worker] = event.running
         row.time = round(self._now, 2)
         row.peak = max(row.peak, event.peak // 1024, event.memory // 1024)
         self._resident[event.worker] = max(event.resident, self._resident.get(event.worker, 0))
@@ -199,6 +203,9 @@ class Recorder:
 
     def _end_worker(self, event: events.WorkerEnded) -> None:
         self._ready.pop(event.worker, None)
+        # A worker that went with its job has no last words, so its last sample must do.
+        last_seen = self._running.pop(event.worker, ())
+        cut_off = last_seen if event.running is None else event.running
         stack = clip(event.stack, 8000)
         line = schema.WorkerEndLine(
             worker=event.worker,
@@ -208,6 +215,6 @@ class Recorder:
             stack=stack if self._afford("stacks", len(stack)) else "",
             peak=event.peak,
             cpu=round(event.cpu_seconds, 2),
-            running=[round(max(running.seconds, 0), 3) for running in event.running or ()],
+            running=[round(max(running.seconds, 0), 3) for running in cut_off],
         )
         self._write(line)

@@ -42,6 +42,9 @@ class _Call:
     def state(self, now: float, outcome: str = "running") -> schema.CallState:
         state = replace(self.counts, seconds=max(now - self._started, 0), outcome=outcome)
         since, before = self._marks[0] if self._marks else (now, 0)
+        if outcome != "running":  # It is shown beside the whole time, so it must agree with that.
+            since = self._started
+            before = 0
         recent = self.finished + state.failed - before
         if now > since and recent > 0:
             state.rate = recent / max(now - since, 1e-3)

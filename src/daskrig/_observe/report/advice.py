@@ -15,7 +15,13 @@ from daskrig._observe.messages import item_text, one_line, plain
 from daskrig._observe.record.history import History
 from daskrig._observe.record.schema import ADVISED
 from daskrig._observe.record.tables import covered, spans_of
-from daskrig._observe.report.usage import Usage, busy_seconds, cores_of, typical_seconds
+from daskrig._observe.report.usage import (
+    Usage,
+    busy_seconds,
+    cores_of,
+    limits_text,
+    typical_seconds,
+)
 from daskrig._spec import parse_size
 from daskrig._spec.masking import MASK
 from daskrig._units import count_text, size_text, time_text
@@ -100,7 +106,7 @@ def _more_memory(history: History) -> Iterator[Tip]:
     done = sum(call.done for call in history.calls.values())
     rare = len(killed) * 10 < done  # then retries cost less than more memory for all
     larger = [w.peak for w in history.workers.values() if w.limit > limit and w.peak > limit]
-    text = f"{count_text(len(killed), 'worker')} passed the limit of {size_text(limit)}."
+    text = f"{count_text(len(killed), 'worker')} passed {limits_text(killed)}."
     for_good = any(failure.kind == "memory" and failure.final for failure in history.failures)
     if larger and not for_good:
         text += f" Larger workers finished the job with {size_text(max(larger))} at most."

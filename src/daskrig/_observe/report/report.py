@@ -20,7 +20,7 @@ from daskrig._observe.record.reader import read
 from daskrig._observe.report import charts, export
 from daskrig._observe.report.advice import advise
 from daskrig._observe.report.findings import summarize
-from daskrig._observe.report.usage import Usage, core_time_text, measure_usage
+from daskrig._observe.report.usage import Usage, core_time_text, limits_text, measure_usage
 from daskrig._runs import Run
 from daskrig._units import cost_text, count_text, size_text, time_text
 
@@ -117,7 +117,13 @@ class Report:
         return one_line(f"Run {self.history.name}{about if run.started else ''}")
 
     def _keywords(self) -> str:
-        return plain(", ".join(f"{name}={value!r}" for name, value in self.advice.changes.items()))
+        """Not as `pools=`, which pasted over a script's own would drop the rest of that."""
+        own = dict(self.advice.changes)
+        parts = []
+        for pool, changes in {"": own, **own.pop("pools", {})}.items():
+            if keywords := ", ".join(f"{name}={value!r}" for name, value in changes.items()):
+                parts.append(f"in the pool {pool}, {keywords}" if pool else keywords)
+        return plain("; ".join(parts))
 
     def _figures(self) -> dict[str, list[Figure]]:
         """The whole run's, with no title, and then each pool's."""
@@ -140,7 +146,7 @@ class Report:
 def _figures(history: History, usage: Usage) -> list[Figure]:
     rows = [Figure("Workers", f"{usage.workers:,}", f"at once; {len(history.workers):,} in all")]
     if usage.peak:
-        limit = f"at the peak; the limit was {size_text(usage.limit)}" if usage.limit else ""
+        limit = f"at the peak, with {limits_text(history.workers.values())}" if usage.limit else ""
         rows.append(Figure("Memory", size_text(usage.peak), limit or "at one worker's peak"))
     if usage.booked:
         cpu = f", {usage.cpu / usage.booked:.0%} as CPU time" if usage.cpu else ""

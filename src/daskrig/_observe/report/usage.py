@@ -1,7 +1,7 @@
 """What a run booked, and what it did with it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from daskrig._observe.record.history import Call, History, Worker
 from daskrig._observe.record.tables import Table, bin_edge
-from daskrig._units import in_largest_unit
+from daskrig._units import in_largest_unit, size_text
 
 
 @dataclass(frozen=True)
@@ -113,6 +113,14 @@ def typical_seconds(calls: Sequence[Call]) -> float:
         if left <= 0:
             return bin_edge(number + 0.5)
     return 0.0
+
+
+def limits_text(workers: Iterable[Worker]) -> str:
+    """With `max_memory`, workers have different limits."""
+    limits = sorted({worker.limit for worker in workers if worker.limit})
+    if len(limits) == 1:
+        return f"the limit of {size_text(limits[0])}"
+    return f"limits of {size_text(limits[0])} to {size_text(limits[-1])}"
 
 
 def core_time_text(seconds: float) -> str:
