@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import functools
 import operator
+import subprocess
+import sys
 from fractions import Fraction
 from functools import partial
 
@@ -14,6 +16,7 @@ import xarray as xr
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
+from skimage import transform
 from tile_files import FILES, assert_same, blur, counted, field, load, open_labelled, save, take_log
 
 from daskrig import ConfigError, Output, TaskError
@@ -134,6 +137,19 @@ def test_a_function_that_needs_whole_cells_is_told_of_the_rest_first(in_process)
     assert_same(in_process.tiles(means, field(40, 30), size=7, scale=0.5), means(field(40, 30)))
     with pytest.raises(ConfigError, match="isn't a multiple"):
         in_process.tiles(means, field(41, 30), size=7, scale=0.5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((401, 401), 1), ((1001, 400), 1), ((400, 403), 0), ((101, 123), 1)]
+)
+@pytest.mark.parametrize("where", [None, lambda tile: tile.index == 1])
+def test_a_function_that_stretches_the_rest_is_refused(in_process, shape, order, where):
+    fn = partial(transform.rescale, scale=0.5, order=order)
+    array = field(*shape, dtype=float)
+    with pytest.raises(ConfigError, match="stretches"):
+        in_process.tiles(fn, array, size=40, halo=8, scale=0.5, where=where)
+    even = array[:100, :100]
+    np.testing.assert_allclose(in_process.tiles(fn, even, size=40, halo=8, scale=0.5), fn(even))
 
 
 @pytest.mark.slow
@@ -282,6 +298,34 @@ def test_skipped_tiles_are_the_outputs_gaps(cluster, out, nodata, decode):
     assert np.array_equal(open_labelled(out), expected, equal_nan=True)
 
 
+@pytest.mark.parametrize("size", [2, 7, 20, 100])
+@pytest.mark.parametrize("place", [(1, 1), (0, 0), np.s_[::2, ::2]])
+def test_too_small_a_halo_is_found_on_lone_tiles(in_process, size, place):
+    fn = partial(ndimage.gaussian_filter, sigma=2)
+    array = field(6 * size + 30, 6 * size + 30, dtype=float)
+    mask = np.zeros([-(-n // size) for n in array.shape], bool)
+    mask[place] = True
+    mask = mask.repeat(size, 0).repeat(size, 1)[: len(array), : len(array)]
+    with pytest.raises(ConfigError, match=r"halo is too small|Pass halo=8"):
+        in_process.tiles(fn, array, size=size, halo=2, where=mask)
+    assert_same(in_process.tiles(fn, array, size=size, halo=8, where=mask), fn(array) * mask)
+
+
+@pytest.mark.parametrize("out", [None, "a.npy", pytest.param("a.zarr", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("labels", [False, True])
+def test_kept_results_follow_a_changed_where(in_process, out, labels):
+    def fn(block):
+        return ndimage.label(block)[0] if labels else block + 1
+
+    array = field(16, 16) > 50
+    top = np.arange(16)[:, None] + np.zeros(16) < 8
+    options = {"size": 8, "halo": 1, "labels": labels, "checkpoint": "ckpt", "check_seams": False}
+    for mask in (top | ~top, ~top, top, top | ~top):
+        for if_changed in ({"if_changed": "keep"}, {}):
+            found = in_process.tiles(fn, array, out, where=mask, **options, **if_changed)
+            assert_same(load(out) if out else found, fn(array & mask) * mask)
+
+
 def test_skipped_tiles_of_a_given_array_are_cleared(in_process):
     out = np.ones((4, 4))
     in_process.tiles(np.negative, np.ones((4, 4)), out, size=2, where=np.eye(2, dtype=bool))
@@ -313,6 +357,117 @@ def test_combined_histograms_are_the_whole_arrays(in_process, case, boundary, ma
     whole = lopsided(pad(array, halo, [boundary] * 3), halo)
     whole = whole[tuple(slice(k, -k or None) for k in halo)] if boundary else whole
     assert_same(found, np.bincount(whole[tiles_of(mask, size)] % 11, minlength=11))
+
+
+@pytest.mark.parametrize("halo", [0, 2])
+@pytest.mark.parametrize(
+    ("dims", "other"),
+    [("tyx", "tyx"), ("tyx", "yx"), ("yx", "tyx"), ("yxt", "yx"), ("xty", "xty"), ("ytx", "ytx")],
+)
+def test_crop_fits_every_block_wherever_its_tiled_axes_stand(in_process, dims, other, halo):
+    array = xr.DataArray(field(30, 20, 25, dtype=int), dims=("t", "y", "x"))
+    sources = [(array if "t" in d else array[0]).transpose(*d) for d in (dims, other)]
+
+    def sums(first, second, tile):
+        if dims == other:
+            assert_same(first[(..., *tile.crop)], first[tile.crop])
+        return np.array([first[tile.crop].sum(), second[tile.crop].sum()])
+
+    options = {"axes": ("y", "x"), "size": 8, "halo": halo, "combine": operator.add}
+    found = in_process.tiles(sums, tuple(sources), **options)
+    assert found.tolist() == [each.sum() for each in sources]
+
+
+def test_sources_that_no_crop_fits_are_refused(in_process):
+    array = xr.DataArray(field(3, 8, 8), dims=("t", "y", "x"))
+    with pytest.raises(ConfigError, match="Transpose"):
+        in_process.tiles(lambda a, b, tile: 0, (array, array.transpose(..., "t")), combine=max)
+
+
+def test_without_combine_crop_has_only_the_tiled_axes(in_process):
+    def fn(block, tile):
+        rows, columns = tile.crop
+        result = np.zeros_like(block)
+        result[:, rows, columns] = block[:, rows, columns]
+        return result
+
+    assert_same(in_process.tiles(fn, field(3, 9, 9), size=4, halo=1), field(3, 9, 9))
+
+
+def areas(mask):
+    return np.bincount(ndimage.label(mask)[0].ravel())[1:].tolist()
+
+
+@pytest.mark.parametrize("halo", [0, 1])
+@pytest.mark.parametrize("is_sparse", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda b: ndimage.label(b > 52)[1],
+        lambda b: ndimage.label(b < 48)[1],
+        lambda b: ndimage.label(ndimage.median_filter(b, 3) > 52)[1],
+        lambda b: areas(b > 52),
+    ],
+)
+def test_counting_objects_tile_by_tile_is_refused(in_process, fn, is_sparse, halo):
+    array = ndimage.gaussian_filter(field(120, 120), 2)
+    if is_sparse:
+        array = np.pad(array, (20, 700), constant_values=50)
+    with pytest.raises(ConfigError, match="labels=True"):
+        in_process.tiles(fn, array, size=30, halo=halo, combine=operator.add)
+
+
+@pytest.mark.parametrize(
+    ("fn", "combine"),
+    [
+        *((fn, operator.add) for fn in (np.sum, np.mean, np.max, np.min, np.ptp, np.size, len)),
+        *((fn, max) for fn in (np.mean, np.median, np.sum, lambda b: len(np.unique(b)))),
+        (lambda b: [len(areas(b))], operator.add),
+        (lambda b: [b.sum()], operator.add),
+        (lambda b: list(np.unique(b)), operator.add),
+        (lambda b: np.transpose(np.unique(b[b != 0], return_counts=True)).tolist(), operator.add),
+        (lambda b: np.argwhere(b > 3).tolist(), operator.add),
+        (lambda b: np.random.default_rng().random(), operator.add),
+    ],
+)
+def test_honest_values_of_each_tile_pass_without_a_halo(in_process, fn, combine):
+    mask = ndimage.gaussian_filter(field(60, 60), 2) > 52
+    for array in (mask.astype(int), ndimage.label(mask)[0], field(60, 60) - 50):
+        assert in_process.tiles(fn, array, size=30, combine=combine) is not None
+
+
+KILLED = """
+import os, signal, sys
+import numpy as np
+import daskrig
+
+def row(block, tile):
+    with open("log", "a") as log:
+        print(tile.index, file=log)
+    return [int(block.sum())]
+
+def join(first, second):
+    if len(first) == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return first + second
+
+with daskrig.Cluster("debug", progress=False) as cluster:
+    options = {"size": 2, "combine": join, "checkpoint": "ckpt", "check_seams": False}
+    print(cluster.tiles(row, np.arange(40), **options))
+"""
+
+
+@pytest.mark.slow
+def test_combining_resumes_after_a_kill(tmp_path):
+    (tmp_path / "script.py").write_text(KILLED)
+    for done, status in ((5, -9), (12, -9), (0, 0)):
+        take_log(tmp_path / "log")
+        run = subprocess.run(
+            [sys.executable, "script.py", str(done)], stdout=subprocess.PIPE, timeout=120
+        )
+        assert run.returncode == status
+    assert take_log(tmp_path / "log") == list(range(13, 20))
+    assert run.stdout.decode().strip() == str(list(range(1, 80, 4)))
 
 
 @pytest.mark.slow

@@ -119,6 +119,37 @@ def test_a_diagonal_line_passes_between_skipped_tiles(in_process, halo):
         )
 
 
+@pytest.mark.parametrize("connectivity", [1, 2])
+@pytest.mark.parametrize("mode", ["checked", "unchecked", "resumed"])
+def test_a_corner_that_no_tile_can_judge_is_judged_the_same_in_any_call(
+    in_process, connectivity, mode
+):
+    def fn(block):
+        return label(ndimage.minimum_filter(block, 3, mode="constant"), connectivity)
+
+    mask = np.zeros((40, 40), bool)
+    mask[14:21, 14:21] = mask[19:26, 19:26] = True  # They shrink until only corners meet.
+    expected = label(ndimage.minimum_filter(mask, 3), connectivity)
+    assert expected.max() == 3 - connectivity
+    options = {"size": 20, "halo": 1, "labels": True, "checkpoint": "ckpt"}
+    for _ in range(1 + (mode == "resumed")):
+        found = in_process.tiles(fn, mask, check_seams=mode != "unchecked", **options)
+    assert_same(found, expected)
+
+
+@pytest.mark.parametrize("check_seams", [True, False])
+def test_labels_that_start_again_in_each_frame_are_refused(in_process, check_seams):
+    frames = ndimage.gaussian_filter(field(3, 45, 50), (0, 1.5, 1.5)) > 52
+    options = {"size": 16, "halo": 1, "labels": True, "check_seams": check_seams}
+    with pytest.raises((ConfigError, TaskError), match="each frame along axis 0") as caught:
+        in_process.tiles(lambda b: np.stack(list(map(label, b))), frames, **options)
+    assert "check_seams" not in str(caught.value)
+    flat = np.zeros((3, 3, 3), bool)
+    flat[1] = ndimage.generate_binary_structure(2, 1)
+    for fn in (lambda b: ndimage.label(b, flat)[0], label, lambda b: np.stack([label(b[0])] * 3)):
+        assert np.array_equal(in_process.tiles(fn, frames, **options), fn(frames))
+
+
 @pytest.mark.parametrize(("scale", "size"), [(0.5, 10), (3, 7), ((1, 0.25), 9)])
 def test_labels_follow_scale(in_process, scale, size):
     def fn(block):
@@ -184,8 +215,8 @@ def test_the_functions_own_numbers_may_be_huge(in_process):
         (label, {"halo": 0}, "has no halo"),
         (label, {"halo": (1, 0)}, "axis 1 has no halo"),
         (label, {"out": ("a.npy", "b.npy")}, "one array"),
-        (ndimage.label, {}, "Return an array|one array of integers"),
-        (lambda b: b, {}, "one array of integers"),
+        (ndimage.label, {}, r"label\(block\)\[0\]"),
+        (lambda b: b, {}, "an array of bool, but"),
         (lambda b: -label(b), {}, "negative"),
         (lambda b: label(ndimage.uniform_filter(b * 1.0, 9) > 0.02), {}, "Pass halo="),
         (lambda b: label(ndimage.maximum_filter(b, 9)) * b, {}, "pixels apart"),

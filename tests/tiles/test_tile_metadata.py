@@ -479,6 +479,16 @@ def test_a_slice_with_its_whole_files_control_points_is_refused(in_process):
         part = whole[:, 2:]
         with pytest.raises(ConfigError, match="control points or RPCs of the whole"):
             in_process.tiles(np.copy, part, "a.tif")
+        bare = whole.drop_vars(["x", "y"], errors="ignore")
+        in_process.tiles(np.copy, bare[0], "bare.tif")
+        for flipped in (
+            whole[:, ::-1],
+            bare[:, ::-1],
+            bare[0, :, ::-1],
+            bare[:, ::-1, ::-1].load(),
+        ):
+            with pytest.raises(ConfigError, match="cut or flipped"):
+                in_process.tiles(np.copy, flipped, "a.tif")
         for point in points:
             point.row -= 2
         in_process.tiles(np.copy, part.rio.write_gcps(points, "EPSG:32616"), "a.tif")

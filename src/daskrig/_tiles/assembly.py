@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import math
 import os
 import secrets
@@ -174,6 +175,7 @@ class Assembly:
                 )
         if self.form is None:
             self.start(form)
+        self._note_choice()
 
     def take(self, index: int, finished: Finished) -> None:
         try:
@@ -207,6 +209,7 @@ class Assembly:
         if self._recorder is not None:
             self._recorder.save()
         self._refuse_existing()
+        self._note_choice()
         assert self.form is not None
         for number, layout in enumerate(self.form.layouts):
             output = self.outputs[number]
@@ -229,6 +232,17 @@ class Assembly:
         resumable = self._resume is not None and self._resume.plan is not None
         for number, output in self._files.items():
             output.stage.release(keep=resumable and self._states.get(number) != "published")
+
+    def _choice(self) -> bytes:
+        """Which tiles are computed, and whether as labels. Empty for a plain call."""
+        choice = b"labels" if self._has_pieces else b""
+        if not self._kept.all():
+            choice += hashlib.sha256(repr(self._grid.size).encode() + self._kept.tobytes()).digest()
+        return choice
+
+    def _note_choice(self) -> None:
+        if self._resume is not None and self._files and self._resume.choice() != self._choice():
+            self._resume.note_choice(self._choice())
 
     def _use_stages(self) -> None:
         for output in self._files.values():
@@ -336,6 +350,11 @@ class Assembly:
             self._start_again(f"what was written for {lost[0]} has been removed or changed")
             return None
         self._refuse_existing()
+        choice = resume.choice()
+        is_settled = choice is not None or set(states.values()) - {"staged"}
+        if is_settled and (choice or b"") != self._choice():
+            self._start_again("they were put together for another `where` or `labels`")
+            return None
         inheritance = self._inheritance
         self._inheritance = dataclasses.replace(inheritance, followers=resume.followers())
         if any(resume.is_outdated(n, self._describe(n, plan.form)) for n in states):

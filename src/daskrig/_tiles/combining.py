@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import numbers
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,15 +11,30 @@ from typing import Any
 
 import numpy as np
 
+from daskrig._errors import ConfigError
 from daskrig._tiles import seams, trials
+from daskrig._tiles.call import Call
 from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Shape, Window, lengths
+from daskrig._tiles.grid import Window, lengths
 from daskrig._tiles.records import Records
-from daskrig._tiles.windows import Windows
+from daskrig._tiles.work import common_axes
 
 Combine = Callable[[Any, Any], Any]
-_Sums = tuple[Array, Array]  # the numbers in the combined parts of a window, and in its whole
 ROUNDING = 1e-4  # of the largest value: sums in single precision depend on their order
+_FOR_OBJECTS = (
+    "If it counts or measures objects, each tile has its own part of one: number them first, with "
+    "labels=True and a halo. The largest label is then their count."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sums:
+    """The numbers in a window's values. Sorted, because a table's rows come tile by tile."""
+
+    combined: Array  # from its parts
+    whole: Array
+    adds_up: bool
+    is_a_part: bool  # The whole equals one part, as a maximum does.
 
 
 class Fold:
@@ -55,59 +71,115 @@ class Fold:
         self._done += 1
 
 
-def check_seams(
-    ask: seams.Ask, name: str, windows: Windows, combine: Combine, takes_tile: bool
-) -> None:
-    """Raise if a window's parts don't add up to its whole, and would with another halo.
+def combine_tiles(call: Call, combine: Combine, check_seams: bool) -> Any:
+    order = call.indices
+    if not order:
+        raise ConfigError("`where` keeps no tile, so there is nothing to combine. Check the mask.")
+    if call.work.tile_by and call.work.inputs:
+        common_axes(call.work.inputs)  # A refusal comes better from here than from every tile.
+    records = call.records("value")
+    left = records.missing(order)
+    if check_seams and len(left) == len(order) and len(call.work.grid) > 1:
+        with call.checking():
+            _check_seams(call, combine)
+    fold = Fold(combine, order, records)
+    fold.catch_up()
+    call.compute(call.work, left, fold.take)
+    return fold.result()
+
+
+def _check_seams(call: Call, combine: Combine) -> None:
+    """Raise if a window's parts don't add up to its whole, for a reason that can be named.
 
     A value such as a row for each tile has no whole-array result, and never adds up.
     """
-    grid = windows.grid
-    if len(grid) == 1 or not (takes_tile or any(grid.halo)):
-        return
+    grid = call.work.grid
+    takes_tile = call.work.tile_by is not None
 
-    def compare(where: Sequence[Window], halos: list[Shape]) -> list[list[_Sums]]:
-        question = functools.partial(trials.values_of_parts, halos=halos)
-        answers = ask([(window, question) for window in where])
+    def compare(where: Sequence[Window], question: Callable[..., Any]) -> list[list[_Sums]]:
+        answers = call.ask([(window, question) for window in where])
         with contextlib.suppress(Exception):  # The values are no numbers.
             return [[_sums(combine, *each) for each in answer or ()] for answer in answers]
         return [[] for _ in where]
 
-    sides = windows.sides()
-    tried = windows.spread(sides, range(seams.WINDOWS), sides)
-    found = zip(tried, compare(tried, [grid.halo]), strict=True)
-    suspects = [(window, sums[0]) for window, sums in found if sums and not _agree(*sums[0])]
+    tried = _windows_with_data(call)
+    found = compare(tried, functools.partial(trials.values_of_parts, halos=[grid.halo]))
+    pairs = zip(tried, found, strict=True)
+    suspects = [(window, sums[0]) for window, sums in pairs if sums and not sums[0].adds_up]
     if not suspects:
         return
-    window, (parts, whole) = suspects[0]
+    window, first = suspects[0]
     widths = [2**n for n in range(max(lengths(window)).bit_length() + 1)]
-    halos = [(0,) * len(sides), *(tuple(max(n, old) for old in grid.halo) for n in widths)]
+    halos = [(0,) * len(window), *(tuple(max(n, old) for old in grid.halo) for n in widths)]
     halos = list(dict.fromkeys(halos if takes_tile else halos[:1]))
-    (sums,) = compare([window], halos)
-    working = [halo for halo, each in zip(halos, sums, strict=False) if _agree(*each)]
+    (sums,) = compare([window], functools.partial(trials.values_of_parts, halos=halos))
+    working = [halo for halo, each in zip(halos, sums, strict=False) if each.adds_up]
     # Without its `tile`, a function can only cut off a halo that is there on every side.
-    cannot_crop = bool(sums) and not (takes_tile or grid.boundary) and parts.shape == whole.shape
-    if halos[0] in working or (cannot_crop and not _agree(parts, sums[0][0])):
-        advice = "It counts the halo too. Take a parameter named `tile`, and crop with `tile.crop`."
+    cannot_crop = any(grid.halo) and not (takes_tile or grid.boundary)
+    cannot_crop &= bool(sums) and first.combined.shape == first.whole.shape
+    if halos[0] in working or (cannot_crop and not _agree(first.combined, sums[0].combined)):
+        advice = (
+            "It counts the halo too. Take a parameter named `tile`, and crop with `tile.crop`. "
+            + _FOR_OBJECTS
+        )
     elif working and 4 * max(working[0]) < max(lengths(window)):
         advice = f"It reads farther than the halo reaches. Try {seams.halo_text(working[0])}."
     elif working:
         advice = "It isn't local, or reads much farther than the halo reaches."
+    elif _counts_objects(*compare([window], trials.values_apart)):
+        advice = (
+            f"They add up only if nothing in the data crosses a seam. {_FOR_OBJECTS} If it "
+            "filters, give it a halo and a parameter named `tile`, and crop with `tile.crop`."
+        )
     else:
         return
-    raise seams.refusal(name, "the combined parts of a window differ from its whole", advice)
+    raise seams.refusal(call.name, "the combined parts of a window differ from its whole", advice)
+
+
+def _windows_with_data(call: Call) -> list[Window]:
+    """Or a few without, if there is none to be found."""
+    windows = call.windows
+    sides = windows.sides()
+    usual = windows.spread(sides, range(seams.WINDOWS), sides)
+    for regions in itertools.chain([usual], windows.searches(seams.SEARCHES)):
+        if not call.work.inputs:
+            break
+        spots = list(filter(None, call.ask([(each, trials.spot_with_data) for each in regions])))
+        if spots := list(filter(windows.is_kept, spots)):
+            return [windows.at(spot, sides) for spot in spots[: seams.WINDOWS]]
+    return usual
+
+
+def _counts_objects(sums: Sequence[_Sums]) -> bool:
+    """Whether the parts add up once a band keeps them apart. `sums` are of `values_apart`."""
+    if not sums:
+        return False
+    real, noise = sums[:2]
+    if noise.adds_up and not _are_counts(real.whole):
+        return False  # A sum near 0 has failed by rounding.
+    return any(
+        all(each.adds_up for each in pair) and not all(each.is_a_part for each in pair)
+        for pair in zip(sums[2::2], sums[3::2], strict=True)
+    )
 
 
 def _sums(combine: Combine, whole: bytes, *parts: bytes) -> _Sums:
-    """Sorted, because the rows of a table come tile by tile."""
-    values = (functools.reduce(combine, map(pickle.loads, parts)), pickle.loads(whole))
-    first, second = (np.sort(np.concatenate([[], *_numbers(each)])) for each in values)
-    return first, second
+    def sorted_numbers(value: Any) -> Array:
+        return np.sort(np.concatenate([[], *_numbers(value)]))
+
+    expected = sorted_numbers(pickle.loads(whole))
+    combined = sorted_numbers(functools.reduce(combine, map(pickle.loads, parts)))
+    is_a_part = any(_agree(sorted_numbers(pickle.loads(part)), expected) for part in parts)
+    return _Sums(combined, expected, _agree(combined, expected), is_a_part)
+
+
+def _are_counts(values: Array) -> bool:
+    return bool((values == values.round()).all() and np.abs(values).max(initial=0) < 1 << 24)
 
 
 def _agree(first: Array, second: Array) -> bool:
-    are_counts = (first == first.round()).all() and np.abs(first).max(initial=0) < 1 << 24
-    slack = 0 if are_counts else ROUNDING * np.abs(second[np.isfinite(second)]).max(initial=0)
+    largest = np.abs(second[np.isfinite(second)]).max(initial=0)
+    slack = 0 if _are_counts(first) else ROUNDING * largest
     return first.shape == second.shape and np.allclose(first, second, 0, slack, equal_nan=True)
 
 

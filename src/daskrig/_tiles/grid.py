@@ -23,7 +23,8 @@ class Tile:
         read: The part of the whole array that its block holds, halo included. With a `boundary`
             it passes the array's edge, and may start below 0.
         write: The part of the result that it fills.
-        crop: `write`, as slices of the block.
+        crop: `write`, as slices of the block. With `combine` it also passes over the untiled
+            axes that come first, so that `block[tile.crop]` is the tile without its halo.
 
     Example:
         >>> def row_numbers(block, tile):
@@ -84,6 +85,9 @@ class Grid:
             rest, position = divmod(rest, max(1, -(-n // step)))
             write.append(slice(position * step, min(n, (position + 1) * step)))
         return self.around(tuple(reversed(write)), index)
+
+    def tile_at(self, spot: Shape) -> Tile:
+        return self.tile(next(self.touching(tuple(slice(n, n + 1) for n in spot))))
 
     def around(self, write: Window, index: int, bounds: Window | None = None) -> Tile:
         """Make a tile of any window, by adding the halo. `bounds` stand for the array's edges."""

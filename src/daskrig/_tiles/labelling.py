@@ -1,7 +1,9 @@
 """A call with `labels=True`: the driver's side of the two passes that `labels` describes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import msgspec
@@ -15,7 +17,7 @@ from daskrig._tiles.description import Array
 from daskrig._tiles.filling import prepare, writers_for
 from daskrig._tiles.grid import Grid, Shape
 from daskrig._tiles.labels.objects import HaloMisleadsError, Objects
-from daskrig._tiles.labels.pieces import Pieces
+from daskrig._tiles.labels.pieces import Pieces, is_beyond_halo
 from daskrig._tiles.records import Records
 from daskrig._tiles.results import Form, Layout, disagreement
 from daskrig._tiles.work import Numbering, settings_of
@@ -45,13 +47,12 @@ def label(call: Call, assembly: Assembly, left: Sequence[int], check_seams: bool
         return _decode(records[index])
 
     missing = records.missing(call.indices)
-    level = 1
     if len(missing) < len(call.indices):
         restored = min(set(call.indices).difference(missing))
         call.work = dataclasses.replace(call.work, extent=load(restored).layout.extent)
     elif spot := prepare(call, assembly, check_seams):
         with call.checking():
-            level = _study(call, spot)
+            _refuse_scattered(call, spot)
     call.kept = assembly.wanted(call.work.extent)
     if not call.kept.any():
         return
@@ -62,25 +63,31 @@ def label(call: Call, assembly: Assembly, left: Sequence[int], check_seams: bool
     except HaloMisleadsError:
         left = assembly.start_over() if assembly.is_resumed else left
         objects = _find_objects(call, assembly, records, careful=True)
-    count, numbers = objects.number(load, level)
+    count, numbers = objects.number(load, functools.partial(_level_at, call))
     layout = _wide_enough(load(call.indices[0]).layout, count)
     assembly.start_labels(Form((layout,), False), count)
     _write(call, assembly, [index for index in left if call.kept.flat[index]], load, numbers)
 
 
-def _study(call: Call, spot: Shape) -> int:
-    """Refuse labels whose parts lie farther apart than the halo spans, and return their level."""
-    grid = call.work.grid
-    window = call.windows.at(spot, call.windows.sides())
-    gaps, level = call.ask([(window, trials.study_labels)])[0] or (grid.halo, 1)
-    if any(gaps[n] > grid.halo[n] for n, count in enumerate(grid.counts) if count > 1):
+def _level_at(call: Call, point: Shape) -> int:
+    """Ask the function whether it joins at corners, on the data around a point of the result."""
+    scales = call.work.grid.scale or (Fraction(1),) * len(point)
+    spot = tuple(int(place // scale) for place, scale in zip(point, scales, strict=True))
+    return call.ask([(call.windows.at(spot, call.windows.sides()), trials.label_level)])[0] or 1
+
+
+def _refuse_scattered(call: Call, spot: Shape) -> None:
+    """Refuse labels whose parts lie farther apart than the halo spans."""
+    (gaps,) = call.ask([(call.windows.at(spot, call.windows.sides()), trials.label_gaps)])
+    if isinstance(gaps, str):
+        raise ConfigError(gaps)
+    if gaps and is_beyond_halo(gaps, call.work.grid):
         raise seams.refusal(
             call.name,
             f"one label has parts that lie {max(gaps)} pixels apart, so a seam could split it",
             "Give each object a number of its own, as scipy.ndimage.label does. If it is meant "
             "to group them, pass a halo of the largest distance that it bridges.",
         )
-    return level
 
 
 def _needs_care(call: Call) -> bool:

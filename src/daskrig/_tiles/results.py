@@ -65,6 +65,12 @@ def check_results(
         where = f"For {tile_text(tile)}, the function returned"
         if isinstance(value, tuple):
             where += f", as result {number},"
+            if isinstance(part, int | np.integer):
+                raise ResultError(
+                    f"{where} a number. If that is a count beside the labels, leave it out, as in "
+                    "`lambda block: scipy.ndimage.label(block)[0]`. To reduce numbers, pass "
+                    "`combine=`."
+                )
         array = _as_array(part, where)
         places = axes.find(array.shape, wanted)
         if places is None:

@@ -122,6 +122,13 @@ class Resume:
     def note_publishing(self, number: int) -> None:
         self.checkpoint.add([self._key("publishing", number)], [b""])
 
+    def note_choice(self, choice: bytes) -> None:
+        """From now on the files depend on all the tiles that `where` keeps, and on `labels`."""
+        self.checkpoint.add([self._key("choice")], [choice])
+
+    def choice(self) -> bytes | None:
+        return self.checkpoint.get(self._key("choice"))
+
     def followers(self) -> Followers:
         stored = json.loads(self.checkpoint.get(AXES_KEY) or "{}")
         return {int(axis): results for axis, results in stored.items()}

@@ -91,8 +91,8 @@ def run_tiles(
         output.plan(inheritance.source, tiled.places)
         if output.is_described and any(each.is_misplaced for each in sources):
             raise ConfigError(
-                "The source is a part of a raster, and still has the control points or RPCs of the "
-                f"whole, which would put {output.name} in the wrong place. Write the part's own "
+                "The source was cut or flipped, and still has the control points or RPCs of the "
+                f"whole file, which would put {output.name} in the wrong place. Write its own "
                 "with `rio.write_gcps`, or drop them with `drop_vars('spatial_ref')`."
             )
         if grid.scale and output.is_described and inheritance.source.valid is not None:
@@ -121,7 +121,7 @@ def run_tiles(
                 data["`labels=True`" if labels else "`combine`"] = "used"
             if not kept.all():
                 mask = hashlib.sha256(kept.tobytes()).hexdigest()[:16]
-                data["the tiles that `where` keeps"] = f"#{mask}"
+                data["the choice of tiles by `where`"] = f"#{mask}"
             checkpoint, inputs = _open_checkpoint(
                 dispatcher, fn, data, outputs or [], options, stack
             )
@@ -141,7 +141,7 @@ def run_tiles(
         largest = largest_block(load, room)
         call = Call(dispatcher, options, sender, work, kept, largest, checkpoint, stack)
         if combine is not None:
-            return _combined(call, combine, check_seams)
+            return combining.combine_tiles(call, combine, check_seams)
 
         resume = None
         # Labels in memory are made again from their pieces, which are far smaller.
@@ -186,22 +186,6 @@ def _refuse_meaningless(
         raise ConfigError("`boundary` fills the halo of a source, and there is none. Leave it out.")
     for source in sources:
         refuse_unfit(grid.boundary, source.name, source.dtype)
-
-
-def _combined(call: Call, combine: combining.Combine, check_seams: bool) -> Any:
-    order = call.indices
-    if not order:
-        raise ConfigError("`where` keeps no tile, so there is nothing to combine. Check the mask.")
-    records = call.records("value")
-    left = records.missing(order)
-    if check_seams and len(left) == len(order):
-        takes_tile = call.work.tile_by is not None
-        with call.checking():
-            combining.check_seams(call.ask, call.name, call.windows, combine, takes_tile)
-    fold = combining.Fold(combine, order, records)
-    fold.catch_up()
-    call.compute(call.work, left, fold.take)
-    return fold.result()
 
 
 def _open_checkpoint(

@@ -7,19 +7,22 @@ It has to be cheap, and must never stop a correct call. So it goes in steps:
 2. Otherwise the function's reach is measured. A reach beyond the halo settles it.
 3. A function with no such reach may still be right on the real grid, as one is that averages
    cells of 2 by 2. So real tiles are computed apart and together, and only that counts.
+
+Two faults show in no such window, and have a trial each: a function that stretches a block which
+`scale` doesn't divide, and a reach beyond a tile whose neighbours `where` skips.
 """
 
-import math
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from daskrig._errors import ConfigError
 from daskrig._tiles import trials
 from daskrig._tiles.axes import Axes
-from daskrig._tiles.grid import Grid, Shape, Window, lengths, overlap, round_up
+from daskrig._tiles.grid import Grid, Shape, Window, lengths, overlap, round_up, whole
 from daskrig._tiles.trials import Question, Reach, Sample
-from daskrig._tiles.windows import LARGEST_WINDOW, Windows
+from daskrig._tiles.windows import Windows
 
 WINDOWS = 4
 # If those show nothing, larger regions are searched for data: so many in each round.
@@ -39,18 +42,44 @@ def check_seams(ask: Ask, name: str, windows: Windows, tiled: Axes) -> Shape | N
         return None
     sides = windows.sides()
     samples = _sample(ask, windows, sides)
-    if any(each.is_random for each in samples):
+    if not samples or any(each.is_random for each in samples):
         return None
+    _refuse_stretching(ask, name, windows.at(samples[0].spot, sides), grid, tiled)
+    suspects = [each for each in samples if each.evidence]
+    is_refused = any(each.is_refused for each in samples)
+    if suspects or (is_refused and not any(each.is_telling for each in samples)):
+        _refuse_seams(ask, name, windows, tiled, samples)
+    cramped = [each.spot for each in samples if windows.is_cramped(each.spot)]
+    spots = [each.spot for each in suspects[:1] if windows.kept is not None] + cramped[:WINDOWS]
+    questions = [each for spot in filter(windows.is_kept, spots) for each in _beyond(grid, spot)]
+    if evidence := next(filter(None, ask(questions)), None):
+        raise refusal(name, f"beside a skipped tile, {evidence}", _advice(grid, tiled.places, []))
+    return samples[0].spot
+
+
+def _refuse_stretching(ask: Ask, name: str, window: Window, grid: Grid, tiled: Axes) -> None:
+    uneven = [axis for axis in _seamed(grid) if grid.extent[axis] % grid.steps[axis]]
+    answers = ask([(window, partial(trials.stretches, axis=axis)) for axis in uneven])
+    for axis in itertools.compress(uneven, answers):
+        raise ConfigError(
+            f"Tiling changes the result of {name}: axis {tiled.places[axis]} is "
+            f"{grid.extent[axis]} long, which isn't a multiple of {grid.steps[axis]}, and the "
+            "function stretches such a block to fit, so every pixel depends on the whole length.\n"
+            "  Cut the source to a multiple, or have the function drop or pad the rest first."
+        )
+
+
+def _refuse_seams(
+    ask: Ask, name: str, windows: Windows, tiled: Axes, samples: list[Sample]
+) -> None:
+    grid = windows.grid
     suspects = [each for each in samples if each.evidence]
     refused = [each for each in samples if each.is_refused]
-    if not suspects and not (refused and not any(each.is_telling for each in samples)):
-        return samples[0].spot if samples else None
-
     reach: list[Reach] = []
     if any(each.has_labels for each in suspects):
         reach = ["labels"]
     elif suspects:
-        reach = _measure(ask, windows, suspects[0].spot, sides)
+        reach = _measure(ask, windows, suspects[0].spot)
     is_proven = "labels" in reach or "objects" in reach or _too_small(grid, reach)
     evidence = suspects[0].evidence if is_proven else None
     spots = [each.spot for each in suspects[:2] or refused[:1]]
@@ -64,8 +93,9 @@ def check_seams(ask: Ask, name: str, windows: Windows, tiled: Axes) -> Shape | N
         axes = tiled.places
         if tiled.from_end and any(each.shifts_axes for each in samples):
             axes = tuple(axis - tiled.ndim for axis in axes)  # as in the result, too
+        if None in reach and windows.is_cramped(spots[0]):
+            reach = []  # There was no room to try a wide halo.
         raise refusal(name, f"at a seam, {evidence}", _advice(grid, axes, reach))
-    return None
 
 
 def refusal(name: str, evidence: str, advice: str) -> ConfigError:
@@ -82,7 +112,6 @@ def _seamed(grid: Grid) -> list[int]:
 
 
 def _sample(ask: Ask, places: Windows, sides: Shape) -> list[Sample]:
-    grid = places.grid
     question = partial(trials.sample, sides=sides, even_if_flat=True)
     windows = places.spread(sides, range(WINDOWS), sides)
     # The first also answers the question about gaps below, which saves most calls a round trip.
@@ -90,16 +119,10 @@ def _sample(ask: Ask, places: Windows, sides: Shape) -> list[Sample]:
     answers = ask([(windows[0], first), *((window, question) for window in windows[1:])])
 
     question = partial(trials.sample, sides=sides, even_if_flat=False)
-    cell = places.sides(LARGEST_WINDOW)
-    # A region overlaps its neighbours, in case the data changes only from one to the next.
-    shape = tuple(side + 2 for side in map(max, cell, grid.size))
-    start = 0
-    for count in SEARCHES:
-        windows = places.spread(cell, range(start, start + count), shape)
-        if _is_settled(answers) or not windows:
+    for windows in places.searches(SEARCHES):
+        if _is_settled(answers):
             break
         answers += ask([(window, question) for window in windows])
-        start += count
     samples = sorted(filter(None, answers), key=lambda each: not each.has_data)
     if not samples or any(each.evidence or each.is_random or each.is_refused for each in samples):
         return samples
@@ -112,13 +135,10 @@ def _sample(ask: Ask, places: Windows, sides: Shape) -> list[Sample]:
     if not gaps_matter:
         return samples
     question = partial(trials.sample, sides=sides, even_if_flat=False, at_gaps=True)
-    start = 0
-    for count in GAP_SEARCHES:
-        windows = places.spread(cell, range(start, start + count), shape)
-        if not windows or any(each.evidence for each in samples):
+    for windows in places.searches(GAP_SEARCHES):
+        if any(each.evidence for each in samples):
             break
         samples += filter(None, ask([(window, question) for window in windows]))
-        start += count
     return samples
 
 
@@ -133,9 +153,9 @@ def _is_settled(answers: list[Sample | None]) -> bool:
     )
 
 
-def _measure(ask: Ask, windows: Windows, spot: Shape, small: Shape) -> list[Reach]:
+def _measure(ask: Ask, windows: Windows, spot: Shape) -> list[Reach]:
     reach: list[Reach] = []
-    for sides in dict.fromkeys([small, windows.sides(LARGEST_MEASURED)]):
+    for sides in dict.fromkeys([windows.sides(), windows.sides(LARGEST_MEASURED)]):
         question = partial(trials.measure_reach, spot=spot)
         reach = ask([(windows.at(spot, sides), question)])[0] or reach
         if not reach or all(reach[number] is not None for number in _seamed(windows.grid)):
@@ -151,7 +171,7 @@ def _too_small(grid: Grid, reach: Sequence[Reach]) -> bool:
 def _real_seams(windows: Windows, spot: Shape) -> list[Question]:
     """For each axis with seams, the tile at `spot` and a neighbour."""
     grid = windows.grid
-    tile = grid.tile(next(grid.touching(tuple(slice(n, n + 1) for n in spot)))).write
+    tile = grid.tile_at(spot).write
     bounds = windows.bounds(spot, tuple(2 * (n + LEAST_CONTEXT) for n in grid.block))
     questions: list[Question] = []
     for axis in _seamed(grid):
@@ -162,12 +182,24 @@ def _real_seams(windows: Windows, spot: Shape) -> list[Question]:
         step = grid.size[axis]
         seam = tile[axis].stop if tile[axis].stop < bounds[axis].stop else tile[axis].start
         # Whole tiles, so that the window starts where a real block does.
-        context = step * math.ceil(LEAST_CONTEXT / step)
+        context = round_up(LEAST_CONTEXT, step)
         window = overlap(grid.around(span(seam - context, seam + context), 0).read, bounds)
         pieces = [span(seam - step, seam), span(seam, seam + step)]
         pieces = [piece for piece in pieces if all(lengths(piece))]
         questions.append((window, partial(trials.compare_real_tiles, pieces=pieces)))
     return questions
+
+
+def _beyond(grid: Grid, spot: Shape) -> Iterator[Question]:
+    """For each axis with seams, the tile at `spot` between made-up neighbours."""
+    tile = grid.tile_at(spot)
+    array = whole(grid.extent)
+    block = overlap(tile.read, array)
+    for axis in _seamed(grid):
+        context = round_up(LEAST_CONTEXT, grid.size[axis])
+        wide = slice(block[axis].start - context, block[axis].stop + context)
+        read = overlap((*block[:axis], wide, *block[axis + 1 :]), array)
+        yield block, partial(trials.compare_with_more, write=tile.write, read=read)
 
 
 def _advice(grid: Grid, axes: Shape, reach: Sequence[Reach]) -> str:

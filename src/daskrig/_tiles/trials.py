@@ -17,6 +17,7 @@ from daskrig._tiles.boundary import read_beyond
 from daskrig._tiles.description import Array
 from daskrig._tiles.gaps import any_on_axes, can_hold
 from daskrig._tiles.grid import (
+    Boundary,
     Grid,
     Shape,
     Tile,
@@ -78,13 +79,19 @@ class Region:
 
     def part(self, window: Window) -> "Region":
         window = self.work.grid.snapped(window)
-        inner = within(window, self.window)
-        pairs = zip(self.blocks, self.work.inputs, strict=True)
-        blocks = [block[widen(inner, source.axes, block.shape)] for block, source in pairs]
-        return Region(self.work, window, blocks)
+        return Region(self.work, window, self._cut(window, ()))
 
     def noise(self) -> "Region":
         return replace(self, blocks=[_noise_like(block) for block in self.blocks])
+
+    def painted(self, windows: Sequence[Window], rank: int) -> "Region":
+        """With the lowest of its values in these windows, or for a `rank` of -1 the highest."""
+        blocks = [block.copy() for block in self.blocks]
+        for block, source in zip(blocks, self.work.inputs, strict=True):
+            value = _values_of(block)[rank]
+            for window in windows:
+                block[widen(within(window, self.window), source.axes, block.shape)] = value
+        return replace(self, blocks=blocks)
 
     def tile(self, write: Window, halo: Shape, shift: int = 0) -> tuple[Tile, list[Array]]:
         """A tile in the region, and its blocks."""
@@ -93,12 +100,7 @@ class Region:
         index = (next(grid.touching(write), 0) + shift) % len(grid)
         widened = replace(grid, halo=tuple(map(round_up, halo, grid.steps)))
         tile = widened.around(write, index, self.window)
-        blocks = []
-        for block, source in zip(self.blocks, self.work.inputs, strict=True):
-            window = widen(within(tile.read, self.window), source.axes, block.shape)
-            read = read_beyond(block.__getitem__, window, block.shape, source.axes, grid.boundary)
-            blocks.append(read.copy())  # The function may change its blocks.
-        return tile, blocks
+        return tile, self._cut(tile.read, grid.boundary)
 
     def in_result(self, piece: Window) -> Window:
         """Where a tile lies in the region's result."""
@@ -110,10 +112,53 @@ class Region:
         """The results for the whole region, or for a tile in it."""
         grid = self.work.grid
         halo = halo or (grid.halo if write else self.margin or margin_of(grid))
-        form, results = self.work.compute(*self.tile(write or self.window, halo, shift))
-        # Copies, because the function may use its result's buffer again.
-        pairs = zip(results, form.layouts, strict=True)
-        return [(np.array(result), layout.axes) for result, layout in pairs if layout]
+        return _copies(*self.work.compute(*self.tile(write or self.window, halo, shift)))
+
+    def labels(self) -> tuple[Layout, Array]:
+        return self.work.labels(*self.tile(self.window, (0,) * len(self.window)))
+
+    def values(self, spot: Shape, halo: Shape) -> list[bytes]:
+        """The function's value for the whole region, then for the parts that meet at a point."""
+        before, after = self.halves(self.seam_at(spot))
+        sides = [[a] if a == b else [a, b] for a, b in zip(before, after, strict=True)]
+        parts = [self.window, *itertools.product(*sides)]
+        return [pack_result(self.work.call(*self.tile(part, halo))) for part in parts]
+
+    def compare_reads(self, write: Window, first: Window, second: Window) -> str | None:
+        """How a tile's results differ between two blocks. Beyond the region, its data repeats."""
+        pairs = zip(self._from_block(write, first), self._from_block(write, second), strict=True)
+        for (expected, _), (other, _) in pairs:
+            if text := difference(expected, other, np.ones((), bool), self.input_step):
+                return text
+        return None
+
+    def _from_block(self, write: Window, read: Window) -> Results:
+        work = self.work
+        tile = replace(work.window_tile(write), read=read, crop=within(write, read))
+        *others, last = work.grid.result_extents()
+
+        def compute(extent: Shape) -> Results:
+            blocks = self._cut(read, ["wrap"] * len(read))
+            return _copies(*replace(work, extent=extent).compute(tile, blocks))
+
+        for extent in others:  # A function that stretches may round each length its own way.
+            with contextlib.suppress(ResultError):
+                return compute(extent)
+        return compute(last)
+
+    def _cut(self, read: Window, boundary: Sequence[Boundary]) -> list[Array]:
+        blocks = []
+        for block, source in zip(self.blocks, self.work.inputs, strict=True):
+            window = widen(within(read, self.window), source.axes, block.shape)
+            part = read_beyond(block.__getitem__, window, block.shape, source.axes, boundary)
+            blocks.append(part.copy())  # The function may change its blocks.
+        return blocks
+
+    @property
+    def input_step(self) -> float:
+        """The coarsest rounding step of the sources."""
+        steps = [np.finfo(block.dtype).eps for block in self.blocks if block.dtype.kind in "fc"]
+        return float(max(steps, default=0))
 
     def is_repeatable(self, expected: Results) -> bool:
         """If not, the function is random or goes by `tile.index`, and has no whole-array result."""
@@ -135,7 +180,6 @@ class Region:
 
         `lenient` allows the most for rounding, in pieces too thin or flat to show its size.
         """
-        steps = [np.finfo(block.dtype).eps for block in self.blocks if block.dtype.kind in "fc"]
         extent = lengths(self.in_result(self.window))
         for piece in pieces:
             inner = self.in_result(piece)
@@ -148,7 +192,7 @@ class Region:
                 if exact and unequal(reference, tiled).any():
                     return "some bits differ"
                 far = far_from_cuts(inner, extent, axes, full.ndim) | lenient
-                if text := difference(reference, tiled, far, float(max(steps, default=0)), full):
+                if text := difference(reference, tiled, far, self.input_step, full):
                     return text
         return None
 
@@ -233,7 +277,7 @@ class Sample:
 
 def sample(region: Region, sides: Shape, even_if_flat: bool, at_gaps: bool = False) -> Sample:
     """Cut a small window where the region has data, and compare the pieces with the whole."""
-    spot = _spot_with_data(region, at_gaps)
+    spot = spot_with_data(region, at_gaps)
     has_data = spot is not None
     spot = spot or middle(region.window)
     if not has_data and not even_if_flat:
@@ -288,7 +332,7 @@ def has_seams_at_gaps(region: Region) -> bool:
 
 def _labels_noise(region: Region, expected: Results) -> bool:
     """A window with one object numbers it 1, however it is cut. Noise has many objects."""
-    if not any(_counts_up(result) and result.any() for result, _ in expected):
+    if not any(label_pieces.counts_up(result) and result.any() for result, _ in expected):
         return False
     noise = region.noise()
     seam = region.seam_at(middle(region.window))
@@ -297,14 +341,6 @@ def _labels_noise(region: Region, expected: Results) -> bool:
         return _renumbers(noise, expected, noise.halves(seam)[1]) and noise.is_repeatable(expected)
     except Exception:  # the function takes only real data
         return False
-
-
-def _counts_up(result: Array) -> bool:
-    """Whether its values are 0, 1, 2 and so on, with none left out."""
-    if result.dtype.kind not in "iu":
-        return False
-    values = np.unique(result)
-    return np.array_equal(values, np.arange(len(values)))
 
 
 def compare_real_tiles(region: Region, pieces: Sequence[Window]) -> str | None:
@@ -426,7 +462,7 @@ def _renumbers(region: Region, expected: Results, piece: Window) -> bool:
     """Whether a tile finds the same objects as the whole region, and gives them other numbers."""
     for (full, axes), (tiled, _) in zip(expected, region.compute(piece), strict=True):
         reference = full[widen(region.in_result(piece), axes, full.shape)]
-        if not _counts_up(full):
+        if not label_pieces.counts_up(full):
             continue
         # Classes count up too, but keep their numbers away from the seam. Labels don't.
         is_renumbered = np.count_nonzero(tiled != reference) > np.count_nonzero(tiled) / 2
@@ -472,39 +508,84 @@ def form_of(region: Region) -> Form | str:
         return f"{type(error).__name__}: {error}"
 
 
-def study_labels(region: Region) -> tuple[Shape, int]:
-    """How far apart the parts of one label lie along each tiled axis, and the labels' level."""
-
-    def labels_of(each: Region) -> tuple[Layout, Array]:
-        tile, blocks = each.tile(each.window, (0,) * len(each.window))
-        return label_pieces.only_labels(*each.work.uncropped(tile, blocks), tile)
-
-    layout, labels = labels_of(region)
+def label_gaps(region: Region) -> Shape | str:
+    """How far apart the parts of one label lie along each tiled axis, or why no halo helps."""
+    try:
+        layout, labels = region.labels()
+    except label_pieces.ReusedLabelsError as error:
+        return str(error)
     gaps = label_pieces.widest_gaps(labels, layout.axes)
     scales = region.work.grid.scale or [Fraction(1)] * len(gaps)
-    level = 1
-    # Real objects may never meet at a corner where a tile can see it. In noise, many do.
-    with contextlib.suppress(Exception):
-        level = label_pieces.level_of(labels_of(region.noise())[1])
-    return tuple(-(-gap // scale) for gap, scale in zip(gaps, scales, strict=True)), level
+    return tuple(-(-gap // scale) for gap, scale in zip(gaps, scales, strict=True))
+
+
+def label_level(region: Region) -> int:
+    """Skipped tiles may hide the corner at which real objects meet. In noise, many do."""
+    level = label_pieces.level_of(region.labels()[1])
+    with contextlib.suppress(Exception):  # the function takes only real data
+        level = max(level, label_pieces.level_of(region.noise().labels()[1]))
+    return level
 
 
 def values_of_parts(region: Region, halos: Sequence[Shape]) -> list[list[bytes]]:
     """For `combine`, and each halo: the value of the whole region, and those of its parts."""
-    spot = _spot_with_data(region, at_gaps=False) or middle(region.window)
-    before, after = region.halves(region.seam_at(spot))
-    sides = [[a] if a == b else [a, b] for a, b in zip(before, after, strict=True)]
-    parts = [region.window, *itertools.product(*sides)]
-    return [
-        [pack_result(region.work.call(*region.tile(part, halo))) for part in parts]
-        for halo in halos
-    ]
+    spot = spot_with_data(region) or middle(region.window)
+    return [region.values(spot, halo) for halo in halos]
+
+
+def values_apart(region: Region) -> list[list[bytes]]:
+    """The same with no halo, in pairs for the region and for noise.
+
+    The first pair is as it is. The others have a band along the cuts that no object crosses:
+    thin or wide, of the lowest value or the highest.
+    """
+    spot = spot_with_data(region) or middle(region.window)
+    cuts = within(region.halves(region.seam_at(spot))[1], region.window)
+    both = [region, region.noise()]
+    trials = list(both)
+    for width, end in itertools.product((0, min(lengths(region.window)) // 8), (0, -1)):
+        bands = [
+            region.slab(axis, max(0, cut.start - width), cut.start + width + 1)
+            for axis, cut in enumerate(cuts)
+            if cut.start
+        ]
+        trials += [each.painted(bands, end) for each in both]
+    return [each.values(spot, (0,) * len(spot)) for each in trials]
+
+
+def stretches(region: Region, axis: int) -> bool:
+    """Whether pixels move when a block ends within a step of the scale, as the array does."""
+    grid = region.work.grid
+    step = grid.steps[axis]
+    length = lengths(region.window)[axis] // step * step
+    write = region.slab(axis, 0, length)
+    even, longer, uneven = (
+        region.slab(axis, 0, length + grid.halo[axis] + more)
+        for more in (0, step, grid.extent[axis] % step)
+    )
+    return any(
+        each.compare_reads(write, even, uneven) and not each.compare_reads(write, even, longer)
+        for each in (region, region.noise())
+    )
+
+
+def compare_with_more(region: Region, write: Window, read: Window) -> str | None:
+    """Whether a tile's result changes with what lies beyond its block, which is the region."""
+    evidence = region.compare_reads(write, read, region.window)
+    is_random = evidence and region.compare_reads(write, region.window, region.window)
+    return None if is_random else evidence
 
 
 def margin_of(grid: Grid) -> Shape:
     """How much of the boundary a whole region gets: twice the halo, which may be too small."""
     wide = [2 * halo for halo in grid.halo] if any(grid.halo) else [4 * n for n in grid.steps]
     return tuple(width if grid.is_padded(axis) else 0 for axis, width in enumerate(wide))
+
+
+def _copies(form: Form, results: list[Array | None]) -> Results:
+    """Because the function may use its result's buffer again."""
+    pairs = zip(results, form.layouts, strict=True)
+    return [(np.array(result), layout.axes) for result, layout in pairs if layout]
 
 
 def _varies(array: Array, axes: Shape) -> Array:
@@ -520,7 +601,7 @@ def _varies(array: Array, axes: Shape) -> Array:
     return found
 
 
-def _spot_with_data(region: Region, at_gaps: bool) -> Shape | None:
+def spot_with_data(region: Region, at_gaps: bool = False) -> Shape | None:
     """A point in the middle of where the sources vary, or on a gap's edge. None without one."""
     masks = [_rim(gaps) for gaps in region.gaps()] if at_gaps else region.changes()
     if not masks:

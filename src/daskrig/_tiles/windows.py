@@ -1,13 +1,13 @@
 """Where to try the function: windows all over the array, and only on tiles that `where` keeps."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Grid, Shape, Window, middle, overlap, whole
+from daskrig._tiles.grid import Grid, Shape, Window, lengths, middle, overlap, whole
 
 SHARE = 4096  # a window has about this fraction of the array, within the next two bounds
 SMALLEST_WINDOW = 96 * 96
@@ -49,6 +49,22 @@ class Windows:
         walk = scattered(len(chosen))
         numbers = [int(chosen[walk(step)]) for step in steps if step < min(count, len(chosen))]
         return [self.at(middle(cells.tile(number).write), shape) for number in numbers]
+
+    def searches(self, counts: Sequence[int]) -> Iterator[list[Window]]:
+        """Rounds of so many larger regions, in which to look for data."""
+        cell = self.sides(LARGEST_WINDOW)
+        # A region overlaps its neighbours, in case the data changes only from one to the next.
+        shape = tuple(side + 2 for side in map(max, cell, self.grid.size))
+        start = 0
+        for count in counts:
+            if windows := self.spread(cell, range(start, start + count), shape):
+                yield windows
+            start += count
+
+    def is_cramped(self, spot: Shape) -> bool:
+        """Whether skipped tiles leave too little room for the usual window."""
+        sides = self.sides()
+        return bool(np.less(lengths(self.bounds(spot, sides)), sides).any())
 
     def at(self, spot: Shape, shape: Shape) -> Window:
         return self.grid.snapped(centred(spot, shape, self.bounds(spot, shape)))

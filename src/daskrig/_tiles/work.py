@@ -5,12 +5,13 @@ import inspect
 import math
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
+from daskrig._errors import ConfigError
 from daskrig._snapshot.items import pack_result
 from daskrig._tiles.axes import Axes
 from daskrig._tiles.boundary import read_beyond
@@ -113,7 +114,7 @@ class Work:
             return pack_result(self.call(tile, blocks))
         scaled = self.grid.scaled_tile(tile, self.extent)
         if self.returns != "arrays":
-            layout, labels = pieces.only_labels(*self.uncropped(tile, blocks), tile)
+            layout, labels = self.labels(tile, blocks)
             wraps = tuple(axis for n, axis in enumerate(layout.axes) if self.grid.wraps(n))
             found = pieces.cut_out(labels, layout, scaled, wraps, self.returns != "labels")
             return msgspec.msgpack.encode(found)
@@ -152,6 +153,8 @@ class Work:
         return blocks
 
     def call(self, tile: Tile, blocks: list[Array]) -> Any:
+        if self.tile_by and self.returns == "values" and self.inputs:
+            tile = replace(tile, crop=_as_index(tile.crop, common_axes(self.inputs)))
         if self.tile_by == "keyword":
             return self.fn(*blocks, tile=tile)
         return self.fn(*blocks, tile) if self.tile_by else self.fn(*blocks)
@@ -166,15 +169,23 @@ class Work:
     def uncropped(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
         return self.check(self.call(tile, blocks), tile, blocks, self.extent)
 
+    def labels(self, tile: Tile, blocks: list[Array]) -> tuple[Layout, Array]:
+        layout, labels = pieces.only_labels(*self.uncropped(tile, blocks), tile)
+        pieces.refuse_reused(labels, layout.axes, self.grid.of_result(self.extent))
+        return layout, labels
+
     def compute(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
         """The results without their halo. For labels, only what no numbering changes."""
-        form, results = self.uncropped(tile, blocks)
-        if self.returns != "arrays":
-            results = [pieces.outlines(pieces.only_labels(form, results, tile)[1])]
+        if self.returns == "arrays":
+            form, results = self.uncropped(tile, blocks)
+        else:
+            layout, labels = self.labels(tile, blocks)
+            form = Form((layout,), False)
+            results = [pieces.outlines(labels)]
         crop = self.grid.scaled_tile(tile, self.extent).crop
         return form, [
-            None if layout is None or each is None else each[widen(crop, layout.axes, each.shape)]
-            for layout, each in zip(form.layouts, results, strict=True)
+            None if whole is None or each is None else each[widen(crop, whole.axes, each.shape)]
+            for whole, each in zip(form.layouts, results, strict=True)
         ]
 
     def _read(self, number: int, tile: Tile) -> Array | Unreadable:
@@ -229,6 +240,26 @@ class Numbering(Work):
 def settings_of(work: Work) -> dict[str, Any]:
     """What another kind of work is made from."""
     return {each.name: getattr(work, each.name) for each in fields(Work) if each.init}
+
+
+def common_axes(inputs: Sequence[Input]) -> Shape:
+    """Where every block has the tiled axes, below 0 if that holds only counting from the end."""
+    from_start = {each.axes for each in inputs}
+    from_end = {tuple(axis - len(each.shape) for axis in each.axes) for each in inputs}
+    for places in (from_start, from_end):
+        if len(places) == 1:
+            return places.pop()
+    raise ConfigError(
+        "No `tile.crop` fits all the blocks, because the sources have their tiled axes at "
+        f"{' and '.join(map(str, sorted(from_start)))}. Transpose them to have those first or last."
+    )
+
+
+def _as_index(window: Window, axes: Shape) -> Window:
+    index: list[Any] = [slice(None)] * (max(axes) + 1 if axes[0] >= 0 else -min(axes))
+    for axis, part in zip(axes, window, strict=True):
+        index[axis] = part
+    return tuple(index) if axes[0] >= 0 else (..., *index)  # type: ignore[arg-type]
 
 
 def _receive(given: Array | SharedArray | Exception) -> Array:

@@ -20,6 +20,8 @@ from daskrig._tiles.place import mapping_of, with_current_transform
 from daskrig._tiles.results import native
 from daskrig._tiles.source import Source, ask_for_decode, file_version
 
+PATCH = 64  # pixels along each axis
+
 
 def _compute(array: Any, scheduler: Any, window: Window) -> Array:
     block: Array = np.array(array[window].compute(scheduler=scheduler), subok=True)
@@ -133,11 +135,14 @@ def _without_stale_points(source: Source, array: Any) -> Source:
         return source
     if "rasterio_dtype" not in array.encoding or not os.path.isfile(path):
         return source
-    with library("rioxarray", source.name).open_rasterio(path) as original:
+    rioxarray = library("rioxarray", source.name)
+    is_scaled = "scale_factor" in array.encoding
+    with rioxarray.open_rasterio(path, mask_and_scale=is_scaled) as original:
         theirs = original[original.rio.grid_mapping].attrs
         stale = [key for key in ("gcps", "rpcs") if mapping.attrs.get(key, "") == theirs.get(key)]
         ours = {dim: n for dim, n in array.sizes.items() if dim in ("y", "x")}
-        if not stale or list(ours.items()) == [(dim, original.sizes[dim]) for dim in "yx"]:
+        is_whole = list(ours.items()) == [(dim, original.sizes[dim]) for dim in "yx"]
+        if not stale or (is_whole and not _is_flipped(array, original)):
             return source
         if original.rio.transform().is_identity:
             return replace(source, is_misplaced=True)
@@ -145,6 +150,25 @@ def _without_stale_points(source: Source, array: Any) -> Source:
     name = cf.mapping_names(described.grid_mapping)[0]  # Its coordinates still place it.
     coordinates = {**described.coordinates, name: replace(mapping, attrs=attrs)}
     return replace(source, description=replace(described, coordinates=coordinates))
+
+
+def _is_flipped(array: Any, original: Any) -> bool:
+    """Without coordinates only the pixels can tell: a patch of them fits the file better so."""
+    if all(dim in each.coords for dim in "yx" for each in (array, original)):
+        return any(_rises(array[dim].values) != _rises(original[dim].values) for dim in "yx")
+    patch = {dim: slice(n := array.sizes[dim] // 3, n + PATCH) for dim in "yx"}
+    ours = array.isel(patch).transpose(..., "y", "x").values
+    ours = ours.reshape(-1, *ours.shape[-2:])[0]
+
+    def matches(y: int, x: int) -> int:
+        bands = original[:, ::y, ::x].isel(patch).values
+        return int((bands == ours).sum(axis=(1, 2)).max())
+
+    return max(matches(1, -1), matches(-1, 1), matches(-1, -1)) > matches(1, 1)
+
+
+def _rises(values: Array) -> bool:
+    return bool(values[-1] > values[0])
 
 
 def _open_values(array: Any, name: str, open_data: Callable[[Any], Source]) -> Source:

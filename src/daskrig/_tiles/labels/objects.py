@@ -8,6 +8,7 @@ from daskrig._tiles.description import Array
 from daskrig._tiles.grid import Grid, Shape, lengths
 from daskrig._tiles.labels.graph import connect, distinct_pairs
 from daskrig._tiles.labels.pieces import Pieces, Side
+from daskrig._tiles.results import Layout
 
 
 class HaloMisleadsError(Exception):
@@ -27,6 +28,7 @@ class Objects:
         self._firsts: dict[int, Array] = {}
         self._links: dict[int, list[Array]] = {}  # by level, rows of two pieces
         self._distant: list[Array] = []
+        self._corners: list[Array] = []  # rows of two pieces, and a point where their corners meet
         self._waiting: dict[tuple[int, Shape], tuple[Side, bool]] = {}
 
     def add(self, index: int, tile: Pieces) -> None:
@@ -44,17 +46,18 @@ class Objects:
             if facing is None:
                 self._waiting[index, side.direction] = side, tile.is_careful
             else:
-                self._match((index, side, tile.is_careful), (other, *facing))
+                self._match(tile.layout, (index, side, tile.is_careful), (other, *facing))
 
     def number(
-        self, load: Callable[[int], Pieces], level: int = 1
+        self, load: Callable[[int], Pieces], level_at: Callable[[Shape], int]
     ) -> tuple[int, Callable[[int], Array]]:
         """The number of objects, and for a tile's index the numbers of its pieces from 0 on.
 
         Objects are counted in the order of their first pixels, so tiling doesn't show in them.
-        `level` is one that the function is known to have, whatever the tiles showed.
+        `level_at` asks the function for its level near a point. That costs a call, so it is
+        done only where a higher level than the tiles showed would join two objects.
         """
-        level = max(level, self._level)
+        layout = load(next(iter(self._firsts))).layout
         counts = np.zeros(len(self._grid) + 1, np.int64)
         for index, each in self._firsts.items():
             counts[index + 1] = len(each)
@@ -62,14 +65,28 @@ class Objects:
         parts = [self._firsts.pop(index) for index in sorted(self._firsts)]
         firsts = np.concatenate([np.empty(0, np.uint8), *parts])
         del parts
-        links = [np.empty((0, 2), np.int64), *self._reach_distant(load)]
-        links += [rows for n in self._links if n <= level for rows in self._links[n]]
-        pieces = np.concatenate(links)
-        nodes = offsets[pieces >> 32] + (pieces & 0xFFFFFFFF) - 1
         # Nodes are ranked by their first pixels, so the lowest of an object is its start.
         ranks = np.empty(len(firsts), np.int64)
         ranks[firsts.argsort()] = np.arange(len(firsts))
-        roots = connect(np.arange(len(firsts)), *ranks[nodes].T)
+
+        def edges(links: list[Array]) -> Array:
+            pieces = np.concatenate([np.empty((0, 2), np.int64), *links])
+            return np.asarray(ranks[offsets[pieces >> 32] + (pieces & 0xFFFFFFFF) - 1].T)
+
+        def links(above: int, up_to: int) -> list[Array]:
+            return [rows for n in self._links if above < n <= up_to for rows in self._links[n]]
+
+        certain = edges(links(0, self._level) + self._reach_distant(load))
+        roots = connect(np.arange(len(firsts)), *certain)
+        first, second = roots[edges(links(self._level, len(layout.shape)))]
+        if len(undecided := first[first != second]):
+            start = np.unravel_index(firsts[ranks == undecided.min()][0], layout.shape)
+            corners = np.concatenate([np.empty((0, 2 + len(layout.axes)), int), *self._corners])
+            apart = corners[np.not_equal(*roots[edges([corners[:, :2]])]), 2:]
+            # The lowest, so that the order in which tiles finished doesn't show.
+            point = min(apart.tolist(), default=[int(start[axis]) for axis in layout.axes])
+            level = level_at(tuple(point))
+            roots = connect(roots, *edges(links(self._level, level)))
         is_root = roots == np.arange(len(roots))
         numbers = is_root.cumsum()[roots[ranks]]
         return int(is_root.sum()), lambda n: np.append(0, numbers[offsets[n] : offsets[n + 1]])
@@ -84,7 +101,7 @@ class Objects:
             place.append(at % counts[axis])
         return int(np.ravel_multi_index(place, counts)) if self._kept[tuple(place)] else None
 
-    def _match(self, *tiles: tuple[int, Side, bool]) -> None:
+    def _match(self, layout: Layout, *tiles: tuple[int, Side, bool]) -> None:
         layers = [side.unpack() for _, side, _ in tiles]
         if not any(each.any() for each in layers):
             return
@@ -102,11 +119,22 @@ class Objects:
                 shared = is_object & (claim != 0) & (claim <= count)
                 pairs = np.stack([claim[shared], theirs[0][shared]]).astype(np.int64)
                 found.setdefault(level, []).append(pairs[:: -1 if number else 1])
+                if level > self._level and shared.any():
+                    ends = pairs.T + np.array([tiles[number][0], tiles[1 - number][0]]) * 2**32
+                    points = self._points(layout, tiles[number][0], side, shared)
+                    self._corners.append(np.hstack([ends, points]))
         links = {level: distinct_pairs(*np.hstack(pairs)) for level, pairs in found.items()}
         touching = [_touching(each[0]) for each in layers]
         for level, (first, second, _) in links.items():
             sound = ~_outvoted(first, second, links, touching)
             self._link(level, tiles[0][0], tiles[1][0], first[sound], second[sound])
+
+    def _points(self, layout: Layout, index: int, side: Side, chosen: Array) -> Array:
+        """Where pixels of a tile's side lie on the result's tiled axes."""
+        write = self._grid.scaled(self._grid.tile(index).write, layout.extent)
+        along = zip(write, side.direction, strict=True)
+        origin = [part.stop - 1 if step > 0 else part.start for part, step in along]
+        return np.asarray(np.argwhere(chosen)[:, layout.axes] + origin)
 
     def _link(self, level: int, tile: int, other: int, first: Array, second: Array) -> None:
         if len(first):

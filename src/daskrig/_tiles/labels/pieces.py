@@ -18,11 +18,15 @@ import msgspec
 import numpy as np
 
 from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Shape, Tile, Window, lengths, tile_text, whole, widen
+from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, tile_text, whole, widen
 from daskrig._tiles.labels.graph import connect, distinct_pairs
 from daskrig._tiles.results import Form, Layout, ResultError
 
 EXTRA_EVIDENCE = 64  # labels that lie wholly inside a tile, and still show the function's level
+
+
+class ReusedLabelsError(ResultError):
+    """Each frame of an untiled axis numbers its objects from 1."""
 
 
 class Packed(msgspec.Struct, array_like=True):
@@ -82,8 +86,9 @@ def only_labels(form: Form, results: list[Array | None], tile: Tile) -> tuple[La
     layout = form.layouts[0] if form.layouts else None
     where = f"For {tile_text(tile)}, the function returned"
     if form.is_tuple or layout is None or layout.dtype.kind not in "iu" or results[0] is None:
+        found = "a tuple" if form.is_tuple or layout is None else f"an array of {layout.dtype}"
         raise ResultError(
-            f"{where} {form}, but labels=True needs one array of integers, such as "
+            f"{where} {found}, but labels=True needs one array of integers, such as "
             "`scipy.ndimage.label(mask)[0]`."
         )
     labels = results[0]
@@ -95,6 +100,33 @@ def only_labels(form: Form, results: list[Array | None], tile: Tile) -> tuple[La
             "Return int32."
         )
     return layout, labels
+
+
+def refuse_reused(labels: Array, axes: Shape, grid: Grid) -> None:
+    """Equal numbers in two frames would be taken for one object. `grid` is the result's."""
+    for axis in sorted(set(range(labels.ndim)) - set(axes)):
+        frames = [frame for frame in np.moveaxis(labels, axis, 0) if frame.any()]
+        restarts = len(frames) > 1 and all(counts_up(np.pad(each.ravel(), 1)) for each in frames)
+        if restarts and is_beyond_halo(widest_gaps(labels, axes), grid):
+            raise ReusedLabelsError(
+                f"The function's labels start again from 1 in each frame along axis {axis}, so "
+                "different objects share a number, and labels=True would join them. Add to each "
+                "frame's labels the count of those before, or give scipy.ndimage.label the whole "
+                "block and a `structure` that joins nothing along that axis."
+            )
+
+
+def counts_up(values: Array) -> bool:
+    """Whether they are 0, 1, 2 and so on, with none left out."""
+    if values.dtype.kind not in "iu":
+        return False
+    distinct = np.unique(values)
+    return np.array_equal(distinct, np.arange(len(distinct)))
+
+
+def is_beyond_halo(gaps: Shape, grid: Grid) -> bool:
+    along = zip(gaps, grid.halo, grid.counts, strict=True)
+    return any(gap > halo and count > 1 for gap, halo, count in along)
 
 
 def outlines(labels: Array) -> Array:
@@ -120,7 +152,8 @@ def widest_gaps(labels: Array, axes: Shape) -> Shape:
 
 def level_of(labels: Array) -> int:
     """The level at which these labels hold together. 1 if they don't at any."""
-    level = _split(_as_indices(labels), whole(labels.shape)).level
+    # A tile of one pixel, because the labels that are looked at are those in the halo.
+    level = _split(_as_indices(labels), whole((1,) * labels.ndim)).level
     return level if level <= labels.ndim else 1
 
 
