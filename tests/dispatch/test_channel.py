@@ -135,3 +135,25 @@ def test_a_runner_that_breaks_fails_the_call_instead_of_hanging(cluster):
     finally:
         cluster.client.run(lambda: swap(inbox.real_next_key))
     assert cluster.map(abs, [-1]) == [1]
+
+
+@pytest.mark.slow
+def test_items_learn_to_avoid_the_worker_that_a_dask_task_holds(cluster, tmp_path):
+    def hold():
+        (tmp_path / "held").write_text(get_worker().name)
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+
+    def occupied():
+        cluster.map(time.sleep, [0.01] * 4)
+        workers = cluster._dispatcher.loop._planner.table.workers
+        return [name for name, worker in workers.items() if worker.occupied]
+
+    task = cluster.client.submit(hold)
+    try:
+        until((tmp_path / "held").exists)
+        until(lambda: occupied() == [(tmp_path / "held").read_text()])
+    finally:
+        (tmp_path / "go").touch()
+    task.result(60)
+    until(lambda: not occupied())

@@ -372,6 +372,43 @@ def test_a_slow_network_gets_more_time_each_time_until_an_item_arrives():
     assert waits == pytest.approx([0.06, 0.21, 0.51, 1.11], abs=0.011)
 
 
+def occupy(run, send):
+    run.planner.occupied(send.batch)
+    run.report(send, 0)
+
+
+def test_a_worker_that_other_work_occupies_is_tried_last_and_not_waited_for():
+    run = Run(1, "ab", seconds=0.001)
+    patience = run.call.patience
+    (send,) = run.plan()
+    assert run.plan(1) == [Recall(send.batch)]
+    occupy(run, send)
+    for index in (1, 2, 3):
+        (send,) = run.plan()
+        assert send.worker.worker == "b"
+        run.report(send, seconds=0.001)
+        run.planner.add(run.call, [index])
+    assert run.call.patience == patience
+    run.planner.add(run.call, [4])
+    on_b, on_a = run.plan()
+    assert run.plan() == []
+    run.report(on_b, seconds=0.001)
+    assert run.plan(0.05) == [Recall(on_a.batch)]
+    run.report(on_a, seconds=0.001)
+    assert not run.planner.table.workers["a"].occupied
+
+
+def test_an_item_tries_occupied_workers_in_turn_without_haste():
+    run = Run(1, "ab", seconds=0.001)
+    for _ in "ab":
+        (send,) = run.plan()
+        run.plan(1)
+        occupy(run, send)
+    (send,) = run.plan()
+    assert run.wait(0.6) == []
+    assert run.wait(0.4) == [Recall(send.batch)]
+
+
 @pytest.mark.parametrize("why", ["slow items", "queued", "not asked"])
 def test_items_handed_back_for_other_reasons_do_not_pass_for_a_slow_network(why):
     run = Run(1000, seconds=0.01)

@@ -16,7 +16,7 @@ from daskrig._dask.messages import RELAY, received, send_now
 from daskrig._events import WorkerReady
 from daskrig._worker import inbox
 from daskrig._worker.batch import KEY_PREFIX, Report
-from daskrig._worker.inbox import Forget, Recall, Reported, Run, RunnerEnded
+from daskrig._worker.inbox import News, Occupied, Order, Recall, Reported, Run, RunnerEnded
 
 _PRIORITY = 100  # above a user's graph: a batch waits for one worker, and the graph for any
 _LARGE_REPORT_BYTES = 2**20  # The worker is told at once that it needn't keep such a one.
@@ -30,6 +30,7 @@ class Listener(Protocol):
 
     def submitted(self, batch: int) -> None: ...
     def reported(self, batch: int, report: Report) -> None: ...
+    def occupied(self, batch: int) -> None: ...
     def broken(self, batch: int, error: BaseException) -> None: ...
     def unreachable(self, worker: WorkerReady, error: BaseException) -> None: ...
 
@@ -46,7 +47,7 @@ class Channel:
         self._comm: Comm | None = None
         self._connection: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._unsent: list[Run | Recall | Forget | None] = []  # until there is a connection
+        self._unsent: list[Order] = []  # until there is a connection
         self._runs: dict[int, Run] = {}  # sent, and not yet settled
         self._recalled: set[int] = set()
         self._settled: list[int] = []  # The worker hears of them with the next message.
@@ -68,7 +69,7 @@ class Channel:
         if self._runs.pop(batch, None):
             self._settled.append(batch)
 
-    def tell(self, message: Run | Recall | Forget | None) -> None:
+    def tell(self, message: Order) -> None:
         if self._comm is None:
             self._unsent.append(message)
             self._connection = self._connection or self.spawn(self._stay_connected())
@@ -140,11 +141,11 @@ class Channel:
                 self._unsent += self._runs.values()
                 self._unsent += map(Recall, self._recalled)
 
-    def _write(self, comm: Comm, message: Run | Recall | Forget | None) -> None:
+    def _write(self, comm: Comm, message: Order) -> None:
         send_now(comm, (self._settled, inbox.order_to_wire(message)))
         self._settled.clear()
 
-    def _hear(self, message: Reported | RunnerEnded) -> None:
+    def _hear(self, message: News) -> None:
         match message:
             case Reported(batch, report):
                 if report.final:
@@ -152,6 +153,8 @@ class Channel:
                 self._listener.reported(batch, report)
                 if report.size > _LARGE_REPORT_BYTES:
                     self.tell(None)
+            case Occupied(batch):
+                self._listener.occupied(batch)
             case RunnerEnded(key) if key in self._runners and not self._runners[key].done():
                 self._runners[key].set_result(message.after_output)
             case RunnerEnded(_, Reported() as reported):

@@ -136,6 +136,9 @@ class DispatchLoop:
     def reported(self, batch: int, report: Report) -> None:
         self._posts.put(partial(self._reported, batch, report))
 
+    def occupied(self, batch: int) -> None:
+        self._posts.put(partial(self._planner.occupied, batch))
+
     def broken(self, batch: int, error: BaseException) -> None:
         self._posts.put(partial(self._broken, batch, error))
 

@@ -8,6 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import count
+from operator import attrgetter
 
 from daskrig._dispatch.backlog import Backlog, LabelledBacklog
 from daskrig._dispatch.batch_size import batch_seconds
@@ -129,12 +130,20 @@ class Planner:
         """The batch and its function have been handed to Dask."""
         if batch := self.batches.get(id):
             batch.sent = now
-            heapq.heappush(self._timers, (now + 1.5 * batch.expected + batch.call.patience, id))
+            allowed = 0 if batch.worker.occupied else 1.5 * batch.expected + batch.call.patience
+            heapq.heappush(self._timers, (now + allowed, id))
+
+    def occupied(self, id: int) -> None:
+        """The batch could not begin, because work that is not this planner's holds its worker."""
+        if (batch := self.batches.get(id)) and not batch.queued:
+            batch.worker.occupied = True
 
     def reported(self, id: int, report: Report, now: float) -> None:
         if (batch := self.batches.get(id)) is None:
             return
-        if report.final and batch.recalled and not report.values and not batch.queued:
+        if report.end:
+            batch.worker.occupied = False
+        elif report.final and batch.recalled and not (batch.queued or batch.worker.occupied):
             batch.call.patience = min(2 * batch.call.patience + 0.1, 60.0)
         self._items.collect(batch, report)
         batch.seen_running = True
@@ -148,7 +157,7 @@ class Planner:
         waiting = self._items.waiting
         table = self.table
         self._place_needy(now)
-        for worker in list(table.free) if waiting else ():
+        for worker in sorted(table.free, key=attrgetter("occupied")) if waiting else ():
             while worker in table.free and self._fill(worker, now):
                 pass
             if not waiting:
@@ -157,7 +166,7 @@ class Planner:
             if batch := self.batches.get(heapq.heappop(self._timers)[1]):
                 self._chase(batch, now)
         for worker in list(table.roomy) if self._prefetches() else ():
-            if not any(batch.recalled for batch in worker.batches.values()):
+            if not (worker.occupied or any(batch.recalled for batch in worker.batches.values())):
                 self._fill(worker, now)
             if not self._prefetches():
                 break
@@ -282,10 +291,14 @@ class Planner:
                 return
         elif batch.recalled or (batch.seen_running and len(batch.indices) == 1):
             return
-        elif self.table.free or (len(batch.indices) > 1 and age > _COLLECT_SECONDS):
+        elif self._could_run_elsewhere(age) or (len(batch.indices) > 1 and age > _COLLECT_SECONDS):
             self._recall(batch)
             return
         heapq.heappush(self._timers, (now + min(max(0.05, age / 4), 1.0), batch.id))
+
+    def _could_run_elsewhere(self, age: float) -> bool:
+        """A worker that was occupied may be free by now, but is tried only now and then."""
+        return any(age > _COLLECT_SECONDS or not worker.occupied for worker in self.table.free)
 
     def _recall(self, batch: BatchState) -> None:
         if not batch.recalled:

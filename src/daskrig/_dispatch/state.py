@@ -43,6 +43,7 @@ class WorkerState:
     batches: dict[int, "BatchState"] = field(default_factory=dict)
     used: bool = False
     leaving: bool = False
+    occupied: bool = False  # by other work, such as a Dask task, when it was last asked
 
 
 @dataclass(eq=False)

@@ -105,6 +105,9 @@ class Transport:
             if report.spooled:
                 self._remove_file(report.spooled.name)
 
+    def occupied(self, batch: int) -> None:
+        self._listener.occupied(batch)
+
     def broken(self, batch: int, error: BaseException) -> None:
         self._listener.broken(batch, error)
 

@@ -57,31 +57,40 @@ class Reported(NamedTuple):
     report: Report
 
 
+class Occupied(NamedTuple):
+    """The answer to a `Recall`, ahead of its report, if other work holds all the threads."""
+
+    batch: int
+
+
 class RunnerEnded(NamedTuple):
     key: str
     # Output travels through the scheduler, ahead of the task's end. This report waits for both.
     after_output: Reported | None
 
 
+Order = Run | Recall | Forget | None  # None only carries the batches that are settled
+News = Reported | Occupied | RunnerEnded
+
 # Naming its classes takes pickle longer than all the rest of a small message. So the commonest
 # message in each direction travels as a plain tuple.
 
 
-def order_to_wire(order: Run | Recall | Forget | None) -> Any:
+def order_to_wire(order: Order) -> Any:
     return tuple(order) if type(order) is Run else order
 
 
-def _order_from_wire(data: Any) -> Run | Recall | Forget | None:
+def _order_from_wire(data: Any) -> Order:
     return Run(*data) if type(data) is tuple else data
 
 
-def _news_to_wire(news: Reported | RunnerEnded) -> Any:
+def _news_to_wire(news: News) -> Any:
     if type(news) is not Reported:
         return news
     return news.batch, vars(news.report) | {"seconds": news.report.seconds.tobytes()}
 
 
-def news_from_wire(data: Any) -> Reported | RunnerEnded:
+def news_from_wire(data: Any) -> News:
     if type(data) is not tuple:
         return data  # type: ignore[no-any-return]
     id, fields = data
@@ -110,7 +119,7 @@ class _Inbox:
         # After a broken connection both sides repeat themselves, and nothing runs twice.
         self.unsettled: dict[int, Reported | None] = {}
 
-    def hear(self, settled: list[int], message: Run | Recall | Forget | None) -> None:
+    def hear(self, worker: Worker, settled: list[int], message: Order) -> None:
         for id in settled:
             self.unsettled.pop(id, None)
             self.waiting.pop(id, None)
@@ -120,7 +129,8 @@ class _Inbox:
                 self.waiting[id] = message
                 self._wake_runners()
             case Recall(id) if report := batch.recall(id):
-                self.waiting.pop(id, None)
+                if self.waiting.pop(id, None) and not has_free_thread(worker):
+                    self.tell(Occupied(id))
                 self.keep(reported := Reported(id, report))
                 self.tell(reported)
             case Forget(function):
@@ -130,7 +140,7 @@ class _Inbox:
         if reported.batch in self.unsettled:
             self.unsettled[reported.batch] = reported
 
-    def tell(self, message: Reported | RunnerEnded) -> None:
+    def tell(self, message: News) -> None:
         if self.comm:
             send_now(self.comm, _news_to_wire(message))
 
@@ -164,7 +174,7 @@ async def _serve(comm: Comm, driver: str, pid: int, worker: Worker) -> None:
         inbox.comm = comm
         send_now(comm, [reported for reported in inbox.unsettled.values() if reported])
         async for settled, message in received(comm):
-            inbox.hear(settled, _order_from_wire(message))
+            inbox.hear(worker, settled, _order_from_wire(message))
             del message  # or its payload would stay until the next one comes
     await comm.close()
 
