@@ -221,6 +221,7 @@ class DispatchLoop:
                     if call.unfinished:
                         self._registry.failure_was_reported()
                         self._abort(self._works[call.id], error_for(event))
+                self._demand.withdraw()
 
     def _open(self, work: Work, resumed: bool) -> None:
         self._works[work.id] = work
