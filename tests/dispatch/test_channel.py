@@ -12,7 +12,7 @@ from distributed import LocalCluster, get_worker
 from waiting import until
 
 import daskrig
-from daskrig._worker import inbox
+from daskrig._worker import runner
 
 
 def current_task():
@@ -20,7 +20,7 @@ def current_task():
 
 
 def cut_connections(dask_worker):
-    open_ones = [box.comm for box in inbox._inboxes.values() if box.comm and not box.comm.closed()]
+    open_ones = [box.comm for box in runner._drivers.values() if box.comm and not box.comm.closed()]
     for comm in open_ones:
         comm.abort()
 
@@ -125,15 +125,15 @@ def test_large_results_are_the_serial_ones_and_leave_no_file(cluster, has_room):
 
 def test_a_runner_that_breaks_fails_the_call_instead_of_hanging(cluster):
     def swap(broken):
-        inbox.internals.next_key, swapped = broken, inbox.internals.next_key
-        vars(inbox).setdefault("real_next_key", swapped)
+        runner.internals.next_key, swapped = broken, runner.internals.next_key
+        vars(runner).setdefault("real_next_key", swapped)
 
     cluster.client.run(swap, None)
     try:
         with pytest.raises(daskrig.DaskrigError, match=r"could not run a batch.*TypeError"):
             cluster.map(abs, [1])
     finally:
-        cluster.client.run(lambda: swap(inbox.real_next_key))
+        cluster.client.run(lambda: swap(runner.real_next_key))
     assert cluster.map(abs, [-1]) == [1]
 
 

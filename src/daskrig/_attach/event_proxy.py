@@ -36,7 +36,7 @@ from daskrig._events import (
     WorkerSampled,
     WorkerStarted,
 )
-from daskrig._worker import batch, inbox
+from daskrig._worker import batch, runner
 
 ATTACH = "daskrig-attach"  # the scheduler's handlers
 SCALE = "daskrig-scale"
@@ -265,7 +265,7 @@ class EventProxy(SchedulerPlugin):
             self._departed[batch.first_id(name)] = loop.time()
             loop.call_later(_PURSUIT_SECONDS, self._departed.pop, batch.first_id(name), None)
             cleanups += [
-                internals.call_on(scheduler, address, inbox.dismiss, name)
+                internals.call_on(scheduler, address, runner.dismiss, name)
                 for address in scheduler.workers
             ]
         await self.finish([*cleanups, self.left(driver)])

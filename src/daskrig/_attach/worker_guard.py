@@ -12,7 +12,8 @@ from distributed import Worker, WorkerPlugin
 from daskrig._dask import internals
 from daskrig._dask.check import check_object
 from daskrig._snapshot import modules
-from daskrig._worker import batch, inbox
+from daskrig._worker import batch, runner
+from daskrig._worker.batch_protocol import OPERATION
 from daskrig._worker.marker import CLOSING, Marker
 from daskrig._worker.monitor import record_stacks
 
@@ -26,7 +27,7 @@ async def install(key: str, threads: int, dask_worker: Worker) -> list[str]:
     """Return the host's name, then the paths of the marker and the stack file, given a nanny."""
     check_object(dask_worker)
     _keys[dask_worker.address] = key
-    inbox.listen(dask_worker)
+    runner.listen(dask_worker)
     if not dask_worker.nanny:
         return [socket.gethostname()]
     modules.install()
@@ -38,7 +39,7 @@ async def install(key: str, threads: int, dask_worker: Worker) -> list[str]:
 async def leave(key: str, dask_worker: Worker) -> None:
     if _keys.get(dask_worker.address, key) != key:
         return  # The next driver has installed its own meanwhile.
-    internals.remove_operations(dask_worker, inbox.OPERATION)
+    internals.remove_operations(dask_worker, OPERATION)
     for name in (_GUARD_PLUGIN, CODE_PLUGIN):
         await internals.remove_plugin(dask_worker, name)
 

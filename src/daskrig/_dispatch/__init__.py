@@ -9,7 +9,9 @@
 
 Start at `call` for what a user sees, or `planner` for what is decided. The planner, with
 `batch_size`, `backlog`, `worker_table`, `item_tracker` and `blame`, has no I/O and no clock;
-`state` is what it knows. `work` is all that the first two threads share.
+`state` is what it knows. The first two threads meet in `work`. `demand` tells the bus what the
+planner needs, and `worker_registry` knows the workers for the caller's thread. `options`, `outcome`
+and `failures` are what the user passes and gets.
 
 Two things are built on those parts. `executor` makes futures, which `chains` lets wait for each
 other, and settles them on `daskrig-futures`. `reduction` combines results in a fixed tree, and

@@ -1,10 +1,11 @@
 """The driver's connection to one worker, and the runners that it keeps there.
 
-`_worker/inbox.py` is the other end, and has the diagram. Everything here is on Dask's event loop.
+`_worker/runner.py` is the other end, and has the diagram. Everything here is on Dask's event loop.
 """
 
 import asyncio
 import uuid
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol
 
@@ -14,9 +15,19 @@ from distributed.comm import Comm, connect
 from daskrig._dask import internals
 from daskrig._dask.messages import RELAY, received, send_now
 from daskrig._events import WorkerReady
-from daskrig._worker import inbox
+from daskrig._worker import batch_protocol as protocol
 from daskrig._worker.batch import KEY_PREFIX, Report
-from daskrig._worker.inbox import News, Occupied, Order, Recall, Reported, Run, RunnerEnded
+from daskrig._worker.batch_protocol import (
+    Forget,
+    News,
+    Occupied,
+    Order,
+    Recall,
+    Reported,
+    RunBatch,
+    RunnerEnded,
+)
+from daskrig._worker.runner import run_batches
 
 _PRIORITY = 100  # above a user's graph: a batch waits for one worker, and the graph for any
 _LARGE_REPORT_BYTES = 2**20  # The worker is told at once that it needn't keep such a one.
@@ -32,7 +43,8 @@ class Listener(Protocol):
     def reported(self, batch: int, report: Report) -> None: ...
     def occupied(self, batch: int) -> None: ...
     def broken(self, batch: int, error: BaseException) -> None: ...
-    def unreachable(self, worker: WorkerReady, error: BaseException) -> None: ...
+    def unreachable(self, worker: WorkerReady, error: BaseException) -> bool:
+        """Return whether the user was told."""
 
 
 class Channel:
@@ -48,13 +60,15 @@ class Channel:
         self._connection: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._unsent: list[Order] = []  # until there is a connection
-        self._runs: dict[int, Run] = {}  # sent, and not yet settled
+        self._runs: dict[int, RunBatch] = {}  # sent, and not yet acknowledged
         self._recalled: set[int] = set()
-        self._settled: list[int] = []  # The worker hears of them with the next message.
+        self._acknowledged: list[int] = []  # The worker hears of them with the next message.
         self._runners: dict[str, asyncio.Future[Reported | None]] = {}  # their last words, by key
+        self._forgotten: deque[Forget] = deque(maxlen=16)  # lately
         self._epoch = 0
+        self._is_closed = False
 
-    def run(self, run: Run) -> None:
+    def run(self, run: RunBatch) -> None:
         self._runs[run.batch] = run
         self._epoch = max(self._epoch, run.epoch)
         self.tell(run)
@@ -63,17 +77,22 @@ class Channel:
         self._recalled.add(batch)
         self.tell(Recall(batch))
 
-    def settle(self, batch: int) -> None:
+    def acknowledge(self, batch: int) -> None:
         """Nothing more is wanted of this batch."""
         self._recalled.discard(batch)
         if self._runs.pop(batch, None):
-            self._settled.append(batch)
+            self._acknowledged.append(batch)
+
+    def forget(self, name: str) -> None:
+        if not self._is_closed:
+            self._forgotten.append(Forget(name))
+            self.tell(Forget(name))
 
     def tell(self, message: Order) -> None:
         if self._comm is None:
             self._unsent.append(message)
             self._connection = self._connection or self.spawn(self._stay_connected())
-        elif not isinstance(message, Run):
+        elif not isinstance(message, RunBatch):
             self._write(self._comm, message)
         elif message.batch in self._runs:
             self._write(self._comm, message)
@@ -81,6 +100,7 @@ class Channel:
             self._add_runners()
 
     def close(self) -> None:
+        self._is_closed = True
         for task in self._tasks:
             task.cancel()
 
@@ -110,7 +130,7 @@ class Channel:
 
     async def _converse(self) -> None:
         """Return when the connection breaks. Raises `OSError` if it can't be made."""
-        hello = {"op": inbox.OPERATION, "driver": self._driver, "pid": self.worker.pid}
+        hello = {"op": protocol.OPERATION, "driver_id": self._driver, "pid": self.worker.pid}
         address = self.worker.address
         if not self._direct:
             hello = {"op": RELAY, "address": address, "hello": hello}
@@ -123,6 +143,8 @@ class Channel:
             if (repeated := await anext(messages, None)) is None:
                 raise ConnectionError("it closed the connection")
             for reported in repeated:
+                if reported.batch not in self._runs:  # Its acknowledgement was lost.
+                    self._acknowledged.append(reported.batch)
                 self._hear(reported)
             for last_words in self._runners.values():
                 if not last_words.done():  # They may have been lost, so don't wait for them.
@@ -131,7 +153,7 @@ class Channel:
             while self._unsent:
                 self.tell(self._unsent.pop(0))
             async for message in messages:
-                self._hear(inbox.news_from_wire(message))
+                self._hear(protocol.news_from_wire(message))
                 del message  # or its results would stay until the next one comes
         finally:
             comm.abort()
@@ -140,16 +162,17 @@ class Channel:
                 # These may have been lost on the way.
                 self._unsent += self._runs.values()
                 self._unsent += map(Recall, self._recalled)
+                self._unsent += self._forgotten
 
     def _write(self, comm: Comm, message: Order) -> None:
-        send_now(comm, (self._settled, inbox.order_to_wire(message)))
-        self._settled.clear()
+        send_now(comm, (self._acknowledged, protocol.order_to_wire(message)))
+        self._acknowledged.clear()
 
     def _hear(self, message: News) -> None:
         match message:
             case Reported(batch, report):
                 if report.final:
-                    self.settle(batch)
+                    self.acknowledge(batch)
                 self._listener.reported(batch, report)
                 if report.size > _LARGE_REPORT_BYTES:
                     self.tell(None)
@@ -174,7 +197,7 @@ class Channel:
         try:
             # Pinned to its worker, the task is not run again behind our back when that one dies.
             future = self._client.submit(
-                inbox.run_batches,
+                run_batches,
                 *(self._driver, key, self._epoch),
                 key=key,
                 workers=[self.worker.address],
@@ -190,18 +213,19 @@ class Channel:
                 self._hear(reported)
             if future is not None:
                 future.release()
-        if isinstance(error, KilledWorker):  # A death is reported with its cause.
+        if isinstance(error, KilledWorker):
+            # It stays among the runners, so none follows it. The death comes with its cause.
             return
         del self._runners[key]
         if error:
             self._fail_batches(error)
-        if self._settled:
+        if self._acknowledged:
             self.tell(None)
         self._add_runners()
 
     def _fail_batches(self, error: BaseException) -> None:
         for batch in list(self._runs):
-            self.settle(batch)
+            self.acknowledge(batch)
             self._listener.broken(batch, error)
 
     async def _keep_trying(self, attempt: Callable[[], Coroutine[Any, Any, Any]]) -> None:
@@ -214,9 +238,8 @@ class Channel:
                 await attempt()
                 return
             except (OSError, KeyError) as error:
-                if loop.time() > complain_at:
+                if loop.time() > complain_at and self._listener.unreachable(self.worker, error):
                     complain_at = float("inf")
-                    self._listener.unreachable(self.worker, error)
             except Exception:
                 # A worker that dies as we connect can make Tornado raise other errors, but once.
                 if (surprises := surprises + 1) == _MOST_SURPRISES:

@@ -53,7 +53,7 @@ _LAST_RESULTS_SECONDS = 0.5  # for a cancelled call's finished items to reach it
 
 
 class DispatchLoop:
-    """Public methods post to the thread and return at once, so even a finalizer may call them."""
+    """Public methods post to the thread, so even a finalizer may call those that don't wait."""
 
     def __init__(
         self,
@@ -142,14 +142,16 @@ class DispatchLoop:
     def broken(self, batch: int, error: BaseException) -> None:
         self._posts.put(partial(self._broken, batch, error))
 
-    def unreachable(self, worker: WorkerReady, error: BaseException) -> None:
-        if not self._demand.running.get(worker.worker):
-            text = (
-                f"Worker {worker.worker} on {worker.host} does not answer at {worker.address} "
-                f"({summary(error)}). Still trying. "
-                "If a firewall is in the way, set `ports` or `worker_interface`."
-            )
-            self._bus.emit(Notice(text))
+    def unreachable(self, worker: WorkerReady, error: BaseException) -> bool:
+        if self._demand.running.get(worker.worker):  # Its item may be holding the GIL.
+            return False
+        text = (
+            f"Worker {worker.worker} on {worker.host} does not answer at {worker.address} "
+            f"({summary(error)}). Still trying. "
+            "If a firewall is in the way, set `ports` or `worker_interface`."
+        )
+        self._bus.emit(Notice(text))
+        return True
 
     # On the thread.
 

@@ -127,7 +127,7 @@ class Planner:
                 self._remove(batch, now)
 
     def submitted(self, id: int, now: float) -> None:
-        """The batch and its function have been handed to Dask."""
+        """The batch and its function are on their way to the worker."""
         if batch := self.batches.get(id):
             batch.sent = now
             allowed = 0 if batch.worker.occupied else 1.5 * batch.expected + batch.call.patience

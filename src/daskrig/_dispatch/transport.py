@@ -15,7 +15,7 @@ from daskrig._events import WorkerReady
 from daskrig._forwarding.printer import driver_levels
 from daskrig._worker import payloads, spool
 from daskrig._worker.batch import Batch, Report
-from daskrig._worker.inbox import Forget, Run
+from daskrig._worker.batch_protocol import RunBatch
 from daskrig._worker.payloads import LargePayload
 
 _INLINE_BYTES = 2**20  # larger batches go ahead, or through shared memory
@@ -46,6 +46,7 @@ class Transport:
         self._folder = folder
         self._listener = listener
         self._channels: dict[str, Channel] = {}
+        # `send` adds one before the loop hears of it, and only the loop removes it.
         self._batches: dict[int, _Sent] = {}
         # By function, the workers that it went to, each with its transfer if it is large.
         self._visited: dict[str, dict[str, asyncio.Task[None] | None]] = {}
@@ -64,7 +65,7 @@ class Transport:
             self._levels = levels
             self._epoch += 1
         self._batches[batch.id] = sent = _Sent(worker, payload)
-        self._soon(self._start, sent, Run(batch.id, payload, self._epoch), data, work)
+        self._soon(self._start, sent, RunBatch(batch.id, payload, self._epoch), data, work)
 
     def recall(self, batch: int) -> None:
         self._soon(self._recall, batch)
@@ -111,12 +112,12 @@ class Transport:
     def broken(self, batch: int, error: BaseException) -> None:
         self._listener.broken(batch, error)
 
-    def unreachable(self, worker: WorkerReady, error: BaseException) -> None:
-        self._listener.unreachable(worker, error)
+    def unreachable(self, worker: WorkerReady, error: BaseException) -> bool:
+        return self._listener.unreachable(worker, error)
 
     # On the event loop.
 
-    def _start(self, sent: _Sent, run: Run, data: bytes, work: Work) -> None:
+    def _start(self, sent: _Sent, run: RunBatch, data: bytes, work: Work) -> None:
         name = sent.worker.worker
         if name not in self._channels:
             self._channels[name] = Channel(
@@ -155,7 +156,14 @@ class Transport:
             for start in range(0, len(frame), _PIECE_BYTES):
                 async with self._pieces:
                     piece = frame[start : start + _PIECE_BYTES]
-                    await channel.call(payloads.receive, large.name, total, offset + start, piece)
+                    details = (large.name, total, offset + start, piece)
+                    sending = channel.spawn(channel.call(payloads.receive, *details))
+                    try:
+                        await asyncio.shield(sending)
+                    except asyncio.CancelledError:
+                        # It has a connection of its own, and may land after the order to forget.
+                        sending.add_done_callback(lambda _: channel.forget(large.name))
+                        raise
 
     def _recall(self, batch: int) -> None:
         if (sent := self._batches.get(batch)) and (
@@ -175,12 +183,12 @@ class Transport:
             sent.task.cancel()
         channel = self._channels.get(sent.worker.worker)
         if channel:
-            channel.settle(batch)
+            channel.acknowledge(batch)
         if isinstance(sent.payload, LargePayload):
             if sent.payload.path:
                 self._remove_file(sent.payload.name)
             elif channel:
-                channel.tell(Forget(sent.payload.name))
+                channel.forget(sent.payload.name)
 
     def _remove_file(self, name: str) -> None:
         if self._folder:
@@ -192,7 +200,7 @@ class Transport:
             if transfer:
                 transfer.cancel()
             if channel := self._channels.get(name):
-                channel.tell(Forget(function))
+                channel.forget(function)
 
     def _close(self, workers: list[str]) -> None:
         for name in workers:

@@ -34,7 +34,7 @@ from daskrig._setup.protocol import (
 )
 from daskrig._snapshot import modules
 from daskrig._steps import preloads
-from daskrig._worker import batch, inbox
+from daskrig._worker import batch, runner
 from daskrig._worker.marker import DRAINING, STALE, STEPS
 
 if TYPE_CHECKING:
@@ -275,7 +275,7 @@ class Agent:
 
     def _run_in_pool(self, job: Callable[[], None]) -> None:
         # Tasks get a step's own thread where they can: SQLite, for one, insists on that.
-        if inbox.has_free_thread(self._worker):
+        if runner.has_free_thread(self._worker):
             with suppress(RuntimeError):  # the pool has been shut down
                 self._worker.executor.submit(job)
                 return
@@ -346,8 +346,10 @@ class _TaskGate:
         if agents:
             self.enter(agents[0])  # it may have had no outbox yet
             plans = [agent.watch_plan() for agent in agents]
-            inbox.admission.set(
-                inbox.Admission(lambda: not all(same() for same in plans), agents[0].watch_output())
+            runner.admission.set(
+                runner.Admission(
+                    lambda: not all(same() for same in plans), agents[0].watch_output()
+                )
             )
         yield
         capture.end_task()

@@ -6,15 +6,17 @@
         driver_connection.py   a process beside it, which holds its connection to the driver
         fork.py, monitor.py    start one worker; enforce its limits and explain its death
         child.py               the life of one worker process
-          inbox.py             takes batches from drivers, inside Dask tasks
-            rest.py, deadline.py   sleep while Dask has no task; `time_left`
-          batch.py           runs items, and notes each in `marker.py`
-              graphs.py        keeps the Dask graphs of items on their own thread
-              folding.py       combines a reduction's results
-              spool.py         puts large results in shared memory
+          rest.py              lets Dask sleep while it has no task
           output.py            what subprocesses and C libraries write
           deadline.py          `time_left`
+          runner.py            takes batches from drivers, inside Dask tasks
+            batch.py           runs items, and notes each in `marker.py`
+              graphs.py        keeps the Dask graphs of items on their own thread
+              folding.py       combines a reduction's results
+              exceptions.py    carries an item's exception to the driver
+              payloads.py, spool.py   large functions and batches; large results
 
 Start with `launcher.py` for processes, or `batch.py` for items. `protocol.py` is what the driver
-tells a launcher.
+tells a launcher, and `batch_protocol.py` what it tells a worker. `node_folder.py` is shared by a
+node's workers, `probe.py` describes a node for the doctor, and `packing.py` keeps a stored name.
 """

@@ -34,7 +34,7 @@ from daskrig._snapshot.pickling import pack_whole
 from daskrig._snapshot.user_code import CACHED_FUNCTION
 from daskrig._system import processes
 from daskrig._system.network import address_towards, is_routable
-from daskrig._worker import batch, deadline, inbox, node_folder
+from daskrig._worker import batch, deadline, node_folder, runner
 from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
 from daskrig._worker.protocol import Configure
 from daskrig._worker.rest import Rest
@@ -181,7 +181,7 @@ async def _register(
         port=ports,
         plugins=(preparation,),
     )
-    inbox.listen(worker)
+    runner.listen(worker)
     try:
         await worker
     except Exception:

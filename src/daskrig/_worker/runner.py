@@ -5,24 +5,23 @@ batch, and waits a moment for more before it ends. To Dask the thread is simply 
 draining and adaptive scaling treat a runner as they treat any task.
 
     driver (`_dispatch/channel.py`)     event loop                the task's thread
-    Run, Recall, Forget            -->  `serve`: queues them
+    RunBatch, Recall, Forget       -->  `serve`: queues them
     submits `run_batches`               a runner takes one       -->  `batch.run_batch`
     Reported, RunnerEnded          <--  and sends its report      <--
 
 The report is sent before the next batch begins, so an item that crashes or holds the GIL can't hold
-back earlier batches' results.
+back earlier batches' results. `batch_protocol.py` has the messages and their rules.
 """
 
 import asyncio
 import os
 import time
-from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from distributed import Worker, get_worker
 from distributed.comm import Comm
@@ -30,71 +29,23 @@ from distributed.comm import Comm
 from daskrig._dask import internals
 from daskrig._dask.messages import received, send_now
 from daskrig._worker import batch
-from daskrig._worker.batch import KEY_PREFIX, Report
-from daskrig._worker.payloads import LargePayload
+from daskrig._worker.batch import KEY_PREFIX
+from daskrig._worker.batch_protocol import (
+    OPERATION,
+    Forget,
+    News,
+    Occupied,
+    Order,
+    Recall,
+    Reported,
+    RunBatch,
+    RunnerEnded,
+    news_to_wire,
+    order_from_wire,
+)
 
-OPERATION = "daskrig-batches"
 _IDLE_SECONDS = 0.1  # for which a runner waits for a batch
 _LOOK_SECONDS = 0.01  # meanwhile, between two looks at whether its thread is wanted
-
-
-class Run(NamedTuple):
-    batch: int
-    payload: bytes | LargePayload
-    epoch: int  # runners that were submitted in an earlier one must leave it to a new one
-
-
-class Recall(NamedTuple):
-    batch: int
-
-
-class Forget(NamedTuple):
-    function: str
-
-
-class Reported(NamedTuple):
-    batch: int
-    report: Report
-
-
-class Occupied(NamedTuple):
-    """The answer to a `Recall`, ahead of its report, if other work holds all the threads."""
-
-    batch: int
-
-
-class RunnerEnded(NamedTuple):
-    key: str
-    # Output travels through the scheduler, ahead of the task's end. This report waits for both.
-    after_output: Reported | None
-
-
-Order = Run | Recall | Forget | None  # None only carries the batches that are settled
-News = Reported | Occupied | RunnerEnded
-
-# Naming its classes takes pickle longer than all the rest of a small message. So the commonest
-# message in each direction travels as a plain tuple.
-
-
-def order_to_wire(order: Order) -> Any:
-    return tuple(order) if type(order) is Run else order
-
-
-def _order_from_wire(data: Any) -> Order:
-    return Run(*data) if type(data) is tuple else data
-
-
-def _news_to_wire(news: News) -> Any:
-    if type(news) is not Reported:
-        return news
-    return news.batch, vars(news.report) | {"seconds": news.report.seconds.tobytes()}
-
-
-def news_from_wire(data: Any) -> News:
-    if type(data) is not tuple:
-        return data  # type: ignore[no-any-return]
-    id, fields = data
-    return Reported(id, Report(**fields | {"seconds": array("d", fields["seconds"])}))
 
 
 class Admission(NamedTuple):
@@ -107,42 +58,49 @@ class Admission(NamedTuple):
 admission: ContextVar[Admission] = ContextVar("admission")
 
 
-class _Inbox:
+class _Driver:
     """One driver's batches on one worker."""
 
     def __init__(self) -> None:
         self.comm: Comm | None = None
-        self.waiting: dict[int, Run] = {}
+        self.waiting: dict[int, RunBatch] = {}
         self.idle: list[_Runner] = []
         self._will_look = False
         # Each batch until the driver is done with it, with its last report once there is one.
-        # After a broken connection both sides repeat themselves, and nothing runs twice.
-        self.unsettled: dict[int, Reported | None] = {}
+        self.remembered: dict[int, Reported | None] = {}
 
-    def hear(self, worker: Worker, settled: list[int], message: Order) -> None:
-        for id in settled:
-            self.unsettled.pop(id, None)
+    def hear(self, worker: Worker, acknowledged: list[int], message: Order) -> None:
+        for id in acknowledged:
+            self.remembered.pop(id, None)
             self.waiting.pop(id, None)
         match message:
-            case Run(id) if id not in self.unsettled:
-                self.unsettled[id] = None
+            case RunBatch(id) if id not in self.remembered:
+                self.remembered[id] = None
                 self.waiting[id] = message
                 self._wake_runners()
-            case Recall(id) if report := batch.recall(id):
-                if self.waiting.pop(id, None) and not has_free_thread(worker):
-                    self.tell(Occupied(id))
-                self.keep(reported := Reported(id, report))
-                self.tell(reported)
-            case Forget(function):
-                batch.forget(function)
+            case Recall(id):
+                self._recall(worker, id)
+            case Forget(name):
+                batch.forget(name)
+
+    def _recall(self, worker: Worker, id: int) -> None:
+        is_taken = id in self.remembered and id not in self.waiting
+        report = batch.recall(id)
+        # A runner that is still loading the batch needs its payload, and will report by itself.
+        if report is None or (report.final and is_taken):
+            return
+        if self.waiting.pop(id, None) and not has_free_thread(worker):
+            self.tell(Occupied(id))
+        self.keep(reported := Reported(id, report))
+        self.tell(reported)
 
     def keep(self, reported: Reported) -> None:
-        if reported.batch in self.unsettled:
-            self.unsettled[reported.batch] = reported
+        if reported.batch in self.remembered:
+            self.remembered[reported.batch] = reported
 
     def tell(self, message: News) -> None:
         if self.comm:
-            send_now(self.comm, _news_to_wire(message))
+            send_now(self.comm, news_to_wire(message))
 
     def look_later(self) -> None:
         def look() -> None:
@@ -158,7 +116,7 @@ class _Inbox:
             runner.look()
 
 
-_inboxes: dict[tuple[str, str], _Inbox] = {}  # by address, since workers may share a process
+_drivers: dict[tuple[str, str], _Driver] = {}  # by address, since workers may share a process
 _busy: set[str] = set()  # the keys of runners that are inside a batch
 
 
@@ -166,24 +124,24 @@ def listen(worker: Worker) -> None:
     internals.add_operation(worker, OPERATION, partial(_serve, worker=worker))
 
 
-async def _serve(comm: Comm, driver: str, pid: int, worker: Worker) -> None:
+async def _serve(comm: Comm, driver_id: str, pid: int, worker: Worker) -> None:
     """Talk to one driver, for as long as the connection lasts."""
     if pid == os.getpid():  # Else it seeks a dead worker, whose address this one has got.
         internals.dedicate(comm)
-        inbox = _inboxes.setdefault((worker.address, driver), _Inbox())
-        inbox.comm = comm
-        send_now(comm, [reported for reported in inbox.unsettled.values() if reported])
-        async for settled, message in received(comm):
-            inbox.hear(worker, settled, _order_from_wire(message))
+        driver = _drivers.setdefault((worker.address, driver_id), _Driver())
+        driver.comm = comm
+        send_now(comm, [reported for reported in driver.remembered.values() if reported])
+        async for acknowledged, message in received(comm):
+            driver.hear(worker, acknowledged, order_from_wire(message))
             del message  # or its payload would stay until the next one comes
     await comm.close()
 
 
-def dismiss(driver: str) -> None:
+def dismiss(driver_id: str) -> None:
     """Drop everything of a driver that has gone."""
-    for key in [key for key in _inboxes if key[1] == driver]:
-        _inboxes.pop(key).waiting.clear()
-    batch.dismiss(driver)
+    for key in [key for key in _drivers if key[1] == driver_id]:
+        _drivers.pop(key).waiting.clear()
+    batch.dismiss(driver_id)
 
 
 def has_free_thread(worker: Worker) -> bool:
@@ -193,12 +151,12 @@ def has_free_thread(worker: Worker) -> bool:
     return len(taken) < internals.threads_of(worker)
 
 
-def run_batches(driver: str, key: str, epoch: int) -> None:
+def run_batches(driver_id: str, key: str, epoch: int) -> None:
     """The Dask task."""
     worker = get_worker()
     loop = internals.event_loop(worker)
-    inbox = _inboxes.get((worker.address, driver)) or _Inbox()
-    runner = _Runner(worker, inbox, key, epoch, admission.get(Admission()))
+    driver = _drivers.get((worker.address, driver_id)) or _Driver()
+    runner = _Runner(worker, driver, key, epoch, admission.get(Admission()))
     loop.call_soon_threadsafe(runner.begin)
     try:
         while (run := runner.wait_for_batch()) is not None:
@@ -216,35 +174,35 @@ class _Runner:
     """One task's state. `wait_for_batch` is for the task's thread, and the rest for the loop."""
 
     def __init__(
-        self, worker: Worker, inbox: _Inbox, key: str, epoch: int, admission: Admission
+        self, worker: Worker, driver: _Driver, key: str, epoch: int, admission: Admission
     ) -> None:
         self.admission = admission
         self.error: Exception | None = None
         self._worker = worker
-        self._inbox = inbox
+        self._driver = driver
         self._key = key
         self._epoch = epoch
-        self._orders: SimpleQueue[Run | None] = SimpleQueue()
+        self._orders: SimpleQueue[RunBatch | None] = SimpleQueue()
         self._has_run = False
         self._idle_since = time.monotonic()
 
-    def wait_for_batch(self) -> Run | None:
+    def wait_for_batch(self) -> RunBatch | None:
         while True:
             # An item may leave a signal's handler behind, which then raises while this waits.
             with suppress(BaseException):
                 return self._orders.get()
 
     def begin(self) -> None:
-        self._inbox.idle.append(self)
+        self._driver.idle.append(self)
         self.look()
 
     def finish(self, reported: Reported, has_output: bool) -> None:
         _busy.discard(self._key)
-        self._inbox.keep(reported)
+        self._driver.keep(reported)
         if has_output:
             self.end(after_output=reported)
         else:
-            self._inbox.tell(reported)
+            self._driver.tell(reported)
             self._idle_since = time.monotonic()
             self.begin()
 
@@ -257,28 +215,28 @@ class _Runner:
             self.end()
 
     def _decide(self) -> None:
-        inbox = self._inbox
+        driver = self._driver
         other_task = internals.next_key(self._worker)
-        run = next(iter(inbox.waiting.values()), None)
+        run = next(iter(driver.waiting.values()), None)
         if not internals.may_keep_thread(self._worker, self._key) or self.admission.is_outdated():
             self.end()
         elif run is None:
             if other_task is not None or time.monotonic() - self._idle_since > _IDLE_SECONDS:
                 self.end()
             else:
-                inbox.look_later()
+                driver.look_later()
         # Scripts that share a worker take turns. Any other task waits: it can go elsewhere.
         elif run.epoch > self._epoch or (self._has_run and str(other_task).startswith(KEY_PREFIX)):
             self.end()
         else:
-            inbox.idle.remove(self)
+            driver.idle.remove(self)
             _busy.add(self._key)
             self._has_run = True
-            self._orders.put(inbox.waiting.pop(run.batch))
+            self._orders.put(driver.waiting.pop(run.batch))
 
     def end(self, after_output: Reported | None = None) -> None:
-        if self in self._inbox.idle:
-            self._inbox.idle.remove(self)
+        if self in self._driver.idle:
+            self._driver.idle.remove(self)
         _busy.discard(self._key)
-        self._inbox.tell(RunnerEnded(self._key, after_output))
+        self._driver.tell(RunnerEnded(self._key, after_output))
         self._orders.put(None)
