@@ -88,7 +88,8 @@ def test_every_name_that_internals_uses_is_checked():
         finished frames get getLogger get_running_loop header isawaitable items key pop protocol
         removeHandler reset scheduler set setsockopt shutdown socket startswith status stream
         tcpserver teardown time update values with_traceback worker workers gateway gc __init__
-        add current_thread threadpoolexecutor executor
+        add current_thread threadpoolexecutor executor AbstractEventLoop copy empty func
+        reading allow_offload
         fromkeys IPPROTO_TCP TCP_USER_TIMEOUT Client Future Nanny Scheduler Worker WorkerPlugin
     """
     listed = " ".join(

@@ -2,7 +2,8 @@
 
 Start with `config.py`, a short one. `arguments.py` has the options that they share,
 `shared_cluster.py` the cluster behind `up` and `run`, and `user_command.py` what `run` and `submit`
-have in common. `--help` loads every command, so each imports Dask and NumPy only once it runs.
+have in common. `sitecustomize.py` runs inside the user's command.
+`--help` loads every command, so each imports Dask and NumPy only once it runs.
 """
 
 import io

@@ -22,7 +22,7 @@ TESTED = "2026.11.0"  # the newest `distributed` that the tests have passed with
 
 IN_MODULES = {
     "client": "FutureCancelledError FutureState.exception FutureState.traceback FutureState.wait",
-    "comm": "get_address_host_port parse_host_port",
+    "comm": "get_address_host_port parse_host_port tcp.TCP",
     "core": "Status.closed Status.closing Status.paused Status.running clean_exception",
     "deploy.utils": "nprocesses_nthreads",
     "gc": "disable_gc_diagnosis.force",
@@ -37,13 +37,15 @@ IN_MODULES = {
     "threadpoolexecutor": "ThreadPoolExecutor.submit _worker.work_queue rejoin thread_state",
     "versions": "VersionMismatchWarning error_message.workers get_versions",
     "worker": "Worker.close.executor_wait _worker_cvar",
-    "worker_state_machine": "ExecuteFailureEvent.from_exception.run_id TaskState.run_id",
+    "worker_state_machine": """
+        ExecuteFailureEvent.from_exception.run_id TaskState.run_id TaskState.state
+    """,
 }
 IN_OBJECTS = {
     "Future": "_state",
     "Client": """
         _run.workers cluster connection_args rpc scheduler_comm.interval
-        scheduler_comm.recent_message_log
+        scheduler_comm.recent_message_log loop.asyncio_loop
     """,
     "Scheduler": """
         _deque_handler adaptive_target.target_duration client_comms client_send clients plugins

@@ -446,7 +446,7 @@ class Launcher:
 
     def _clean_up(self) -> None:
         if self._driver is not None and not self._local:
-            # The link exits once it has passed on our last words.
+            # The process that holds the connection exits once it has passed on our last words.
             with suppress(OSError, EOFError):
                 self._driver.send_bytes(b"")
                 while self._driver.poll(5):
