@@ -10,6 +10,42 @@ import daskrig
 from daskrig._snapshot.snapshot import Snapshot
 
 ANYWHERE = {
+    "an object that equals only itself stays one object": """
+        import argparse, collections, dataclasses, operator, string
+        class Sample:
+            def __init__(self, name): self.name, self.me = name, {self}
+        class Slotted: __slots__ = ("x",)
+        for SIG, BKG in [
+            (Sample("s"), Sample("b")), (Slotted(), Slotted()), (object(), object()),
+            (string.Template("s"), string.Template("b")),
+        ]:
+            WEIGHT = {SIG: 2.5}
+            def weigh(s): return WEIGHT.get(s, 1.0), s is SIG
+            serial = [weigh(SIG), weigh(BKG)]
+            assert c.map(weigh, [SIG, BKG]) == serial
+            assert [c.submit(weigh, s).result() for s in (SIG, BKG) * 3] == serial * 3
+            for first in c.submit(lambda s: s, SIG), c.submit(lambda: SIG):
+                assert c.submit(weigh, first).result() == serial[0]
+            def count(s): return collections.Counter({s: 1, SIG: 1, "x" * 20_000: 1})
+            total = c.reduce(count, [BKG] * 20, combine=operator.add)
+            assert total == {SIG: 20, BKG: 20, "x" * 20_000: 20}
+        @dataclasses.dataclass
+        class Cut: x: int
+        CUT = Cut(1)
+        assert c.map(lambda cut: cut is CUT, [CUT, Cut(1)]) == [True, False]
+    """,
+    "an object that has changed comes as it is then": """
+        class Model: k = 0
+        MODEL = Model()
+        def fit(model): model.k = 5; return model, MODEL.k
+        [(fitted, k)] = c.map(fit, [MODEL])
+        assert (fitted.k, k, MODEL.k) == (5, 5, 0)
+        def models():
+            for MODEL.k in (1, 2): yield MODEL
+        assert c.map(lambda model: model is MODEL and model.k, models()) == [1, 2]
+        error = c.submit(lambda: {fit(MODEL)[0]: 1}).exception()
+        assert "as a key a Model" in str(error), error
+    """,
     "a class attribute changes between submits": """
         class CFG: lr = 0
         def train(): return time.sleep(0.005) or CFG.lr

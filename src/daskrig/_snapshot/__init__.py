@@ -36,5 +36,6 @@ On both sides:
     columns, items                arguments and results, to bytes and back
     header, variables, references what an account is made of
     pickling, classes, futures, generators, mapped_arrays, settings      each kind of state
+    identities                    objects that equal only themselves
     digests, culprits             compare values, and name one in an error
 """

@@ -86,7 +86,7 @@ class Account:
                     reach.source(owner.__name__)
                     owner = Reference(module_globals, (owner.__name__,))
                 found.append(Variable(owner, name, value))
-        return found
+        return found or self._pickler.take_instances()
 
     def _is_new(self, owner: Any, name: str) -> bool:
         is_new = (id(owner), name) not in self._extras

@@ -34,6 +34,7 @@ class Reads:
     assigns_any_attribute: bool = False  # setattr(thing, name, value)
     seeded: set[str] = field(default_factory=set)  # `rng`, for `rng.seed(...)`
     iterates_argument: bool = False  # so the order of a dict's keys may matter
+    compares_identity: bool = False  # with `is` or `id`, other than to a constant
 
     @functools.cached_property
     def named_globals(self) -> list[str]:
@@ -64,6 +65,7 @@ class Reads:
         self.assigns_any_attribute |= other.assigns_any_attribute
         self.seeded |= other.seeded
         self.iterates_argument |= other.iterates_argument
+        self.compares_identity |= other.compares_identity
 
 
 def once_for_each(analyse: Callable[[types.CodeType], T]) -> Callable[[types.CodeType], T]:
@@ -141,6 +143,8 @@ def _own_reads(code: types.CodeType) -> Reads:
             names = names if isinstance(names, tuple) else ()
             found.imports.add((level if isinstance(level, int) else 0, step.argval, names))
             found.attributes.update(names)
+        elif step.opname == "IS_OP":
+            found.compares_identity |= steps[at - 1].opname != "LOAD_CONST"
         elif step.opcode in dis.hasconst and step.arg is not None:
             found.texts.update(_texts_in(code.co_consts[step.arg]))
         elif scope in ("ATTR", "METHOD"):
@@ -153,6 +157,7 @@ def _own_reads(code: types.CodeType) -> Reads:
                 found.seeded.add(last_name(steps[at - 2]))
         elif scope.endswith(("GLOBAL", "GLOBALS")) or scope == "NAME":
             steps.note(found.globals[step.argval], at)
+            found.compares_identity |= step.argval == "id"
         elif scope.endswith("DEREF"):
             steps.note(found.cells[step.argval], at)
         if action == "LOAD" and scope in ("GLOBAL", "NAME", "ATTR", "METHOD"):

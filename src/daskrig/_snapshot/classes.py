@@ -35,6 +35,7 @@ class Copies:
     for_step: bool = False
     classes: dict[str, type] = field(default_factory=dict)
     sentinels: dict[int, object] = field(default_factory=dict)
+    carried: dict[Any, Any] = field(default_factory=dict)  # by the tokens of `identities`
     variables: list[Variable] = field(default_factory=list)  # to lay over classes from steps
 
 

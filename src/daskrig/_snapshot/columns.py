@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, repeat
 from typing import Any
 
+from daskrig._snapshot import identities
 from daskrig._snapshot.pickling import ATOMS
 from daskrig._snapshot.user_code import is_users
 
@@ -107,6 +108,8 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
     kind, *others = set(map(type, column))
     if others or not (kind in (dict, list) or is_plain(kind)):
         return None
+    if kind not in (dict, list) and _need_tokens(kind, column):
+        return None
     contents: Any = column if kind in (dict, list) else list(map(vars, column))
     width = len(contents[0])
     if not 0 < width <= _MOST_PARTS or set(map(len, contents)) != {width}:
@@ -124,6 +127,13 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
     except Exception:
         return None
     return Records(position, [values[at::width] for at in range(width)], names, cls)
+
+
+def _need_tokens(kind: type, instances: Any) -> bool:
+    known = identities.originals
+    if identities.goes_by_identity(kind):
+        return True
+    return bool(known) and not known.keys().isdisjoint(map(id, instances))
 
 
 def is_plain(cls: Any) -> bool:

@@ -23,6 +23,7 @@ class Findings:
     unimported: set[str] = field(default_factory=set)  # modules that only items may import
     changes_state: bool = False  # so an item may see what an earlier one has left
     iterates_argument: bool = False
+    compares_identity: bool = False
 
     def copy_to(self, other: "Findings") -> None:
         for name in Findings.__annotations__:

@@ -11,11 +11,11 @@ import functools
 import io
 import pickle
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from daskrig._snapshot import classes
+from daskrig._snapshot import classes, identities
 from daskrig._snapshot.columns import LONGEST_PLAIN, Columns, is_plain, make_instance
 from daskrig._snapshot.pickling import ATOMS, ByValuePickler
 
@@ -162,6 +162,9 @@ class ResultPacker(Packer):
         super().__init__(5, table=None if is_stored else [])
         self._is_stored = is_stored
         self._plain_classes: dict[type, int] = {}  # with their places in the table
+        # Only the driver, as it stores a part of a sum, has the originals.
+        self._known = identities.copies if classes.current.get() else identities.originals
+        self._instances: list[Any] = []  # those of the known that this value holds
 
     def pack_result(self, value: Any) -> Any:
         """A small, flat value is only copied. An instance becomes a dict, with `_CLASS`."""
@@ -174,17 +177,30 @@ class ResultPacker(Packer):
         elif kind is tuple:
             if _is_flat(value):
                 return value
-        elif kind is dict or kind in self._plain_classes:
+        elif kind is dict or (kind in self._plain_classes and id(value) not in self._known):
             fields = value if kind is dict else value.__dict__
             is_small = len(fields) <= _MOST_FLAT_PARTS and _CLASS not in fields
             if is_small and _is_flat([*fields, *fields.values()]):
                 return {**fields} if kind is dict else {**fields, _CLASS: self._plain_classes[kind]}
         try:
-            return self.pack(value)
+            packed = self.pack(value)
         except Exception:
-            file = io.BytesIO()
-            _ResultByValue(file).dump(value)
-            return file.getvalue()
+            return self._pack_by_value(value)
+        if not self._instances:
+            return packed
+        try:
+            return self.pack(identities.as_result(value, self._instances.copy()))
+        finally:
+            self._instances.clear()
+
+    def _pack_by_value(self, value: Any) -> bytes:
+        self._instances.clear()
+        pickler = _ResultByValue(file := io.BytesIO(), self._known)
+        pickler.dump(value)
+        if pickler.instances:
+            value = identities.as_result(value, pickler.instances)
+            _ResultByValue(file := io.BytesIO(), {}).dump(value)
+        return file.getvalue()
 
     def _extend_table(self) -> None:
         super()._extend_table()
@@ -195,6 +211,8 @@ class ResultPacker(Packer):
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if not _may_be_constant(kind):  # type: ignore[arg-type]
+            if self._known and id(obj) in self._known:
+                self._instances.append(obj)
             return NotImplemented
         reduced = _by_token(obj)
         if reduced is NotImplemented and getattr(obj, "__module__", None) == "__main__":
@@ -221,7 +239,14 @@ def _may_be_constant(kind: type) -> bool:
 
 
 class _ResultByValue(ByValuePickler):
+    def __init__(self, file: io.BytesIO, known: Container[int]) -> None:
+        super().__init__(file)
+        self.instances: list[Any] = []
+        self._known = known
+
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._known:
+            self.instances.append(obj)
         reduced = _by_token(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 

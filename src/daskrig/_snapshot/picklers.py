@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Literal
 
-from daskrig._snapshot import classes, futures, generators, mapped_arrays, modules
+from daskrig._snapshot import classes, futures, generators, identities, mapped_arrays, modules
 from daskrig._snapshot.bytecode import reads
 from daskrig._snapshot.digests import NullFile
 from daskrig._snapshot.generators import Carried
@@ -78,6 +78,8 @@ def _kind_of(cls: Any) -> str | None:
         return "special"
     if cls.__dictoffset__ and any("__call__" in vars(base) for base in cls.__mro__):
         return "callable"
+    if identities.can_be_followed(cls):
+        return "instance" if identities.goes_by_identity(cls) else "record"
     return None
 
 
@@ -98,6 +100,9 @@ class _Pickler(ByValuePickler):
         match kind_of(type(obj)):
             case None | "dtype":
                 return NotImplemented
+            case "instance" | "record":
+                self.meet_instance(obj)
+                return NotImplemented
             case "class" | "function" if obj in library_code:
                 self._reach.libraries.add(library_code[obj])
                 return NotImplemented
@@ -108,10 +113,14 @@ class _Pickler(ByValuePickler):
             case "array":
                 return self._array(obj)
             case "callable":
-                return self._callable(obj)
+                reduced = self._callable(obj)
+                if reduced is NotImplemented and identities.can_be_followed(type(obj)):
+                    self.meet_instance(obj)
+                return reduced
             case "generator":
                 return self._generator(obj)
             case "sentinel":
+                self.meet_instance(obj)
                 return _reduce_sentinel(obj)
             case "future":
                 return self.reduce_future(obj)
@@ -123,6 +132,9 @@ class _Pickler(ByValuePickler):
 
     def meet_generator(self, generator: Any) -> tuple[Any, ...] | None:
         """Returns what to pickle in its place, if anything."""
+
+    def meet_instance(self, instance: Any) -> None:
+        """It is one that `identities` can follow."""
 
     def reduce_future(self, future: Future[Any]) -> Any:
         return NotImplemented
@@ -240,6 +252,20 @@ class AccountPickler(_Pickler):
     def __init__(self, file: Any, shared: Picklers, **options: Any) -> None:
         super().__init__(file, shared, **options)
         self._generators: list[Carried] = []
+        self._instances: list[Any] = []
+
+    def meet_instance(self, instance: Any) -> None:
+        self._instances.append(instance)
+
+    def take_instances(self) -> list[identities.Known]:
+        """One that is compared by value needs a token only if the code uses `is`."""
+        found = self._instances
+        self._instances = []
+        if not self._reach.compares_identity:
+            found = [each for each in found if identities.goes_by_identity(type(each))]
+        if not found or self._shared.step:
+            return []
+        return [identities.Known(found, identities.tokens_for(found))]
 
     def take_generators(self) -> list[Any]:
         found = self._generators
@@ -268,8 +294,23 @@ class ArgumentPickler(Packer, _Pickler):
         self.awaited: list[Future[Any]] | None = None  # a list, if the item may hold futures
         self._new_classes: list[type] = []
         self._item = object()
+        self._instances: list[Any] = []
+
+    def meet_instance(self, instance: Any) -> None:
+        if identities.goes_by_identity(type(instance)) or id(instance) in identities.originals:
+            self.has_met_code = True
+            self._instances.append(instance)
+
+    def with_tokens(self, args: Any, data: bytes) -> bytes:
+        """`data` is what `pack` has just made of `args`."""
+        if not self._instances:
+            return data
+        if self.awaited:
+            self.awaited.clear()  # They are met again.
+        return self.pack(identities.as_arguments(args, self._instances.copy()))
 
     def end_item(self) -> None:
+        self._instances.clear()
         self.has_met_code = False
         self.last = None
         self._item = object()
@@ -285,6 +326,8 @@ class ArgumentPickler(Packer, _Pickler):
         kind = kind_of(type(obj))
         if kind is None or (kind == "array" and obj.base is None):
             return NotImplemented  # Most objects, and it runs for each.
+        if kind == "record" and id(obj) not in identities.originals:
+            return NotImplemented
         self.has_met_code = True
         if kind == "class" and obj in self._reach.sent_classes:
             reduced = classes.reduce_to_token(obj)

@@ -171,6 +171,7 @@ class Reach(Findings):
         self.texts |= found.texts
         self.reseeded |= found.seeded
         self.iterates_argument |= found.iterates_argument
+        self.compares_identity |= found.compares_identity
         module = module_of(namespace)
         for name, use in sorted(found.globals.items()):
             value = namespace.get(name, MISSING)

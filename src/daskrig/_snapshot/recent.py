@@ -19,6 +19,7 @@ from daskrig._snapshot.bytecode import reads
 from daskrig._snapshot.digests import HashFile, described, digest_of
 from daskrig._snapshot.findings import Findings
 from daskrig._snapshot.header import Header
+from daskrig._snapshot.identities import can_be_followed
 from daskrig._snapshot.picklers import kind_of, library_code
 from daskrig._snapshot.pickling import SPECIAL_TYPES
 from daskrig._snapshot.script import Script
@@ -158,7 +159,9 @@ class _State(pickle.Pickler):
             case "callable" if cls is CACHED_FUNCTION:
                 return self._known_by(obj, vars(obj))
             case "callable" if not is_users(innermost(obj)):  # Else it may go by name.
-                return NotImplemented
+                return self._with_identity(obj)
+            case "instance" | "record":
+                return self._with_identity(obj)
             case "array" if obj.base is None or not mapped_arrays.is_mapped(obj):
                 return NotImplemented
             case "special":
@@ -166,6 +169,13 @@ class _State(pickle.Pickler):
             case None | "dtype":
                 return NotImplemented
         raise pickle.PicklingError(f"a {cls.__name__} is more than its pickle")
+
+    def _with_identity(self, thing: Any) -> Any:
+        """The account may have a token for it."""
+        if can_be_followed(type(thing)):
+            self.held.append(thing)
+            self._hash.write(b"%d" % id(thing))
+        return NotImplemented
 
     def _known_by(self, thing: Any, parts: Any = None) -> Any:
         self.held.append(thing)

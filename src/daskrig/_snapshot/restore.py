@@ -24,6 +24,7 @@ from daskrig._snapshot.caches import Wrapper, caches
 from daskrig._snapshot.digests import Digest
 from daskrig._snapshot.generators import Carried
 from daskrig._snapshot.header import Header, process_id
+from daskrig._snapshot.identities import Known
 from daskrig._snapshot.references import OpenFile, Outline
 from daskrig._snapshot.variables import (
     MISSING,
@@ -258,6 +259,8 @@ class Restored:
         for each in [*found, *self._copies.variables]:
             if type(each) is Variable and self._replaces_workers(each):
                 variables.append(each)
+            elif type(each) is Known:
+                each.note(self._copies.carried)
             elif type(each) is Carried:
                 self._carried.append(each.generator)
             elif isinstance(each, Outline | OpenFile):

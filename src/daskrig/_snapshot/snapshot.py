@@ -106,6 +106,8 @@ class Snapshot:
     def _pack(self, pickler: ArgumentPickler, args: tuple[Any, ...]) -> bytes:
         try:
             data = pickler.pack(args)
+            if pickler.has_met_code:
+                data = pickler.with_tokens(args, data)
         except BaseException:
             pickler.end_item()
             raise

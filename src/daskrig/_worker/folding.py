@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from daskrig._snapshot import identities
 from daskrig._snapshot.items import pack_result
 from daskrig._worker.exceptions import Failure, capture, summary
 from daskrig._worker.marker import TIMEOUT
@@ -103,7 +104,9 @@ class Folder:
 
     def keep(self, packed: Any) -> None:
         values = self._report.values
-        if type(packed) is not bytes or len(packed) < self._folding.least_bytes:
+        is_large = type(packed) is bytes and len(packed) >= self._folding.least_bytes
+        # Only in the driver are two results' copies of one object the same again.
+        if not is_large or identities.is_in(packed):
             values.append(packed)
             return
         # This time is no item's, but the next one's clock is already running.

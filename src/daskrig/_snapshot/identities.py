@@ -1,0 +1,289 @@
+"""Objects that are known by their identity, such as a plain class's instances.
+
+The function, each item and each result are pickled apart, so each has its own copy of such an
+object, which would equal no other. So the object gets a token, which travels beside it. On a
+worker, an argument gives way to the function's copy. In the driver, a result gives way to the
+original, unless the two differ: then the item has changed it, and it stays a copy.
+"""
+
+import copy
+import enum
+import functools
+import gc
+import itertools
+import pickle
+import sys
+import threading
+import types
+import uuid
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from daskrig._snapshot import classes
+from daskrig._snapshot.user_code import is_code, is_users
+from daskrig._snapshot.variables import Reference, slots_of
+
+Token = tuple[str, int]
+
+_RUN = uuid.uuid4().hex[:12]
+_MOST_CANDIDATES = 256
+_SCALARS = (int, float, complex, bool, str, bytes, bytearray)
+_numbers = itertools.count()
+_latest = threading.local()  # `tokens` are those of the item that this thread has pickled last
+
+
+class _Register:
+    """Tokens by the ids of objects, for as long as those live."""
+
+    def __init__(self) -> None:
+        self.tokens: dict[int, Token] = {}
+        self.objects: dict[Token, Callable[[], Any]] = {}
+        self._held: dict[int, Any] = {}  # those that take no weak reference
+        self._sweep_at = 0
+
+    def add(self, thing: Any, token: Token) -> Token:
+        key = id(thing)
+        if (known := self.tokens.setdefault(key, token)) is not token:
+            return known
+        try:
+            self.objects[token] = weakref.ref(thing, functools.partial(self._drop, key))
+        except TypeError:
+            self._held[key] = thing
+            self.objects[token] = functools.partial(self._held.get, key)
+            self._sweep()
+        return token
+
+    def find(self, token: Token) -> Any:
+        reference = self.objects.get(token)
+        return reference() if reference else None
+
+    def _drop(self, key: int, _: object = None) -> None:
+        self.objects.pop(self.tokens.pop(key, ("", 0)), None)
+        self._held.pop(key, None)
+
+    def _sweep(self) -> None:
+        if len(self._held) > self._sweep_at:
+            for key in list(self._held):
+                if sys.getrefcount(self._held.get(key)) <= 2:  # ours, and the argument
+                    self._drop(key)
+            self._sweep_at = 2 * len(self._held)
+
+
+_originals = _Register()
+_copies = _Register()  # Several may have one token, so each has a number of its own beside it.
+originals = _originals.tokens
+copies = _copies.tokens
+
+
+@functools.lru_cache(4096)
+def can_be_followed(cls: Any) -> bool:
+    """Whether its instances are pickled as their attributes, and so can be told to be unchanged."""
+    if cls is object:
+        return True
+    if cls.__reduce_ex__ is not object.__reduce_ex__ or cls.__reduce__ is not object.__reduce__:
+        return False
+    if issubclass(cls, type | enum.Enum | types.ModuleType | types.FunctionType):
+        return False
+    is_ours = str(cls.__module__).partition(".")[0] in ("daskrig", "typing", "dataclasses")
+    return is_users(cls) or (goes_by_identity(cls) and bool(cls.__dictoffset__) and not is_ours)
+
+
+def goes_by_identity(cls: Any) -> bool:
+    return cls.__eq__ is object.__eq__
+
+
+def tokens_for(things: list[Any]) -> list[Token]:
+    return [originals.get(id(x)) or _originals.add(x, (_RUN, next(_numbers))) for x in things]
+
+
+@dataclass(frozen=True)
+class Known:
+    """The part of an account that gives the tokens of what the function carries."""
+
+    things: list[Any]
+    tokens: list[Token]
+
+    def note(self, carried: dict[Token, Any]) -> None:
+        for thing, token in zip(self.things, self.tokens, strict=True):
+            carried[token] = thing
+            _note_copy(thing, token)
+
+
+def _note_copy(thing: Any, token: Token) -> None:
+    if goes_by_identity(type(thing)):
+        _copies.add(thing, (f"{token[0]}:{token[1]}", next(_numbers)))
+
+
+def _token_of_copy(thing: Any) -> Token:
+    run, _, number = copies[id(thing)][0].partition(":")
+    return run, int(number)
+
+
+def as_arguments(args: Any, things: list[Any]) -> Reference:
+    """What to pickle in place of arguments that hold these."""
+    _latest.tokens = tokens = tokens_for(things)
+    return Reference(_arrived, (args, things, tokens))
+
+
+def _arrived(args: Any, things: list[Any], tokens: list[Token]) -> Any:
+    call = classes.current.get()
+    pairs = []
+    for thing, token in zip(things, tokens, strict=True):
+        if call and token in call.carried:
+            pairs.append((thing, call.carried[token]))
+        else:
+            _note_copy(thing, token)
+    if not pairs:
+        return args
+    memo = {id(thing): carried for thing, carried in pairs}
+    # Those that the function doesn't carry keep their tokens through the copy.
+    others = [(x, token) for x, token in zip(things, tokens, strict=True) if id(x) not in memo]
+    changed = _changed(pairs)
+    for thing, carried in pairs:
+        if id(thing) in changed:  # The item must find it as it was when it was read.
+            _set_attributes(carried, copy.deepcopy(_attributes(thing), memo))
+    args = copy.deepcopy(args, memo)
+    for thing, token in others:
+        _note_copy(memo.get(id(thing), thing), token)
+    return args
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    return {**getattr(thing, "__dict__", {}), **slots_of(thing)}
+
+
+def _set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
+    for name in _attributes(thing).keys() - attributes.keys():
+        object.__delattr__(thing, name)
+    for name, value in attributes.items():
+        object.__setattr__(thing, name, value)
+
+
+def as_result(value: Any, things: list[Any]) -> Reference:
+    """What to pickle in place of a result that holds these. The driver pickles parts of a sum."""
+    call = classes.current.get()
+    tokens = [_token_of_copy(x) if id(x) in copies else originals[id(x)] for x in things]
+    are_carried = [bool(call and token in call.carried) for token in tokens]
+    return Reference(returned, (value, things, tokens, are_carried))
+
+
+def is_in(packed: bytes) -> bool:
+    """Whether this whole pickle of a result holds any."""
+    return __name__.encode() in packed[:64]
+
+
+def returned(value: Any, things: list[Any], tokens: list[Token], are_carried: list[bool]) -> Any:
+    """Checkpoints refer to this function by its name."""
+    pairs = []
+    for thing, token, is_carried in zip(things, tokens, are_carried, strict=True):
+        original = _originals.find(token) if token[0] == _RUN else _like(thing, is_carried)
+        if original is not None:
+            pairs.append((thing, original))
+    changed = _changed(pairs)
+    memo = {id(thing): original for thing, original in pairs if id(thing) not in changed}
+    lost = {id(x) for x in itertools.compress(things, are_carried) if id(x) in changed}
+    for key in _keys_in(value, lost) if lost else ():
+        raise pickle.UnpicklingError(
+            f"it has as a key a {type(key).__name__} that the function carries, and that the item "
+            "or the script has changed since the call. Such a copy would equal no other key. "
+            "Use a name as the key"
+        )
+    return copy.deepcopy(value, memo) if memo else value
+
+
+def _like(thing: Any, is_carried: bool) -> Any:
+    """The original of what an earlier run has left in a checkpoint, whose item was just read."""
+    groups = [getattr(_latest, "tokens", ())]
+    if is_carried or len(originals) <= _MOST_CANDIDATES:
+        groups.append(list(_originals.objects))
+    for tokens in groups[is_carried:]:
+        candidates = [x for x in map(_originals.find, tokens) if type(x) is type(thing)]
+        found = [each for each in candidates if not _changed([(thing, each)])]
+        if len(found) > 1 and is_carried:
+            raise pickle.UnpicklingError(f"it holds one of several equal {type(thing).__name__}s")
+        if len(found) == 1:
+            return found[0]
+    return None
+
+
+def _keys_in(value: Any, wanted: set[int]) -> Iterator[Any]:
+    """Those of the wanted that are keys or members of a set, alone or in a tuple."""
+    seen = set(wanted)
+    todo = [value]
+    while todo:
+        each = todo.pop()
+        if id(each) in seen or not gc.is_tracked(each) or is_code(each):
+            continue
+        seen.add(id(each))
+        todo += gc.get_referents(each)
+        for key in each if issubclass(type(each), dict | set | frozenset) else ():
+            yield from (x for x in (key if type(key) is tuple else [key]) if id(x) in wanted)
+
+
+def _changed(pairs: list[tuple[Any, Any]]) -> set[int]:
+    """The ids of the first ones that differ from their seconds, or that hold one which does."""
+    partners = {id(first): second for first, second in pairs}
+    holders = defaultdict(list)
+    todo = []
+    for first, second in pairs:
+        held: list[int] = []
+        try:
+            is_alike = _is_alike(first, second, partners, held)
+        except Exception:  # The script has since given it something that can't be pickled.
+            is_alike = False
+        if not is_alike:
+            todo.append(id(first))
+        for key in held:
+            holders[key].append(id(first))
+    changed = set()
+    while todo:
+        changed.add(key := todo.pop())
+        todo += holders.pop(key, ())
+    return changed
+
+
+def _is_alike(first: Any, second: Any, partners: dict[int, Any], held: list[int]) -> bool:
+    """Pickles can't be compared, since they show which equal texts are one object."""
+    seen: dict[tuple[int, int], Any] = {}  # The values keep ids from being used twice.
+    todo = [(_parts(first), _parts(second))]
+    while todo:
+        a, b = todo.pop()
+        kind = type(a)
+        if a is b or (id(a), id(b)) in seen:
+            continue
+        if kind is not type(b):
+            return False
+        if kind in _SCALARS:
+            if a != b and (kind not in (float, complex) or repr(a) != repr(b)):
+                return False
+            continue
+        seen[id(a), id(b)] = (a, b)
+        if id(a) in partners:
+            held.append(id(a))
+            if partners[id(a)] is not b:
+                return False
+        elif kind in (set, frozenset):
+            held += partners.keys() & map(id, a)
+            if {partners.get(id(each), each) for each in a} != b:
+                return False
+        elif kind in (list, tuple):
+            if len(a) != len(b):
+                return False
+            todo += zip(a, b, strict=True)
+        else:
+            todo.append((_parts(a), _parts(b)))
+    return True
+
+
+def _parts(thing: Any) -> Any:
+    if type(thing) is dict:
+        return list(thing.items())
+    if is_code(thing):
+        return getattr(thing, "__qualname__", thing.__name__)
+    reduced = thing.__reduce_ex__(4)
+    if isinstance(reduced, str):
+        return reduced
+    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
