@@ -81,6 +81,8 @@ def test_combining_in_place_harms_nothing_that_the_function_holds(cluster):
     total = cluster.reduce(lambda _: shared, range(200), combine=Counts.merge)
     assert type(total) is Counts
     assert set(total.bins) == {200}
+    total = cluster.reduce(lambda _: [shared], range(9), combine=lambda a, b: [a[0].merge(b[0])])
+    assert (set(total[0].bins), set(shared.bins)) == ({9}, {1})
 
 
 @pytest.mark.slow

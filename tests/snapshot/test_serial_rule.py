@@ -11,7 +11,7 @@ from daskrig._snapshot.snapshot import Snapshot
 
 ANYWHERE = {
     "an object that equals only itself stays one object": """
-        import argparse, collections, dataclasses, operator, string
+        import collections, dataclasses, operator, string
         class Sample:
             def __init__(self, name): self.name, self.me = name, {self}
         class Slotted: __slots__ = ("x",)

@@ -1,5 +1,7 @@
 """`Cluster.reduce`: stream the items, and finish the tree that `_worker/folding.py` describes."""
 
+import copy
+import types
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,6 +13,8 @@ from daskrig._dispatch.options import Options
 from daskrig._dispatch.work import Work
 from daskrig._errors import TaskError
 from daskrig._events import Notice
+from daskrig._snapshot import identities
+from daskrig._snapshot.bytecode import reads
 from daskrig._snapshot.variables import MISSING
 from daskrig._worker.folding import ABSORBED, Broken, Folding, Span, first
 
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
 
 _LARGE_BYTES = 16 * 1024
 _FAILURES_SHOWN = 5
+_MOST_PARTS = 64
+_IN_PLACE = ("__iadd__", "__imul__", "__ior__", "__iand__", "__ixor__", "__imatmul__")
 
 
 def reduce(
@@ -95,6 +101,8 @@ class _Tree:
             raise to_raise(
                 task_error(failure, index=index, item=None, name=name, attempts=1, worker="")
             )
+        if identities.originals:
+            value = self._without_originals(value)
         parts = self._parts
         while (other := (start ^ items, items)) in parts:
             if start & items:
@@ -119,6 +127,27 @@ class _Tree:
         for start, items in others:
             value = self._join(value, self._parts.pop((start, items)), 0, start + items)
         return value if initial is MISSING else self._combine(initial, value)
+
+    def _without_originals(self, value: Any, depth: int = 2) -> Any:
+        """A result may be the script's own object, such as an empty sum. `combine` gets a copy."""
+        kind = type(value)
+        if id(value) in identities.originals:
+            return copy.deepcopy(value) if self._may_change(kind) else value
+        if not depth or kind not in (dict, list, tuple) or len(value) > _MOST_PARTS:
+            return value
+        if kind is dict:
+            return {key: self._without_originals(each, depth - 1) for key, each in value.items()}
+        return kind([self._without_originals(each, depth - 1) for each in value])
+
+    def _may_change(self, cls: type) -> bool:
+        if any(hasattr(cls, name) for name in _IN_PLACE):
+            return True
+        if not isinstance(code := getattr(self._combine, "__code__", None), types.CodeType):
+            return False
+        found = reads(code)
+        is_method = getattr(cls, code.co_name, None) is self._combine
+        calls_method = any(callable(getattr(cls, name, None)) for name in found.attributes)
+        return is_method or calls_method or bool(found.attributes_assigned)
 
     def _join(self, left: Any, right: Any, start: int, items: int) -> Any:
         try:

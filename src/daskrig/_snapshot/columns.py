@@ -108,8 +108,6 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
     kind, *others = set(map(type, column))
     if others or not (kind in (dict, list) or is_plain(kind)):
         return None
-    if kind not in (dict, list) and _need_tokens(kind, column):
-        return None
     contents: Any = column if kind in (dict, list) else list(map(vars, column))
     width = len(contents[0])
     if not 0 < width <= _MOST_PARTS or set(map(len, contents)) != {width}:
@@ -125,6 +123,9 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
     try:
         cls = None if kind in (dict, list) else pack((kind,))
     except Exception:
+        return None
+    # Only now, since the class's methods may have brought one of the items along.
+    if cls and _need_tokens(kind, column):
         return None
     return Records(position, [values[at::width] for at in range(width)], names, cls)
 

@@ -78,8 +78,7 @@ originals = _originals.tokens
 copies = _copies.tokens
 
 
-@functools.lru_cache(4096)
-def can_be_followed(cls: Any) -> bool:
+def _can_be_followed(cls: Any) -> bool:
     """Whether its instances are pickled as their attributes, and so can be told to be unchanged."""
     if cls is object:
         return True
@@ -89,6 +88,9 @@ def can_be_followed(cls: Any) -> bool:
         return False
     is_ours = str(cls.__module__).partition(".")[0] in ("daskrig", "typing", "dataclasses")
     return is_users(cls) or (goes_by_identity(cls) and bool(cls.__dictoffset__) and not is_ours)
+
+
+can_be_followed: Callable[[type], bool] = functools.lru_cache(4096)(_can_be_followed)
 
 
 def goes_by_identity(cls: Any) -> bool:
