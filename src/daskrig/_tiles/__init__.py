@@ -20,6 +20,7 @@ Before any tile runs
     where                which tiles are computed
     windows              where the function is tried
     seams, trials        does tiling change the result? `trials` is the workers' side
+    region               the window on which a trial works
     rounding             whether two results differ by more than rounding explains
 
 While tiles run

@@ -144,7 +144,7 @@ class Assembly:
                 "a None there returns that result in memory."
             )
         for number, (output, layout) in enumerate(zip(self.outputs, form.layouts, strict=False)):
-            if layout and self._states.get(number) not in ("moved", "published"):
+            if layout and not self._is_placed(number):
                 output.check(layout, self._describe(number, form))
 
     def start(self, form: Form) -> None:
@@ -153,7 +153,7 @@ class Assembly:
         self.check(form)
         self.form = form
         for number, output, layout in self._results():
-            if self._states.get(number) not in ("moved", "published"):
+            if not self._is_placed(number):
                 with self._writing(output):
                     grid = self._grid.of_result(layout.extent)
                     output.start(layout, grid, self._describe(number))
@@ -218,7 +218,7 @@ class Assembly:
                     self._notify(f"Result {number} is None, so {output.name} was not written.")
                 continue
             with self._writing(output):
-                if self._states.get(number) not in ("moved", "published"):
+                if not self._is_placed(number):
                     self._mark_gaps(number, output, layout)
                     self._fill_skipped(number, output, layout)
                 if isinstance(output, FileOutput):
@@ -232,6 +232,9 @@ class Assembly:
         resumable = self._resume is not None and self._resume.plan is not None
         for number, output in self._files.items():
             output.stage.release(keep=resumable and self._states.get(number) != "published")
+
+    def _is_placed(self, number: int) -> bool:
+        return self._states.get(number) in ("moved", "published")
 
     def _choice(self) -> bytes:
         """Which tiles are computed, and whether as labels. Empty for a plain call."""
@@ -312,8 +315,7 @@ class Assembly:
                 self._recorder.add(key, b"")
 
     def _publish(self, number: int, output: FileOutput, layout: Layout) -> None:
-        state = self._states.get(number)
-        if state not in ("moved", "published"):
+        if not self._is_placed(number):
             size = math.prod(layout.shape) * layout.dtype.itemsize
             is_copied = output.location.format == "hdf5" and os.path.exists(output.location.path)
             copied = os.path.getsize(output.location.path) if is_copied else 0
@@ -324,7 +326,7 @@ class Assembly:
             durable = self._resume is not None
             if lost := output.publish(layout, self.description(number), durable):
                 self._inform(f"{output.name} has no room for the source's {lost}.")
-        if state != "published":
+        if self._states.get(number) != "published":
             output.tidy()
             if self._resume is not None:
                 self._resume.note_published(number, output, self._describe(number))
@@ -367,7 +369,7 @@ class Assembly:
         self.start(plan.form)
         wanted = self.wanted(plan.form.extent).ravel()
         left = [index for index in resume.restore(self._replay) if wanted[index]]
-        if left and {"moved", "published"} & set(states.values()):
+        if left and any(map(self._is_placed, states)):
             self._start_again("some are missing, and the rest are no longer staged")
             self._reset()
             return None

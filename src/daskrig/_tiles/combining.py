@@ -17,6 +17,7 @@ from daskrig._tiles.call import Call
 from daskrig._tiles.description import Array
 from daskrig._tiles.grid import Window, lengths
 from daskrig._tiles.records import Records
+from daskrig._tiles.region import spot_with_data
 from daskrig._tiles.work import common_axes
 
 Combine = Callable[[Any, Any], Any]
@@ -141,10 +142,9 @@ def _windows_with_data(call: Call) -> list[Window]:
     windows = call.windows
     sides = windows.sides()
     usual = windows.spread(sides, range(seams.WINDOWS), sides)
-    for regions in itertools.chain([usual], windows.searches(seams.SEARCHES)):
-        if not call.work.inputs:
-            break
-        spots = list(filter(None, call.ask([(each, trials.spot_with_data) for each in regions])))
+    searches = itertools.chain([usual], windows.searches(seams.SEARCHES))
+    for regions in searches if call.work.inputs else ():
+        spots = list(filter(None, call.ask([(each, spot_with_data) for each in regions])))
         if spots := list(filter(windows.is_kept, spots)):
             return [windows.at(spot, sides) for spot in spots[: seams.WINDOWS]]
     return usual

@@ -65,9 +65,13 @@ class Grid:
         )
 
     @property
+    def scales(self) -> tuple[Fraction, ...]:
+        return self.scale or (Fraction(1),) * len(self.extent)
+
+    @property
     def steps(self) -> Shape:
         """The fewest pixels of the source that give whole pixels of the result."""
-        return tuple(scale.denominator for scale in self.scale) or (1,) * len(self.extent)
+        return tuple(scale.denominator for scale in self.scales)
 
     def is_padded(self, axis: int) -> bool:
         return bool(self.boundary) and self.boundary[axis] is not None and all(self.extent)
@@ -106,9 +110,7 @@ class Grid:
 
     def result_extents(self) -> list[Shape]:
         """What the result's may be, the largest first: a function keeps or drops a partial step."""
-        exact = [
-            n * scale for n, scale in zip(self.extent, self.scale, strict=False)
-        ] or self.extent
+        exact = [n * scale for n, scale in zip(self.extent, self.scales, strict=True)]
         return list(itertools.product(*(dict.fromkeys([math.ceil(n), int(n)]) for n in exact)))
 
     def scaled(self, window: Window, result: Shape) -> Window:

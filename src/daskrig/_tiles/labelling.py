@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
 
 import msgspec
@@ -71,7 +70,7 @@ def label(call: Call, assembly: Assembly, left: Sequence[int], check_seams: bool
 
 def _level_at(call: Call, point: Shape) -> int:
     """Ask the function whether it joins at corners, on the data around a point of the result."""
-    scales = call.work.grid.scale or (Fraction(1),) * len(point)
+    scales = call.work.grid.scales
     spot = tuple(int(place // scale) for place, scale in zip(point, scales, strict=True))
     return call.ask([(call.windows.at(spot, call.windows.sides()), trials.label_level)])[0] or 1
 

@@ -13,7 +13,7 @@ from daskrig._tiles.gaps import can_hold
 from daskrig._tiles.grid import Grid, Shape, Window
 from daskrig._tiles.paths import Location
 from daskrig._tiles.results import Layout
-from daskrig._tiles.source import Address
+from daskrig._tiles.source import Address, ask_for_decode
 from daskrig._tiles.staging import Stage
 
 # A worker's way to write a window. It returns False to leave the writing to the driver.
@@ -134,6 +134,11 @@ class FileOutput(Destination):
                 f"{self.nodata}. Choose another nodata, or return another dtype."
             )
         self.chunks(layout, result)
+        if self.is_described and result.valid is not None and not self.holds_mask(result):
+            raise ask_for_decode("The source", f"a mask band, which {self.name} can't hold")
+
+    def holds_mask(self, result: Description) -> bool:
+        return False
 
     @abstractmethod
     def read(self, window: Window) -> Array:

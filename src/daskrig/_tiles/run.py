@@ -300,7 +300,7 @@ def _load(
     rows = []
     values = 0
     size = 0
-    scales = grid.scale or (Fraction(1),) * len(grid.extent)
+    scales = grid.scales
     for output in outputs:
         unit = output.unit
         if output.shape is not None:

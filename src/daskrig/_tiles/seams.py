@@ -21,6 +21,7 @@ from daskrig._errors import ConfigError
 from daskrig._tiles import trials
 from daskrig._tiles.axes import Axes
 from daskrig._tiles.grid import Grid, Shape, Window, lengths, overlap, round_up, whole
+from daskrig._tiles.region import margin_of
 from daskrig._tiles.trials import Question, Reach, Sample
 from daskrig._tiles.windows import Windows
 
@@ -107,7 +108,7 @@ def refusal(name: str, evidence: str, advice: str) -> ConfigError:
 
 def _seamed(grid: Grid) -> list[int]:
     """The tiled axes on which the halo matters: those that are cut, or have a boundary."""
-    margin = trials.margin_of(grid)
+    margin = margin_of(grid)
     return [number for number, count in enumerate(grid.counts) if count > 1 or margin[number]]
 
 

@@ -84,9 +84,8 @@ class Windows:
             for axis, step in enumerate(grid.size):
                 for line in (box[axis].stop, box[axis].start - 1):
                     start, stop = box[axis].start, box[axis].stop
-                    if (stop - start - 2) * step >= shape[axis] or not 0 <= line < grid.counts[
-                        axis
-                    ]:
+                    is_wide = (stop - start - 2) * step >= shape[axis]
+                    if is_wide or not 0 <= line < grid.counts[axis]:
                         continue
                     if self.kept[(*box[:axis], slice(line, line + 1), *box[axis + 1 :])].all():
                         box[axis] = slice(min(start, line), max(stop, line + 1))

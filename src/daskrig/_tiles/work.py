@@ -1,5 +1,6 @@
 """What a worker does with a tile: read its blocks, call the function, and store the results."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -21,7 +22,7 @@ from daskrig._tiles.gaps import Seen, Survey
 from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, widen, within
 from daskrig._tiles.labels import pieces
 from daskrig._tiles.output import Writer
-from daskrig._tiles.results import Form, Layout, check_results, plain
+from daskrig._tiles.results import Form, Layout, ResultError, check_results, plain
 from daskrig._tiles.shared_memory import SharedArray, pack, unpack
 from daskrig._tiles.sizing import WORKING_COPIES
 from daskrig._tiles.source import Appearance, check_appearance
@@ -159,33 +160,44 @@ class Work:
             return self.fn(*blocks, tile=tile)
         return self.fn(*blocks, tile) if self.tile_by else self.fn(*blocks)
 
-    def check(
-        self, value: Any, tile: Tile, blocks: list[Array], extent: Shape
+    def uncropped(
+        self, tile: Tile, blocks: list[Array], extents: Sequence[Shape] = ()
     ) -> tuple[Form, list[Array | None]]:
-        wanted = lengths(self.grid.scaled(tile.read, extent))
+        """`extents` are those that the whole result may have, if that isn't settled."""
+        value = self.call(tile, blocks)
         block_shape = blocks[0].shape if blocks else lengths(tile.read)
-        return check_results(value, tile, self.axes, wanted, extent, block_shape)
 
-    def uncropped(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
-        return self.check(self.call(tile, blocks), tile, blocks, self.extent)
+        def checked(extent: Shape) -> tuple[Form, list[Array | None]]:
+            wanted = lengths(self.grid.scaled(tile.read, extent))
+            return check_results(value, tile, self.axes, wanted, extent, block_shape)
 
-    def labels(self, tile: Tile, blocks: list[Array]) -> tuple[Layout, Array]:
-        layout, labels = pieces.only_labels(*self.uncropped(tile, blocks), tile)
-        pieces.refuse_reused(labels, layout.axes, self.grid.of_result(self.extent))
+        *others, last = extents or [self.extent]
+        for extent in others:
+            with contextlib.suppress(ResultError):
+                return checked(extent)
+        return checked(last)
+
+    def labels(
+        self, tile: Tile, blocks: list[Array], extents: Sequence[Shape] = ()
+    ) -> tuple[Layout, Array]:
+        layout, labels = pieces.only_labels(*self.uncropped(tile, blocks, extents), tile)
+        pieces.refuse_reused(labels, layout.axes, self.grid.of_result(layout.extent))
         return layout, labels
 
-    def compute(self, tile: Tile, blocks: list[Array]) -> tuple[Form, list[Array | None]]:
+    def compute(
+        self, tile: Tile, blocks: list[Array], extents: Sequence[Shape] = ()
+    ) -> tuple[Form, list[Array | None]]:
         """The results without their halo. For labels, only what no numbering changes."""
         if self.returns == "arrays":
-            form, results = self.uncropped(tile, blocks)
+            form, results = self.uncropped(tile, blocks, extents)
         else:
-            layout, labels = self.labels(tile, blocks)
-            form = Form((layout,), False)
+            whole, labels = self.labels(tile, blocks, extents)
+            form = Form((whole,), False)
             results = [pieces.outlines(labels)]
-        crop = self.grid.scaled_tile(tile, self.extent).crop
+        crop = self.grid.scaled_tile(tile, form.extent or self.extent).crop
         return form, [
-            None if whole is None or each is None else each[widen(crop, whole.axes, each.shape)]
-            for whole, each in zip(form.layouts, results, strict=True)
+            None if layout is None or each is None else each[widen(crop, layout.axes, each.shape)]
+            for layout, each in zip(form.layouts, results, strict=True)
         ]
 
     def _read(self, number: int, tile: Tile) -> Array | Unreadable:

@@ -28,7 +28,7 @@ from daskrig._tiles.output import Destination
 from daskrig._tiles.paths import Location, library, only_member
 from daskrig._tiles.place import with_coordinates
 from daskrig._tiles.results import Layout, native
-from daskrig._tiles.source import ask_for_decode, file_version
+from daskrig._tiles.source import file_version
 
 DEFAULT_NAME = "data"
 LARGEST_ATTRIBUTE = 60_000
@@ -117,8 +117,6 @@ class Hdf5Output(NpyOutput):
 
     def check(self, layout: Layout, result: Description) -> None:
         super().check(layout, result)
-        if result.valid is not None:
-            raise ask_for_decode("The source", f"a mask band, which {self.name} can't hold")
         self._stored_dtype(layout.dtype)
         if with_coordinates(result).coordinates:  # to name a missing library now
             library("h5netcdf", self.name)
@@ -231,7 +229,6 @@ class Hdf5Output(NpyOutput):
     def _add(
         self, path: str, result: Description, dtype: np.dtype[Any], locking: bool | None
     ) -> str | None:
-        assert self.file is not None
         folder, name = posixpath.split(self._member)
         attrs = dict(self.choices.attrs or {})
         if result.dtype.kind == "b" and self._is_netcdf:
@@ -267,7 +264,7 @@ class Hdf5Output(NpyOutput):
             if dataset.shape != result.shape:  # it has an unlimited dimension
                 dataset.resize(result.shape)
             for window in slabs(result.shape, dataset.chunks, SLAB_BYTES // max(1, dtype.itemsize)):
-                dataset[window] = self.file(window).astype(dtype, copy=False)
+                dataset[window] = self.read(window).astype(dtype, copy=False)
             file.flush()
         return lost
 

@@ -24,7 +24,6 @@ from daskrig._tiles.output import Destination
 from daskrig._tiles.paths import Location, library
 from daskrig._tiles.place import place_of
 from daskrig._tiles.results import Layout
-from daskrig._tiles.source import ask_for_decode
 
 BLOCK = 256
 COG_BLOCK = 512
@@ -102,8 +101,6 @@ class TiffOutput(NpyOutput):
                 f"The OME-TIFF {self.name} can't hold {layout}. It takes up to five axes, and "
                 "integers of up to 32 bits. Return `result.astype('int32')`, or write a plain .tif."
             )
-        if self._is_stack(result) and result.valid is not None:
-            raise ask_for_decode("The source", f"a mask band, which {self.name} can't hold")
         super().check(layout, result)
         if self._is_stack(result):
             self._check_stack_choices()
@@ -126,22 +123,18 @@ class TiffOutput(NpyOutput):
             tags = _geotiff_tags(place, result.nodata, dtype)
             options = tiff_stack.options_for(result, dtype, layout.axes, self._is_ome)
             options |= {"extratags": tags, "tile": self._blocks(layout, result)}
-            if compression_of(self.choices) not in (None, "none"):
-                options["compression"] = {"deflate": "zlib"}.get(
-                    compression_of(self.choices) or "", "lzma"
-                )
+            if codec := {"deflate": "zlib", "lzma": "lzma"}.get(compression_of(self.choices) or ""):
+                options["compression"] = codec
             tiff_stack.write(
                 finished, self.file, dtype, tiff_stack.page_axes(result, layout.axes), options
             )
         elif self.choices.cog:
             plain = f"{self.stage.path}/plain"
             self._write_geotiff(plain, layout, result, order, place)
-            _check_written(plain, self.name)
             self._optimise(plain, finished, layout, result)
             _check_written(finished, self.name)
         else:
             self._write_geotiff(finished, layout, result, order, place)
-            _check_written(finished, self.name)
         self._move_into_place(finished, durable)
         if (
             place is None
@@ -151,17 +144,20 @@ class TiffOutput(NpyOutput):
             return "coordinates that are no regular grid of y and x. A .nc file has"
         return None
 
+    def holds_mask(self, result: Description) -> bool:
+        return not self._is_stack(result)
+
     def _is_stack(self, result: Description) -> bool:
         return self._is_ome or result.storage.stack is not None or len(result.shape) > 3
 
     def _write_geotiff(
         self, path: str, layout: Layout, result: Description, order: Shape, place: Place | None
     ) -> None:
-        assert self.file is not None
         shape = tuple(layout.shape[axis] for axis in order)
         dtype = _stored_dtype(layout)
         storage = result.storage
         blocks = self._blocks(layout, result) or (BLOCK, BLOCK)
+        compression = None if self.choices.cog else compression_of(self.choices)
         profile = {
             "driver": "GTiff",
             "count": shape[0] if len(shape) == 3 else 1,
@@ -173,9 +169,7 @@ class TiffOutput(NpyOutput):
             "blockxsize": blocks[1],
             "blockysize": blocks[0],
             "interleave": "band",
-            "compress": "deflate"
-            if self.choices.cog
-            else compression_of(self.choices) or "deflate",
+            "compress": compression or "deflate",
             "zlevel": 1,
             "bigtiff": "if_safer",
             "num_threads": min(4, os.cpu_count() or 1),
@@ -189,9 +183,8 @@ class TiffOutput(NpyOutput):
             profile["photometric"] = "minisblack"
 
         def read(window: Window) -> Array:
-            assert self.file is not None
             staged = tuple(window[order.index(axis)] for axis in range(len(shape)))
-            data = self.file(staged).transpose(order).astype(dtype, order="C", copy=False)
+            data = self.read(staged).transpose(order).astype(dtype, order="C", copy=False)
             if dtype.kind == "f" and result.nodata is not None and not math.isnan(result.nodata):
                 data[np.isnan(data)] = result.nodata  # A GeoTIFF has only one value for gaps.
             return data
@@ -210,6 +203,7 @@ class TiffOutput(NpyOutput):
                 dataset.write(read(window), bands(window), window=bounds(window))
             if result.valid is not None:
                 _write_mask(dataset, result, shape, read)
+        _check_written(path, self.name)
 
     def _optimise(self, plain: str, finished: str, layout: Layout, result: Description) -> None:
         """GDAL makes a cloud-optimised file only as a copy of another."""

@@ -39,7 +39,7 @@ from daskrig._tiles.output import Destination, FileOutput, Writer
 from daskrig._tiles.paths import Location, is_shared, is_url, library
 from daskrig._tiles.place import place_of, with_coordinates
 from daskrig._tiles.results import Layout, native
-from daskrig._tiles.source import ask_for_decode, reading
+from daskrig._tiles.source import reading
 
 LARGEST_CHUNK = 32 << 20
 SMALLEST_CHUNK = 256 << 10  # to inherit from another format: a TIFF's strips would be too many
@@ -183,8 +183,6 @@ class ZarrOutput(FileOutput):
 
     def check(self, layout: Layout, result: Description) -> None:
         super().check(layout, result)
-        if result.valid is not None:
-            raise ask_for_decode("The source", f"a mask band, which {self.name} can't hold")
         # To name a missing library now, and not after the last tile.
         (with_coordinates if self._groups else place_of)(result)
         old = metadata_at(self._path)

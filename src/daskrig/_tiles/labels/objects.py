@@ -7,7 +7,7 @@ import numpy as np
 from daskrig._tiles.description import Array
 from daskrig._tiles.grid import Grid, Shape, lengths
 from daskrig._tiles.labels.graph import connect, distinct_pairs
-from daskrig._tiles.labels.pieces import Pieces, Side
+from daskrig._tiles.labels.pieces import Pieces, Side, differs_from_next
 from daskrig._tiles.results import Layout
 
 
@@ -170,7 +170,7 @@ def _touching(pieces: Array) -> dict[int, set[int]]:
     found: dict[int, set[int]] = {}
     for axis in np.flatnonzero(np.array(pieces.shape) > 1):
         lines = np.moveaxis(pieces, axis, 0)
-        touch = (lines[1:] != lines[:-1]) & (lines[1:] != 0) & (lines[:-1] != 0)
+        touch = differs_from_next(lines)
         for a, b in zip(lines[1:][touch].tolist(), lines[:-1][touch].tolist(), strict=True):
             found.setdefault(a, set()).add(b)
             found.setdefault(b, set()).add(a)

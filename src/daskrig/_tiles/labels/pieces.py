@@ -133,10 +133,14 @@ def outlines(labels: Array) -> Array:
     """What no numbering changes: the background, and where two objects touch along each axis."""
     marks = (labels != 0).astype(np.int32)
     for axis in range(labels.ndim):
-        lines = np.moveaxis(labels, axis, 0)
-        touch = (lines[1:] != lines[:-1]) & (lines[1:] != 0) & (lines[:-1] != 0)
+        touch = differs_from_next(np.moveaxis(labels, axis, 0))
         np.moveaxis(marks, axis, 0)[1:] += touch * np.int32(2 << axis)
     return np.asarray(marks)
+
+
+def differs_from_next(lines: Array) -> Array:
+    """Where two objects touch along the first axis."""
+    return np.asarray((lines[1:] != lines[:-1]) & (lines[1:] != 0) & (lines[:-1] != 0))
 
 
 def widest_gaps(labels: Array, axes: Shape) -> Shape:
