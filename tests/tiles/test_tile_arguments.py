@@ -139,6 +139,7 @@ def test_a_function_that_needs_whole_cells_is_told_of_the_rest_first(in_process)
         in_process.tiles(means, field(41, 30), size=7, scale=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "order"), [((401, 401), 1), ((1001, 400), 1), ((400, 403), 0), ((101, 123), 1)]
 )
@@ -150,6 +151,14 @@ def test_a_function_that_stretches_the_rest_is_refused(in_process, shape, order,
         in_process.tiles(fn, array, size=40, halo=8, scale=0.5, where=where)
     even = array[:100, :100]
     np.testing.assert_allclose(in_process.tiles(fn, even, size=40, halo=8, scale=0.5), fn(even))
+
+
+@pytest.mark.parametrize("halo", [0, 2])
+@pytest.mark.parametrize("width", [121, 123])
+def test_stretching_is_found_whichever_way_a_half_is_rounded(in_process, width, halo):
+    fn = partial(transform.rescale, scale=0.5, order=0, anti_aliasing=False)
+    with pytest.raises(ConfigError, match="stretches"):
+        in_process.tiles(fn, field(40, width), size=30, halo=halo, scale=0.5)
 
 
 @pytest.mark.slow
@@ -298,6 +307,7 @@ def test_skipped_tiles_are_the_outputs_gaps(cluster, out, nodata, decode):
     assert np.array_equal(open_labelled(out), expected, equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 7, 20, 100])
 @pytest.mark.parametrize("place", [(1, 1), (0, 0), np.s_[::2, ::2]])
 def test_too_small_a_halo_is_found_on_lone_tiles(in_process, size, place):
@@ -311,7 +321,8 @@ def test_too_small_a_halo_is_found_on_lone_tiles(in_process, size, place):
     assert_same(in_process.tiles(fn, array, size=size, halo=8, where=mask), fn(array) * mask)
 
 
-@pytest.mark.parametrize("out", [None, "a.npy", pytest.param("a.zarr", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("out", [None, "a.npy", "a.zarr"])
 @pytest.mark.parametrize("labels", [False, True])
 def test_kept_results_follow_a_changed_where(in_process, out, labels):
     def fn(block):
@@ -398,6 +409,7 @@ def areas(mask):
     return np.bincount(ndimage.label(mask)[0].ravel())[1:].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("halo", [0, 1])
 @pytest.mark.parametrize("is_sparse", [False, True])
 @pytest.mark.parametrize(
@@ -417,6 +429,7 @@ def test_counting_objects_tile_by_tile_is_refused(in_process, fn, is_sparse, hal
         in_process.tiles(fn, array, size=30, halo=halo, combine=operator.add)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "combine"),
     [
@@ -503,6 +516,7 @@ def test_values_that_tiling_would_spoil_are_refused(in_process, fn, halo, advice
         in_process.tiles(fn, field(90, 90, dtype=int), size=30, halo=halo, combine=operator.add)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "combine"),
     [

@@ -51,6 +51,7 @@ def run_here(in_process):
     return tiling(in_process)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", FILES)
 def test_workers_read_any_source_for_any_output(cluster, run, source):
     save(source, ARRAY, chunks=(13, 17))
@@ -63,6 +64,7 @@ def test_workers_read_any_source_for_any_output(cluster, run, source):
     assert sorted(os.listdir("résumé 1")) == sorted(Path(out.split(":")[0]).name for out in outs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "array", "options"),
     [
@@ -83,6 +85,7 @@ def test_odd_files_give_clean_blocks(run, name, array, options):
     assert_same(run(save(name, array, **options), fn=fn), blur(array.astype("float32")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("array", [ARRAY > 50, ARRAY * 1j, ARRAY[:1], ARRAY[:0], ARRAY * -0.0])
 def test_odd_arrays_survive_being_written_and_read(run, array):
     if not array.size:
@@ -96,6 +99,7 @@ def test_odd_arrays_survive_being_written_and_read(run, array):
         assert_same(result, array.astype("uint8") if as_bytes else array)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_a_truncated_or_missing_file_is_named(run, name):
     with pytest.raises(ConfigError, match=r"Can't open .*a\."):
@@ -108,6 +112,7 @@ def test_a_truncated_or_missing_file_is_named(run, name):
         run(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_an_output_appears_only_when_complete_and_replaces_only_when_asked(run, name):
     with pytest.raises(ZeroDivisionError):
@@ -124,6 +129,7 @@ def test_an_output_appears_only_when_complete_and_replaces_only_when_asked(run, 
     assert len(os.listdir()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_output_onto_the_source_is_refused_by_any_path(run, name):
     save(name, ARRAY)
@@ -134,6 +140,7 @@ def test_output_onto_the_source_is_refused_by_any_path(run, name):
         run(ARRAY, (name, f"here/{name}"), overwrite=True)
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_write_one_output(cluster, run):
     def intrude(tile):
         with pytest.raises(ConfigError, match="Another run is writing"):
@@ -143,12 +150,14 @@ def test_two_runs_cannot_write_one_output(cluster, run):
     assert_same(load("a.npy"), BLURRED)
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "rasterio", None)
     with pytest.raises(ConfigError, match=r"daskrig\[geotiff\]"):
         run(ARRAY, "a.tif")
 
 
+@pytest.mark.slow
 def test_open_objects_are_sources(cluster, run):
     for name in FILES:
         save(name, ARRAY, chunks=(13, 17))
@@ -171,6 +180,7 @@ def test_open_objects_are_sources(cluster, run):
     assert texts == []
 
 
+@pytest.mark.slow
 def test_an_open_object_counts_even_if_its_file_holds_something_else(run):
     for name in FILES:
         save(name, ARRAY)
@@ -186,6 +196,7 @@ def test_an_open_object_counts_even_if_its_file_holds_something_else(run):
             assert_same(run(source), BLURRED)
 
 
+@pytest.mark.slow
 def test_open_objects_are_outputs(run):
     for name in FILES:
         save(name, ARRAY * 0, chunks=(8, 10))
@@ -209,6 +220,7 @@ def test_open_objects_are_outputs(run):
 # Zarr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [None, (32, 48)])
 def test_workers_never_race_on_a_chunk_or_shard(run, shards):
     settings = {"shape": ARRAY.shape, "dtype": "f4", "chunks": (16, 16)}
@@ -266,6 +278,7 @@ def test_workers_cannot_keep_a_stage_from_being_published_by_taking_turns():
         until(turned_away)
 
 
+@pytest.mark.slow
 def test_a_zarr_output_is_stored_like_its_source(run_here):
     save("two.zarr", ARRAY, chunks=(8, 10), zarr_format=2)
     zarr.create_array("three.zarr", data=ARRAY, chunks=(8, 10), shards=(16, 10))
@@ -276,6 +289,7 @@ def test_a_zarr_output_is_stored_like_its_source(run_here):
     assert_same(two[...], three[...])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_result_goes_beside_its_source_in_a_zarr_group_that_xarray_still_opens(run, version):
     data = xr.Dataset({"height": (("y", "x"), ARRAY)}, {"x": np.arange(45)})
@@ -308,12 +322,14 @@ def test_a_codec_that_is_missing_is_named_with_its_package(run_here, version):
         run_here("a.zarr")
 
 
+@pytest.mark.slow
 def test_a_folder_that_is_no_zarr_array_is_never_overwritten(run):
     os.makedirs("a.zarr/thesis")
     with pytest.raises(ConfigError, match="never overwritten"):
         run(ARRAY, "a.zarr", overwrite=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prefix", ["memory://", "file://"])
 def test_zarr_urls_are_sources_and_outputs(run, tmp_path, prefix):
     first, second = f"{prefix}{tmp_path}/a.zarr", f"{prefix}{tmp_path}/b.zarr/x"
@@ -397,6 +413,7 @@ def test_the_only_dataset_needs_no_name_and_several_are_listed(run_here):
         run_here(ARRAY, "a.h5:/deep", overwrite=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("held", [None, "r", "r+"])
 def test_a_result_goes_beside_its_source_in_an_hdf5_file(run, held):
     save("a.h5:/x", ARRAY, chunks=(13, 17))
@@ -446,6 +463,7 @@ def netcdf(name="a.nc", dtype="i2", **attributes):
     return name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "attributes"),
     [
@@ -467,6 +485,7 @@ def test_netcdf_is_decoded_as_xarray_does_it(cluster, run, dtype, attributes):
     assert texts == []
 
 
+@pytest.mark.slow
 def test_a_netcdf_result_has_the_dimensions_of_its_source(run_here):
     netcdf()
     for _ in range(2):
@@ -480,6 +499,7 @@ def test_a_netcdf_result_has_the_dimensions_of_its_source(run_here):
         file.title = "still writable"
 
 
+@pytest.mark.slow
 def test_a_virtual_dataset_is_a_source(run):
     save("part.h5:/x", ARRAY)
     layout = h5py.VirtualLayout(ARRAY.shape, ARRAY.dtype)
@@ -503,6 +523,7 @@ def virtual(path, part):
     return path
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_virtual_dataset_are_found_beside_its_link(run):
     os.mkdir("cache")
     os.mkdir("data")
@@ -511,6 +532,7 @@ def test_the_parts_of_a_virtual_dataset_are_found_beside_its_link(run):
     assert_same(run("data/a.h5"), BLURRED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["r", "r+"])
 def test_a_virtual_dataset_is_read_while_the_script_has_a_part_open(run, mode):
     save("part.h5:/x", ARRAY)
@@ -530,6 +552,7 @@ def test_an_hdf5_file_that_another_process_is_writing_is_refused(run_here):
         writer.communicate(b"\n")
 
 
+@pytest.mark.slow
 def test_hdf5_with_a_plugins_filter_is_read(cluster, run):
     script = "import h5py, hdf5plugin, numpy; h5py.File('a.h5', 'w').create_dataset"
     script += "('x', data=numpy.load('a.npy'), **hdf5plugin.Bitshuffle())"
@@ -568,6 +591,7 @@ def test_any_source_can_give_a_geotiff_its_place(run_here):
         assert result.crs == "EPSG:32616"
 
 
+@pytest.mark.slow
 def test_other_rasters_and_urls_are_sources(cluster, run, served):
     image = field(37, 45, dtype="uint8")
     rasterio.shutil.copy(save("a.tif", image), "a.vrt", driver="VRT")
@@ -588,6 +612,7 @@ def test_channels_become_bands(run_here):
 # xarray and Dask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opened", ["loaded", "lazy", "dask"])
 def test_a_data_array_comes_back_with_its_coordinates_and_attributes(cluster, run, opened):
     netcdf(scale_factor=0.5, units="K")
@@ -602,6 +627,7 @@ def test_a_data_array_comes_back_with_its_coordinates_and_attributes(cluster, ru
         assert highest.identical(array.max("time", keep_attrs=True))
 
 
+@pytest.mark.slow
 def test_a_dask_array_larger_than_memory_is_only_computed_near_each_tile(run):
     def chunk(block_info):
         (top, _), (left, _) = block_info[None]["array-location"]
@@ -619,6 +645,7 @@ def test_a_dask_array_larger_than_memory_is_only_computed_near_each_tile(run):
 # Workers that see other files than the driver
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "opened"),
     [

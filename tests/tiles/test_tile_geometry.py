@@ -106,6 +106,7 @@ def test_the_chunk_cache_keeps_the_mask_of_any_chunk():
     assert cache(rest, []).tolist() == array.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("columns", "most"), [(16, 1.2), (64, 1.4)])
 def test_a_halo_does_not_decode_each_chunk_nine_times(columns, most):
     grid = Grid((32 * 128, columns * 128), (128, 128), (2, 2))
@@ -123,6 +124,7 @@ def test_a_halo_does_not_decode_each_chunk_nine_times(columns, most):
     assert sum(decoded) < most * math.prod(grid.extent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("grid", "chunks"),
     [

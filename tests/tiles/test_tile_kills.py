@@ -68,6 +68,7 @@ def is_old_or_new(array):
     return any(np.array_equal(array, each) for each in (OLD, NEW))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("prefix", ["", "memory://"])
 def test_an_overwritten_zarr_array_is_never_missing(in_process, tmp_path, version, prefix):

@@ -109,6 +109,7 @@ def test_objects_go_on_across_a_wrapped_edge_and_no_other(in_process, case, mode
     assert np.array_equal(found, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("halo", [1, 2])
 def test_a_diagonal_line_passes_between_skipped_tiles(in_process, halo):
     line = np.eye(12, dtype=bool)
@@ -150,6 +151,7 @@ def test_labels_that_start_again_in_each_frame_are_refused(in_process, check_sea
         assert np.array_equal(in_process.tiles(fn, frames, **options), fn(frames))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "size"), [(0.5, 10), (3, 7), ((1, 0.25), 9)])
 def test_labels_follow_scale(in_process, scale, size):
     def fn(block):
@@ -209,6 +211,7 @@ def test_the_functions_own_numbers_may_be_huge(in_process):
     assert_same(found, label(mask).astype("uint64"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "options", "error"),
     [

@@ -45,6 +45,7 @@ def curvilinear(shift=0.0):
     return xr.Dataset({"v": values, "crs": ((), 7, crs)}, coordinates)
 
 
+@pytest.mark.slow
 def test_an_unpacked_result_reads_back_as_it_was_computed(run):
     packing = {"scale_factor": 0.01, "add_offset": 273.15, "_FillValue": np.int16(-9)}
     packed = xr.DataArray(ARRAY.astype("i2"), name="t", attrs={"units": "K", **packing})
@@ -259,6 +260,7 @@ def test_a_netcdf_files_place_is_understood_however_it_is_stated(run, attrs, uni
                 assert (tif.crs, tif.transform.a, tif.transform.c) == (crs, step, -step / 2)
 
 
+@pytest.mark.slow
 def test_coordinates_that_a_format_cannot_hold_are_named(run):
     curvilinear().to_netcdf("a.nc")
     for out in ("b.tif", "b.zarr"):
@@ -299,6 +301,7 @@ def test_an_axis_keeps_its_coordinates_only_if_it_remains(run, fn, dims):
     assert set(result.coords) == set(dims) - {"dim_0"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [2, 3])
 def test_an_array_with_no_names_goes_into_a_store_that_xarray_still_opens(run, version):
     curvilinear().to_zarr("a.zarr", zarr_format=version)
@@ -353,6 +356,7 @@ def test_an_hdf5_file_with_a_broken_link_still_takes_a_result(run):
     assert_same(load(run(save("a.tif", ARRAY), "b.h5:/v")), ARRAY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"compression": "lzw", "tile": (16, 16)}])
 def test_pages_that_were_written_one_by_one_are_a_stack(cluster, options):
     stack = field(5, 20, 30)
@@ -435,6 +439,7 @@ def test_coordinates_and_bounds_do_not_count_as_datasets(run, name):
     assert_same(run(name), data.v.values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opened", [False, True])
 def test_a_curvilinear_result_keeps_its_coordinates_and_grid_mapping(run, monkeypatch, opened):
     monkeypatch.setattr(cf, "SLAB_VALUES", 20)

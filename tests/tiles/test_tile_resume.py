@@ -74,6 +74,7 @@ def run_here(in_process, tmp_path):
     return resuming(in_process, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*FILES, "memory://bucket/resumed.zarr"])
 def test_a_rerun_does_only_the_missing_tiles_and_then_nothing(run, name):
     run(out=name, stop=True)
@@ -84,6 +85,7 @@ def test_a_rerun_does_only_the_missing_tiles_and_then_nothing(run, name):
     assert not list(Path().glob("*.partial"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -179,6 +181,7 @@ def test_a_change_behind_a_large_hdf5_dataset_or_vrt_is_noticed(run_here, monkey
             run_here(sources[name], checkpoint=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.zarr", "a.tif"])
 def test_a_change_to_a_large_source_over_http_is_noticed(run_here, monkeypatch, served, name):
     monkeypatch.setattr(identity, "LARGEST_READ", 0)
@@ -229,6 +232,7 @@ def test_saving_the_same_small_source_again_is_no_change(run_here):
     assert run_here(save("b.tif", ARRAY))[1] == [4]
 
 
+@pytest.mark.slow
 def test_a_result_beside_its_source_is_no_change_of_the_source(run, monkeypatch):
     monkeypatch.setattr(identity, "LARGEST_READ", 0)
     save("a.h5:/x", ARRAY)
@@ -245,6 +249,7 @@ def test_another_grid_or_function_is_an_error_that_says_what_changed(in_process,
         in_process.tiles(blur, ARRAY, size=8, halo=1, checkpoint="ckpt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.zarr", "a.npy", None])
 def test_finished_tiles_can_be_kept_under_a_smaller_size(run, name):
     run(out=name, stop=True)
@@ -293,6 +298,7 @@ def test_a_tile_counts_as_finished_only_once_its_data_is_on_the_disk(run_here, m
     assert run_here(out=name)[1] == ALL
 
 
+@pytest.mark.slow
 def test_a_checkpoint_in_format_1_still_resumes(cluster, tmp_path):
     with tarfile.open(Path(__file__).with_name("format-1.tar.gz")) as sample:
         sample.extraction_filter = getattr(tarfile, "data_filter", None)  # from Python 3.11.4

@@ -23,6 +23,7 @@ def advised(cluster, fn, array, **options):
     return eval(re.search(r"Pass halo=(\d+|\(.*?\))", str(caught.value))[1])
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     st.sampled_from(["gaussian", "bytes", "threshold", "median", "mean", "shift"]),
@@ -43,6 +44,7 @@ def test_a_forgotten_halo_is_refused_with_one_that_works(in_process, kind, width
     np.testing.assert_allclose(result, fn(ARRAY), rtol=1e-6 * (kind == "mean"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sigma", "shape", "given", "needed"),
     [(2, (90, 70), 7, 8), ((1, 2, 2), (40, 60, 60), 4, (4, 8, 8)), (20, (400, 400), 0, 80)],
@@ -52,6 +54,7 @@ def test_the_advised_halo_is_the_filters_own(in_process, sigma, shape, given, ne
     assert advised(in_process, fn, field(*shape), size=(32,) * len(shape), halo=given) == needed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fill", [0, np.nan])
 @pytest.mark.parametrize("corner", [(20, 990), (700, 90), (1150, 1150)])
 def test_the_check_finds_an_island_of_data(in_process, fill, corner):
@@ -60,9 +63,10 @@ def test_the_check_finds_an_island_of_data(in_process, fill, corner):
     assert advised(in_process, blur, sea, size=100) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reach", "given"),
-    [(1, 0), (7, 0), (7, 3), (7, 6), pytest.param(60, 5, marks=pytest.mark.slow)],
+    [(1, 0), (7, 0), (7, 3), (7, 6), (60, 5)],
 )
 @pytest.mark.parametrize("is_square", [True, False])
 def test_lone_points_show_how_far_a_function_reads(in_process, reach, given, is_square):
@@ -79,6 +83,7 @@ def test_lone_points_show_how_far_a_function_reads(in_process, reach, given, is_
         assert_same(in_process.tiles(widen, points, size=100, halo=enough), widen(points))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [np.nan, -9999])
 def test_a_function_that_touches_only_gaps_is_checked_at_a_gap(in_process, gap):
     def widen(block):
@@ -93,6 +98,7 @@ def test_a_function_that_touches_only_gaps_is_checked_at_a_gap(in_process, gap):
     assert_same(in_process.tiles(widen, source, size=100, halo=5).values, widen(scene))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gaps", [np.s_[595:599, 20:30], ([97, 255], [205, 31])])
 def test_filling_gaps_with_the_blocks_mean_is_refused(in_process, gaps):
     scene = field(700, 700)
@@ -147,6 +153,7 @@ def only_tiles(block):
     return block
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [
@@ -176,6 +183,7 @@ def test_an_axis_that_is_not_cut_may_be_used_whole(in_process):
     assert_same(in_process.tiles(centre, ARRAY, size=(10, 130)), centre(ARRAY))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "array"),
     [
@@ -196,6 +204,7 @@ def test_the_check_allows_for_rounding_and_nan(in_process, fn, array):
     np.testing.assert_allclose(result, fn(array), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_refusal_comes_first_and_leaves_nothing_in_the_way_of_the_next_call(cluster, tmp_path):
     log = tmp_path / "log"
     options = {"out": "a.npy", "size": 4, "checkpoint": "ckpt"}
@@ -207,6 +216,7 @@ def test_a_refusal_comes_first_and_leaves_nothing_in_the_way_of_the_next_call(cl
     assert_same(np.load("a.npy"), blur(ARRAY))
 
 
+@pytest.mark.slow
 def test_a_small_factor_from_the_whole_block_is_not_taken_for_rounding(in_process):
     image = np.random.default_rng(0).random((300, 340), "float32")
     with pytest.raises(ConfigError, match="Tiling changes the result"):

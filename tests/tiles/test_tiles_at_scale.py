@@ -101,7 +101,7 @@ def test_a_tile_that_passes_the_workers_memory_suggests_a_size_that_works():
 @pytest.mark.service("slurm")
 def test_the_manuals_hillshade_runs_on_slurm(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "tiles.md").read_text()
-    section = page[page.index("## A hillshade") : page.index("## A trend")]
+    section = page[page.index("## A hillshade") : page.index("## Labelling")]
     script = "".join(re.findall(r"```python\n(.*?)```", section, re.S))
     local = "daskrig.Cluster(workers=2)"
     assert local in script

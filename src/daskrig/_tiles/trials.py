@@ -342,13 +342,16 @@ def stretches(region: Region, axis: int) -> bool:
     step = grid.steps[axis]
     length = lengths(region.window)[axis] // step * step
     write = region.slab(axis, 0, length)
-    even, longer, uneven = (
+    rest = grid.extent[axis] % step
+    # Two uneven blocks, because a half may be rounded up in one and down in the next.
+    even, longer, *uneven = (
         region.slab(axis, 0, length + grid.halo[axis] + more)
-        for more in (0, step, grid.extent[axis] % step)
+        for more in (0, step, rest, rest + step)
     )
     return any(
-        each.compare_reads(write, even, uneven) and not each.compare_reads(write, even, longer)
+        each.compare_reads(write, even, read) and not each.compare_reads(write, even, longer)
         for each in (region, region.noise())
+        for read in uneven
     )
 
 
