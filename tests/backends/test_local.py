@@ -57,6 +57,7 @@ def test_a_client_without_the_clusters_key_is_refused(cluster):
         asyncio.run(connect())
 
 
+@pytest.mark.slow
 def test_libraries_get_the_workers_share_of_cores(monkeypatch):
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
 
@@ -172,6 +173,7 @@ def test_the_client_can_be_shown_without_a_dashboard(cluster):
     assert "processes=2" in repr(cluster.client)
 
 
+@pytest.mark.slow
 def test_closing_from_another_thread_ends_a_call():
     cluster = daskrig.Cluster(workers=1, progress=False)
     outcomes = cluster.stream(time.sleep, [600])

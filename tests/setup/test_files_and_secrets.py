@@ -77,6 +77,7 @@ def value_in():
     return lambda name: importlib.import_module(name).VALUE
 
 
+@pytest.mark.slow
 def test_uploads_of_every_kind_need_no_shared_disk(start, tmp_path):
     (tmp_path / "single.py").write_text("VALUE = 'module'")
     (tmp_path / "bundle" / "inner").mkdir(parents=True)

@@ -184,6 +184,7 @@ scalars = st.text("0123456789:-.GB '=\n", max_size=6) | st.integers() | st.float
 values = scalars | st.lists(scalars, max_size=3) | st.dictionaries(scalars, scalars, max_size=2)
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(st.sampled_from(["slurm", "pbs", "lsf", "sge", "htcondor"]), values)
 def test_any_value_is_translated_or_a_config_error(backend, value):
@@ -204,6 +205,7 @@ jobqueue:
 """
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(damaged(SECTION))
 @example("&" + SECTION)

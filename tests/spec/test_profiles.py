@@ -169,7 +169,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ("profiles: {a: {}}\n---\nprofiles: {}", "second YAML document"),
         ("#\nprofiles: {a: {qos: géo}}".encode("latin-1"), "line 2: this is not UTF-8"),
         pytest.param("#" * 300_000, "limit of 256 KiB", id="large"),
-        pytest.param("[" * 100_000, "limit of 20", id="deep"),
+        pytest.param("[" * 100_000, "limit of 20", id="deep", marks=pytest.mark.slow),
         pytest.param(BOMB, "limit of 50,000 values", id="bomb"),
         pytest.param(f"a: &a {'x' * 9999}\nb: [{'*a, ' * 999}]", "1 MiB", id="long-aliases"),
         ("a: &a [*a]", "alias"),
@@ -198,6 +198,7 @@ def test_a_syntax_error_does_not_quote_the_line(write, refusal):
     assert "hunter2" not in refusal("a")
 
 
+@pytest.mark.slow
 @either_parser
 @settings(max_examples=50)
 @given(damaged(SAMPLE))

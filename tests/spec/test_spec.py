@@ -158,6 +158,7 @@ def test_an_address_or_a_scheduler_file_means_attach(monkeypatch):
     assert spec.scheduler_file == Path.cwd() / "s.json"
 
 
+@pytest.mark.slow
 def test_a_live_dask_cluster_or_client_means_attach(refusal):
     from distributed import Client, LocalCluster
 

@@ -74,6 +74,7 @@ def test_names_mean_what_the_users_configuration_says_and_never_an_option(tmp_pa
         daskrig.Cluster("ssh", hosts=["-x"])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("ssh"), reason="needs OpenSSH's client")
 def test_a_silent_jump_host_does_not_outlast_the_timeout(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:

@@ -119,6 +119,7 @@ def test_ten_thousand_workers_take_one_submission():
     assert (site.workers(), site.submits) == (10_000, 1)
 
 
+@pytest.mark.slow
 def test_a_submit_limit_is_shown_and_tried_again_gently():
     site = Site(200)
     site.limit = 100
