@@ -7,6 +7,7 @@ from daskrig._backends.supervisor.commands import LOG, Rules
 from daskrig._backends.supervisor.job_table import Job
 from daskrig._backends.supervisor.provider import JobStatus
 from daskrig._spec.messages import did_you_mean
+from daskrig._system.secrets import scrubbed
 from daskrig._units import count_text, size_text, time_text
 from daskrig._worker.protocol import UNREACHABLE
 
@@ -67,7 +68,7 @@ def wasted(rules: Rules, job: Job, status: JobStatus, rounds: int) -> str:
 
 
 def pausing_after(failure: str, seconds: float) -> str:
-    cause = failure.replace(LOG, "").partition("\n")[0].rstrip(".:")
+    cause = scrubbed(failure).replace(LOG, "").partition("\n")[0].rstrip(".:")
     return f"pausing for {time_text(seconds)}, as the last try failed too: {cause}"
 
 
