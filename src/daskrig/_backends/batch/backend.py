@@ -1,7 +1,6 @@
 """The back end of every batch scheduler."""
 
 import dataclasses
-import math
 
 from daskrig._backends.batch.provider import BatchProvider
 from daskrig._backends.supervisor.backend import SupervisedBackend, bounds
@@ -16,8 +15,7 @@ class BatchBackend(SupervisedBackend):
     def make_provider(self) -> Provider:
         spec = self.spec
         if spec.rate is not None:
-            jobs = math.ceil(bounds(spec.workers)[1] / spec.workers_per_job)
-            cores = jobs * spec.workers_per_job * spec.cores
+            cores = bounds(spec.workers)[1] * spec.cores  # `workers` is in whole jobs already
             payer = "This cluster costs"
             if self.pool or spec.pools:
                 payer = "It costs" if self.pool else "The cluster's own workers cost"

@@ -286,7 +286,7 @@ class FailureState(Struct):
 
 
 class PoolState(Struct):
-    """One pool's part of the fields with these names in `RunStatus`."""
+    """The counts of one pool, or of all."""
 
     done: Count = 0
     failed: Count = 0
@@ -298,7 +298,7 @@ class PoolState(Struct):
     jobs: list[JobsState] = []
 
 
-class RunStatus(Struct):
+class RunStatus(PoolState):
     """How a run stands: what progress, the notebook table and `daskrig status` show."""
 
     format: Count = 0
@@ -312,16 +312,8 @@ class RunStatus(Struct):
     script: str = ""
     error: str = ""
     calls: list[CallState] = []
-    done: Count = 0
-    failed: Count = 0
     dask_done: Count = 0
-    dask_waiting: Count = 0
-    workers: Count = 0
-    starting: Count = 0
-    wanted: Count = 0
-    shortage: str = ""
     lost: dict[str, Count] = {}
-    jobs: list[JobsState] = []
     running: list[ItemState] = []
     failures: list[FailureState] = []
     pools: dict[str, PoolState] = {}  # if there are any, with the cluster's own workers as ""

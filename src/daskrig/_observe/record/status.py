@@ -83,7 +83,11 @@ class StatusTracker:
     def __init__(self, backend: str, started: float) -> None:
         # The plain counters are kept in place here. `run_status` works out the other fields.
         self._counts = schema.RunStatus(
-            schema.FORMAT, started, host=os.uname().nodename, pid=os.getpid(), backend=backend
+            format=schema.FORMAT,
+            started=started,
+            host=os.uname().nodename,
+            pid=os.getpid(),
+            backend=backend,
         )
         self._counts.script = os.path.basename(sys.argv[0]) if sys.argv else ""
         self._calls: dict[int, _Call] = {}
