@@ -92,6 +92,47 @@ def test_a_callback_may_submit_more(cluster):
     assert done.result(60) == 5
 
 
+@pytest.mark.parametrize("divisor", [1, 0])
+def test_a_callback_may_wait_for_other_futures(cluster, divisor):
+    gate, done = Future(), Future()
+    first = cluster.submit(divmod, gate, divisor)
+
+    def waits(_):
+        wait([dependant], 60)
+        done.set_result((dependant.done(), cluster.submit(abs, -2).result(60)))
+
+    first.add_done_callback(waits)
+    dependant = cluster.submit(len, first)
+    gate.set_result(1)
+    assert done.result(60) == (True, 2)
+    if not divisor:
+        assert "divmod(1, 0)" in first.exception().__notes__[0]
+
+
+def test_submits_go_on_using_a_cache_that_one_has_filled(cluster):
+    cache = {}
+
+    def load(name):
+        if name not in cache:
+            cache[name] = os.urandom(8)
+        return os.getpid(), cache[name]
+
+    found = {future.result() for future in [cluster.submit(load, "a") for _ in range(20)]}
+    assert len(found) == len(dict(found))
+
+
+@pytest.mark.slow
+def test_a_submit_that_races_close_is_refused():
+    class ClosesIt:
+        def __reduce__(self):
+            cluster.close()
+            return int, ()
+
+    cluster = daskrig.Cluster(workers=1, progress=False)
+    with cluster, pytest.raises(DaskrigError, match="closed"):
+        cluster.submit(abs, ClosesIt()).result(30)
+
+
 def test_closing_the_cluster_fails_unfinished_futures():
     with daskrig.Cluster(workers=1, progress=False) as cluster:
         futures = [cluster.submit(time.sleep, 600) for _ in range(5)]

@@ -118,6 +118,17 @@ def test_a_failing_item_is_named_blamed_and_timed_as_in_map(cluster):
 
 
 @pytest.mark.slow
+def test_a_crash_in_combine_is_blamed_on_it(cluster):
+    driver = os.getpid()
+
+    def crashes(left, right):
+        return left + right if os.getpid() == driver else os.abort()
+
+    with pytest.raises(TaskError, match=r"^`combine`, for results up to .* crashed its worker"):
+        cluster.reduce(lambda _: np.ones(LARGE), range(200), combine=crashes)
+
+
+@pytest.mark.slow
 def test_the_time_that_combining_takes_is_no_items(cluster):
     driver = os.getpid()
     slept = []

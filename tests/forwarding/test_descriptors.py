@@ -45,6 +45,17 @@ def test_it_arrives_once_and_in_order_with_prints_before_the_call_returns(cluste
     assert logs(cluster).count("one\ntwo\n") == logs(cluster).count("three\nfour\nfünf\nsix\n") == 1
 
 
+def test_a_line_without_a_break_ends_with_its_item(cluster, capsys):
+    def talk(n):
+        os.write(2, b"raw")
+        print("printed", end="")
+        time.sleep(0.002)
+
+    cluster.map(talk, range(30))
+    out, err = capsys.readouterr()
+    assert (unlabelled(out), unlabelled(err)) == (["printed"] * 30, ["raw"] * 30)
+
+
 def test_it_is_shown_while_the_item_runs(cluster, capsys, tmp_path):
     script = f"echo begun; until [ -e {tmp_path}/go ]; do sleep 0.02; done"
     future = cluster.submit(os.system, script)

@@ -10,6 +10,57 @@ import daskrig
 from daskrig._snapshot.snapshot import Snapshot
 
 ANYWHERE = {
+    "an item sets environment variables": """
+        import os, subprocess
+        os.environ["RULE_GONE"] = "here"
+        def dirty(_):
+            os.environ["RULE_MODE"] = "fast"
+            del os.environ["RULE_GONE"]
+            os.putenv("RULE_RAW", "raw")
+            import sets_one
+        def look(_):
+            raw = subprocess.getoutput("echo $RULE_RAW")
+            return os.getenv("RULE_MODE"), os.getenv("RULE_GONE"), raw
+        def imported(_):
+            import sets_one
+            return os.getenv("RULE_IMPORT")
+        for _ in range(3):
+            c.map(dirty, [0])
+            assert c.map(look, range(8)) == [look(0)] * 8 == [(None, "here", "")] * 8
+            assert c.map(imported, range(4)) == ["set"] * 4
+        del os.environ["RULE_GONE"]
+        os.environ.pop("RULE_IMPORT", None)
+        # sets_one.py
+        import os
+        os.environ["RULE_IMPORT"] = "set"
+    """,
+    "submits change what their function carries": """
+        import os, numpy, tally
+        PARAMS, BIG = {"x": 1}, numpy.ones(50_000)
+        class Walker:
+            x, made = 1, 1
+            def step(self): self.x *= 2; return self.x
+            @classmethod
+            def make(cls): cls.made *= 2; return cls.made
+        def double(values, key): values[key] *= 2; return values[key]
+        def direct(): PARAMS["x"] *= 2; return PARAMS["x"]
+        def default(seen=[0]): seen.append(0); return len(seen)
+        def variable():
+            os.environ["RULE_X"] = os.getenv("RULE_X", "x") * 2
+            return len(os.environ["RULE_X"])
+        indirect = [lambda: double(PARAMS, "x"), lambda: double(BIG, 0), Walker().step, Walker.make]
+        for fn in direct, default, variable, tally.count, *indirect:
+            first = c.submit(int)
+            futures = [c.submit(fn) for _ in range(8)]
+            futures += [c.submit(lambda _: fn(), first) for _ in range(3)]
+            assert [future.result() for future in futures] == [2] * 11, fn
+        # tally.py
+        N = 1
+        def count():
+            global N
+            N *= 2
+            return N
+    """,
     "an object that equals only itself stays one object": """
         import collections, dataclasses, operator, string
         class Sample:

@@ -63,6 +63,20 @@ def _unpack_all(results: Results) -> list[Any] | None:
         return None
 
 
+def run_here(
+    batch: worker_side.Batch,
+    loop: DispatchLoop,
+    as_worker: Callable[[], AbstractContextManager[None]],
+    escapes: tuple[type[BaseException], ...] = (KeyboardInterrupt,),
+) -> None:
+    report = worker_side.Report(end=0, final=True)
+    try:
+        with as_worker():
+            report = worker_side.run(batch, escapes)
+    finally:
+        loop.reported(batch.id, report)
+
+
 class Call:
     """Reads ahead of the workers by a bounded amount, and hands on what comes back."""
 
@@ -147,7 +161,7 @@ class Call:
                 case Aborted():
                     raise message.error
                 case RunHere(batch):
-                    self._run_here(batch)
+                    run_here(batch, self._loop, self._as_worker)
 
     def collect(self, errors: Literal["raise", "return"]) -> list[Any]:
         """Return every result, in the order of the input."""
@@ -257,14 +271,6 @@ class Call:
         work.consumed_bytes += size
         if size and work.delivered_bytes - work.consumed_bytes + size > UNCONSUMED_BYTES / 2:
             self._loop.consumed(work)
-
-    def _run_here(self, batch: worker_side.Batch) -> None:
-        report = worker_side.Report(end=0, final=True)
-        try:
-            with self._as_worker():
-                report = worker_side.run(batch, escapes=(KeyboardInterrupt,))
-        finally:
-            self._loop.reported(batch.id, report)
 
 
 class Stream(Generic[T]):

@@ -156,6 +156,15 @@ def _pass_down(future: Future[Any]) -> None:
         _passing.queue = None
 
 
+def pass_down_all() -> None:
+    """Do it in place of a thread that a callback holds up."""
+    with _lock:
+        awaited = list(_dependants)
+    for future in awaited:
+        if future.done():
+            _pass_down(future)
+
+
 def _tell(future: Future[Any], waiting: list[tuple[Link, int]]) -> None:
     if not future.cancelled() and future.exception() is None:
         _hand_over(future.result(), waiting)

@@ -5,6 +5,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import count
 from pathlib import Path
@@ -65,7 +66,7 @@ class Dispatcher:
         self.registry = registry
         self.client = client
         self.shared_folder = shared_folder
-        self._as_worker = as_worker
+        self.as_worker = as_worker
         self._context = context
         sources.read_all()
         self.id = uuid.uuid4().hex[:12]
@@ -128,6 +129,7 @@ class Dispatcher:
         options: Options,
         inbox: SimpleQueue[Message],
         notes_files: bool = False,
+        are_calls: bool = False,
     ) -> Work:
         number = next(self._calls)
         id = f"{self.id}-function-{number}"
@@ -144,6 +146,7 @@ class Dispatcher:
             elif not sent.path:
                 pieces = [bytes(frame) for frame in frames]
         function = Function(id, sent, self.id, current_place(), notes_files, self.shared_folder)
+        function = replace(function, are_calls=are_calls)
         return Work(number, name, options, snapshot, function, pieces, inbox)
 
     def check(self, fn: Any, options: Options) -> None:
@@ -240,7 +243,7 @@ class Dispatcher:
             total=total,
             may_block=may_block,
             ahead=ahead,
-            as_worker=self._as_worker,
+            as_worker=self.as_worker,
         )
         undo.callback(call.end, "cancelled")
         if not quiet:

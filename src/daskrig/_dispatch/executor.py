@@ -1,10 +1,9 @@
 """Standard futures, on the same dispatcher as `map`."""
 
-import logging
 import pickle
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from concurrent.futures import wait as wait_for
 from contextlib import suppress
@@ -15,11 +14,12 @@ from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 from daskrig._dispatch import chains
-from daskrig._dispatch.call import unpack
+from daskrig._dispatch.call import run_here, unpack
 from daskrig._dispatch.dispatcher import Dispatcher, current_place, name_of
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.reading import pickle_failure
+from daskrig._dispatch.settler import Ending, Settler, resolve
 from daskrig._dispatch.work import Aborted, ItemError, Message, Results, RunHere, Work
 from daskrig._errors import DaskrigError, SetupError, StartupError, TaskError
 from daskrig._events import CallEnded, CallStarted, Notice
@@ -27,7 +27,7 @@ from daskrig._snapshot.generators import SeenGenerators
 from daskrig._snapshot.restore import Place
 from daskrig._snapshot.snapshot import Snapshot
 from daskrig._units import count_text
-from daskrig._worker.batch import Report, apply, run
+from daskrig._worker.batch import apply
 from daskrig._worker.exceptions import Failure
 
 P = ParamSpec("P")
@@ -57,7 +57,7 @@ class _Group:
 
 
 class Submissions:
-    """Settles the futures of all a cluster's executors. Their callbacks run on its thread."""
+    """The futures of all a cluster's executors. Their callbacks run on its settler's thread."""
 
     def __init__(self, dispatcher: Dispatcher, generators: SeenGenerators | None = None) -> None:
         self._dispatcher = dispatcher
@@ -68,7 +68,8 @@ class Submissions:
         self._generators = generators or SeenGenerators()  # all of a cluster's pools share one
         self._lock = threading.RLock()
         self._inbox: SimpleQueue[Message] = SimpleQueue()
-        self._thread: threading.Thread | None = None
+        self._settler: Settler | None = None
+        self._is_closed = False
         self._told_of_failure = False  # since the last result
 
     def submit(
@@ -101,6 +102,8 @@ class Submissions:
         if not awaited:
             snapshot.release()
         with self._lock:
+            if self._is_closed:  # by another thread, since the check above
+                dispatcher.check_open()
             group = self._group_for(identity, name, snapshot, runs_here)
             index = next(group.numbers)
             self._idle.pop(group, None)
@@ -133,37 +136,34 @@ class Submissions:
 
     def close(self) -> None:
         """Call it after the dispatcher has closed, which fails the calls that it knows."""
-        if self._thread:
-            error = DaskrigError("The cluster was closed before the call had finished.")
-            with self._lock:
-                for work in self._by_work:
-                    self._inbox.put(Aborted(work, error))
-            self._inbox.put(None)
-            if threading.current_thread() is not self._thread:
-                self._thread.join(5)
+        with self._lock:
+            self._is_closed = True
+        self._abort_all(DaskrigError("The cluster was closed before the call had finished."))
+        self._inbox.put(None)
+        if self._settler:
+            self._settler.join(5)
+
+    def _abort_all(self, error: BaseException) -> None:
+        with self._lock:
+            for work in self._by_work:
+                work.inbox.put(Aborted(work, error))
 
     def _group_for(
         self, identity: _Identity, name: str, snapshot: Snapshot, runs_here: bool
     ) -> _Group:
         group = self._groups.get(identity)
-        if group and group in self._idle and snapshot.reach.changes_state:
-            # Workers hold what its items left, which the script has never seen.
-            self._end(group)
-        elif group and not (group.packer and group.packer.has_grown):
+        if group and not (group.packer and group.packer.has_grown):
             return group
         *_, options, waits = identity
         inbox: SimpleQueue[Message] = SimpleQueue() if runs_here else self._inbox
-        work = self._dispatcher.make_work(name, snapshot, options, inbox)
+        work = self._dispatcher.make_work(name, snapshot, options, inbox, are_calls=not runs_here)
         work.claim = self._claim
         group = _Group(identity, work, chains.ValuePacker(snapshot) if waits else None)
         self._by_work[work] = group
         if not runs_here:
             self._groups[identity] = group
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._run, name="daskrig-futures", daemon=True
-                )
-                self._thread.start()
+            if self._settler is None:
+                self._settler = Settler(self._endings(), lambda text: self._bus.emit(Notice(text)))
         return group
 
     def _start(self, group: _Group, index: int, packed: bytes | Failure, size: int = 0) -> None:
@@ -208,7 +208,7 @@ class Submissions:
         if error is None:
             future.cancel()
         if future.set_running_or_notify_cancel():
-            _resolve(future, None, error)
+            resolve(future, None, error)
 
     def _if_cancelled(self, group: _Group, index: int, future: Future[Any]) -> None:
         if future.cancelled():
@@ -234,7 +234,8 @@ class Submissions:
         try:
             while not future.done():
                 message = group.work.inbox.get()
-                self._settle(message, escapes=(KeyboardInterrupt,))
+                for ending in self._settle(message, escapes=(KeyboardInterrupt,)):
+                    resolve(*ending)
                 if isinstance(message, Aborted):
                     raise message.error
         finally:
@@ -242,12 +243,17 @@ class Submissions:
                 if group.work in self._by_work:
                     self._end(group)
 
-    def _run(self) -> None:
+    def _endings(self) -> Iterator[Ending]:
         while True:
             with suppress(Empty):
                 if (message := self._inbox.get(timeout=1.0)) is None:
                     break
-                self._settle(message)
+                try:
+                    yield from self._settle(message)
+                except Exception as error:  # Or every future would wait for ever.
+                    failure = DaskrigError(f"daskrig could not settle a future: {error!r}")
+                    failure.__cause__ = error
+                    self._abort_all(failure)
                 del message
             self._end_idle()
 
@@ -258,7 +264,9 @@ class Submissions:
                     break
                 self._end(group)
 
-    def _settle(self, message: Message, escapes: tuple[type[BaseException], ...] = ()) -> None:
+    def _settle(
+        self, message: Message, escapes: tuple[type[BaseException], ...] = ()
+    ) -> Iterator[Ending]:
         match message:
             case Results(work):
                 self._told_of_failure = False
@@ -266,29 +274,24 @@ class Submissions:
                 if message.size:
                     self._dispatcher.loop.consumed(work)
                 for position, index in enumerate(message.indices):
-                    self._finish(work, index, unpack(self._bus, message, position))
+                    yield from self._finish(work, index, unpack(self._bus, message, position))
             case ItemError(work):
-                self._finish(work, message.index, message)
+                yield from self._finish(work, message.index, message)
             case Aborted(work, error):
-                self._abort(work, error)
+                yield from self._abort(work, error)
             case RunHere(batch):
-                report = Report(end=0, final=True)
-                try:
-                    with self._dispatcher._as_worker():
-                        report = run(batch, escapes)
-                finally:
-                    self._dispatcher.loop.reported(batch.id, report)
+                run_here(batch, self._dispatcher.loop, self._dispatcher.as_worker, escapes)
 
-    def _finish(self, work: Work, index: int, value: Any) -> None:
+    def _finish(self, work: Work, index: int, value: Any) -> Iterator[Ending]:
         error = to_raise(work.error(value)) if isinstance(value, ItemError) else None
         with self._lock:
             if (group := self._by_work.get(work)) is None:
                 return
             self._claim(work, [index])
             future = self._take(group, index)
-        _resolve(future, value, error)
+        yield future, value, error
 
-    def _abort(self, work: Work, error: BaseException) -> None:
+    def _abort(self, work: Work, error: BaseException) -> Iterator[Ending]:
         with self._lock:
             if (group := self._by_work.get(work)) is None:
                 return
@@ -299,7 +302,7 @@ class Submissions:
         if group.futures:
             self._tell_once(error)
         for future in group.futures.values():
-            _resolve(future, None, error)
+            yield future, None, error
 
     def _tell_once(self, error: BaseException) -> None:
         """A script may go on submitting for hours before it looks at a future."""
@@ -325,18 +328,6 @@ class Submissions:
         self._dispatcher.loop.cancel(group.work)
         if group.is_open:
             self._bus.emit(CallEnded(group.work.id, "failed" if group.futures else "finished"))
-
-
-def _resolve(future: Future[Any], value: Any, error: BaseException | None) -> None:
-    if future.cancelled():
-        return
-    try:
-        if error is None:
-            chains.set_result(future, value)
-        else:
-            future.set_exception(error)
-    except BaseException:  # A future lets a callback's `SystemExit` through, to end our thread.
-        logging.getLogger("concurrent.futures").exception("exception calling callback")
 
 
 class ClusterExecutor(Executor):

@@ -3,6 +3,7 @@
 import reprlib
 import textwrap
 import threading
+from concurrent.futures import Future
 from typing import Any
 
 from daskrig._errors import TaskError
@@ -18,6 +19,8 @@ class _MaskedRepr(reprlib.Repr):
         return super().repr_str(scrubbed(ends), level)
 
     def repr_instance(self, x: Any, level: int) -> str:
+        if type(x) is Future and x.done() and not x.cancelled() and x.exception() is None:
+            return self.repr1(x.result(), level - 1)  # That is what the item was given.
         text = scrubbed(repr(x))
         return text if len(text) <= 100 else f"{text[:48]}...{text[-49:]}"
 

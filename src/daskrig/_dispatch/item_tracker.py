@@ -3,6 +3,7 @@
 import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from dataclasses import replace
 
 from daskrig._dispatch.blame import (
     NO_NEED,
@@ -27,6 +28,8 @@ from daskrig._dispatch.state import (
 from daskrig._events import Notice, Running, WorkerEnded
 from daskrig._worker.batch import Report
 from daskrig._worker.exceptions import Failure, Requeued
+from daskrig._worker.folding import InCombine
+from daskrig._worker.marker import COMBINING
 
 _HOPELESS_DEATHS = 16  # in a row, when no item has succeeded
 _ENDLESS_DEATHS = 1000  # in a row, otherwise
@@ -67,13 +70,16 @@ class ItemTracker:
         if call.cancelled:
             return
         mark = next((item for item in death.running or () if item.batch == batch.id), None)
+        in_combine = bool(mark and mark.position <= COMBINING)
+        if mark and in_combine:
+            mark = replace(mark, position=COMBINING - mark.position)
         # A worker can also die between items, of a batch that it is loading or a result it sends.
         suspect = death.cause in ("crash", "memory", "lost") and not death.running
         suspect = suspect or (death.cause == "killed" and death.running is None)
         if mark and batch.done <= mark.position < len(batch.indices):
             del rest[mark.position - batch.done]
             self._put_back(call, rest)
-            self._judge(batch, mark.position, mark, death)
+            self._judge(batch, mark.position, mark, death, in_combine)
         elif suspect and len(rest) == 1:
             self._judge(batch, batch.done, None, death)
         elif suspect:
@@ -102,14 +108,19 @@ class ItemTracker:
         self._out.append(Succeeded(call.id, batch.worker.ready.worker, indices, start, attempts))
 
     def _judge(
-        self, batch: BatchState, position: int, mark: Running | None, death: WorkerEnded
+        self,
+        batch: BatchState,
+        position: int,
+        mark: Running | None,
+        death: WorkerEnded,
+        in_combine: bool = False,
     ) -> None:
         call = batch.call
         ready = batch.worker.ready
         index = batch.indices[position]
         its_turn = mark is not None or next(iter(batch.worker.batches)) == batch.id
         seconds = mark.seconds if mark else 0.0
-        others = [item.seconds for item in death.running or () if item is not mark]
+        others = [item.seconds for item in death.running or () if item.batch != batch.id]
         scene = Scene(
             seconds=seconds,
             overdue=bool(mark and mark.overdue),
@@ -122,6 +133,8 @@ class ItemTracker:
             max_memory=self._max_memory,
         )
         if failure := judge(death, scene, call.history.setdefault(index, History())):
+            if in_combine:
+                failure = InCombine(**vars(failure))
             self._charge(batch, index, failure, scene.seconds)
         else:
             self._out.append(Excused(call.id, index, death.cause, call.history[index].need))

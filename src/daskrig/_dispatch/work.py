@@ -16,6 +16,7 @@ from daskrig._snapshot.items import Items, Pickles, result_loader
 from daskrig._snapshot.snapshot import Snapshot
 from daskrig._worker.batch import Batch, Function
 from daskrig._worker.exceptions import Failure
+from daskrig._worker.folding import InCombine
 
 if TYPE_CHECKING:
     from daskrig._checkpoint.inputs import Inputs
@@ -78,12 +79,13 @@ class Work:
         )
 
     def error(self, failed: "ItemError") -> TaskError:
-        text = self.describe(failed.index)
+        text = failed.describe()
+        is_named = self.label or isinstance(failed.failure, InCombine)
         return task_error(
             failed.failure,
             index=failed.index,
             item=self.args_of(failed.index),
-            name=text[:1].upper() + text[1:] if self.label else f"Item {failed.index}, {text},",
+            name=text[:1].upper() + text[1:] if is_named else f"Item {failed.index}, {text},",
             attempts=failed.attempts,
             worker=failed.worker,
         )
@@ -114,12 +116,17 @@ class ItemError:
     worker: str = ""
     attempts: int = 1
 
+    def describe(self) -> str:
+        if isinstance(self.failure, InCombine):
+            return f"`combine`, for results up to that of item {self.index},"
+        return self.work.describe(self.index)
+
     def announce(self, bus: Bus, final: bool = True) -> None:
         work = self.work
         failure = self.failure
         if not work.quiet:
             text = failure.text + failure.output
-            what = (work.describe(self.index), failure.kind, failure.message, text)
+            what = (self.describe(), failure.kind, failure.message, text)
             when = (self.worker, self.seconds, self.attempts, final)
             bus.emit(ItemFailed(work.id, self.index, *what, *when))
 

@@ -160,16 +160,22 @@ def begin_task(outbox: Outbox | None) -> None:
     _task.set((outbox, {}))
     if output.reader:
         output.reader.listener = _descriptors
+        output.reader.on_mark = _finish_lines
         output.reader.share_secrets()
         _descriptors.outbox = outbox
 
 
 def end_task() -> None:
     """Send the last line, even if it has no line break."""
-    outbox, unfinished = _task.get() or (None, {})
     if output.reader:
         output.reader.share_secrets()
         output.reader.forward()
+    _finish_lines()
+
+
+def _finish_lines() -> None:
+    """One item's last line must not run into the next one's first."""
+    outbox, unfinished = _task.get() or (None, {})
     if outbox:
         outbox.finish_lines(unfinished)
         outbox.finish_lines(_descriptors.unfinished)

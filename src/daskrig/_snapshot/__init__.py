@@ -27,6 +27,7 @@ On a worker, start at `restore`:
 
     restore       loads the account, and decides when each batch may begin
     overlay       lays the driver's values over the worker's, and takes them away again
+    environ       takes away the environment variables that items set
     modules       imports the user's modules from the driver's text
     caches        what those modules may keep from call to call
     opened_files  notes the files that items open

@@ -56,6 +56,10 @@ class Caches:
         self._last = variables
         return self._drop_compiled(changed)
 
+    def distrust(self) -> None:
+        """Filling one may have had an effect that is now undone, so the next call begins anew."""
+        self._surroundings = None
+
     def clear(self) -> None:
         """Let go of a generation's."""
         self._empty()

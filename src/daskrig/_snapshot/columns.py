@@ -34,8 +34,12 @@ class Records:
     fields: list[Sequence[Any]]
     names: list[str] | None  # None for lists
     cls: bytes | None  # of instances: the pickle of a tuple with their class
+    has_tokens: bool = False  # of `identities`, as the last field
 
     def rebuild(self) -> Iterator[Any]:
+        if self.has_tokens:
+            instances = replace(self, fields=self.fields[:-1], has_tokens=False).rebuild()
+            return map(identities.arrived_alone, instances, self.fields[-1])
         rows = zip(*self.fields, strict=True)
         if self.names is None:
             return map(list, rows)
@@ -68,6 +72,9 @@ class Columns:
                 sizes.append(size)
         if None in sizes:
             return None
+        if records and records.cls and _need_tokens(instances := columns[records.position]):
+            fields = [*records.fields, identities.tokens_for(instances)]
+            records = replace(records, fields=fields, has_tokens=True)
         item_bytes = 16 * len(sizes) + sum(filter(None, sizes)) // len(columns[0])
         return Columns(columns, item_bytes, records)
 
@@ -124,15 +131,12 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
         cls = None if kind in (dict, list) else pack((kind,))
     except Exception:
         return None
-    # Only now, since the class's methods may have brought one of the items along.
-    if cls and _need_tokens(kind, column):
-        return None
     return Records(position, [values[at::width] for at in range(width)], names, cls)
 
 
-def _need_tokens(kind: type, instances: Any) -> bool:
+def _need_tokens(instances: Any) -> bool:
     known = identities.originals
-    if identities.goes_by_identity(kind):
+    if identities.goes_by_identity(type(instances[0])):
         return True
     return bool(known) and not known.keys().isdisjoint(map(id, instances))
 

@@ -5,6 +5,7 @@ import hashlib
 import pickle
 import types
 import weakref
+from collections.abc import Container
 from typing import Any
 
 from daskrig._snapshot.bytecode import reads
@@ -14,7 +15,8 @@ from daskrig._snapshot.user_code import cells_of, is_code, is_users, module_of
 class Digest:
     """Tells whether two values in one process are equal. If in doubt, it says that they aren't."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, without: Container[str] = ()) -> None:
+        self.without = without  # names of the script's variables to leave out
         self.is_whole = True  # no part of the value is known only by its identity
         file = HashFile()
         try:
@@ -37,7 +39,11 @@ class _Hasher(pickle.Pickler):
         if kind is types.FunctionType and is_users(obj) and not module_of(obj.__globals__):
             # Each call has its own copy of the script's functions, and of their globals.
             used = {name: obj.__globals__.get(name) for name in reads(obj.__code__).globals}
-            state = (obj.__defaults__, obj.__kwdefaults__, cells_of(obj), used)
+            without = self._digest.without
+            values = [
+                pair for pair in (*used.items(), *cells_of(obj).items()) if pair[0] not in without
+            ]
+            state = (obj.__defaults__, obj.__kwdefaults__, vars(obj), values)
             return described, (hash(obj.__code__),), state
         if kind is types.FunctionType and obj.__closure__:
             return described, (hash(obj.__code__),), (obj.__defaults__, cells_of(obj))

@@ -16,6 +16,7 @@ class Findings:
     texts: set[str] = field(default_factory=set)
     reseeded: set[str] = field(default_factory=set)
     cached_names: set[str] = field(default_factory=set)
+    caches: set[str] = field(default_factory=set)  # names of globals and cells
     classes: list[type] = field(default_factory=list)
     sent_classes: set[type] = field(default_factory=set)  # those of them that go by value
     # The modules' variables that were read. `None` stands for all of one module's.

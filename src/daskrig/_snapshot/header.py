@@ -28,4 +28,5 @@ class Header(NamedTuple):
     reseeded: tuple[str, ...]
     has_shared_generators: bool  # in the arguments
     cached_names: tuple[str, ...]
+    caches: tuple[str, ...]  # variables that items fill, and that later ones may go on using
     changes_state: bool

@@ -130,6 +130,10 @@ def as_arguments(args: Any, things: list[Any]) -> Reference:
     return Reference(_arrived, (args, things, tokens))
 
 
+def arrived_alone(thing: Any, token: Token) -> Any:
+    return _arrived(thing, [thing], [token])
+
+
 def _arrived(args: Any, things: list[Any], tokens: list[Token]) -> Any:
     call = classes.current.get()
     pairs = []

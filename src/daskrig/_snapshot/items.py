@@ -15,7 +15,7 @@ from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from daskrig._snapshot import classes, identities
+from daskrig._snapshot import classes, identities, modules
 from daskrig._snapshot.columns import LONGEST_PLAIN, Columns, is_plain, make_instance
 from daskrig._snapshot.pickling import ATOMS, ByValuePickler
 
@@ -163,7 +163,8 @@ class ResultPacker(Packer):
         self._is_stored = is_stored
         self._plain_classes: dict[type, int] = {}  # with their places in the table
         # Only the driver, as it stores a part of a sum, has the originals.
-        self._known = identities.copies if classes.current.get() else identities.originals
+        is_items = modules.is_worker or classes.current.get()
+        self._known = identities.copies if is_items else identities.originals
         self._instances: list[Any] = []  # those of the known that this value holds
 
     def pack_result(self, value: Any) -> Any:

@@ -20,14 +20,14 @@ class _Laid:
     users: int = 0
 
 
-_lock = threading.RLock()  # guards the next
+lock = threading.RLock()  # guards the next
 _laid: dict[Key, _Laid] = {}
 
 
 def lay(variables: list[Variable], is_nested: bool) -> list[Key]:
     """Returns what to give `take_away`. A nested call's values are laid over the outer call's."""
     keys: list[Key] = []
-    with _lock:
+    with lock:
         try:
             for variable in variables:
                 key = variable.key
@@ -40,20 +40,34 @@ def lay(variables: list[Variable], is_nested: bool) -> list[Key]:
                 _laid[key].users += 1
                 keys.append(key)
         except BaseException:
-            take_away(keys, None, changes_state=True)
+            take_away(keys, None)
             raise
     return keys
 
 
+def hold(variable: Variable) -> Key:
+    """Like `lay`, for a variable that an item is about to set itself."""
+    with lock:
+        resting = read(variable.owner, variable.name)
+        _laid.setdefault(variable.key, _Laid(variable, resting)).users += 1
+        return variable.key
+
+
+def set_at_rest(owner: Any, name: Any, value: Any) -> None:
+    with lock:
+        if laid := _laid.get(key_of(owner, name)):
+            laid.resting = value
+
+
 def at_rest(owner: Any, name: Any) -> Any:
-    with _lock:
+    with lock:
         laid = _laid.get(key_of(owner, name))
         return laid.resting if laid else read(owner, name)
 
 
-def take_away(keys: list[Key], before: dict[Key, bytes] | None, changes_state: bool) -> None:
+def take_away(keys: list[Key], before: dict[Key, bytes] | None) -> None:
     """`before` has a step's digests: what the step has changed stays."""
-    with _lock:
+    with lock:
         for key in reversed(keys):
             laid = _laid[key]
             laid.users -= 1
@@ -63,8 +77,8 @@ def take_away(keys: list[Key], before: dict[Key, bytes] | None, changes_state: b
             variable = laid.variable
             now = read(variable.owner, variable.name)
             if variable.owner is os.environ:
-                if now != variable.value and (before is not None or not changes_state):
-                    continue  # A step has set it meanwhile.
+                if before is not None and now != variable.value:
+                    continue
             elif before is not None and Digest(now).bytes != before[variable.key]:
                 modules.current.baseline[variable.key] = (before[variable.key], variable.owner)
                 continue

@@ -164,7 +164,10 @@ class Reach(Findings):
         for name, value in cells_of(fn).items():
             use = found.cells.get(name)
             if use and _changes(use, value):
-                self.changes_state |= not self._ownership.is_cache(fn.__globals__, name, fn)
+                if self._ownership.is_cache(fn.__globals__, name, fn):
+                    self.caches.add(name)
+                else:
+                    self.changes_state = True
 
     def _code(self, namespace: dict[str, Any], found: Reads) -> None:
         self.words |= found.words
@@ -182,6 +185,8 @@ class Reach(Findings):
             may_be_cache = is_blank(value) or _changes(use, value)
             is_cache = may_be_cache and self._ownership.is_cache(namespace, name)
             self.changes_state |= _changes(use, value) and not is_cache
+            if is_cache:
+                self.caches.add(name)
             if module:
                 self._global(module, name, is_cache and is_blank(value))
             if issubclass(type(value), types.ModuleType):

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskrig._errors import ConfigError
-from daskrig._snapshot import classes, generators, modules, overlay, settings
+from daskrig._snapshot import classes, environ, generators, modules, overlay, settings
 from daskrig._snapshot.caches import Wrapper, caches
 from daskrig._snapshot.digests import Digest
 from daskrig._snapshot.generators import Carried
@@ -36,6 +36,8 @@ from daskrig._snapshot.variables import (
 )
 
 Addition = tuple[bytes, bytes]
+
+_MANAGED_MEMBERS = {"__slotnames__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"}
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Restored:
         process_wide = {k: v for k, v in chosen.items() if not settings.SETTINGS[k].per_thread}
         # What holds for a whole process.
         self._surroundings = (place, self.header.environment.changed, process_wide)
+        self._left: dict[str, Any] = {}  # environment variables that its items have set
         self._reset()
 
     def _reset(self) -> None:
@@ -82,6 +85,7 @@ class Restored:
         self.draw_check: generators.DrawCheck | None = None
         self._headers = [self.header]
         self._loaded_parts = 0
+        self._state = (0, b"")  # its digest, when this many parts had been loaded
         self._generation: modules.Generation | None = None
         self._copies = classes.Copies(self._for_step)
         self._carried: list[Any] = []
@@ -117,6 +121,23 @@ class Restored:
                 )
         return value
 
+    def note_state(self) -> None:
+        """Call it in place, before items run."""
+        if self._state[0] != self._loaded_parts:
+            self._state = (self._loaded_parts, self._digest_of_state())
+
+    def has_changed(self) -> bool:
+        """Whether items have changed what the function carries, other than by filling a cache."""
+        return bool(self._left) or self._digest_of_state() != self._state[1]
+
+    def _digest_of_state(self) -> bytes:
+        values = [read(each.owner, each.name) for each in self.variables]
+        members = [
+            [pair for pair in vars(cls).items() if pair[0] not in _MANAGED_MEMBERS]
+            for cls in self._copies.classes.values()
+        ]
+        return Digest((self.fn, values, members), without=self._headers[-1].caches).bytes
+
     def digests(self) -> dict[Key, bytes]:
         for variable in self.variables:
             if variable.key not in self._digests:
@@ -142,6 +163,8 @@ class Restored:
             self._choose_generation()
         sys.setrecursionlimit(max(sys.getrecursionlimit(), self.header.recursion_limit))
         self._lay(self._environment(), stack, is_nested)
+        if not self._for_step:
+            stack.enter_context(environ.watched(self._left))
         stack.callback(classes.current.reset, classes.current.set(self._copies))
         self._load(additions)
         _wait_for(self._can_run_beside)
@@ -165,12 +188,14 @@ class Restored:
         if variables and not self.is_beside_script:
             before = dict(self.digests()) if self._for_step else None
             keys = overlay.lay(variables, is_nested)
-            stack.callback(overlay.take_away, keys, before, self.header.changes_state)
+            stack.callback(overlay.take_away, keys, before)
 
     def _leave(self, entry: tuple[int, "Restored"], stack: contextlib.ExitStack) -> None:
         # The variables go back first: a batch that is woken must find the modules at rest.
         with _changed:
             stack.close()
+            if self._left:
+                caches.distrust()
             modules.items_running -= not self._for_step
             if not modules.items_running:
                 _process_settings.close()
@@ -182,6 +207,8 @@ class Restored:
         if any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys()):
             return False
         is_exempt = self._for_step or other._for_step or self.is_beside_script
+        if other is not self and (self._left or other._left):
+            return is_exempt
         return is_exempt or other._surroundings == self._surroundings
 
     def _can_run_beside(self, other: "Restored") -> bool:
@@ -216,7 +243,7 @@ class Restored:
 
     def _environment(self) -> list[Variable]:
         environment = self._headers[-1].environment
-        if not (environment.wanted or environment.changed):
+        if not (environment.wanted or environment.changed or self._left):
             return []
         values: dict[str, Any] = {
             name: value
@@ -226,6 +253,7 @@ class Restored:
             or (name in environment.insisted and own == modules.first_variables.get(name))
         }
         values |= {k: MISSING if v is None else v for k, v in environment.changed.items()}
+        values |= self._left
         return [Variable(os.environ, name, value) for name, value in values.items()]
 
     def _load(self, additions: Sequence[Addition]) -> None:

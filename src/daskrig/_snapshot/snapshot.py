@@ -135,5 +135,6 @@ class Snapshot:
             reseeded=tuple(sorted(found.reseeded)),
             has_shared_generators=self._picklers.has_shared_generators,
             cached_names=tuple(sorted(found.cached_names)),
+            caches=tuple(sorted(found.caches)),
             changes_state=found.changes_state,
         )

@@ -25,7 +25,7 @@ from daskrig._snapshot.restore import Addition, Place, Restored
 from daskrig._worker import graphs, output, payloads
 from daskrig._worker.deadline import time_left
 from daskrig._worker.exceptions import Failure, Requeued, capture, summary
-from daskrig._worker.folding import Folder, Folding
+from daskrig._worker.folding import Combiner, Folding
 from daskrig._worker.marker import (
     BATCH,
     DOOMED,
@@ -71,6 +71,7 @@ class Function:
     notes_files: bool = False  # for a checkpoint
     shared_folder: Path | None = None
     folding: Folding | None = None  # for a reduction
+    are_calls: bool = False  # Each item is a `submit`, which must not see what another has changed.
 
     @cached_property
     def pickled(self) -> bytes:
@@ -141,12 +142,15 @@ class _Running:
 
     report: Report
     spool: Spool | None
-    folder: Folder | None = None  # for a reduction
+    rest: Iterator[tuple[int, Any]] | None = None  # of its items, with their positions
+    packer: ResultPacker | None = None
+    stop_at: float = 0.0
+    combiner: Combiner | None = None  # for a reduction
 
 
 guard: Guard | None = None
 _lock = threading.Lock()
-_functions: OrderedDict[str, Restored] = OrderedDict()
+_functions: OrderedDict[tuple[str, int], Restored] = OrderedDict()
 _running: dict[int, _Running] = {}
 _closed: OrderedDict[int, None] = OrderedDict()  # batches that have finished or been recalled
 _dismissed: set[str] = set()  # drivers that have gone, whose batches may still be on the way
@@ -174,12 +178,13 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
     token = current_driver.set(batch.function.driver)
     try:
         with _slot(batch) as (header, slot):
-            is_new = batch.function.id not in _functions
+            is_new = _key_of(batch.function) not in _functions
             if is_new and guard and guard.follows_driver and modules.has_rebuilt_extension():
                 header[DRAINING] = header[DRAINING] or STALE
             if not header[DRAINING]:
                 # A context of its own, so that what items set there ends with the batch.
-                copy_context().run(_load_and_run, batch, report, header, slot, escapes)
+                while copy_context().run(_load_and_run, batch, report, header, slot, escapes):
+                    pass
             last_failure = report.failures.get(len(report.values) - 1)
             while header[DOOMED] and not isinstance(last_failure, Requeued):
                 slot[POSITION] = WITHHELD  # what its last item gave can't be trusted
@@ -212,8 +217,8 @@ def recall(batch: int) -> Report | None:
         report.end = 0
         done = len(report.values)
         report.end = min(end, done + 1)
-    if running.folder:
-        done = running.folder.flush(wait=False)
+    if running.combiner:
+        done = running.combiner.flush(wait=False)
     if guard and guard.marker.header[DOOMED]:
         return None
     return Report(
@@ -231,7 +236,8 @@ def recall(batch: int) -> Report | None:
 def forget(function: str) -> None:
     """Free the function of a call that has ended."""
     with _lock:
-        _functions.pop(function, None)
+        for key in [key for key in _functions if key[0] == function]:
+            del _functions[key]
     payloads.discard(function)
 
 
@@ -247,7 +253,7 @@ def dismiss(driver: str) -> None:
     for batch in list(_running):
         if batch >> 32 == first_id(driver) >> 32:
             recall(batch)
-    for name in [*list(_functions), *payloads.names()]:
+    for name in [*(name for name, _ in list(_functions)), *payloads.names()]:
         if name.startswith(driver):
             forget(name)
 
@@ -282,7 +288,8 @@ def _slot(batch: Batch) -> Iterator[tuple[Any, Any]]:
 
 def _load_and_run(
     batch: Batch, report: Report, header: Any, slot: Any, escapes: tuple[type[BaseException], ...]
-) -> None:
+) -> bool:
+    """Returns whether to go on, with a new copy of the function."""
     with ExitStack() as stack:
         if guard:
             stack.enter_context(graphs.computed_here())
@@ -292,19 +299,23 @@ def _load_and_run(
         except escapes:
             raise
         except BaseException as error:
-            report.failures[0] = _load_failure(error)
+            report.failures[len(report.values)] = _load_failure(error)
             report.seconds.append(0.0)
             report.values.append(None)
-            return
+            return False
+        is_spent = None
+        if batch.function.are_calls:
+            restored.note_state()
+            is_spent = partial(_drop_if_changed, batch.function, restored)
         fn = _checked(restored, report, batch.function.notes_files)
         slot[STARTED] = time.monotonic()
         slot[TIMEOUT] = batch.timeout
         if folding := batch.function.folding:
-            folder = Folder(folding, restored.fn, batch.indices, report, slot, escapes)
-            _running[batch.id].folder = folder
-            stack.callback(folder.flush, wait=True)
+            combiner = Combiner(folding, restored.fn, batch.indices, report, slot, escapes)
+            _running[batch.id].combiner = combiner
+            stack.callback(combiner.flush, wait=True)
         try:
-            _run_items(fn, batch, report, header, slot, escapes)
+            return _run_items(fn, batch, report, header, slot, escapes, is_spent)
         finally:
             slot[TIMEOUT] = 0
             if output.reader:
@@ -312,16 +323,31 @@ def _load_and_run(
 
 
 def _restored(function: Function, on_callers_thread: bool) -> Restored:
+    key = _key_of(function)
     with _lock:
-        if function.id not in _functions:
+        if key not in _functions:
             frames = function.frames
             place = function.place if guard and guard.follows_driver else None
+            if function.are_calls and isinstance(frames, LargePayload):
+                payloads.keep_unchanged(frames.name)
             opened = frames.open() if isinstance(frames, LargePayload) else frames
-            _functions[function.id] = Restored(opened, place, on_callers_thread=on_callers_thread)
-        _functions.move_to_end(function.id)
-        if len(_functions) > _KEPT_FUNCTIONS:
+            _functions[key] = Restored(opened, place, on_callers_thread=on_callers_thread)
+        _functions.move_to_end(key)
+        if len(_functions) > _KEPT_FUNCTIONS + (len(guard.marker.slots) if guard else 0):
             _functions.popitem(last=False)
-        return _functions[function.id]
+        return _functions[key]
+
+
+def _key_of(function: Function) -> tuple[str, int]:
+    """The threads of a worker share a map's function. Each has its own copy of a `submit`'s."""
+    return function.id, threading.get_ident() if function.are_calls else 0
+
+
+def _drop_if_changed(function: Function, restored: Restored) -> bool:
+    if has_changed := restored.has_changed():
+        with _lock:
+            _functions.pop(_key_of(function), None)
+    return has_changed
 
 
 def _load_failure(error: BaseException) -> Failure:
@@ -357,27 +383,33 @@ def _run_items(
     header: Any,
     slot: Any,
     escapes: tuple[type[BaseException], ...],
-) -> None:
+    is_spent: Callable[[], bool] | None,
+) -> bool:
+    """Returns whether it has stopped only because the function `is_spent`."""
     clock = time.monotonic
     running = _running[batch.id]
-    folder = running.folder
+    combiner = running.combiner
     loads = argument_loader(batch.items)
-    packer = ResultPacker(is_stored=batch.function.notes_files or bool(folder))
-    if running.spool and not folder:
+    if not (running.rest and running.packer):
+        running.rest = enumerate(batch.items)
+        running.packer = ResultPacker(is_stored=batch.function.notes_files or bool(combiner))
+        running.stop_at = clock() + batch.budget
+    packer = running.packer
+    if running.spool and not combiner:
         packer.join = running.spool.join
     pack_result = packer.pack_result
     report.table = packer.table
-    keep_value = folder.keep if folder else report.values.append
+    keep_value = combiner.keep if combiner else report.values.append
     keep_seconds = report.seconds.append
     mark = output.reader.mark if output.reader else lambda _: math.inf
     started = clock()
     next_look = min(guard.next_look if guard else math.inf, mark(started))
-    stop_at = started + batch.budget
+    stop_at = running.stop_at
     packed: Any
-    for position, packed in enumerate(batch.items):
+    for position, packed in running.rest:
         # The first always runs, or a function that loads for longer than a lifetime never would.
         if position >= report.end or (header[DRAINING] and position):
-            return
+            return False
         slot[STARTED] = started
         slot[POSITION] = position
         stage = "argument"
@@ -401,6 +433,7 @@ def _run_items(
             if batch.halt:
                 stop_at = 0
         args = ()
+        needs_copy = is_spent and is_spent()
         now = clock()
         keep_seconds(now - started)
         keep_value(value)
@@ -408,11 +441,15 @@ def _run_items(
             slot[STARTED] = now
             next_look = min(now + _LOOK_SECONDS, mark(now))
             if guard and guard.has_filled(now):
-                return
+                return False
             now = clock()
         if now > stop_at:
-            return
+            return False
+        if needs_copy:
+            slot[TIMEOUT] = 0
+            return position + 1 < report.end
         started = now
+    return False
 
 
 def _failure(stage: str, error: BaseException, value: object) -> Failure:

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol
 from daskrig._snapshot import identities
 from daskrig._snapshot.items import pack_result
 from daskrig._worker.exceptions import Failure, capture, summary
-from daskrig._worker.marker import TIMEOUT
+from daskrig._worker.marker import COMBINING, POSITION, TIMEOUT
 
 
 class _Mark(enum.Enum):
@@ -56,6 +56,11 @@ class Broken:
     failure: Failure
 
 
+@dataclass(frozen=True)
+class InCombine(Failure):
+    """The worker has died in `combine`. It is counted against the item that came last."""
+
+
 def first(fn: Callable[..., Any], combine: Callable[..., Any], /, *args: Any) -> Any:
     """A reduction's function. It carries `combine`, to workers and into the fingerprint.
 
@@ -78,7 +83,7 @@ class _Held:
     packed: bytes | None  # until it is combined
 
 
-class Folder:
+class Combiner:
     """Takes the place of a report's `values.append`. `flush` may come from any thread."""
 
     def __init__(
@@ -117,8 +122,10 @@ class Folder:
             span = Span(self._indices[position], 1)
             self._held.append(_Held(span, position, len(packed), None, packed))
             values.append(ABSORBED_PICKLE)
+            self._slot[POSITION] = COMBINING - position
             while self._can_join():
                 self._join()
+            self._slot[POSITION] = position
         self._slot[TIMEOUT] = self._timeout and self._timeout + time.monotonic() - began
 
     def flush(self, wait: bool) -> int:

@@ -28,6 +28,7 @@ POSITION = 1
 STARTED = 2  # on the monotonic clock, which a machine's processes share
 TIMEOUT = 3  # 0 for none
 WITHHELD = -1  # a POSITION: its batch has ended in a doomed worker
+COMBINING = -2  # less an item's position: a reduction's `combine` runs, after that item
 
 SAVE_SECONDS = 20.0  # after SIGTERM, for an item that watches its time
 

@@ -161,6 +161,7 @@ class Reader:
     def __init__(self, pipes: Pipes, marker: Marker) -> None:
         # Gets a stream's name, its new bytes, and the number of those before them that were lost.
         self.listener: Callable[[str, bytes, int], None] | None = None
+        self.on_mark: Callable[[], None] = lambda: None
         self._pipes = pipes
         self._header = marker.header
         self._streams = pipes.streams
@@ -184,6 +185,8 @@ class Reader:
             if stream.numbers[_MARK] != mark and not self._header[DOOMED]:
                 stream.numbers[_MARK] = mark
                 self._busy_until = now + 10
+                self.forward(flush=False)
+        self.on_mark()
         return now if now < self._busy_until else now + 0.001
 
     def quote(self) -> str:

@@ -1,4 +1,4 @@
-"""Large payloads, which travel beside Dask's tasks instead of inside them."""
+"""Large payloads, which travel beside the messages about batches instead of inside them."""
 
 import mmap
 import os
@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import BinaryIO
 
 from daskrig._system.files import path_of_open_file
@@ -20,6 +21,7 @@ _OWN = {"access": mmap.ACCESS_COPY}
 _TO_READ = {"flags": mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0), "prot": mmap.PROT_READ}
 
 _arrived: dict[str, bytearray] = {}
+_unchanged: dict[str, BinaryIO] = {}  # those of them that were moved to files without names
 # At log-out, systemd removes a user's files in shared memory. One that is open can still be read.
 _held: weakref.WeakValueDictionary[str, BinaryIO] = weakref.WeakValueDictionary()
 
@@ -39,7 +41,9 @@ class LargePayload:
         return [0, *accumulate(map(_padded, self.sizes))]
 
     def open(self, only_to_read: bool = False) -> list[memoryview]:
-        if self.path is None:
+        if unchanged := _unchanged.get(self.name):
+            whole = memoryview(mmap.mmap(unchanged.fileno(), 0, **_OWN))
+        elif self.path is None:
             whole = memoryview(_arrived[self.name])
         else:
             with self._open_file(self.path) as file:
@@ -119,11 +123,25 @@ def receive(name: str, total: int, offset: int, piece: bytes | memoryview) -> No
     _arrived[name][offset : offset + len(piece)] = piece
 
 
+def keep_unchanged(name: str) -> None:
+    """From now on, each `open` gives the payload as it arrived, and copies only what is changed."""
+    if (data := _arrived.get(name)) is None:
+        return
+    in_memory = getattr(os, "memfd_create", None)
+    file = open(in_memory("daskrig"), "r+b") if in_memory else TemporaryFile()  # noqa: SIM115
+    file.write(data)
+    file.flush()
+    _unchanged[name] = file
+    _arrived.pop(name, None)
+
+
 def discard(name: str) -> None:
+    if unchanged := _unchanged.pop(name, None):
+        unchanged.close()
     _arrived.pop(name, None)
     if file := _held.pop(name, None):
         file.close()
 
 
 def names() -> list[str]:
-    return list(_arrived)
+    return [*_arrived, *_unchanged]
