@@ -14,6 +14,7 @@ planner needs, and `worker_registry` knows the workers for the caller's thread. 
 and `failures` are what the user passes and gets.
 
 Two things are built on those parts. `executor` makes futures, which `chains` lets wait for each
-other, and settles them on `daskrig-futures`. `reduction` combines results in a fixed tree, and
+other, and `settler` gives them their results.
+`reduction` combines results in a fixed tree, and
 `kept_parts` is its checkpoint.
 """

@@ -8,4 +8,7 @@
 
 Start with `protocol.py`, which is what the three tell each other, and then `driver.py`. The steps
 that users write are in `_steps`. Tasks' output rides on the same messages: see `_forwarding`.
+
+`pool_steps.py` says which steps each pool runs. `archives.py`, `aws.py`, `environment.py` and
+`install.py` each serve one kind of step.
 """

@@ -11,6 +11,7 @@ from keywords, variables and profiles to a finished `Spec`:
       pools       each pool's settings, over the cluster's
       resources   what a job holds beside its workers' memory, and which GPUs
     spec          the public `Spec`
+    messages      about mistakes
     display       settings as text, through `masking`
 
 Nothing stops at the first mistake. Each step adds to a list of `mistakes`, and one `ConfigError`
