@@ -19,12 +19,12 @@ from daskrig._units import count_text
 
 if TYPE_CHECKING:
     from daskrig._dispatch.dispatcher import Dispatcher
-    from daskrig._dispatch.executor import Submissions
+    from daskrig._dispatch.future_table import FutureTable
 
 
 class Pool:
     def __init__(
-        self, name: str, workers: PoolWorkers, dispatcher: "Dispatcher", submissions: "Submissions"
+        self, name: str, workers: PoolWorkers, dispatcher: "Dispatcher", submissions: "FutureTable"
     ) -> None:
         self.name = name
         self.dispatcher = dispatcher

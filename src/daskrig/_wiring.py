@@ -104,7 +104,7 @@ class Wiring:
 
     def _start_pools(self) -> None:
         from daskrig._dispatch.dispatcher import Dispatcher
-        from daskrig._dispatch.executor import Submissions
+        from daskrig._dispatch.future_table import FutureTable
         from daskrig._snapshot.generators import SeenGenerators
 
         backend = self._backend
@@ -129,7 +129,7 @@ class Wiring:
                 self._steps.context(name),
                 calls,
             )
-            submissions = Submissions(dispatcher, generators)
+            submissions = FutureTable(dispatcher, generators)
             first.callback(submissions.warn_of_unfinished)
             second.callback(dispatcher.close)
             last.callback(submissions.close)

@@ -4,6 +4,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -327,3 +329,25 @@ def test_a_checkpoint_follows_what_the_function_and_combine_carry(debug, tmp_pat
     for change in ({"scale": 2}, {"modulus": 7}):
         with pytest.raises(ConfigError, match="changed"):
             total(**change)
+
+
+@pytest.mark.slow
+def test_a_resumed_run_finds_its_own_objects_in_kept_results(tmp_path):
+    script = """if True:
+        import collections, operator, sys, daskrig
+        class Sample:
+            def __init__(self, name): self.name = name
+        SIG, BKG = Sample("s"), Sample("b")
+        def count(sample, i):
+            print("ran", i)
+            return collections.Counter({SIG: 1, sample: 2})
+        n = int(sys.argv[1])
+        with daskrig.Cluster("debug", progress=False) as c:
+            total = c.reduce(count, [BKG] * n, range(n), combine=operator.add, checkpoint="kept")
+        assert total == {SIG: n, BKG: 2 * n}
+    """
+    (tmp_path / "run.py").write_text(script)
+    for items, runs in ("3", 3), ("5", 2):
+        command = [sys.executable, "run.py", items]
+        printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
+        assert printed.count("ran") == runs

@@ -13,8 +13,7 @@ Start at `call` for what a user sees, or `planner` for what is decided. The plan
 planner needs, and `worker_registry` knows the workers for the caller's thread. `options`, `outcome`
 and `failures` are what the user passes and gets.
 
-Two things are built on those parts. `executor` makes futures, which `chains` lets wait for each
-other, and `settler` gives them their results.
-`reduction` combines results in a fixed tree, and
-`kept_parts` is its checkpoint.
+Two things are built on those parts. `future_table`, behind each `executor`, makes futures, which
+`chains` lets wait for each other, and `settler` gives them their results. `reduction` combines
+results in a fixed tree, and `kept_parts` is its checkpoint.
 """

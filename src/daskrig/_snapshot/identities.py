@@ -41,6 +41,7 @@ class _Register:
     def __init__(self) -> None:
         self.tokens: dict[int, Token] = {}
         self.objects: dict[Token, Callable[[], Any]] = {}
+        self.carried: set[Token] = set()  # by some function
         self._held: dict[int, Any] = {}  # those that take no weak reference
         self._sweep_at = 0
 
@@ -61,7 +62,9 @@ class _Register:
         return reference() if reference else None
 
     def _drop(self, key: int, _: object = None) -> None:
-        self.objects.pop(self.tokens.pop(key, ("", 0)), None)
+        token = self.tokens.pop(key, ("", 0))
+        self.objects.pop(token, None)
+        self.carried.discard(token)
         self._held.pop(key, None)
 
     def _sweep(self) -> None:
@@ -107,6 +110,13 @@ class Known:
 
     things: list[Any]
     tokens: list[Token]
+
+    @staticmethod
+    def of(things: list[Any]) -> "Known":
+        tokens = tokens_for(things)
+        _originals.carried.update(tokens)
+        _carried_by_outline.cache_clear()
+        return Known(things, tokens)
 
     def note(self, carried: dict[Token, Any]) -> None:
         for thing, token in zip(self.things, self.tokens, strict=True):
@@ -202,17 +212,36 @@ def returned(value: Any, things: list[Any], tokens: list[Token], are_carried: li
 
 def _like(thing: Any, is_carried: bool) -> Any:
     """The original of what an earlier run has left in a checkpoint, whose item was just read."""
-    groups = [getattr(_latest, "tokens", ())]
-    if is_carried or len(originals) <= _MOST_CANDIDATES:
-        groups.append(list(_originals.objects))
-    for tokens in groups[is_carried:]:
+    outline = _outline(thing)
+    if is_carried:
+        groups = [_carried_by_outline().get(outline, [])]
+    else:
+        is_few = len(originals) <= _MOST_CANDIDATES
+        groups = [getattr(_latest, "tokens", []), list(_originals.objects) if is_few else []]
+    for tokens in groups if is_carried or len(groups[0]) <= _MOST_CANDIDATES else ():
         candidates = [x for x in map(_originals.find, tokens) if type(x) is type(thing)]
-        found = [each for each in candidates if not _changed([(thing, each)])]
+        alike = (x for x in candidates if _outline(x) == outline and not _changed([(thing, x)]))
+        found = list(itertools.islice(alike, 2))
         if len(found) > 1 and is_carried:
             raise pickle.UnpicklingError(f"it holds one of several equal {type(thing).__name__}s")
         if len(found) == 1:
             return found[0]
     return None
+
+
+@functools.cache
+def _carried_by_outline() -> dict[int, list[Token]]:
+    found = defaultdict(list)
+    for token in list(_originals.carried):
+        found[_outline(_originals.find(token))].append(token)
+    return found
+
+
+def _outline(thing: Any) -> int:
+    """Equal for two that are alike, and quick to get."""
+    parts = _parts(thing)[2:3]
+    state = parts[0] if parts and type(parts[0]) is dict else {}
+    return hash(tuple(each for each in state.values() if type(each) in (int, str)))
 
 
 def _keys_in(value: Any, wanted: set[int]) -> Iterator[Any]:

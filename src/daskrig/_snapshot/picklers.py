@@ -265,7 +265,7 @@ class AccountPickler(_Pickler):
             found = [each for each in found if identities.goes_by_identity(type(each))]
         if not found or self._shared.step:
             return []
-        return [identities.Known(found, identities.tokens_for(found))]
+        return [identities.Known.of(found)]
 
     def take_generators(self) -> list[Any]:
         found = self._generators

@@ -200,8 +200,11 @@ class Reader:
         """Give the listener all that has been written so far."""
         if flush:
             self._flush()
-        if (written := self._written()) == self._forwarded or os.getpid() != self._pid:
+        if os.getpid() != self._pid:
             return
+        with self._lock:  # Another thread may have counted bytes that it is still handing on.
+            if (written := self._written()) == self._forwarded:
+                return
         for number, stream in enumerate(self._streams):
             for _ in _patiently():
                 if stream.numbers[_MOVED] >= written[number]:
