@@ -321,4 +321,7 @@ def _parts(thing: Any) -> Any:
     reduced = thing.__reduce_ex__(4)
     if isinstance(reduced, str):
         return reduced
-    return [list(part) if isinstance(part, Iterator) else part for part in reduced]
+    parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
+    if len(parts) > 2 and type(parts[2]) is dict:  # `__setstate__` may change their order.
+        parts[2] = dict(sorted(parts[2].items(), key=lambda pair: str(pair[0])))
+    return parts
