@@ -308,7 +308,7 @@ def test_a_job_that_the_scheduler_starts_again_resumes(user):
 def test_a_second_start_that_adds_nothing_is_the_last_and_sends_the_only_mail(user, mail):
     user.sweep("--notify", "ada@example.org", arguments=["debug"])
     user.desk.shell(f"scancel --batch --signal=TERM {user.job()}")
-    until(lambda: (user.run.path / "growth").read_text().count("resumed") == 3)
+    until(lambda: (user.run.path / "growth").read_text().count("reused") == 2)
     user.desk.shell(f"scancel --full --signal=USR1 {user.job()}")
     status = user.wait(124)
     assert len(status["driver_jobs"]) == 2
@@ -370,23 +370,26 @@ def test_one_node_is_sized_for_the_workers_that_were_asked_for(user):
 
 
 @on("slurm")
-def test_an_item_longer_than_the_job_that_holds_it_goes_on_in_the_next(user):
+@pytest.mark.parametrize("options", [["--nodes", "1"], ["--driver-walltime", "5min"]])
+def test_an_item_that_needs_more_time_than_the_driver_has_goes_on_in_the_next(user, options):
     source = """
         import os, daskrig
 
-        def stage(_):
-            if os.environ["SLURM_JOB_ID"] == open("first").read():
+        def stage(seconds):
+            assert daskrig.time_left() < seconds
+            if not os.path.exists("saved"):
+                open("saved", "w").close()
                 raise daskrig.Requeue
             return "second stage"
 
-        if not os.path.exists("first"):
-            open("first", "w").write(os.environ["SLURM_JOB_ID"])
         with daskrig.Cluster() as cluster:
-            print(cluster.map(stage, [0]))
+            seconds = 600 if cluster.spec.backend == "allocation" else 285
+            print(cluster.map(stage, [seconds], errors="return"))
         """
-    user.submit(source, "--nodes", "1")
+    user.submit(source, *options)
     assert len(user.wait(0)["driver_jobs"]) == 2
     assert "['second stage']" in user.output()
+    assert "Error" not in user.output()
 
 
 @on("slurm")

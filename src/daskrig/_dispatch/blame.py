@@ -11,7 +11,7 @@ FORGIVEN_KILLS = 2
 SUSPECT_REQUEUES = 3  # early ones in a row, which are worth a notice
 _MOST_EARLY_REQUEUES = 100
 _MOST_FUTILE_REQUEUES = 5
-_AT_ONCE_SECONDS = 1.0
+AT_ONCE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def judge_requeue(scene: RequeueScene, history: History) -> Failure | None:
     """As `judge`. We can't see an item's progress, so one that keeps leaving early is stopped."""
     is_limited = math.isfinite(scene.span) and math.isfinite(scene.time_left)
     had_whole_job = scene.young and scene.time_left > scene.span / 2  # A warning cuts it short.
-    futile = is_limited and had_whole_job and scene.seconds < _AT_ONCE_SECONDS
+    futile = is_limited and had_whole_job and scene.seconds < AT_ONCE_SECONDS
     history.futile_requeues = history.futile_requeues + 1 if futile else 0
     history.early_requeues = history.early_requeues + 1 if scene.seconds < scene.span / 2 else 0
     if history.futile_requeues >= _MOST_FUTILE_REQUEUES:

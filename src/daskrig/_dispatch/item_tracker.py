@@ -34,10 +34,12 @@ from daskrig._worker.marker import COMBINING
 _HOPELESS_DEATHS = 16  # in a row, when no item has succeeded
 _ENDLESS_DEATHS = 1000  # in a row, otherwise
 _PIECES = 8
+_LAST_SECONDS = 10.0  # of a driver's job: too few to start a worker in
 
 
 class ItemTracker:
     def __init__(self, out: list[Command], max_memory: int) -> None:
+        self.driver_left = math.inf  # seconds, in a submitted run
         self.waiting: OrderedDict[CallState, None] = OrderedDict()  # calls with items to send
         self.needy: dict[Need, deque[tuple[CallState, int]]] = {}
         self._out = out
@@ -132,7 +134,9 @@ class ItemTracker:
             memory=ready.memory,
             max_memory=self._max_memory,
         )
-        if failure := judge(death, scene, call.history.setdefault(index, History())):
+        if death.cause == "walltime" and self.driver_left < _LAST_SECONDS:
+            self._postpone(call, index, death.cause, seconds)
+        elif failure := judge(death, scene, call.history.setdefault(index, History())):
             if in_combine:
                 failure = InCombine(**vars(failure))
             self._charge(batch, index, failure, scene.seconds)
@@ -145,6 +149,10 @@ class ItemTracker:
         call = batch.call
         worker = batch.worker
         if call.cancelled:
+            return
+        # It is owed twice the time that it had, and no worker outlasts the driver.
+        if self.driver_left < 2 * requeued.time_left + _LAST_SECONDS < math.inf:
+            self._postpone(call, index, "requeue", seconds)
             return
         span = (worker.ready.deadline or math.inf) - worker.born
         scene = RequeueScene(seconds, requeued.time_left, worker.born, span, batch.young)
@@ -159,8 +167,14 @@ class ItemTracker:
                 f"{requeue_detail(scene)}. It is run again, but check that it gets on."
             )
             self._out.append(Notice(text))
-        self._out.append(Excused(call.id, index, "requeue", history.need))
+        self._out.append(Excused(call.id, index, "requeue", history.need, seconds))
         self._put_back(call, [index])
+
+    def _postpone(self, call: CallState, index: int, cause: str, seconds: float) -> None:
+        """Leave it unfinished, for the driver's next job."""
+        call.postponed += 1
+        call.history.pop(index, None)
+        self._out.append(Excused(call.id, index, cause, NO_NEED, seconds))
 
     def _charge(self, batch: BatchState, index: int, failure: Failure, seconds: float) -> None:
         call = batch.call

@@ -1,6 +1,7 @@
 """The dispatcher's thread: feed the planner, and carry out its commands."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -14,6 +15,7 @@ from queue import Empty, SimpleQueue
 from distributed import Client
 
 from daskrig._dispatch import state
+from daskrig._dispatch.blame import AT_ONCE_SECONDS
 from daskrig._dispatch.demand import DemandReporter
 from daskrig._dispatch.planner import Planner
 from daskrig._dispatch.transport import Transport
@@ -34,7 +36,7 @@ from daskrig._events import (
     WorkerSampled,
 )
 from daskrig._spec import Spec
-from daskrig._system import clock
+from daskrig._system import clock, driver_job
 from daskrig._worker import batch as worker_side
 from daskrig._worker import payloads
 from daskrig._worker.batch import Batch, Report
@@ -50,6 +52,9 @@ NO_GUARD = (
 _log = logging.getLogger("daskrig.dispatch")
 _TICK = 0.1  # the longest wait while there is work
 _LAST_RESULTS_SECONDS = 0.5  # for a cancelled call's finished items to reach its checkpoint
+_IDLE_SECONDS = 2.0  # for the script to bring more items, before its job is given up
+
+_working: set["DispatchLoop"] = set()  # Each pool and cluster has its own, and all share the job.
 
 
 class DispatchLoop:
@@ -81,6 +86,8 @@ class DispatchLoop:
         self._last_failure: dict[int, ItemError] = {}
         self._demand = DemandReporter(bus, driver, self._planner, self._works)
         self._submitted: deque[tuple[int, float]] = deque()
+        self._ends_at = driver_job.ends_at()
+        self._idle_since = math.inf  # with items that wait for the driver's next job
         self._stopped: DaskrigError | None = None
         self._posts: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="daskrig-dispatcher", daemon=True)
@@ -166,6 +173,7 @@ class DispatchLoop:
             )
             error.__cause__ = cause
         self._stopped = error
+        _working.discard(self)
         with suppress(Empty):
             while True:  # calls that were being opened
                 post = self._posts.get_nowait()
@@ -178,12 +186,14 @@ class DispatchLoop:
 
     def _step(self) -> bool:
         busy = self._planner.batches or self._closing or not self._demand.at_rest
+        busy = busy or self._planner.has_postponed
         patience = min(_TICK, max(_TICK / 10, self._planner.next_due - clock.now()))
         with suppress(Empty):
             post = self._posts.get(timeout=patience if busy else None)
             for left in reversed(range(100)):
                 if post is None:
                     return False
+                self._planner.driver_ends_in(self._ends_at - time.time())
                 post()
                 self._obey()
                 post = self._posts.get_nowait() if left else None
@@ -195,7 +205,23 @@ class DispatchLoop:
         for work in [work for work, deadline in self._closing.items() if now > deadline]:
             self._release(work)
         self._demand.publish(now)
+        if self._ends_at < math.inf:
+            self._hand_over_if_idle(now)
         return True
+
+    def _hand_over_if_idle(self, now: float) -> None:
+        """If all that is left needs the driver's next job, don't wait for the end of this one."""
+        if self._planner.has_work:
+            _working.add(self)
+        else:
+            _working.discard(self)
+        if _working or not self._planner.has_postponed:
+            self._idle_since = math.inf
+        elif now > self._idle_since + _IDLE_SECONDS:
+            self._idle_since = math.inf
+            driver_job.ask_for_next()
+        else:
+            self._idle_since = min(self._idle_since, now)
 
     def _hear(self, event: Event) -> None:
         planner = self._planner
@@ -317,7 +343,7 @@ class DispatchLoop:
                         if command.cause == "requeue":
                             from daskrig._checkpoint.store.growth import note_requeue
 
-                            note_requeue()  # To `daskrig submit`, that is progress.
+                            note_requeue(at_once=command.seconds < AT_ONCE_SECONDS)
                         _log.debug(
                             "Item %d of call %d is not blamed for its worker's end (%s): %s",
                             command.index,
@@ -350,6 +376,7 @@ class DispatchLoop:
             timeout,
             work.halt,
             send.indices if work.function.folding else (),
+            self._ends_at,
         )
         if self._in_process:
             work.inbox.put(RunHere(batch))

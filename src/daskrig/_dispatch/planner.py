@@ -61,6 +61,18 @@ class Planner:
         """When a batch may next be late."""
         return self._timers[0][0] if self._timers else math.inf
 
+    @property
+    def has_postponed(self) -> bool:
+        return any(call.postponed for call in self.calls.values())
+
+    @property
+    def has_work(self) -> bool:
+        """Whether any item is running, or could run in this job of the driver's."""
+        return any(call.unfinished > call.postponed for call in self.calls.values())
+
+    def driver_ends_in(self, seconds: float) -> None:
+        self._items.driver_left = seconds
+
     def commands(self) -> list[Command]:
         out = self._out[:]
         self._out[:] = []
@@ -85,6 +97,7 @@ class Planner:
     def cancel(self, call: CallState, now: float) -> None:
         call.cancelled = True
         call.unfinished = 0
+        call.postponed = 0
         call.unread = 0
         call.history.clear()
         for batch in call.batches:
@@ -101,7 +114,7 @@ class Planner:
         for call in self.calls.values():
             sizes = [entry.need.memory for entry in call.history.values() if entry.need.memory]
             larger.update(sizes)
-            items = max(0, call.unfinished + call.unread - len(sizes))
+            items = max(0, call.unfinished - call.postponed + call.unread - len(sizes))
             seconds = math.ceil(items * (call.sizer.seconds or 1))  # one thread for each
             slots += min(items, max(seconds, len(call.batches) // 2))
         return slots, dict(larger)

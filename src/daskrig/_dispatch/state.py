@@ -22,6 +22,7 @@ class CallState:
     steals_at_once: bool = False  # its labels are worth less than an idle worker
     unread: int = 0  # items known to be still to come
     unfinished: int = 0  # items read
+    postponed: int = 0  # of those: they wait for the driver's next job
     paused: bool = False  # its results are not being consumed
     cancelled: bool = False
     succeeded: bool = False  # some item has, perhaps in an earlier run
@@ -118,6 +119,7 @@ class Excused:
     index: int
     cause: str
     need: Need
+    seconds: float = field(default=0.0, compare=False)  # for which it ran, if it asked to leave
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from daskrig._snapshot.opened_files import Opened
 from daskrig._snapshot.pickling import ATOMS
 from daskrig._snapshot.restore import Addition, Place, Restored
 from daskrig._worker import graphs, output, payloads
-from daskrig._worker.deadline import time_left
+from daskrig._worker.deadline import note_driver_end, time_left
 from daskrig._worker.exceptions import Failure, Requeued, capture, summary
 from daskrig._worker.folding import Combiner, Folding
 from daskrig._worker.marker import (
@@ -92,6 +92,7 @@ class Batch:
     timeout: float  # per item; 0 for none
     halt: bool  # hand the rest back after a failure
     indices: Sequence[int] = ()  # of the items, for a reduction
+    driver_ends_at: float = math.inf
 
     def pickled(self) -> bytes:
         return pickle.dumps(vars(self) | {"function": self.function.pickled}, 5)
@@ -175,6 +176,7 @@ def run(batch: Batch, escapes: tuple[type[BaseException], ...] = ()) -> Report:
         if batch.id in _closed or batch.function.driver in _dismissed:
             return Report(end=0, final=True)
         _running[batch.id] = _Running(report, spool)
+    note_driver_end(batch.driver_ends_at)
     token = current_driver.set(batch.function.driver)
     try:
         with _slot(batch) as (header, slot):

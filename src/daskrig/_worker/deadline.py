@@ -9,6 +9,9 @@ from concurrent.futures import Executor
 
 from daskrig._worker.marker import LOOKED, STOP_AT, Marker
 
+_RETURN_SECONDS = 2.0  # for a `Requeue` to reach the driver
+
+_driver_ends_at = math.inf
 _marker: Marker | None = None
 _main_thread: Executor | None = None  # until it has been given a handler for SIGTERM
 
@@ -16,7 +19,8 @@ _main_thread: Executor | None = None  # until it has been given a handler for SI
 def time_left() -> float:
     """Return the seconds until this item's worker has to stop, or `math.inf` if nothing says so.
 
-    That is a few seconds before its job's walltime ends. A pre-emption's warning shortens it.
+    That is a few seconds before its job's walltime ends, or its submitted driver's if that is
+    sooner. A pre-emption's warning shortens it.
 
     ```python
     if daskrig.time_left() < 300:
@@ -29,7 +33,14 @@ def time_left() -> float:
     now = time.monotonic()
     _marker.header[LOOKED] = now
     _catch_sigterm()
-    return max(0.0, (_marker.header[STOP_AT] or math.inf) - now)
+    own = (_marker.header[STOP_AT] or math.inf) - now
+    return max(0.0, min(own, _driver_ends_at - _RETURN_SECONDS - time.time()))
+
+
+def note_driver_end(ends_at: float) -> None:
+    """Workers end with their driver."""
+    global _driver_ends_at
+    _driver_ends_at = ends_at
 
 
 def follow(marker: Marker, main_thread: Executor) -> None:

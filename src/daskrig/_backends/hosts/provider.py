@@ -4,6 +4,7 @@ A job is pending until a host has a slot for it, and again if it fails there bef
 So the supervisor hears of no failure that another host can make good.
 """
 
+import math
 import signal
 import threading
 import time
@@ -28,6 +29,7 @@ from daskrig._events import (
     Waiting,
     WorkerStarted,
 )
+from daskrig._system import driver_job
 from daskrig._system.files import append_to_log, log_tail
 from daskrig._worker import protocol
 
@@ -183,6 +185,8 @@ class HostProvider:
             ending = self._shell.ending()
             if not ending:
                 failed.append(self._start(waiting, now))
+            elif driver_job.ends_at() < math.inf:  # Its next job goes on, so nothing has failed.
+                return
             hopeless = not self._attempts and (ending or self._placement.is_hopeless(now))
             # Until the supervisor has heard that a job ended, it thinks that the run can go on.
             if hopeless and waiting and len(waiting) == len(self._jobs):

@@ -71,7 +71,7 @@ class Checkpoint:
                 undo.callback(os.close, self._fd)
                 self._reader = records.Reader(self._fd)
                 self._resume(copies, dict(identity), if_changed)
-                self._growth = GrowthLog(self.folder, self.kept)
+                self._growth = GrowthLog(self.folder)
                 self._syncer.start()
                 self._undo = undo.pop_all()
         except OSError as error:
@@ -108,6 +108,7 @@ class Checkpoint:
                     )
                     continue
                 found.append(payload)
+                self._growth.found(key)
                 if len(found) == most:
                     break
         return found

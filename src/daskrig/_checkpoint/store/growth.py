@@ -2,8 +2,8 @@
 
 Their size can't tell: a script that discards its results, or rewrites its inputs, adds records at
 every start and never ends. So each checkpoint lists its first new keys in the file that `VARIABLE`
-names, and a start counts only if it kept a result that no earlier start did. An item that
-raises `Requeue` has saved state of its own, which counts too.
+names, and a start counts only if it kept a result that no earlier start did, and used
+what they had kept there. An item that raises `Requeue` has saved state of its own, which counts.
 """
 
 import functools
@@ -18,19 +18,38 @@ from daskrig._system.files import append_to_log
 VARIABLE = "DASKRIG_JOB_GROWTH"
 _MOST_KEYS = 5000  # for each call
 _START = b"start\n"
-_RESUMED = b"resumed"
+_FOLDER_DIGITS = 8
+_REUSED = b"reused:"
 _REQUEUED = b"requeued"
+_DECLINED = b"declined"  # an item raised `Requeue` at once
+_MOST_DECLINED = 3  # starts in a row
+_NOTHING_NEW = (
+    "Its checkpoints have not grown since it started. Give the calls a `checkpoint=` that stays "
+    "the same, or raise --driver-walltime"
+)
+_NOTHING_REUSED = (
+    "It used none of the results that the job before it had kept, and began again. Give the calls "
+    "the same items and the same `checkpoint=` in each start: seed any random numbers"
+)
+_ALWAYS_DECLINED = (
+    f"An item raised Requeue at once in {_MOST_DECLINED} of the driver's jobs in a row. Raise "
+    "--driver-walltime, or let the item begin with less time left"
+)
 
 
 class GrowthLog:
     """One open checkpoint's. Outside `daskrig submit` it does nothing."""
 
-    def __init__(self, folder: Path, kept: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self._path = Path(os.environ.get(VARIABLE, ""))
         self._room = _MOST_KEYS if self._path.name else 0
         self._folder = zlib.crc32(os.fsencode(folder))
-        if self._room and kept:
-            append_to_log(self._path, _RESUMED + b"\n")
+        self._awaits_reuse = bool(self._room)
+
+    def found(self, key: bytes) -> None:
+        if self._awaits_reuse and not key.startswith(NOTE):
+            self._awaits_reuse = False
+            append_to_log(self._path, _REUSED + f"{self._folder:08x}\n".encode())
 
     def add(self, keys: Sequence[bytes]) -> None:
         if self._room:
@@ -45,27 +64,39 @@ def note_start(path: Path) -> None:
 
 
 @functools.cache  # Once is enough.
-def note_requeue() -> None:
+def note_requeue(at_once: bool) -> None:
     if path := os.environ.get(VARIABLE):
-        append_to_log(Path(path), _REQUEUED + b"\n")
-
-
-def has_requeued(path: Path) -> bool:
-    return any(_REQUEUED in latest for latest in _starts(path)[-1:])
+        append_to_log(Path(path), (_DECLINED if at_once else _REQUEUED) + b"\n")
 
 
 def count_starts(path: Path) -> int:
     return len(_starts(path))
 
 
-def has_grown(path: Path) -> bool:
-    """Tell whether the latest start built on the earlier ones, and got further."""
+def lack_of_progress(path: Path) -> str:
+    """Say why the latest start got no further than the earlier ones, or nothing if it did."""
     *earlier, latest = _starts(path) or [set()]
+    old = _results(set().union(*earlier))
+    new = _results(latest) - old
+    reused = {line.removeprefix(_REUSED) for line in latest if line.startswith(_REUSED)}
+    ignored = {line[:_FOLDER_DIGITS] for line in old} - reused
+    builds_on = bool(reused) or not old
     if _REQUEUED in latest:
-        return True
-    if earlier and _RESUMED not in latest:  # as with a new folder each time
-        return False
-    return bool(latest.difference([_RESUMED], *earlier))
+        return ""
+    if builds_on and any(line[:_FOLDER_DIGITS] not in ignored for line in new):
+        return ""
+    if new:
+        return _NOTHING_REUSED
+    if _DECLINED not in latest:
+        return _NOTHING_NEW
+    # The item may have come late in the job, so a fresh one is worth a try.
+    recent = [*earlier, latest][-_MOST_DECLINED:]
+    futile = [each for each in recent if _DECLINED in each and _REQUEUED not in each]
+    return _ALWAYS_DECLINED if len(futile) == _MOST_DECLINED else ""
+
+
+def _results(lines: set[bytes]) -> set[bytes]:
+    return {line for line in lines - {_REQUEUED, _DECLINED} if not line.startswith(_REUSED)}
 
 
 def _starts(path: Path) -> list[set[bytes]]:

@@ -2,6 +2,7 @@
 
     the command exits            that is the run's end
     the time limit is near       the next job is submitted, if the checkpoints have grown
+    its items need more time     the same
     a signal: pre-emption        the same
     a signal: cancelled          that is the run's end
     a signal: may be requeued    nothing; if the scheduler starts this job again, it resumes
@@ -32,7 +33,7 @@ from daskrig._errors import DaskrigError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._observe.messages import say
 from daskrig._runs import Run
-from daskrig._system import processes
+from daskrig._system import driver_job, processes
 from daskrig._worker.protocol import drain_margin
 
 MOST_STARTS = 200  # should a script find a way to look busy for ever
@@ -44,15 +45,11 @@ _PREDECESSOR_SECONDS = 180.0
 _FOR_THE_COMMAND = (signal.SIGUSR1, signal.SIGUSR2)
 _INTERRUPTIONS = {
     "expired": "reached its time limit",
+    "too_short": "has too little time left for the items that remain",
     "preempted": "was pre-empted",
     "node_failed": "lost a node",
     "pending": "was interrupted, and the scheduler started it again",
 }
-_NO_PROGRESS = (
-    "and its checkpoints have not grown since it started, so it is not submitted again: it made no "
-    "progress that another job could build on.\n"
-    "Give the calls a `checkpoint=` that stays the same, or raise --driver-walltime"
-)
 
 
 class DriverJob:
@@ -62,6 +59,7 @@ class DriverJob:
         self._submitted = Submitted(run)
         self._job = self._submitted.request.job
         self._growth = run.path / record.GROWTH
+        self._next = run.path / record.NEXT
         self._signals = Signals()
         self._signal: int | None = None  # the one that interrupted the command
         self._command: subprocess.Popen[bytes] | None = None
@@ -132,10 +130,20 @@ class DriverJob:
         growth.note_start(self._growth)
         kills = processes.out_of_memory_kills()
         script = self._run.path / record.COMMAND
+        stop_at = self._time_to_stop()
+        with suppress(OSError):
+            self._next.unlink()
+        variables = {
+            driver_job.ENDS_VARIABLE: str(stop_at),
+            driver_job.NEXT_VARIABLE: str(self._next),
+        }
         self._command = subprocess.Popen(
-            ["bash", script], stdin=subprocess.DEVNULL, preexec_fn=processes.die_with_parent
+            ["bash", script],
+            stdin=subprocess.DEVNULL,
+            env=os.environ | variables,
+            preexec_fn=processes.die_with_parent,
         )
-        cause = self._watch(self._command)
+        cause = self._watch(self._command, stop_at)
         if self._run.is_cancelled():
             return BY_CANCEL
         if cause == "exited":
@@ -153,9 +161,8 @@ class DriverJob:
             return self._unless_worth_another_start(cause) or self._hand_over(cause)
         return state.ending_of(self._submitted, self._number, cause)
 
-    def _watch(self, command: "subprocess.Popen[bytes]") -> str:
+    def _watch(self, command: "subprocess.Popen[bytes]", stop_at: float) -> str:
         """Wait for the command's end or an interruption, and say which it was."""
-        stop_at = self._time_to_stop()
         beaten = time.monotonic()
         passed_on = None
         while command.poll() is None:
@@ -171,6 +178,8 @@ class DriverJob:
                 self._run.beat()
                 if self._run.is_cancelled():
                     return "cancelled"
+            if os.path.exists(self._next):
+                return "too_short"
             # Asked again, since an administrator may have given the job more time.
             if time.time() >= stop_at and time.time() >= (stop_at := self._time_to_stop()):
                 return "expired" if command.poll() is None else "exited"
@@ -193,8 +202,7 @@ class DriverJob:
         if (own := self._own_status()) and own.reason == PREEMPTED:
             return "preempted"
         draining = drain_margin(stop_at - self._started) + 2 * _LAST_SECONDS
-        is_out_of_time = time.time() > stop_at - draining or growth.has_requeued(self._growth)
-        return "expired" if is_out_of_time else "exited"
+        return "expired" if time.time() > stop_at - draining else "exited"
 
     def _time_to_stop(self) -> float:
         """Leave time to submit the next job and close the clusters: a limit may give no warning."""
@@ -234,8 +242,9 @@ class DriverJob:
 
     def _unless_worth_another_start(self, cause: str) -> Ending | None:
         what = f"the driver's job {_INTERRUPTIONS[cause]},"
-        if not growth.has_grown(self._growth):
-            return Ending("stopped", STOPPED, f"{what} {_NO_PROGRESS}")
+        if why := growth.lack_of_progress(self._growth):
+            text = f"{what} and it made no progress, so it is not submitted again.\n{why}"
+            return Ending("stopped", STOPPED, text)
         if growth.count_starts(self._growth) >= MOST_STARTS:
             text = f"{what} and it has been started {MOST_STARTS} times. To go on, submit it again"
             return Ending("stopped", STOPPED, text)
@@ -249,7 +258,7 @@ class DriverJob:
             id = self._send()
         except (Refused, TryLater, DaskrigError, OSError) as error:
             if scheduler.ask(scheduler.dialect.requeue_command(self._own_id())) is not None:
-                say(f"The {what}. Its checkpoints have grown, so it is queued again.")
+                say(f"The {what}. It is queued again.")
                 return None
             text = f"the {what}, and the next can't be submitted from its node:\n{error}\n"
             return Ending("stopped", STOPPED, f"{text}Submit it again, and it will resume")
@@ -257,7 +266,7 @@ class DriverJob:
         # least one of the two sees what the other did.
         if self._run.is_cancelled():
             return BY_CANCEL
-        say(f"The {what}. Its checkpoints have grown, so job {id} will resume the run.")
+        say(f"The {what}. Job {id} will resume the run.")
         if self._job and self._job.notify:
             scheduler.ask(scheduler.dialect.no_mail_command(self._own_id()))
         return None

@@ -42,6 +42,7 @@ from daskrig._runs import Run, write_whole
 
 FORMAT = 1
 COMMAND = "private/command.sh"
+NEXT = "private/next"
 GROWTH = "growth"
 CANCELLED = 128 + signal.SIGTERM
 STOPPED = 124  # as from `timeout`
