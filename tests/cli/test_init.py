@@ -169,3 +169,12 @@ def test_a_missing_scheduler_and_a_bad_name_are_refused(pretend):
     assert "must use that back end" in init("slurm", status=2)
     assert "no good name" in init("a: b", status=2)
     assert not Path("daskrig.yaml").exists()
+
+
+def test_a_file_that_no_run_could_use_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "daskrig.yaml"
+    path.write_text("backend: slurm\n")
+    result = CliRunner().invoke(main, ["init"])
+    assert (result.exit_code, "belongs in a profile" in result.output) == (2, True)
+    assert path.read_text() == "backend: slurm\n"

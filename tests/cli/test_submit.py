@@ -425,6 +425,7 @@ def test_a_mistake_is_refused_before_anything_is_submitted(user):
         "hpc -- python -u -X dev none.py": "none.py' does not exist",
         "hpc -- python -m no_such.module": "no module 'no_such'",
         "hpc -- sweep.py": "python sweep.py",
+        "hpc -- 'sh sweep.py'": "quotes: -- sh sweep.py",
         "hpc python sweep.py": "after --",
         "hcp -- true": "no profile",
         "hpc --set memroy=1GiB -- true": "memory",
@@ -439,7 +440,7 @@ def test_a_mistake_is_refused_before_anything_is_submitted(user):
         "hpc --nodes 2 --set workers=2 -- true": "--nodes",
         "local --nodes 2 -- true": "Slurm only",
     }.items():
-        words = [sys.executable if word == "python" else word for word in line.split()]
+        words = [sys.executable if word == "python" else word for word in shlex.split(line)]
         result = CliRunner().invoke(main, ["submit", *words])
         assert (result.exit_code, cause in result.output) == (2, True), result.output
     assert user.desk.queued() == 0
@@ -486,6 +487,35 @@ def test_cancel_stops_a_script_that_was_not_submitted(user, monkeypatch, machine
     assert CliRunner().invoke(main, ["cancel"]).exit_code == 0
     assert driver.wait(60) == -signal.SIGTERM
     assert user.wait(1)["state"] == "stopped"
+
+
+@pytest.mark.slow
+def test_the_scripts_log_masks_what_a_workers_does(at_home, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", SECRET)
+    source = """
+        import os, daskrig
+
+        def fail(_):
+            print("item", os.environ["MY_TOKEN"], "https://u:pw987654@example.invalid/x")
+            raise ValueError("bad " + os.environ["MY_TOKEN"])
+
+        with daskrig.Cluster(setup=[daskrig.Env(MY_TOKEN=os.environ["MY_TOKEN"])]) as cluster:
+            os.system("echo child $MY_TOKEN")
+            cluster.map(fail, [1])
+        """
+    at_home.submit(source)
+    at_home.wait(1)
+    for masked in ("item *** https://***@example.invalid/x", "child ***", "ValueError: bad ***"):
+        assert masked in at_home.output()
+    files = [path for path in at_home.folder.glob("runs/**/*") if path.is_file()]
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.slow
+def test_without_a_target_it_names_the_profile_that_would_give_a_job(at_home):
+    at_home.profile(backend="slurm")
+    assert "daskrig submit hpc --" in at_home("submit", "--", "true").stderr
+    at_home.wait(0)
 
 
 @pytest.mark.slow

@@ -36,7 +36,11 @@ def command(name: str) -> None:
     """
     if not re.fullmatch(r"\w[\w.-]{0,79}", name):
         raise ConfigError(f"{name!r} is no good name for a profile. Use letters, digits and '-'.")
-    if known := read_profiles().find(name):
+    profiles = read_profiles()
+    if profiles.mistakes:  # They would stop every use of the new profile.
+        listed = "".join(f"\n  {mistake}" for mistake in profiles.mistakes[:_MOST_LISTED])
+        raise ConfigError(f"Nothing was added. Correct this first:{listed}")
+    if known := profiles.find(name):
         click.echo(
             plain(f"The profile {name} is in {known.file} already, so nothing was changed.")
             + "\nTo add another, give it a name: daskrig init NAME"

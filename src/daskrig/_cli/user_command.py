@@ -40,6 +40,8 @@ def check_command(words: list[str]) -> None:
     if not shutil.which(words[0]):
         is_script = words[0].endswith(".py")
         advice = f" For a script, write: -- python {words[0]}" if is_script else " Give its path."
+        if len(parts := words[0].split()) > 1 and shutil.which(parts[0]):
+            advice = f" Leave out the quotes: -- {words[0]}"
         raise ConfigError(f"The command {words[0]!r} is not found, or is not executable.{advice}")
     program = os.path.basename(words[0])
     arguments = iter(words[1:])

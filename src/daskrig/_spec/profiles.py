@@ -49,6 +49,11 @@ class Profiles:
         self._add_builtin()
         return sorted(same[0].name for same in self._by_name.values())
 
+    @property
+    def own_names(self) -> list[str]:
+        """Without daskrig's own."""
+        return [same[0].name for same in self._by_name.values() if same[0].file != _BUILTIN]
+
     def find(self, name: str) -> Profile | None:
         if name.lower() not in self._by_name and name.lower() not in BACKENDS:
             self._add_builtin()

@@ -1,9 +1,12 @@
 """Keep credentials out of text that is stored: logs, the record, and the names of items."""
 
 import dataclasses
+import json
+import os
 import re
 import threading
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 
 from daskrig._events import (
     ClusterFailed,
@@ -16,6 +19,7 @@ from daskrig._events import (
 )
 
 MASK = "***"
+PIPE_VARIABLE = "DASKRIG_JOB_MASK"  # under `daskrig submit`: to the process that logs the output
 # Each match is masked, but for its first group.
 URL_LOGIN = r"(://)(?:[^/\s]+|[^/\s:]+:[^@\n]{1,200})(?=@)"
 # The rest of a query stays, since it may be all that tells two items apart.
@@ -39,12 +43,17 @@ _by_owner: dict[Hashable, set[str]] = {}
 _longest_first: list[str] = []  # replaced whole, so that readers need no lock
 
 
-def hide(owner: Hashable, values: Iterable[str]) -> None:
-    """Mask these values in this process, until their owner is forgotten."""
+def hide(owner: Hashable, values: Iterable[str], tell: bool = True) -> None:
+    """Mask these values in this process, until their owner is forgotten.
+
+    With `tell`, a submitted command's log masks them too.
+    """
     forms = {form for value in values for form in (value, repr(value)[1:-1])}
     with _lock:
         _by_owner.setdefault(owner, set()).update(form for form in forms if len(form) >= _SHORTEST)
         _sort()
+        if tell and (pipe := os.environ.get(PIPE_VARIABLE)):
+            _tell(pipe, forms)
 
 
 def forget(owner: Hashable) -> None:
@@ -74,6 +83,15 @@ def scrubbed_event(event: Event) -> Event:
         if (text := scrubbed(getattr(event, name))) != getattr(event, name):
             event = dataclasses.replace(event, **{name: text})
     return event
+
+
+def _tell(pipe: str, values: Iterable[str]) -> None:
+    # On another machine nobody reads it, and opening fails.
+    with suppress(OSError), open(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb") as file:
+        os.set_blocking(file.fileno(), True)
+        for value in values:
+            file.write(f"{json.dumps(value)}\n".encode())
+            file.flush()  # One at a time, or another process's could come in between.
 
 
 def _sort() -> None:

@@ -148,7 +148,7 @@ class Pipes:
         """Only for a moment, or the next worker to be forked would have this one's secrets."""
         if size := int.from_bytes(self.secrets[:4]):
             with suppress(Exception):  # They are being replaced.
-                secrets.hide(self, pickle.loads(self.secrets[4 : 4 + size]))
+                secrets.hide(self, pickle.loads(self.secrets[4 : 4 + size]), tell=False)
         try:
             yield
         finally:

@@ -81,12 +81,12 @@ def lack_of_progress(path: Path) -> str:
     reused = {line.removeprefix(_REUSED) for line in latest if line.startswith(_REUSED)}
     ignored = {line[:_FOLDER_DIGITS] for line in old} - reused
     builds_on = bool(reused) or not old
-    if _REQUEUED in latest:
-        return ""
     if builds_on and any(line[:_FOLDER_DIGITS] not in ignored for line in new):
         return ""
     if new:
         return _NOTHING_REUSED
+    if _REQUEUED in latest:
+        return ""
     if _DECLINED not in latest:
         return _NOTHING_NEW
     # The item may have come late in the job, so a fresh one is worth a try.

@@ -3,6 +3,7 @@
     plan.py     what that job asks for
     record.py   a submitted run's files, and its jobs in the queue; start here
     driver.py   the job's first process: runs the command, and submits the next job
+    output.py   masks the secrets in what the command prints
     state.py    how the run stands, for `status` and the other commands
 
 No process stays on the login node. So whoever first sees that the run has ended, inside the job or

@@ -27,13 +27,14 @@ from daskrig._backends.batch.scheduler import Refused
 from daskrig._backends.supervisor.provider import ENDING, PREEMPTED, JobStatus, TryLater
 from daskrig._checkpoint.store import growth
 from daskrig._cli.submit import record, state
+from daskrig._cli.submit.output import MaskedOutput
 from daskrig._cli.submit.record import BY_CANCEL, STOPPED, Ending, Submitted
 from daskrig._cli.user_command import Signals
 from daskrig._errors import DaskrigError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._observe.messages import say
 from daskrig._runs import Run
-from daskrig._system import driver_job, processes
+from daskrig._system import driver_job, processes, secrets
 from daskrig._worker.protocol import drain_margin
 
 MOST_STARTS = 200  # should a script find a way to look busy for ever
@@ -63,6 +64,7 @@ class DriverJob:
         self._signals = Signals()
         self._signal: int | None = None  # the one that interrupted the command
         self._command: subprocess.Popen[bytes] | None = None
+        self._output: MaskedOutput | None = None
         self._is_stopped = False
         self._log_start = 0
         with suppress(OSError):  # What is there already is about an earlier start.
@@ -133,17 +135,23 @@ class DriverJob:
         stop_at = self._time_to_stop()
         with suppress(OSError):
             self._next.unlink()
+        self._output = output = MaskedOutput(script.parent)
         variables = {
+            secrets.PIPE_VARIABLE: output.secrets_path,
             driver_job.ENDS_VARIABLE: str(stop_at),
             driver_job.NEXT_VARIABLE: str(self._next),
         }
         self._command = subprocess.Popen(
             ["bash", script],
             stdin=subprocess.DEVNULL,
+            stdout=output.write_end,
+            stderr=subprocess.STDOUT,
             env=os.environ | variables,
             preexec_fn=processes.die_with_parent,
         )
+        output.start()  # only now, since a fork must not meet a thread
         cause = self._watch(self._command, stop_at)
+        output.flush()
         if self._run.is_cancelled():
             return BY_CANCEL
         if cause == "exited":
@@ -310,6 +318,8 @@ class DriverJob:
                 break
             time.sleep(0.1)
         command.poll()
+        if self._output:
+            self._output.close()
 
 
 def _is_running(process: psutil.Process) -> bool:

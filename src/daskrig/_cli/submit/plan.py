@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
@@ -18,6 +19,7 @@ from daskrig._backends.supervisor.backend import bounds
 from daskrig._cli.arguments import Assignments, load_spec, read_assignments
 from daskrig._errors import ConfigError, StartupError
 from daskrig._spec import Spec, parse_size, pool_specs
+from daskrig._spec.profiles import read_profiles
 from daskrig._spec.quantities import parse_walltime
 from daskrig._spec.resources import job_memory
 from daskrig._spec.settings import kind_of
@@ -84,6 +86,11 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
     if kind_of(spec.backend) != "batch":
         if wishes != Wishes():
             plan.remarks.append(f"There is no job on {spec.backend}, so its options are unused.")
+        if not plan.target and (name := _batch_profile()):
+            plan.remarks.append(
+                f"No profile was named, so no job is submitted. For one, write: daskrig submit "
+                f"{name} -- ..."
+            )
         return plan
 
     settings = settings_of(spec)
@@ -129,6 +136,15 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
     lengths = sorted({job.seconds, *(each for each in longer if each > usual)}, reverse=True)
     plan.jobs = [replace(job, seconds=each) for each in lengths]
     return plan
+
+
+def _batch_profile() -> str:
+    """Name one of the user's own profiles that has a batch scheduler, if there is any."""
+    for name in read_profiles().own_names:
+        with suppress(ConfigError):
+            if kind_of(load_spec(name, ()).backend) == "batch":
+                return name
+    return ""
 
 
 def _parse(option: str, parse: Callable[[str], T], text: str | None) -> T | None:
