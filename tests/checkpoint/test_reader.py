@@ -118,7 +118,8 @@ print(json.dumps([wrong, len(kept) - len(items()), len(list(kept.values())) - le
 
 
 @pytest.mark.parametrize("sample", ["stateful-1", "stateful-2"])
-def test_notes_are_no_results_and_a_missing_class_is_named(tmp_path, sample):
+def test_notes_are_no_results_and_a_missing_class_is_named(tmp_path, sample, monkeypatch):
+    monkeypatch.setattr("daskrig._snapshot.classes._classes", {})  # Other tests define a `Job`.
     kept = Checkpoint(copy_of(sample, tmp_path))
     assert len(kept) == 3
     with pytest.raises(DaskrigError, match=r"__main__\.Job is not defined"):

@@ -117,7 +117,7 @@ def test_a_flood_under_the_gil_holds_nothing_up_and_secrets_reach_no_file(capsys
 
     with daskrig.Cluster(workers=1, setup=[Env(KEY="hunter2" * 2)], progress=False) as cluster:
         assert cluster.submit(flood).result(60) == 10_000_000
-        assert "too much output" in capsys.readouterr().err
+        until(lambda: "too much output" in capsys.readouterr().err)
         for error in cluster.map(careless, [sys.exit, os.abort], errors="return"):
             assert "key: *** is wrong" in str(error)
     assert logs(cluster).count("x" * 99) == 100_000

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+import resource
 import threading
 import time
 import zlib
@@ -129,12 +130,16 @@ class Guard:
     def __post_init__(self) -> None:
         self.free = list(self.marker.slots)
         self.next_look = 0.0  # at whether it is full
+        self._page_faults = -1
 
     def has_filled(self, now: float) -> bool:
         if now < self.next_look:
             return False
         self.next_look = now + _LOOK_SECONDS
-        return bool(self.is_full and self.is_full())
+        # Memory grows only by page faults, and counting those is far quicker than measuring it.
+        before = self._page_faults
+        self._page_faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        return bool(self._page_faults != before and self.is_full and self.is_full())
 
 
 @dataclass
