@@ -81,6 +81,12 @@ class Run(NamedTuple):
         except OSError:
             return True
 
+    def silence(self) -> float:
+        """Seconds since the driver last showed that it lives."""
+        with suppress(OSError):
+            return time.time() - (self.path / _DRIVER).stat().st_mtime
+        return float("inf")
+
     def note_driver(self, pid: int) -> None:
         """Raises `OSError`."""
         driver = {"machine": _machine(), "pid": pid, "started": time.time()}

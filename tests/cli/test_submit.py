@@ -93,6 +93,16 @@ class User:
         for number in range(items):
             Path("limit", str(number)).mkdir(parents=True, exist_ok=True)
 
+    def hurry(self, job):
+        """Slurm delays a requeued job by two minutes, and does so again once it has cleaned up."""
+
+        def has_resumed():
+            command = ["scontrol", "update", f"JobId={job}", "StartTime=now"]
+            subprocess.run(command, capture_output=True)  # It fails while the job runs.
+            return "Resuming on" in self.output()
+
+        until(has_resumed, 120)
+
     def finish_sweep(self, jobs):
         until(lambda: "Resuming on" in self.output(), 120)
         self.allow(6)
@@ -222,6 +232,16 @@ def test_cancelling_a_driver_leaves_none_of_its_workers_jobs(user, by):
     assert (status["state"], len(status["driver_jobs"])) == ("cancelled", 1)
 
 
+@on("sge")
+def test_status_waits_for_the_schedulers_account_of_a_job_that_has_gone(user, monkeypatch):
+    user.submit(SLEEP)
+    user.pid()
+    monkeypatch.setattr("daskrig._backends.batch.scheduler.BatchScheduler.history", lambda *_: [])
+    user.desk.shell(f"qdel {user.job()}")
+    until(lambda: "has yet to say why" in user.status()["detail"])
+    assert user.wait(143)["state"] == "cancelled"
+
+
 @on("slurm")
 def test_status_finds_a_driver_that_died_in_silence_and_cancels_its_workers(user):
     user.submit(f"import daskrig\nwith daskrig.Cluster(queue='down'):\n    {SLEEP}")
@@ -297,8 +317,7 @@ def test_a_job_that_the_scheduler_starts_again_resumes(user):
     job = user.job()
     if user.desk.name == "slurm":
         user.desk.shell(f"scontrol requeue {job}")
-        until(lambda: user.status()["state"] == "pending")
-        user.desk.shell(f"scontrol update JobId={job} StartTime=now")
+        user.hurry(job)
     else:
         user.desk.shell(f"condor_vacate_job {job}")
     user.finish_sweep(jobs=1)
@@ -346,8 +365,7 @@ def test_nodes_hold_driver_and_workers_and_go_on_where_they_may_not_submit(user,
     user.desk.wrap("sbatch", "echo 'sbatch: error: Access/permission denied' >&2; exit 1")
     job = user.job()
     user.desk.shell(f"scancel --batch --signal=TERM {job}")
-    until(lambda: user.status()["state"] == "pending")
-    user.desk.shell(f"scontrol update JobId={job} StartTime=now")
+    user.hurry(job)
     user.finish_sweep(jobs=1)
     assert user.output().count("['n1', 'n2']") == 2
 

@@ -26,6 +26,7 @@ from daskrig._system.files import log_tail
 from daskrig._units import time_text
 
 _SILENCE_SECONDS = 90  # for a job that the queue doesn't list; it beats every five
+_ACCOUNTING_SECONDS = 25  # Grid Engine writes down how jobs ended only every 15 s.
 _AGAIN = "Submit it again to resume from its checkpoints"
 _ENDINGS = {
     "cancelled": Ending("cancelled", CANCELLED, "was cancelled"),
@@ -121,6 +122,9 @@ def _find(submitted: Submitted) -> Standing | Ending:
         return ending_of(submitted, number, last.state, last.exit_code)
     if run.has_driver(_SILENCE_SECONDS):
         return Standing("running" if receipt.id else "pending", f"{label} doesn't list its job yet")
+    keeps_history = submitted.scheduler.dialect.history_command([submitted.name(number)], ["0"])
+    if keeps_history and run.silence() < _ACCOUNTING_SECONDS and not run.is_cancelled():
+        return Standing("unknown", f"job {receipt.id} has ended, and {label} has yet to say why")
     if not submitted.is_same_cluster():
         host = submitted.request.site[0]
         text = f"{label} here doesn't know job {receipt.id}. Ask where it was submitted, on {host}"
