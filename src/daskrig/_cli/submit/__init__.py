@@ -27,7 +27,6 @@ from daskrig._backends.batch import script
 from daskrig._backends.batch.scheduler import Refused
 from daskrig._backends.shell import prologue_lines, quote
 from daskrig._backends.supervisor.provider import TryLater
-from daskrig._checkpoint.store import growth
 from daskrig._cli.arguments import Assignments, load_spec, set_option, target_argument
 from daskrig._cli.submit import record
 from daskrig._cli.submit.plan import Plan, Wishes, make_plan
@@ -101,6 +100,8 @@ def _link_from_usual_folder(run: _runs.Run) -> None:
 
 def _write_command(run: _runs.Run, plan: Plan, words: list[str]) -> None:
     """It is private, and goes when the run ends, since an argument or setting may be a secret."""
+    from daskrig._checkpoint.store import growth  # It would slow `daskrig --help`.
+
     folder = os.getcwd()
     target = {"target": plan.target, "settings": plan.overrides, "folder": folder}
     variables = {
