@@ -10,6 +10,8 @@ from daskrig._errors import TaskError
 from daskrig._system.secrets import scrubbed
 from daskrig._worker.exceptions import Failure, restore, summary
 
+OTHERS_ARE_KEPT = "The checkpoint keeps the others: run again to repeat only these."
+
 
 class _MaskedRepr(reprlib.Repr):
     """Masks before it shortens, since half of a credential can't be recognised."""
@@ -97,3 +99,20 @@ _FIXES = {
     "walltime": "Raise `walltime`, or split the item.",
     "pickle": "Pass and return plain data, and open files or connections inside the function.",
 }
+
+
+def summarise(failures: list[TaskError], heading: str, shown: int, advice: list[str]) -> TaskError:
+    """One error for many. It lists the first few, and has the details of the earliest."""
+    failures.sort(key=lambda failure: failure.index)
+    lines = [heading, *(str(failure).partition("\n")[0] for failure in failures[:shown])]
+    if len(failures) > shown:
+        lines.append(f"and {len(failures) - shown:,} more: see `failures`.")
+    earliest = failures[0]
+    return TaskError(
+        "\n  ".join([*lines, *advice]),
+        index=earliest.index,
+        item=earliest.item,
+        kind=earliest.kind,
+        attempts=earliest.attempts,
+        failures=failures,
+    )

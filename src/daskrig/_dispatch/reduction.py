@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from daskrig._dispatch.dispatcher import Dispatcher, length_of, name_of
-from daskrig._dispatch.failures import task_error, to_raise
+from daskrig._dispatch.failures import OTHERS_ARE_KEPT, summarise, task_error, to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.work import Work
 from daskrig._errors import TaskError
@@ -159,19 +159,6 @@ class _Tree:
 
 
 def _summary(failures: list[TaskError], options: Options) -> TaskError:
-    failures.sort(key=lambda failure: failure.index)
-    lines = [f"{len(failures):,} of the items failed, so there is no result."]
-    lines += [str(failure).partition("\n")[0] for failure in failures[:_FAILURES_SHOWN]]
-    if len(failures) > _FAILURES_SHOWN:
-        lines.append(f"and {len(failures) - _FAILURES_SHOWN:,} more: see `failures`.")
-    if options.checkpoint:
-        lines.append("The checkpoint keeps the others: run again to repeat only these.")
-    earliest = failures[0]
-    return TaskError(
-        "\n  ".join(lines),
-        index=earliest.index,
-        item=earliest.item,
-        kind=earliest.kind,
-        attempts=earliest.attempts,
-        failures=failures,
-    )
+    heading = f"{len(failures):,} of the items failed, so there is no result."
+    advice = [OTHERS_ARE_KEPT] if options.checkpoint else []
+    return summarise(failures, heading, _FAILURES_SHOWN, advice)

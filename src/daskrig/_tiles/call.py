@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from daskrig._dispatch.dispatcher import Dispatcher, name_of
-from daskrig._dispatch.failures import to_raise
+from daskrig._dispatch.failures import OTHERS_ARE_KEPT, summarise, to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError, TaskError
@@ -132,23 +132,12 @@ def _out_of_memory(error: TaskError) -> bool:
 
 
 def _summary(failures: list[TaskError], grid: Grid, options: Options) -> TaskError:
-    failures.sort(key=lambda failure: failure.index)
-    lines = [f"{len(failures):,} of {len(grid):,} tiles failed, so the result is not complete."]
-    lines += ["  " + str(failure).partition("\n")[0] for failure in failures[:FAILURES_SHOWN]]
-    if len(failures) > FAILURES_SHOWN:
-        lines.append(f"  and {len(failures) - FAILURES_SHOWN:,} more: see `failures`.")
+    heading = f"{len(failures):,} of {len(grid):,} tiles failed, so the result is not complete."
+    advice = []
     if any(map(_out_of_memory, failures)):
-        lines.append(f"  To use less memory, try size={smaller_size(grid)}.")
+        advice.append(f"To use less memory, try size={smaller_size(grid)}.")
     if options.checkpoint is None:
-        lines.append("  With `checkpoint=`, another run would repeat only the tiles that failed.")
+        advice.append("With `checkpoint=`, another run would repeat only the tiles that failed.")
     else:
-        lines.append("  The checkpoint keeps the others: run again to repeat only these.")
-    first = failures[0]
-    return TaskError(
-        "\n".join(lines),
-        index=first.index,
-        item=first.item,
-        kind=first.kind,
-        attempts=first.attempts,
-        failures=failures,
-    )
+        advice.append(OTHERS_ARE_KEPT)
+    return summarise(failures, heading, FAILURES_SHOWN, advice)
