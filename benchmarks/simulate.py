@@ -25,7 +25,7 @@ from daskrig._events import (
     WorkerStarted,
 )
 from daskrig._worker import protocol
-from daskrig._worker.batch import Report
+from daskrig._worker.batch_protocol import Report
 
 QUEUE_WAIT = 120.0  # the mean
 LOST_PER_HOUR = 0.01

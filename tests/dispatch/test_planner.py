@@ -12,7 +12,7 @@ from daskrig._dispatch import state
 from daskrig._dispatch.backlog import Backlog, Homes
 from daskrig._dispatch.planner import Planner
 from daskrig._events import RecycleWanted, Running, WorkerEnded, WorkerReady
-from daskrig._worker.batch import Report
+from daskrig._worker.batch_protocol import Report
 from daskrig._worker.exceptions import Failure
 
 KINDS = {"raises": "exception", "crashes": "crash", "hangs": "timeout", "hogs": "memory"}

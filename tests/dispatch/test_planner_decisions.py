@@ -17,7 +17,7 @@ from daskrig._dispatch.state import (
     Succeeded,
 )
 from daskrig._events import RecycleWanted, Running, WorkerEnded, WorkerReady
-from daskrig._worker.batch import Report
+from daskrig._worker.batch_protocol import Report
 from daskrig._worker.exceptions import Failure
 
 RAISED = Failure("exception", "raised ValueError")

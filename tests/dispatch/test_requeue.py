@@ -21,7 +21,7 @@ from daskrig._backends.batch.provider import BatchProvider
 from daskrig._dispatch import state
 from daskrig._dispatch.planner import Planner
 from daskrig._events import ItemFailed, Notice, RecycleWanted, WorkerEnded, WorkerReady
-from daskrig._worker.batch import Report
+from daskrig._worker.batch_protocol import Report
 from daskrig._worker.exceptions import Requeued
 
 # ruff: noqa: F811

@@ -19,6 +19,7 @@ from daskrig._events import Bus, CallEnded, ItemsRestored
 from daskrig._snapshot.items import PLAIN_RESULTS
 from daskrig._system.collector import call_uncollected
 from daskrig._worker import batch as worker_side
+from daskrig._worker.batch_protocol import Batch, Report
 from daskrig._worker.exceptions import Failure, summary
 
 T = TypeVar("T")
@@ -64,12 +65,12 @@ def _unpack_all(results: Results) -> list[Any] | None:
 
 
 def run_here(
-    batch: worker_side.Batch,
+    batch: Batch,
     loop: DispatchLoop,
     as_worker: Callable[[], AbstractContextManager[None]],
     escapes: tuple[type[BaseException], ...] = (KeyboardInterrupt,),
 ) -> None:
-    report = worker_side.Report(end=0, final=True)
+    report = Report(end=0, final=True)
     try:
         with as_worker():
             report = worker_side.run(batch, escapes)

@@ -16,13 +16,14 @@ from daskrig._dask import internals
 from daskrig._dask.messages import RELAY, received, send_now
 from daskrig._events import WorkerReady
 from daskrig._worker import batch_protocol as protocol
-from daskrig._worker.batch import KEY_PREFIX, Report
+from daskrig._worker.batch import KEY_PREFIX
 from daskrig._worker.batch_protocol import (
     Forget,
     News,
     Occupied,
     Order,
     Recall,
+    Report,
     Reported,
     RunBatch,
     RunnerEnded,

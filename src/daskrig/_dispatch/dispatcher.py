@@ -29,7 +29,7 @@ from daskrig._snapshot.restore import Place
 from daskrig._snapshot.snapshot import Snapshot, Unsendable
 from daskrig._spec import Spec
 from daskrig._worker import payloads
-from daskrig._worker.batch import Function
+from daskrig._worker.batch_protocol import Function
 from daskrig._worker.exceptions import summary
 from daskrig._worker.protocol import own_import_path
 

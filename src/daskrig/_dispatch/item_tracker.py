@@ -26,7 +26,7 @@ from daskrig._dispatch.state import (
     Succeeded,
 )
 from daskrig._events import Notice, Running, WorkerEnded
-from daskrig._worker.batch import Report
+from daskrig._worker.batch_protocol import Report
 from daskrig._worker.exceptions import Failure, Requeued
 from daskrig._worker.folding import InCombine
 from daskrig._worker.marker import COMBINING

@@ -39,7 +39,7 @@ from daskrig._spec import Spec
 from daskrig._system import clock, driver_job
 from daskrig._worker import batch as worker_side
 from daskrig._worker import payloads
-from daskrig._worker.batch import Batch, Report
+from daskrig._worker.batch_protocol import Batch, Report
 from daskrig._worker.exceptions import summary
 from daskrig._worker.payloads import LargePayload
 

@@ -26,7 +26,7 @@ from daskrig._dispatch.state import (
 )
 from daskrig._dispatch.worker_table import WorkerTable, has_time, has_time_for, is_young
 from daskrig._events import RecycleWanted, Running, WorkerEnded
-from daskrig._worker.batch import Report
+from daskrig._worker.batch_protocol import Report
 
 _COLLECT_SECONDS = 0.7  # finished results wait no longer than this behind a slow item
 _CANCEL_SECONDS = 1.0  # for a cancelled item to finish before its worker is killed

@@ -14,8 +14,7 @@ from daskrig._dispatch.work import Work
 from daskrig._events import WorkerReady
 from daskrig._forwarding.printer import driver_levels
 from daskrig._worker import payloads, spool
-from daskrig._worker.batch import Batch, Report
-from daskrig._worker.batch_protocol import RunBatch
+from daskrig._worker.batch_protocol import Batch, Report, RunBatch
 from daskrig._worker.payloads import LargePayload
 
 _INLINE_BYTES = 2**20  # larger batches go ahead, or through shared memory

@@ -14,7 +14,7 @@ from daskrig._events import Bus, ItemFailed
 from daskrig._snapshot.columns import Columns
 from daskrig._snapshot.items import Items, Pickles, result_loader
 from daskrig._snapshot.snapshot import Snapshot
-from daskrig._worker.batch import Batch, Function
+from daskrig._worker.batch_protocol import Batch, Function
 from daskrig._worker.exceptions import Failure
 from daskrig._worker.folding import InCombine
 

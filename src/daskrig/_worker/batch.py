@@ -1,32 +1,30 @@
 """Run a batch of items on one thread of a worker."""
 
 import math
-import pickle
 import resource
 import threading
 import time
 import zlib
-from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from daskrig._errors import Requeue
 from daskrig._snapshot import generators, modules, opened_files
 from daskrig._snapshot.caches import caches
-from daskrig._snapshot.items import Items, ResultPacker, argument_loader
+from daskrig._snapshot.items import ResultPacker, argument_loader
 from daskrig._snapshot.opened_files import Opened
 from daskrig._snapshot.pickling import ATOMS
-from daskrig._snapshot.restore import Addition, Place, Restored
+from daskrig._snapshot.restore import Restored
 from daskrig._worker import graphs, output, payloads
+from daskrig._worker.batch_protocol import Batch, Function, Report
 from daskrig._worker.deadline import note_driver_end, time_left
 from daskrig._worker.exceptions import Failure, Requeued, capture, summary
-from daskrig._worker.folding import Combiner, Folding
+from daskrig._worker.folding import Combiner
 from daskrig._worker.marker import (
     BATCH,
     DOOMED,
@@ -59,64 +57,6 @@ _HINTS = {
 }
 
 current_driver: ContextVar[str | None] = ContextVar("current_driver", default=None)
-
-
-@dataclass(frozen=True)
-class Function:
-    """What the batches of one call have in common."""
-
-    id: str
-    frames: tuple[bytes, ...] | LargePayload  # of its snapshot
-    driver: str
-    place: Place
-    notes_files: bool = False  # for a checkpoint
-    shared_folder: Path | None = None
-    folding: Folding | None = None  # for a reduction
-    are_calls: bool = False  # Each item is a `submit`, which must not see what another has changed.
-
-    @cached_property
-    def pickled(self) -> bytes:
-        """It rides in every batch, so it is pickled once, and a worker loads it once."""
-        return pickle.dumps(replace(self), 5)
-
-
-_load_function = lru_cache(_KEPT_FUNCTIONS)(pickle.loads)
-
-
-@dataclass(frozen=True)
-class Batch:
-    id: int
-    function: Function
-    additions: Sequence[Addition]  # to the snapshot, for what the items bring
-    items: Items
-    budget: float  # seconds, after which the rest is handed back
-    timeout: float  # per item; 0 for none
-    halt: bool  # hand the rest back after a failure
-    indices: Sequence[int] = ()  # of the items, for a reduction
-    driver_ends_at: float = math.inf
-
-    def pickled(self) -> bytes:
-        return pickle.dumps(vars(self) | {"function": self.function.pickled}, 5)
-
-    @staticmethod
-    def load(pickled: bytes | memoryview) -> "Batch":
-        fields = pickle.loads(pickled)
-        return Batch(**fields | {"function": _load_function(fields["function"])})
-
-
-@dataclass
-class Report:
-    """The results of a batch's first items."""
-
-    end: int  # items from this position on will not be run
-    final: bool = False
-    values: list[Any] = field(default_factory=list)  # plain, or pickles; None for a failure
-    seconds: "array[float]" = field(default_factory=lambda: array("d"))
-    failures: dict[int, Failure] = field(default_factory=dict)  # by position
-    size: int = 0  # of the pickles
-    table: list[bytes] = field(default_factory=list)  # of the pickles
-    opened: dict[int, Opened] = field(default_factory=dict)  # by position
-    spooled: LargePayload | None = None  # the file of the values that are `Spooled`
 
 
 @dataclass
