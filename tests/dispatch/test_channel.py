@@ -19,6 +19,10 @@ def current_task():
     return get_worker().get_current_task()
 
 
+def count_tasks(dask_scheduler):
+    return len(dask_scheduler.tasks)
+
+
 def cut_connections(dask_worker):
     open_ones = [box.comm for box in runner._drivers.values() if box.comm and not box.comm.closed()]
     for comm in open_ones:
@@ -27,11 +31,7 @@ def cut_connections(dask_worker):
 
 def test_calls_in_quick_succession_share_dask_tasks_and_leave_none_behind(cluster):
     until(lambda: len({cluster.submit(current_task).result() for _ in range(10)}) < 5)
-    until(
-        lambda: (
-            not cluster.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
-        )
-    )
+    until(lambda: not cluster.client.run_on_scheduler(count_tasks))
 
 
 def test_a_dask_task_goes_to_the_worker_that_runs_no_item(cluster, tmp_path):
@@ -134,6 +134,8 @@ def test_a_runner_that_breaks_fails_the_call_instead_of_hanging(cluster):
             cluster.map(abs, [1])
     finally:
         cluster.client.run(lambda: swap(runner.real_next_key))
+    # An idle runner on the other worker may have broken too, and would fail the next call there.
+    until(lambda: not cluster.client.run_on_scheduler(count_tasks))
     assert cluster.map(abs, [-1]) == [1]
 
 
