@@ -2,11 +2,20 @@ site_name: daskrig
 theme: readthedocs
 nav:
   - index.md
-  - Running work: [maps.md, serial-rule.md, pools.md, tiles.md, formats.md, setup.md, recipes.md]
-  - Sites: [submitting.md, profiles.md, schedulers.md, hosts.md, attaching.md, doctor.md, dialects.md]
-  - When things go wrong: [failures.md, checkpoints.md, reports.md, record.md, errors.md]
+  - Running work:
+      [maps.md, checkpoints.md, failures.md, tiles.md, formats.md, setup.md, pools.md, serial-rule.md, recipes.md]
+  - On a cluster: [submitting.md, profiles.md, schedulers.md, doctor.md, hosts.md, attaching.md]
+  - Following a run: [reports.md, record.md, errors.md]
   - Adopting it: [moving.md, compat.md, security.md, performance.md, reference.md]
-  - Maintaining it: [architecture.md, backends.md, stored-formats.md, contributing.md]
+  - Maintaining it:
+      - contributing.md
+      - architecture.md
+      - dialects.md
+      - inside-calls.md
+      - inside-tiles.md
+      - backends.md
+      - inside-runs.md
+      - stored-formats.md
 hooks: [docs/hooks/messages.py]
 exclude_docs: hooks/
 validation:

@@ -32,7 +32,7 @@ def python_without_daskrig(folder):
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/python*/site-packages")
     for entry in Path(distributed.__file__).parents[1].iterdir():
-        if not any(word in entry.name for word in ("daskrig", "platformdirs")):
+        if not any(word in entry.name for word in ("daskrig", "msgspec", "platformdirs", "uvloop")):
             (packages / entry.name).symlink_to(entry)
     python = str(folder / "bin" / "python")
     tried = subprocess.run([python, "-c", "import daskrig"], capture_output=True, cwd=folder)

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from daskrig import Spec, _runs
 from daskrig import _events as ev
 from daskrig._cli import main
-from daskrig._observe.observer import run_line
 from daskrig._observe.record import schema
 from daskrig._observe.record.recorder import Recorder
+from daskrig._observe.record.run_line import run_line
 from daskrig._observe.record.status import StatusTracker
-from daskrig._observe.report.report import Report
+from daskrig._observe.report.report import RunReport
 
 START = 1_700_000_000.0
 MIB, GIB = 2**20, 2**30
@@ -81,7 +81,7 @@ class Story:
         return self.run
 
     def report(self, state="closed"):
-        return Report(self.end(state))
+        return RunReport(self.end(state))
 
 
 def steady(runs_dir, *, busy=None, peak=GIB, cpu=1.0, rounds=20, queued=0, longest=60, **settings):

@@ -1,5 +1,6 @@
 """The README and the manual say only what runs."""
 
+import inspect
 import re
 import runpy
 import textwrap
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 import scripts
+
+import daskrig
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -59,3 +62,17 @@ def test_the_manual_lists_the_messages_that_users_meet(cluster):
             mistake()
         met = " ".join(str(caught.value).split())
         assert any(re.fullmatch(re.escape(text).replace("…", ".*"), met) for text in listed), met
+
+
+def users_pages():
+    """The text of the pages that come before the maintainers' in the navigation."""
+    navigation = (ROOT / "mkdocs.yml").read_text().partition("Maintaining it")[0]
+    names = re.findall(r"[\w-]+\.md", navigation)
+    return "\n".join((ROOT / "docs" / name).read_text() for name in names)
+
+
+def test_the_users_pages_name_all_that_is_public():
+    methods = [name for name in dir(daskrig.Cluster) if not name.startswith("_")]
+    arguments = inspect.signature(daskrig.Cluster.tiles).parameters.keys() - {"self"}
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", users_pages(), re.S))
+    assert {*daskrig.__all__, *methods, *arguments} - set(re.findall(r"\w+", code)) == set()

@@ -20,7 +20,7 @@ from waiting import until
 
 import daskrig
 from daskrig import Cluster, ConfigError, Env, Preload, SetupError, StartupError
-from daskrig._observe.report.report import Report
+from daskrig._observe.report.report import RunReport
 from daskrig._runs import Run
 
 # ruff: noqa: F811 (the fixture `desk`)
@@ -304,7 +304,7 @@ def test_gpus_are_booked_only_while_they_have_work_and_each_pool_is_accounted_fo
         until(lambda: not gpu_jobs(), 120)
         until(lambda: "pool gpu: 4 done" in command("status", cluster.run_dir).stdout)
         assert "ordinary: 1 running" in command("status", cluster.run_dir).stdout
-    report = Report(Run(cluster.run_dir))
+    report = RunReport(Run(cluster.run_dir))
     own, gpu = report.usage.pools.values()
     assert report.usage.cost == pytest.approx((own.booked + 50 * gpu.booked) / 3600)
     assert "Memory, pool gpu: Workers peaked" in report.text()

@@ -9,8 +9,8 @@ SOURCE = Path(__file__).parents[2] / "src" / "daskrig"
 MARK = "<!-- the messages -->"
 # A file belongs to the first topic that names the start of its path.
 TOPICS = {
+    "Worker setup": ("_spec/steps", "_setup", "_forwarding"),
     "Settings and profiles": ("_spec",),
-    "Worker setup": ("_steps", "_setup", "_forwarding"),
     "Attaching and Gateway": ("_attach",),
     "Starting workers": ("_backend", "_dask", "_cli/doctor"),
     "Checkpoints": ("_checkpoint",),

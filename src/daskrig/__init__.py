@@ -16,8 +16,9 @@ if TYPE_CHECKING:
         StartupError,
         TaskError,
     )
+    from daskrig._setup.preloads import preloaded
     from daskrig._spec import Spec
-    from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload, preloaded
+    from daskrig._spec.steps import Aws, Env, Install, Preload, Secret, Upload
     from daskrig._tiles.choices import Output
     from daskrig._tiles.grid import Tile
     from daskrig._worker.deadline import time_left
@@ -62,8 +63,8 @@ _HOMES = {
     "StartupError": "_errors",
     "TaskError": "_errors",
     "Tile": "_tiles.grid",
-    **dict.fromkeys(["Aws", "Env", "Install", "Preload", "Secret", "Upload"], "_steps"),
-    "preloaded": "_steps",
+    **dict.fromkeys(["Aws", "Env", "Install", "Preload", "Secret", "Upload"], "_spec.steps"),
+    "preloaded": "_setup.preloads",
     "time_left": "_worker.deadline",
 }
 

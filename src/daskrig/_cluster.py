@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
+_NO_OPTIONS = Options()
+
 
 class Cluster(Wiring):
     """A running Dask cluster, on this machine or through a batch scheduler.
@@ -149,7 +151,7 @@ class Cluster(Wiring):
             **options: As for `map`.
         """
         from daskrig._dispatch.reduction import reduce
-        from daskrig._snapshot.variables import MISSING
+        from daskrig._snapshot.state.variables import MISSING
 
         initial = MISSING if initial is ... else initial
         dispatcher = self._pools.choose(options.pop("pool", None)).dispatcher
@@ -182,7 +184,7 @@ class Cluster(Wiring):
         assert cluster.submit(pow, 2, 10).result() == 1024
         ```
         """
-        return self._pools.choose(None).submissions.submit(fn, args, kwargs, Options())
+        return self._pools.choose(None).submissions.submit(fn, args, kwargs, _NO_OPTIONS, set())
 
     def tiles(
         self,

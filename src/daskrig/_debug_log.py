@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from daskrig import _events as events
 from daskrig._spec.masking import masked
+from daskrig._units import count_text
 
 _logger = logging.getLogger("daskrig")
 
@@ -71,7 +72,10 @@ def _describe(event: events.Event) -> str:
         case events.WorkerEnded():
             return f"Worker {event.worker} ended: {event.cause}{_aside(event.detail)}"
         case events.CallStarted():
-            return f"Call {event.call} started: {event.kind} of {event.name}"
+            size = "" if event.total is None else f", {count_text(event.total, 'item')}"
+            return f"Call {event.call} started: {event.kind} of {event.name}{size}"
+        case events.ItemsRestored():
+            return f"Call {event.call} has {count_text(event.count, 'item')} from its checkpoint"
         case events.CallEnded():
             return f"Call {event.call} ended: {event.outcome}"
         case events.ClusterFailed():

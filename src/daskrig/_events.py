@@ -9,8 +9,10 @@ A pool is one kind of workers. The cluster's own are the pool whose name is empt
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal, dataclass_transform
+from dataclasses import field, replace
+from typing import Any, Literal
+
+from daskrig._plain_data import PlainData
 
 JobState = Literal[
     "pending",
@@ -53,19 +55,9 @@ def pool_of(name: str) -> str:
     return name.rpartition("-j")[0]
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(field,))
-class _Data:
-    """Each subclass is a dataclass. Several threads see one event, so nobody may change it.
+class Event(PlainData):
+    """Several threads see one event, so nobody may change it."""
 
-    mypy holds us to that. Freezing at run time too would double the time to import this module,
-    which every driver and every job pays.
-    """
-
-    def __init_subclass__(cls) -> None:
-        dataclass(cls)
-
-
-class Event(_Data):
     # `PoolBus` sets it. An event without one is for all pools to hear.
     pool: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
@@ -131,8 +123,7 @@ class WorkerDraining(Event):
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
-class Running:
+class Running(PlainData):
     """What one thread of a worker is running."""
 
     batch: int
@@ -243,8 +234,7 @@ class ItemFailed(Event):
     final: bool  # False: it will be tried again
 
 
-@dataclass(frozen=True, slots=True)
-class SlowItem:
+class SlowItem(PlainData):
     call: int
     index: int
     item: str  # a short repr
@@ -289,6 +279,7 @@ class DaskTasksWaiting(Event):
 Request = Demand | RecycleWanted | Waiting | WorkerDelivered
 # What an attached driver adds to the record of `daskrig up` or `daskrig run`.
 CallEvent = CallStarted | ItemsRestored | ItemsFinished | ItemFailed | ItemsRunning | CallEnded
+Listener = Callable[[Any], None]
 
 
 class Bus:
@@ -299,21 +290,23 @@ class Bus:
     """
 
     def __init__(self) -> None:
-        self._listeners: tuple[Callable[[Event], None], ...] = ()
+        self._listeners: tuple[tuple[Listener, Any], ...] = ()  # each with the kinds that it hears
         self._lock = threading.Lock()
 
-    def subscribe(self, listener: Callable[[Event], None]) -> None:
+    def subscribe(self, listener: Listener, kinds: Any = Event) -> None:
+        """`kinds` are as for `isinstance`. Name them, since every batch emits an event."""
         with self._lock:
-            self._listeners += (listener,)
+            self._listeners += ((listener, kinds),)
 
-    def unsubscribe(self, listener: Callable[[Event], None]) -> None:
+    def unsubscribe(self, listener: Listener) -> None:
         with self._lock:
-            self._listeners = tuple(other for other in self._listeners if other != listener)
+            self._listeners = tuple(pair for pair in self._listeners if pair[0] != listener)
 
     def emit(self, event: Event) -> None:
-        for listener in self._listeners:
+        for listener, kinds in self._listeners:
             try:
-                listener(event)
+                if isinstance(event, kinds):
+                    listener(event)
             except Exception:
                 logging.getLogger("daskrig").exception("Could not handle %s", type(event).__name__)
 
@@ -343,5 +336,5 @@ class PoolBus(Bus):
         return self._whole.of_pool(pool)
 
     def _hear(self, event: Event) -> None:
-        if event.pool in (self._pool, None):
+        if self._listeners and event.pool in (self._pool, None):
             super().emit(event)

@@ -30,13 +30,15 @@ SNAPSHOT = "status.json"
 SUBMITTED = "submitted.json"
 ENDED = "ended.json"
 SUBMITTED_VARIABLE = "DASKRIG_JOB_RUN"  # in a submitted command: the folder of its run
+LEDGER = "ledger.jsonl"
+DRIVER = "driver.json"
 _CANCEL = "cancel"
 _CLUSTERS = "clusters"
 _PARENT = "parent"
-_DRIVER = "driver.json"
 _TRIAL = "doctor"
-_KEEPER = "keeper"
+_ATTACHED_TO = "keeper"
 _FOLDERS = "folders.json"
+_DAMAGE = (ValueError, LookupError, TypeError)
 _NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{4}")
 _OURS = re.compile(
     r"doctor|keeper|cancel|clusters|parent|growth|(driver|folders|submitted|ended)\.json"
@@ -60,50 +62,55 @@ class Run(NamedTuple):
     @property
     def has_jobs(self) -> bool:
         """Whether jobs of its workers may be in the queue."""
-        return os.path.isfile(self.path / "ledger.jsonl")
+        return os.path.isfile(self.path / LEDGER)
 
     def is_alive(self) -> bool:
         """Tell whether the run is still going, or waits to. In doubt, it is."""
         return not os.path.isfile(self.path / ENDED) if self.is_submitted else self.has_driver()
 
-    def has_driver(self, silence: float = SILENCE_SECONDS) -> bool:
-        """Tell whether a process has this run open. In doubt, one has."""
+    def has_driver(self, patience: float = SILENCE_SECONDS) -> bool:
+        """Tell whether a process has this run open. In doubt, one has.
+
+        One on another machine counts until `patience` seconds after its last `beat`.
+        """
         try:
-            driver = json.loads((self.path / _DRIVER).read_bytes())
-            beating = time.time() - (self.path / _DRIVER).stat().st_mtime < silence
+            driver = json.loads((self.path / DRIVER).read_bytes())
+            beating = self.has_beaten(within=patience)
             if driver["machine"] != _machine():
                 return beating
             born = _birth(driver["pid"])
             # A younger process has reused the number, unless the clock was set since.
             return born is not None and (born <= driver["started"] + 2 or beating)
-        except (FileNotFoundError, NotADirectoryError, ValueError, LookupError, TypeError):
+        except (FileNotFoundError, NotADirectoryError, *_DAMAGE):
             return False
         except OSError:
             return True
 
-    def silence(self) -> float:
-        """Seconds since the driver last showed that it lives."""
-        with suppress(OSError):
-            return time.time() - (self.path / _DRIVER).stat().st_mtime
-        return float("inf")
+    def local_driver(self) -> int | None:
+        """Return the driver's process id, if it certainly runs on this machine."""
+        with suppress(OSError, *_DAMAGE):
+            driver = json.loads(self._read(DRIVER))
+            if driver["machine"] == _machine() and is_private(self.path) and self.has_driver(0):
+                return int(driver["pid"])
+        return None
 
     def note_driver(self, pid: int) -> None:
         """Raises `OSError`."""
         driver = {"machine": _machine(), "pid": pid, "started": time.time()}
-        write_whole(self.path / _DRIVER, json.dumps(driver))
+        write_whole(self.path / DRIVER, json.dumps(driver).encode())
 
     def forget_driver(self) -> None:
-        with suppress(OSError):
-            (self.path / _DRIVER).unlink()
+        self._remove(DRIVER)
 
-    def local_driver(self) -> int | None:
-        """Return the driver's process id, if it certainly runs on this machine."""
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            driver = json.loads((self.path / _DRIVER).read_bytes())
-            is_ours = driver["machine"] == _machine() and is_private(self.path)
-            if is_ours and self.has_driver(silence=0):
-                return int(driver["pid"])
-        return None
+    def beat(self) -> None:
+        """Show other machines that the driver lives."""
+        with suppress(OSError):
+            os.utime(self.path / DRIVER)
+
+    def has_beaten(self, within: float) -> bool:
+        with suppress(OSError):
+            return time.time() - (self.path / DRIVER).stat().st_mtime < within
+        return False
 
     def ask_to_cancel(self) -> None:
         """Raises `OSError`."""
@@ -114,10 +121,7 @@ class Run(NamedTuple):
 
     def take_cancel(self) -> bool:
         """Tell whether `daskrig cancel` has asked. Only one caller is told, so one signal goes."""
-        with suppress(OSError):
-            (self.path / _CANCEL).unlink()
-            return True
-        return False
+        return self._remove(_CANCEL)
 
     def obey_cancel(self) -> None:
         """In the driver: `daskrig cancel` can't send a signal from another machine."""
@@ -126,68 +130,74 @@ class Run(NamedTuple):
 
     def clusters(self) -> list["Run"]:
         """List the runs that a submitted command has opened, oldest first."""
-        try:
-            folders = (self.path / _CLUSTERS).read_bytes().split(b"\0")
-        except OSError:
-            return []
+        folders = self._read(_CLUSTERS).split(b"\0")
         return [run for folder in folders if folder and (run := at(os.fsdecode(folder)))]
 
     def parent(self) -> "Run | None":
         """Return the submitted run whose command opened this one."""
-        with suppress(OSError):
-            return at(os.fsdecode((self.path / _PARENT).read_bytes()))
-        return None
-
-    def beat(self) -> None:
-        """Show other hosts that the driver lives."""
-        with suppress(OSError):
-            os.utime(self.path / _DRIVER)
+        folder = self._read(_PARENT)
+        return at(os.fsdecode(folder)) if folder else None
 
     def mark_as_trial(self) -> None:
         """Keep a run of `daskrig doctor` from hiding the one that the user wants explained."""
-        with suppress(OSError):
-            (self.path / _TRIAL).touch()
+        append_to_log(self.path / _TRIAL, b"")
 
-    def note_keeper(self, folder: str) -> None:
+    def note_attached_to(self, folder: str) -> None:
         """Name the run of the `daskrig up` or `daskrig run` that this one is attached to."""
-        with suppress(OSError):
-            (self.path / _KEEPER).write_bytes(os.fsencode(folder))
+        append_to_log(self.path / _ATTACHED_TO, os.fsencode(folder))
 
-    def keeper(self) -> str | None:
-        with suppress(OSError):
-            return os.fsdecode((self.path / _KEEPER).read_bytes())
-        return None
+    def attached_to(self) -> str | None:
+        return os.fsdecode(self._read(_ATTACHED_TO)) or None
 
     def note_folders(self, *folders: str) -> None:
         """List the run's folders elsewhere on this machine, for `daskrig clean`."""
-        with suppress(OSError, ValueError, LookupError):  # each pool adds its own
-            folders += tuple(json.loads((self.path / _FOLDERS).read_bytes())[_machine()])
+        noted = {_machine(): [*folders, *self._folders()]}  # each pool adds its own
         with suppress(OSError):
-            (self.path / _FOLDERS).write_text(json.dumps({_machine(): folders}))
+            (self.path / _FOLDERS).write_text(json.dumps(noted))
 
     def remove_leftovers(self) -> None:
-        """Remove a dead run's key, and the folders that it noted if they are on this machine."""
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            if is_private(self.path):  # or somebody else may have written the list
-                for folder in map(
-                    Path, json.loads((self.path / _FOLDERS).read_bytes())[_machine()]
-                ):
+        """Remove a dead run's `private/`, and the folders that it noted on this machine.
+
+        Without the first, a job that starts after all ends at once.
+        """
+        shutil.rmtree(self.path / "private", ignore_errors=True)
+        with suppress(OSError, *_DAMAGE):
+            # Or somebody else may have written the list.
+            if is_private(self.path) and (folders := self._folders()):
+                for folder in map(Path, folders):
                     if folder.name.startswith("daskrig-"):
                         shutil.rmtree(folder, ignore_errors=True)
-                (self.path / _FOLDERS).unlink()
-        shutil.rmtree(self.path / "private", ignore_errors=True)
+                self._remove(_FOLDERS)
 
     def finish(self) -> None:
-        with suppress(OSError):
-            (self.path / _FOLDERS).unlink()
+        self._remove(_FOLDERS)
         self.forget_driver()
 
+    def _folders(self) -> list[str]:
+        with suppress(*_DAMAGE):
+            return list(json.loads(self._read(_FOLDERS))[_machine()])
+        return []
 
-def write_whole(path: Path, text: str) -> None:
-    """Nobody reads half of it. Raises `OSError`."""
+    def _read(self, name: str) -> bytes:
+        with suppress(OSError):
+            return (self.path / name).read_bytes()
+        return b""
+
+    def _remove(self, name: str) -> bool:
+        with suppress(OSError):
+            (self.path / name).unlink()
+            return True
+        return False
+
+
+def write_whole(path: Path, data: bytes, mode: int | None = None) -> None:
+    """Nobody reads half of it, and a full disk leaves the old file. Raises `OSError`."""
     draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
     try:
-        draft.write_text(text)
+        with open(draft, "xb") as file:
+            if mode is not None:
+                draft.chmod(mode)
+            file.write(data)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -200,8 +210,7 @@ def create(runs_dir: Path, *, is_cluster: bool = True) -> Run:
     now = time.time()
     while True:
         # UTC and the fraction of the second keep the names in order.
-        stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime(now))
-        path = runs_dir / f"{stamp}-{int(now % 1 * 0x10000):04x}"
+        path = runs_dir / f"{_stamp(now)}-{int(now % 1 * 0x10000):04x}"
         with suppress(FileExistsError):
             path.mkdir(mode=0o700)
             break
@@ -283,6 +292,8 @@ def prune(runs_dir: Path, stop: Callable[[], bool] = lambda: False) -> list[Run]
     A run stays whole if it is live, may have left jobs, or holds a file that isn't ours.
     """
     pruned = []
+    if not any(map(_holds_old_runs, (runs_dir, spare_for(runs_dir)))):
+        return []
     for run in all_runs(runs_dir)[KEEP_RUNS:]:
         if stop():
             break
@@ -291,6 +302,19 @@ def prune(runs_dir: Path, stop: Callable[[], bool] = lambda: False) -> list[Run]
                 shutil.rmtree(run.path)
                 pruned.append(run)
     return pruned
+
+
+def _holds_old_runs(folder: Path) -> bool:
+    """A quick look, since every start pays for it. The first name is that of the oldest run."""
+    recent = time.time() - KEEP_DAYS * 86400
+    with suppress(OSError, ValueError):
+        oldest = min(filter(_NAME.fullmatch, os.listdir(folder)))
+        return oldest < _stamp(recent) or (folder / oldest).lstat().st_mtime <= recent
+    return False
+
+
+def _stamp(moment: float) -> str:
+    return time.strftime("%Y%m%d-%H%M%S", time.gmtime(moment))
 
 
 def _is_spent(run: Run) -> bool:
@@ -310,7 +334,7 @@ def _is_spent(run: Run) -> bool:
 
 def _is_run(path: Path) -> bool:
     # Unlike Path.exists, this is False for a colleague's private folder.
-    names = (RECORD, _DRIVER, SUBMITTED, "ledger.jsonl")
+    names = (RECORD, DRIVER, SUBMITTED, LEDGER)
     return any(os.path.isfile(path / name) for name in names)
 
 

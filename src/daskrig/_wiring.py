@@ -13,7 +13,7 @@ from daskrig import _runs
 from daskrig._backend import PoolWorkers
 from daskrig._backends import backend_class
 from daskrig._debug_log import log_event
-from daskrig._dispatch.worker_registry import Registries
+from daskrig._dispatch.worker_registry import HEARD, Registries
 from daskrig._errors import SetupError
 from daskrig._events import Bus, Notice
 from daskrig._observe.observer import Observer
@@ -34,7 +34,7 @@ class Wiring:
         self._registries = Registries()
         self._registry = self._registries.of("")
         self._bus.subscribe(log_event)  # first, so that an event is logged before its effects
-        self._bus.subscribe(self._registries.hear)
+        self._bus.subscribe(self._registries.hear, HEARD)
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._closers = ExitStack()
@@ -103,15 +103,21 @@ class Wiring:
         self._setup.start(prepared)
 
     def _start_pools(self) -> None:
+        import uvloop
+
+        from daskrig._dask.clients import LoopThread
         from daskrig._dispatch.dispatcher import Dispatcher
         from daskrig._dispatch.future_table import FutureTable
-        from daskrig._snapshot.generators import SeenGenerators
+        from daskrig._snapshot.state.generators import SeenGenerators
 
         backend = self._backend
         setup = self._setup
         self._pools = Pools(backend, clashes=self._steps.clashes)
         # A future may wait for another pool's, so all pools take each step of closing together.
         last, second, first = (self._closers.enter_context(ExitStack()) for _ in range(3))
+        log = self._run.path / "workers" / "scheduler.log"
+        thread = LoopThread(log, "daskrig-dispatcher", uvloop.new_event_loop)
+        second.callback(thread.close)
         calls = count(1)
         generators = SeenGenerators()
         own = PoolWorkers(backend.spec, backend.scale, backend.shared_folder)
@@ -119,6 +125,7 @@ class Wiring:
             registry = self._registries.of(name)
             registry.refusal = lambda: setup.refusal
             dispatcher = Dispatcher(
+                thread,
                 workers.spec,
                 self._bus.of_pool(name),
                 registry,

@@ -39,7 +39,7 @@ def test_only_dasks_own_ports_are_open_and_only_on_loopback(cluster):
 
 def test_a_client_without_the_clusters_key_is_refused(cluster):
     from daskrig._backends.embedded.keys import make_key_file
-    from daskrig._worker.child import security
+    from daskrig._worker.network import security
 
     key = cluster.run_dir / "private" / "cluster.pem"
     assert stat.S_IMODE(key.stat().st_mode) == 0o600

@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 from waiting import until
 
 from daskrig import ConfigError, DaskrigError
-from daskrig._checkpoint import Checkpoint, stored_identity
-from daskrig._checkpoint.store.manifest import COPIES, RESULTS
+from daskrig._checkpoint import Store, stored_identity
+from daskrig._checkpoint.store.files import MANIFESTS, RESULTS
 
 HEAD = 36
 
@@ -32,7 +32,7 @@ def key(n):
 
 def opened(folder, notices=None, if_changed="error", **identity):
     notify = pytest.fail if notices is None else notices.append
-    return Checkpoint(folder, identity, if_changed, notify)
+    return Store(folder, identity, if_changed, notify)
 
 
 def fill(folder, payloads, **identity):
@@ -81,7 +81,7 @@ def test_files_stay_few_after_many_resumes(folder):
             assert kept.kept == n
             kept.add([key(n)], [b"%d" % n])
     assert contents(folder, 10) == [b"%d" % n for n in range(10)]
-    assert sorted(os.listdir(folder)) == sorted([RESULTS, *COPIES])
+    assert sorted(os.listdir(folder)) == sorted([RESULTS, *MANIFESTS])
 
 
 def test_the_newest_result_for_a_key_wins(folder):
@@ -168,7 +168,7 @@ def test_a_result_that_holds_another_checkpoint_is_not_mistaken_for_records(fold
     assert contents(folder, 2, []) == [None, None]
 
 
-@pytest.mark.parametrize("name", COPIES)
+@pytest.mark.parametrize("name", MANIFESTS)
 @pytest.mark.parametrize("text", [b"", b"\xff\x00", b"[1]", b'{"format": "1"}', "edited", None])
 def test_a_damaged_manifest_costs_nothing(folder, name, text):
     fill(folder, [b"a"], scale="2")
@@ -210,7 +210,7 @@ def rewritten(draw, text):
 def test_any_files_give_a_clear_error_or_only_true_results(if_changed, data):
     payloads = [b"first", b"second"]
     with filled(payloads, scale="2") as folder:
-        for path in (folder / file for file in (*COPIES, RESULTS)):
+        for path in (folder / file for file in (*MANIFESTS, RESULTS)):
             whole = path.read_bytes()
             more = st.just(whole) if path.name == RESULTS else rewritten(whole)
             path.write_bytes(data.draw(more | spoiled(whole) | st.binary(max_size=40)))
@@ -226,7 +226,7 @@ def test_any_files_give_a_clear_error_or_only_true_results(if_changed, data):
 
 def test_results_can_be_kept_when_both_manifests_are_lost(folder):
     fill(folder, [b"a"])
-    for name in COPIES:
+    for name in MANIFESTS:
         (folder / name).unlink()
     with pytest.raises(ConfigError, match="damaged or missing"):
         opened(folder)
@@ -286,7 +286,7 @@ def test_a_checkpoint_with_no_results_takes_any_function(folder):
 
 def test_a_newer_format_is_refused_even_with_restart(folder):
     fill(folder, [b"a"])
-    (folder / COPIES[0]).write_text(json.dumps({"format": 3}))
+    (folder / MANIFESTS[0]).write_text(json.dumps({"format": 3}))
     with pytest.raises(ConfigError, match="newer daskrig"):
         opened(folder, if_changed="restart")
     assert (folder / RESULTS).stat().st_size == HEAD + 1
@@ -303,7 +303,7 @@ def test_a_folder_of_other_files_or_a_file_is_refused(tmp_path):
     assert os.listdir(tmp_path) == ["thesis.tex"]
 
 
-@pytest.mark.parametrize("name", ["", RESULTS, COPIES[0]])
+@pytest.mark.parametrize("name", ["", RESULTS, MANIFESTS[0]])
 @pytest.mark.parametrize("bit", [0o020, 0o002])
 def test_a_checkpoint_that_others_can_write_to_is_refused(folder, name, bit):
     fill(folder, [b"a"])
@@ -484,7 +484,7 @@ def test_the_user_is_told_what_became_of_stale_results_and_why(folder, if_change
 def test_the_manifest_is_stored_twice_in_the_documented_layout(folder):
     fill(folder, [b"a"], scale="2", code="#aa")
     marker = (folder / RESULTS).read_bytes()[:8]
-    for name in COPIES:
+    for name in MANIFESTS:
         assert json.loads((folder / name).read_text()) == {
             "format": 2,
             "marker": marker.hex(),
@@ -498,7 +498,7 @@ def test_a_disk_that_fills_while_the_manifest_is_written_leaves_the_old_one(fold
     with monkeypatch.context() as patch, pytest.raises(DaskrigError, match="disk is full"):
         patch.setattr(os, "fsync", failing(errno.ENOSPC))
         opened(folder, [], "keep", scale="3")
-    assert sorted(os.listdir(folder)) == sorted([RESULTS, *COPIES])
+    assert sorted(os.listdir(folder)) == sorted([RESULTS, *MANIFESTS])
     assert contents(folder, 1, scale="2") == [b"a"]
 
 

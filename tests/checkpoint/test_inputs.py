@@ -25,6 +25,27 @@ ran, values = call(fn, items, **globals().get("options", {}))
 """
 
 CASES = {
+    "a file that an item only looks for, or at": (
+        [1, 2],
+        """
+        def fn(n):
+            path = pathlib.Path(f"{n}.flag")
+            assert os.stat in os.supports_follow_symlinks
+            return path.exists() and os.path.getsize(path)
+        if not os.path.exists("1.flag"):
+            «rewrite("2.flag", "old")|rewrite("1.flag", "new"); rewrite("2.flag", "longer")»
+        """,
+    ),
+    "a file that an item looks for in other ways": (
+        [0, 1, 2],
+        """
+        LOOKS = [lambda path: os.access(path, os.R_OK), lambda path: os.path.lexists(path)]
+        LOOKS.append(lambda path: os.lstat(path).st_size)
+        def fn(n): return LOOKS[n](f"{n}.flag")
+        if not os.path.exists("1.flag"):
+            «rewrite("2.flag", "old")|[rewrite(f"{n}.flag", "longer") for n in range(3)]»
+        """,
+    ),
     "which instance without attributes a variable holds": (
         CHANGED,
         """

@@ -16,13 +16,13 @@ import pytest
 from waiting import is_running, until
 
 from daskrig import ConfigError, DaskrigError
-from daskrig._checkpoint import Checkpoint
+from daskrig._checkpoint import Store
 from daskrig._checkpoint.store import lock
 
 HOLD_AND_FORK = """
 import os, sys
-from daskrig._checkpoint import Checkpoint
-kept = Checkpoint(sys.argv[1], {}, "error", print)
+from daskrig._checkpoint import Store
+kept = Store(sys.argv[1], {}, "error", print)
 if not os.fork():
     kept.close()  # as when a forked child leaves the `with` block
     print(os.getpid(), flush=True)
@@ -31,7 +31,7 @@ sys.stdin.read()
 
 
 def opened(folder, notify=pytest.fail):
-    return Checkpoint(folder, {}, "error", notify)
+    return Store(folder, {}, "error", notify)
 
 
 @pytest.fixture

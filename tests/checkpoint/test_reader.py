@@ -12,15 +12,13 @@ import scripts
 from waiting import until
 
 from daskrig import Checkpoint, ConfigError, DaskrigError
-from daskrig._checkpoint import Checkpoint as Writer
-from daskrig._checkpoint import Keys
-from daskrig._checkpoint.store import growth
+from daskrig._checkpoint import Keys, Store
 
 FROZEN = Path(__file__).with_name("frozen")
 
 
 def writer(folder, version=0):
-    return Writer(folder, {"version": str(version)}, "restart", print)
+    return Store(folder, {"version": str(version)}, "restart", print)
 
 
 def keep(open_checkpoint, results):
@@ -141,45 +139,3 @@ def test_a_checkpoint_of_tiles_is_refused(tmp_path, cluster):
     cluster.tiles(np.negative, np.ones((4, 4)), size=2, checkpoint=tmp_path / "c")
     with pytest.raises(ConfigError, match="of `tiles`"):
         Checkpoint(tmp_path / "c")
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "lack"),
-    [
-        ({"a": [1]}, {"a": [1, 3]}, ""),
-        ({"a": [1]}, {"a": [1], "b": [1]}, ""),
-        ({"a": []}, {"a": [1]}, ""),
-        ({"a": [1]}, {"a": []}, "not grown"),
-        ({"a": [1, 2]}, {"a": [2, 1]}, "not grown"),
-        ({"a": [1]}, {"a": [3]}, "used none"),
-        ({"a": [1], "b": [2]}, {"a": [1], "b": [3]}, "used none"),
-        ({"a": [1]}, {"new": [1, 2, 3]}, "used none"),
-    ],
-)
-def test_a_driver_has_progressed_only_if_it_resumed_and_kept_something_new(
-    tmp_path, monkeypatch, first, second, lack
-):
-    log = tmp_path / "growth"
-    monkeypatch.setenv(growth.VARIABLE, str(log))
-    for calls in first, second:
-        growth.note_start(log)
-        assert growth.lack_of_progress(log)
-        for folder, items in calls.items():
-            with writer(tmp_path / folder) as open_checkpoint:
-                open_checkpoint.add([b"daskrig:" + random.randbytes(8)], [b"{}"])
-                for item in items:
-                    open_checkpoint.get(Keys(None)((item,)))
-                keep(open_checkpoint, dict.fromkeys(items))
-    said = growth.lack_of_progress(log)
-    assert lack in said if lack else not said
-
-
-def test_an_item_may_decline_only_a_few_drivers_in_a_row(tmp_path, monkeypatch):
-    log = tmp_path / "growth"
-    monkeypatch.setenv(growth.VARIABLE, str(log))
-    goes_on = []
-    for at_once in (True, True, False, False, True, True, True):
-        growth.note_start(log)
-        growth.note_requeue.__wrapped__(at_once)
-        goes_on.append(not growth.lack_of_progress(log))
-    assert goes_on == [True] * 6 + [False]

@@ -16,7 +16,7 @@ import pytest
 from waiting import is_running, until
 
 from daskrig import ConfigError, DaskrigError, TaskError
-from daskrig._checkpoint import Checkpoint, Keys, stored_identity
+from daskrig._checkpoint import Keys, Store, stored_identity
 
 FROZEN = Path(__file__).parent / "frozen"
 
@@ -207,7 +207,7 @@ def test_damage_is_reported_and_only_its_item_is_redone(cluster, tmp_path, capfd
 
 def test_a_result_that_no_longer_loads_is_run_again(cluster, tmp_path):
     cluster.map(fractions.Fraction, [1, 2], checkpoint=tmp_path)
-    with Checkpoint(tmp_path, stored_identity(tmp_path), "error", print) as kept:
+    with Store(tmp_path, stored_identity(tmp_path), "error", print) as kept:
         key = Keys(None)((2,))
         kept.add([key], [kept.get(key).replace(b"fractions", b"gone_away")])
     assert rerun(cluster, fractions.Fraction, [1, 2], tmp_path) == ([1, 2], [2])

@@ -171,6 +171,11 @@ def test_a_missing_scheduler_and_a_bad_name_are_refused(pretend):
     assert not Path("daskrig.yaml").exists()
 
 
+def test_a_scheduler_that_tells_nothing_is_not_taken_for_one_without_limits(pretend):
+    pretend({"sbatch": {}, "sinfo": {}})
+    assert "Slurm listed no queues" in init()
+
+
 def test_a_file_that_no_run_could_use_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = tmp_path / "daskrig.yaml"

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,7 @@ import daskrig
 from daskrig import _runs
 from daskrig._backends.batch.dialect import Settings
 from daskrig._backends.batch.dialects import dialect_for
+from daskrig._backends.batch.ledger import Ledger
 from daskrig._cli import main
 from daskrig._cli.submit.plan import _without_sizes
 
@@ -94,11 +96,16 @@ class User:
             Path("limit", str(number)).mkdir(parents=True, exist_ok=True)
 
     def hurry(self, job):
-        """Slurm delays a requeued job by two minutes, and does so again once it has cleaned up."""
+        """Shorten the two minutes by which Slurm delays a requeued job.
+
+        Not to nothing: a node refuses a job that starts in the second in which it was killed.
+        """
 
         def has_resumed():
-            command = ["scontrol", "update", f"JobId={job}", "StartTime=now"]
-            subprocess.run(command, capture_output=True)  # It fails while the job runs.
+            listed = f"SLURM_TIME_FORMAT=%s squeue -h -j {job} -t PENDING -O EligibleTime"
+            eligible = self.desk.shell(listed).strip()
+            if eligible.isdigit() and int(eligible) > time.time() + 10:
+                self.desk.shell(f"scontrol update JobId={job} StartTime=now+2")
             return "Resuming on" in self.output()
 
         until(has_resumed, 120)
@@ -252,6 +259,42 @@ def test_status_finds_a_driver_that_died_in_silence_and_cancels_its_workers(user
     assert user("report").returncode == user("logs").returncode == 0
 
 
+@on("slurm")
+def test_the_first_worker_job_that_starts_after_its_drivers_death_cancels_the_others(user):
+    user.submit(f"import daskrig\nwith daskrig.Cluster(queue='down', workers=3):\n    {SLEEP}")
+    until(lambda: user.desk.queued() == 4)
+    kill_job(user.pid())
+    until(lambda: user.desk.queued() == 3)
+    os.utime(user.run.path / "driver.json", (0, 0))  # as if it had been silent for a while
+    [cluster] = user.run.clusters()
+    [ids] = Ledger(cluster.path).read()[""].submitted.values()
+    user.desk.shell(f"scontrol update JobId={ids[0]} Partition=main")
+    until(lambda: user.desk.queued() == 0)
+    assert not list(user.folder.glob("runs/*/private"))
+    assert user.wait(137)["state"] == "killed"
+
+
+@on("slurm")
+def test_a_worker_job_goes_to_work_for_a_driver_that_only_seems_silent(user):
+    user.profile(prologue=["echo prepared"])
+    user.desk.wrap("find", "echo driver.json")
+    user.submit("import daskrig\nprint(daskrig.Cluster().map(abs, [-7]))")
+    user.wait(0)
+    [log] = user.run.clusters()[0].path.glob("jobs/*.log")
+    assert "running: Slurm job" in log.read_text()
+    shown = user("logs").stdout
+    assert "[7]" in shown
+    assert "INFO" not in shown
+
+
+@on("slurm")
+def test_an_interface_that_only_the_nodes_could_have_fails_there_with_its_name(user):
+    user.submit("import daskrig; daskrig.Cluster()", "--set", "worker_interface=nope0")
+    user.wait(1)
+    assert "has no network interface 'nope0'. It has lo" in user.output()
+    assert len(user.desk.names()) == 1
+
+
 @on("strict")
 def test_a_driver_that_runs_out_of_memory_is_told_so(user):
     user.submit("import time; held = b'x' * 2**28; time.sleep(600)", "--driver-memory", "100MiB")
@@ -290,6 +333,33 @@ def test_a_driver_at_its_time_limit_resumes_in_a_new_job(user):
     user.sweep("--driver-walltime", "20s", arguments=["debug"])  # Slurm makes it a minute.
     user.finish_sweep(jobs=2)
     assert "reached its time limit" in user.output()
+
+
+@on("slurm")
+def test_a_script_that_skips_finished_items_by_itself_is_submitted_again_and_again(user):
+    source = """
+        import os, time, daskrig
+
+        def work(x):
+            print("waiting for", x)
+            while x >= len(os.listdir("limit")):
+                time.sleep(0.05)
+            os.mkdir(f"done{x}")
+
+        left = [x for x in range(6) if not os.path.exists(f"done{x}")]
+        with daskrig.Cluster("local", workers=1) as cluster:
+            cluster.map(work, left, checkpoint="work.ckpt")
+        """
+    user.allow(2)
+    user.submit(source)
+    for done in (2, 4):
+        until(lambda done=done: f"waiting for {done}" in user.output(), 120)
+        until(lambda done=done: len(daskrig.Checkpoint("work.ckpt")) == done)
+        job = user.job()
+        user.desk.shell(f"scancel --batch --signal=TERM {job}")
+        until(lambda done=done: user.output().count("Resuming on") == done // 2)
+        user.allow(done + 2)
+    assert len(user.wait(0)["driver_jobs"]) == 3
 
 
 @on("htcondor")
@@ -447,6 +517,9 @@ def test_a_mistake_is_refused_before_anything_is_submitted(user):
         "hpc python sweep.py": "after --",
         "hcp -- true": "no profile",
         "hpc --set memroy=1GiB -- true": "memory",
+        "hpc --set interface=nope0 -- true": "no network interface 'nope0'",
+        "hpc --nodes 1 --set interface=nope0 -- true": "use `worker_interface`",
+        "ssh --set hosts=127.0.0.1 --set interface=nope0 -- true": "no network interface 'nope0'",
         "hpc --set queue=nope -- true": "`queue`",
         "hpc --set cores=999 -- true": "`cores`",
         "hpc --set queue=short -- true": "`walltime` is 10 min, but the queue allows 2 min",

@@ -89,7 +89,8 @@ def test_every_name_that_internals_uses_is_checked():
         removeHandler reset scheduler set setsockopt shutdown socket startswith status stream
         tcpserver teardown time update values with_traceback worker workers gateway gc __init__
         add current_thread threadpoolexecutor executor AbstractEventLoop copy empty func
-        reading allow_offload
+        READ _add_io_state _read_buffer_size _try_inline_read closed io_loop
+        reading allow_offload run_coroutine_threadsafe wrap_future
         fromkeys IPPROTO_TCP TCP_USER_TIMEOUT Client Future Nanny Scheduler Worker WorkerPlugin
     """
     listed = " ".join(
@@ -114,7 +115,7 @@ def test_no_other_package_reaches_into_dask():
     assert [
         (path.name, line)
         for path in SOURCE.rglob("*.py")
-        if path.parent.name != "_dask"
+        if path.parent.name != "_dask" and path.name != "callbacks.py"  # whose futures are Python's
         for line in path.read_text().splitlines()
         if private.search(line)
     ] == []

@@ -7,6 +7,7 @@ import pytest
 from distributed import get_worker
 from waiting import until
 
+import daskrig
 from daskrig._dask import internals
 
 
@@ -20,6 +21,19 @@ def test_messages_are_not_held_back(cluster):
     assert BatchedSend("10ms", loop=cluster.client.loop).interval == 0.01
     assert cluster.client.run_on_scheduler(intervals) == {0}
     assert cluster.client.scheduler_comm.interval == 0
+
+
+@pytest.mark.slow
+def test_a_timeout_that_is_set_keeps_its_timer(cluster):
+    names = ("idle-timeout", "no-workers-timeout")
+
+    def timers(dask_scheduler):
+        return dask_scheduler.periodic_callbacks.keys() & names
+
+    assert cluster.client.run_on_scheduler(timers) == set()
+    for name in names:
+        with daskrig.Cluster(workers=0, dask={f"distributed.scheduler.{name}": "1h"}) as other:
+            assert other.client.run_on_scheduler(timers) == {name}
 
 
 def test_dask_no_longer_watches_the_drivers_garbage_collections(cluster):

@@ -29,7 +29,8 @@ def test_items_too_quick_for_the_clock_fill_the_largest_batch():
 
 
 @pytest.mark.parametrize(
-    ("left", "out", "items"), [(400, 0, 100), (40, 20, 15), (22, 1, 12), (10, 13, 12), (1, 1, 1)]
+    ("left", "out", "items"),
+    [(400, 0, 100), (40, 20, 15), (22, 1, 11), (23, 0, 12), (10, 13, 11), (1, 1, 1)],
 )
 def test_batches_shrink_towards_the_end_but_get_tiny_only_to_share_few_items(left, out, items):
     assert after(0.001).next_batch(2, left, out) == items
@@ -61,3 +62,7 @@ def test_one_slow_item_is_remembered_for_a_while():
         remembered.append(sizer.longest)
     assert 50 < remembered[0] < 60
     assert remembered[-1] < 1
+
+
+def test_the_last_empty_items_are_shared_although_they_take_no_time():
+    assert after(1e-8).next_batch(2, 10_000, 10_000) < 5000

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from daskrig._dispatch.blame import History, Need, Scene, judge
+from daskrig._dispatch.blame import ItemHistory, Need, Scene, judge
 from daskrig._events import WorkerEnded
 
 STACK = 'File "model.py", line 7, in fit'
@@ -40,7 +40,7 @@ def verdict(cause, history, detail="signal 11", **circumstances):
     ],
 )
 def test_a_sure_culprit_fails_with_the_cause_and_its_stack(cause, circumstances, message):
-    failure = verdict(cause, History(), **circumstances)
+    failure = verdict(cause, ItemHistory(), **circumstances)
     assert (failure.kind, failure.text) == (cause, STACK)
     assert message in failure.message
 
@@ -55,20 +55,20 @@ def test_a_sure_culprit_fails_with_the_cause_and_its_stack(cause, circumstances,
     ],
 )
 def test_a_suspect_is_tried_alone_at_no_charge_and_keeps_its_other_needs(cause, doubt):
-    history = History(need=Need(memory=4, seconds=9.0))
+    history = ItemHistory(need=Need(memory=4, seconds=9.0))
     assert verdict(cause, history, **doubt) is None
-    assert history == History(need=Need(alone=True, memory=4, seconds=9.0))
+    assert history == ItemHistory(need=Need(alone=True, memory=4, seconds=9.0))
 
 
 @pytest.mark.parametrize("cause", ["evicted", "retired", "recycled", "timeout"])
 def test_an_item_pays_nothing_for_a_lost_job_or_for_a_neighbours_timeout(cause):
-    history = History()
+    history = ItemHistory()
     assert verdict(cause, history) is None
-    assert history == History()
+    assert history == ItemHistory()
 
 
 def test_memory_doubles_up_to_the_ceiling_and_only_there_is_the_item_charged():
-    history = History()
+    history = ItemHistory()
     sizes = [1]
     for _ in range(3):
         assert verdict("memory", history, memory=sizes[-1], max_memory=7) is None
@@ -79,7 +79,7 @@ def test_memory_doubles_up_to_the_ceiling_and_only_there_is_the_item_charged():
 
 
 def test_an_item_cut_off_by_its_job_asks_for_twice_the_time_and_then_for_a_whole_job():
-    history = History(need=Need(memory=4))
+    history = ItemHistory(need=Need(memory=4))
     assert verdict("walltime", history) is None
     assert 60 < history.need.seconds < 65
     assert verdict("walltime", history) is None
@@ -89,7 +89,7 @@ def test_an_item_cut_off_by_its_job_asks_for_twice_the_time_and_then_for_a_whole
 @pytest.mark.parametrize("cause", ["killed", "lost", "crash"])
 @pytest.mark.parametrize(("detail", "told"), [("signal 9", "signal 9"), ("", "no explanation")])
 def test_the_third_unexplained_death_fails_the_item(cause, detail, told):
-    history = History()
+    history = ItemHistory()
     for _ in range(2):
         assert verdict(cause, history, detail, seen=False) is None
         assert history.need == Need()
@@ -99,7 +99,7 @@ def test_the_third_unexplained_death_fails_the_item(cause, detail, told):
 
 
 def test_unexplained_deaths_beside_other_items_count_only_once_the_item_has_run_alone():
-    history = History()
+    history = ItemHistory()
     alone = []
     for _ in range(4):
         assert verdict("killed", history, only=False) is None

@@ -1,13 +1,18 @@
 import asyncio
+import linecache
 import os
+import sys
 import threading
 import time
 from concurrent.futures import Executor, Future, as_completed, wait
+from functools import partial
+from itertools import count
 
 import pytest
 
 import daskrig
 from daskrig import DaskrigError, TaskError
+from daskrig._dispatch import chains
 
 
 def waiting_for(path):
@@ -145,3 +150,102 @@ def test_under_debug_a_call_runs_on_the_submitting_thread():
     with daskrig.Cluster("debug") as cluster:
         assert cluster.submit(threading.get_ident).result() == threading.get_ident()
         assert isinstance(cluster.submit(int, "x").exception(), ValueError)
+
+
+def test_a_callback_that_is_added_as_the_result_comes_may_still_wait(cluster, monkeypatch):
+    seen = Future()
+
+    def waits(_):
+        seen.set_result(cluster.map(abs, [-1]))
+
+    def add_late(future, value):
+        monkeypatch.undo()
+        future.add_done_callback(waits)
+        chains.set_result(future, value)
+
+    monkeypatch.setattr(chains, "set_result", add_late)
+    assert cluster.submit(time.sleep, 0.05).result(60) is None
+    assert seen.result(60) == [1]
+
+
+@pytest.mark.parametrize("way", ["computes", "waits", "exits"])
+def test_shutting_down_waits_for_the_callbacks_too(cluster, way):
+    collected = []
+
+    def collect(future):
+        threading.Event().wait(0.15) if way == "waits" else sum(range(1_000_000))
+        collected.append(future.result())
+        if way == "exits" and threading.current_thread() is not threading.main_thread():
+            raise SystemExit
+
+    with cluster.executor() as executor:
+        for number in range(3):
+            executor.submit(abs, -number).add_done_callback(collect)
+    assert sorted(collected) == list(range(3))
+
+
+@pytest.mark.slow
+def test_closing_waits_for_callbacks_that_wait():
+    collected = []
+
+    def collect(future):
+        threading.Event().wait(1)
+        collected.append(future.result())
+
+    with daskrig.Cluster(workers=1, progress=False) as cluster:
+        futures = [cluster.submit(time.sleep, 0.05) for _ in range(3)]
+        for future in futures:
+            future.add_done_callback(collect)
+        wait(futures)
+    assert collected == [None] * 3
+
+
+def test_the_user_s_objects_are_loaded_and_dropped_where_they_may_wait(cluster):
+    class Argument:
+        def __reduce__(self):
+            return int, ()
+
+        def __del__(self):
+            dropped.set_result(cluster.map(abs, [-1]))
+
+    dropped = Future()
+    assert cluster.submit(lambda _: Loaded(), Argument()).result(60).thread != "daskrig-dispatcher"
+    assert dropped.result(60) == [1]
+
+
+class Loaded:
+    def __getstate__(self):
+        return 1
+
+    def __setstate__(self, _):
+        self.thread = threading.current_thread().name
+
+
+@pytest.mark.slow
+def test_ctrl_c_at_any_line_of_submit_leaves_the_next_one_working(cluster):
+    def interrupt_after(lines):
+        def trace(frame, event, _):
+            nonlocal lines
+            if not frame.f_code.co_filename.endswith("future_table.py"):
+                return None
+            # Python takes no signal between a `with` block's last line and its C lock's release.
+            line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+            if event == "line" and "with self._lock" not in line and (lines := lines - 1) < 0:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    for lines in count():
+        add = partial(int.__add__, lines)
+        with cluster.executor() as executor:
+            sys.settrace(interrupt_after(lines))
+            try:
+                executor.submit(add, 1)
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.settrace(None)
+            assert executor.submit(add, 2).result(60) == lines + 2
+    assert lines > 30

@@ -289,3 +289,18 @@ def test_a_dask_task_that_outlasts_a_whole_job_is_not_given_another(capsys):
         controller._loop.call(limit, controller._supervisor)
         assert type(future.exception(30)).__name__ == "KilledWorker"
     assert "needs longer than the walltime" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("way", "status"), [("returns", 0), ("exits", 3), ("raises", 1)])
+def test_a_process_that_an_item_forks_ends_when_it_leaves_the_item(cluster, tmp_path, way, status):
+    def item(x):
+        with open(tmp_path / "runs", "a") as file:
+            print(x, file=file)
+        if pid := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        if way == "returns":
+            return None
+        raise SystemExit(3) if way == "exits" else OSError("no such program")
+
+    assert cluster.map(item, range(6), timeout=60) == [status] * 6
+    assert sorted((tmp_path / "runs").read_text().split()) == list("012345")

@@ -1,10 +1,11 @@
 """What the planner decides in one situation at a time. `test_planner` mixes them at random."""
 
+import math
 from array import array
 
 import pytest
 
-from daskrig._dispatch.blame import History, Need
+from daskrig._dispatch.blame import ItemHistory, Need
 from daskrig._dispatch.planner import Planner
 from daskrig._dispatch.state import (
     Closed,
@@ -16,9 +17,9 @@ from daskrig._dispatch.state import (
     Send,
     Succeeded,
 )
-from daskrig._events import RecycleWanted, Running, WorkerEnded, WorkerReady
+from daskrig._events import Notice, RecycleWanted, Running, WorkerEnded, WorkerReady
 from daskrig._worker.batch_protocol import Report
-from daskrig._worker.exceptions import Failure
+from daskrig._worker.exceptions import Failure, Requeued
 
 RAISED = Failure("exception", "raised ValueError")
 
@@ -186,7 +187,7 @@ def test_the_first_worker_to_answer_leaves_a_short_call_s_other_half_to_the_seco
     run = Run(24, "ab")
     first, _ = run.plan()
     run.report(first, seconds=0.001)
-    assert [(worker, len(items)) for worker, items in sent(run.plan())] == [("a", 12), ("b", 10)]
+    assert [(worker, len(items)) for worker, items in sent(run.plan())] == [("a", 11), ("b", 11)]
 
 
 def test_the_first_worker_leaves_a_share_for_those_still_in_the_queue():
@@ -559,7 +560,7 @@ def test_an_item_that_crashes_unseen_fails_the_third_time():
 def test_an_item_that_waited_behind_another_is_not_blamed_for_an_unseen_death():
     run = Run(10, seconds=1.0)
     for index in (0, 1):
-        run.call.history[index] = History(kills=2)
+        run.call.history[index] = ItemHistory(kills=2)
     assert sent(run.plan()) == [("a", [0]), ("a", [1])]
     failed, excused, *_ = run.die("a", "lost")
     assert (type(failed), failed.index) == (Failed, 0)
@@ -754,6 +755,42 @@ def test_a_job_that_is_extended_takes_items_again():
     assert sent(run.plan()) == [("a", [0])]
 
 
+def test_a_lone_item_goes_to_the_worker_that_finished_last():
+    run = in_job(600, items=2)
+    run.join("b")
+    run.join("c")
+    for batch in run.plan():
+        run.now += 1
+        run.report(batch)
+    run.planner.add(run.call, [2])
+    assert sent(run.plan()) == [("b", [2])]
+
+
+@pytest.mark.parametrize("has_answered", [False, True])
+def test_an_item_that_is_handed_back_unbegun_goes_to_another_worker(has_answered):
+    run = Run(3 * has_answered, "abc")
+    for send in run.plan():
+        run.report(send)
+    run.planner.add(run.call, [3])
+    tried = []
+    for _ in range(3):
+        (send,) = only(Send, run.plan(1))
+        tried.append(send.worker.worker)
+        run.report(send, done=0)
+    assert sorted(tried) == list("abc")
+
+
+def test_new_labels_that_come_one_at_a_time_are_spread_over_the_workers():
+    run = Run(0, "ab", labels=[])
+    homes = []
+    for index in range(4):
+        run.planner.add(run.call, [index], [f"file {index}"])
+        (send,) = only(Send, run.plan(0.1))
+        run.report(send)
+        homes.append(send.worker.worker)
+    assert homes == list("abab")
+
+
 def test_an_item_that_was_cut_off_has_an_old_job_replaced_once_that_is_idle():
     run = in_job(600, items=2)
     run.join("b", deadline=run.now + 700, job="j2")
@@ -767,3 +804,93 @@ def test_an_item_that_was_cut_off_has_an_old_job_replaced_once_that_is_idle():
     run.join("c", threads=2, deadline=run.now + 1000, job="j3")
     run.planner.add(run.call, [2])
     assert sent(run.plan()) == [("c", [0]), ("c", [2])]
+
+
+# Reductions.
+
+
+@pytest.mark.parametrize("items", [1, 7, 64, 100, 1000])
+def test_each_batch_of_a_reduction_is_one_part_of_its_tree(items):
+    run = Run(items, "ab", seconds=0.01, aligns=True)
+    batches = []
+    while sends := only(Send, run.plan()):
+        batches += [list(send.indices) for send in sends]
+        for send in sends:
+            run.report(send)
+    assert [index for batch in batches for index in batch] == list(range(items))
+    assert all(len(batch).bit_count() == 1 and batch[0] % len(batch) == 0 for batch in batches)
+    assert len(batches[0]) == {1: 1, 7: 1, 64: 16, 100: 16, 1000: 32}[items]
+
+
+# Requeue, and the end of a submitted driver's job.
+
+
+def requeue(run, send, seconds, time_left):
+    asked = Requeued("walltime", "raised Requeue", time_left=time_left)
+    return run.report(send, failures={0: asked}, seconds=seconds)
+
+
+def test_a_requeued_item_waits_for_a_later_job_with_twice_the_time():
+    run = in_job(0)
+    (send,) = run.plan()
+    run.now += 500
+    (excused,) = only(Excused, requeue(run, send, 500.0, time_left=100.0))
+    assert excused == Excused(1, 0, "requeue", Need(seconds=256.0, born_after=100.0))
+    assert excused.seconds == 500.0
+    run.join("b", deadline=run.now + 600, job="j2")
+    (again,) = only(Send, run.plan())
+    assert again.worker.worker == "b"
+    assert only(Succeeded, run.report(again))[0].attempts == {}
+
+
+def test_an_item_that_leaves_each_new_job_at_once_fails_in_the_fifth():
+    run = Run(1, "")
+    for job in range(5):
+        run.now += 10
+        run.join(f"w{job}", deadline=run.now + 600, job=f"j{job}")
+        (send,) = only(Send, run.plan())
+        commands = requeue(run, send, 0.5, time_left=590.0)
+        assert len(only(Notice, commands)) == (job == 2)
+        assert len(only(Failed, commands)) == (job == 4)
+    (failed,) = only(Failed, commands)
+    assert (failed.index, failed.seconds, failed.final) == (0, 0.5, True)
+    assert failed.failure.kind == "walltime"
+    assert "at once in 5 new jobs in a row, lastly with 9 min 50 s left" in failed.failure.message
+
+
+def test_without_a_walltime_requeues_are_noticed_once_and_stopped_at_a_hundred():
+    run = Run(1)
+    commands = []
+    for _ in range(100):
+        (send,) = only(Send, run.plan())
+        commands += requeue(run, send, 2.0, time_left=math.inf)
+    (notice,) = only(Notice, commands)
+    assert "Item 0 has raised Requeue early 3 times in a row" in notice.text
+    (failed,) = only(Failed, commands)
+    assert failed.failure.kind == "walltime"
+    assert failed.failure.message.endswith("in a row, lastly after 2 s and with no time limit")
+
+
+@pytest.mark.parametrize(("driver_left", "postponed"), [(209, True), (210, False)])
+def test_a_requeued_item_that_would_outlast_the_driver_waits_for_its_next_job(
+    driver_left, postponed
+):
+    run = in_job(600, items=1)
+    (send,) = run.plan()
+    run.planner.driver_ends_in(driver_left)
+    (excused,) = only(Excused, requeue(run, send, 500.0, time_left=100.0))
+    assert (excused.call, excused.index, excused.cause, excused.seconds) == (1, 0, "requeue", 500.0)
+    assert (excused.need == Need()) == postponed
+    assert (run.planner.has_postponed, run.planner.has_work) == (postponed, not postponed)
+    assert run.planner.demand() == (0 if postponed else 1, {})
+
+
+@pytest.mark.parametrize(("driver_left", "postponed"), [(9, True), (10, False)])
+def test_an_item_that_the_driver_s_own_end_cuts_off_is_not_blamed(driver_left, postponed):
+    run = in_job(0)
+    (send,) = run.plan()
+    run.planner.driver_ends_in(driver_left)
+    commands = run.die_in(send, "walltime", seconds=600.0)
+    assert only(Excused, commands) == [Excused(1, 0, "walltime", Need())] * postponed
+    assert len(only(Failed, commands)) == (not postponed)
+    assert run.planner.has_postponed == postponed

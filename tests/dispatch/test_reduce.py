@@ -18,6 +18,7 @@ from waiting import is_running, until
 import daskrig
 from daskrig import ConfigError, DaskrigError, TaskError
 from daskrig._dispatch import kept_parts
+from daskrig._dispatch.associativity import AssociativityCheck
 
 LARGE = 4096  # numbers, which makes a result that workers combine
 
@@ -351,3 +352,30 @@ def test_a_resumed_run_finds_its_own_objects_in_kept_results(tmp_path):
         command = [sys.executable, "run.py", items]
         printed = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=120)
         assert printed.count("ran") == runs
+
+
+@pytest.mark.parametrize(
+    ("fn", "combine", "options"),
+    [
+        (lambda x: x + 1, lambda total, x: total + x * x, {"initial": 0}),
+        (lambda x: 2.0**x, lambda a, b: (a + b) / 2, {}),
+        (lambda x: np.full(3, x + 1), operator.isub, {}),
+    ],
+)
+def test_a_combine_that_is_not_associative_is_refused(cluster, fn, combine, options):
+    with pytest.raises(daskrig.ConfigError, match="`combine` is not associative"):
+        cluster.reduce(fn, range(8), combine=combine, **options)
+
+
+@pytest.mark.parametrize(
+    "combine", [operator.iadd, operator.mul, np.maximum, np.hypot, np.logaddexp, np.append]
+)
+@pytest.mark.parametrize("dtype", ["f2", "f8", "u1"])
+def test_rounding_and_overflow_are_not_taken_for_a_lack_of_associativity(combine, dtype):
+    generator = np.random.default_rng(0)
+    for _ in range(30):
+        check = AssociativityCheck(combine)
+        values = generator.normal(size=(4, 2)) * 10.0 ** generator.integers(-2, 3, (4, 2))
+        for value in (np.abs(values) % 256 if dtype == "u1" else values).astype(dtype):
+            check.add(value)
+        assert check.is_over

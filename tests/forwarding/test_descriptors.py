@@ -42,7 +42,9 @@ def test_it_arrives_once_and_in_order_with_prints_before_the_call_returns(cluste
     out, err = capsys.readouterr()
     assert unlabelled(out) == ["one", "two", "three", "four", "fünf", "six", "no line break"]
     assert unlabelled(err) == ["a", "b"]
-    assert logs(cluster).count("one\ntwo\n") == logs(cluster).count("three\nfour\nfünf\nsix\n") == 1
+    # The worker and its launcher both write to the log, so other lines may come in between.
+    wanted = ["one", "two", "three", "four", "fünf", "six"]
+    assert [line for line in logs(cluster).splitlines() if line in wanted] == wanted
 
 
 def test_a_line_without_a_break_ends_with_its_item(cluster, capsys):

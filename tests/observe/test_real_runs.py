@@ -14,13 +14,13 @@ from waiting import until
 import daskrig
 from daskrig import _runs
 from daskrig._observe.report import advice
-from daskrig._observe.report.report import Report
+from daskrig._observe.report.report import RunReport
 
 pytestmark = pytest.mark.slow
 
 
 def report_of(cluster):
-    return Report(_runs.Run(cluster.run_dir))
+    return RunReport(_runs.Run(cluster.run_dir))
 
 
 def test_a_run_is_seen_while_it_lives_and_after_a_kill_though_home_is_read_only(

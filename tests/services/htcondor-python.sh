@@ -8,13 +8,14 @@ CHECKOUT=$(realpath "$(dirname "$0")/../..")
 PYTHON=${PYTHON:-python3}
 as_user=(setpriv --reuid rigcondor --regid rigcondor --clear-groups)
 purelib='import sysconfig; print(sysconfig.get_path("purelib"))'
+dask_folder='import distributed, pathlib; print(pathlib.Path(distributed.__file__).parents[1])'
 abi='import sysconfig; print(sysconfig.get_config_var("SOABI"))'
 
 # The tests' own interpreter may be in root's home, so start from the system's.
 apt_need python3 python3-venv
 /usr/bin/python3 -m venv --clear --without-pip "$DIR/venv"
 own=$("$DIR/venv/bin/python" -c "$purelib")
-theirs=$("$PYTHON" -c "$purelib")
+theirs=$("$PYTHON" -c "$dask_folder")
 if [[ $("$PYTHON" -c "$abi") == $(/usr/bin/python3 -c "$abi") ]]; then
     # Borrow the tests' packages. What the user can't reach is copied.
     "${as_user[@]}" test -r "$theirs" || { cp -a "$theirs" "$DIR/venv/packages"; theirs=$DIR/venv/packages; }

@@ -1,15 +1,16 @@
 import pickle
 
 import pytest
+import scripts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskrig
 from daskrig import Aws, ConfigError, Env, Install, Preload, Secret, Upload
 from daskrig._forwarding import capture
-from daskrig._setup.protocol import Failed, PlanStep, Progress
+from daskrig._setup.protocol import PlanStep, StepFailed, StepProgress
 from daskrig._setup.state import SetupState
-from daskrig._steps import from_data
+from daskrig._spec.steps_in_profiles import from_data
 
 
 def test_a_profile_can_hold_every_step_that_is_plain_data(tmp_path, monkeypatch):
@@ -90,8 +91,9 @@ def test_a_failed_step_is_dropped_unless_workers_depend_on_it(passed_elsewhere, 
     state = SetupState()
     state.begin([PlanStep(key, key) for key in "abc"])
     for step in "abc" if passed_elsewhere else "":
-        state.progressed("good", Progress(1, step))
-    assert state.failed("bad", Failed(1, "b", "no", stays=True))
+        state.progressed("good", StepProgress(1, step))
+    state.failed("bad", StepFailed(1, "b", "no", stays=True))
+    assert state.refusal
     if call_raised:
         state.reject()
     state.begin([PlanStep("n", "n")])
@@ -108,3 +110,14 @@ def test_output_never_passes_its_burst_and_rate(bursts):
             passed, lines = passed + 1, lines - 1
     assert passed >= min(capture.BURST_LINES, sum(lines for lines, _ in bursts))
     assert passed <= capture.BURST_LINES + now * capture.LINES_PER_SECOND
+
+
+@pytest.mark.slow
+def test_a_worker_runs_steps_without_the_libraries_that_only_daskrig_needs(tmp_path):
+    script = """
+        import sys
+        sys.modules.update(dict.fromkeys(["msgspec", "platformdirs", "threadpoolctl"]))
+        import daskrig._setup.agent, daskrig._setup.aws, daskrig._setup.install
+        print(daskrig.preloaded.__name__, daskrig.Preload.__name__)
+    """
+    assert scripts.run(tmp_path, script)[0].split() == ["preloaded", "Preload"]

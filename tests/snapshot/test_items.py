@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
 from projects import run_project
 
 import daskrig
 from daskrig._snapshot.columns import Columns
+from daskrig._snapshot.context import CallContext
 from daskrig._snapshot.items import PLAIN_RESULTS, ResultPacker, loader, result_loader
+from daskrig._snapshot.snapshot import Snapshot
 
 Pair = collections.namedtuple("Pair", "a b")
 
@@ -105,6 +108,41 @@ def test_columns_give_what_a_pickle_of_each_item_would(items):
         found = [each for (each,) in sent]
         assert list(map(described, found)) == expected
         assert not columns.records or len(set(map(id, found))) == len(found)
+
+
+@settings(max_examples=150)
+@given(
+    hnp.arrays(
+        hnp.scalar_dtypes() | st.just(np.dtype(">g")), hnp.array_shapes(min_dims=0, min_side=0)
+    ),
+    st.sampled_from([np.asarray, np.asfortranarray, np.transpose, np.flip, np.ma.array]),
+    st.booleans(),
+)
+def test_an_array_arrives_as_plain_pickle_would_bring_it(array, arrange, is_writable):
+    array = arrange(array)
+    if isinstance(array, np.ndarray):
+        array.flags.writeable = is_writable
+    expected = pickle.loads(pickle.dumps(array, 5))
+    results = ResultPacker(is_stored=False)
+    snapshot = Snapshot(abs, CallContext())
+    for pack, table in ((results.pack, results.table), (snapshot.packer(), snapshot.table)):
+        for packed in [pack((array,)), pack((array,))]:
+            (found,) = loader(table)(packed)
+            assert (type(found), found.dtype) == (type(expected), expected.dtype)
+            assert (found.shape, found.tobytes()) == (expected.shape, expected.tobytes())
+            for flag in ("writeable", "c_contiguous", "f_contiguous", "aligned"):
+                assert getattr(found.flags, flag) == getattr(expected.flags, flag)
+
+
+@given(
+    st.lists(st.text(st.characters() | st.sampled_from("'\"\\{}\ud800")), min_size=1, unique=True)
+)
+def test_any_text_may_name_a_field(names):
+    items = [dict.fromkeys(names, number) for number in range(3)]
+    items.append(pickle.loads(pickle.dumps(items[0])))  # equal names, but other objects
+    if columns := Columns.of([items], pickle.dumps):
+        assert [each for (each,) in columns.to_send(range(4))] == items
+    assert bool(columns) == (len(names) <= 32)
 
 
 def test_a_type_that_can_be_changed_is_not_shared_between_results():

@@ -85,6 +85,42 @@ ANYWHERE = {
         CUT = Cut(1)
         assert c.map(lambda cut: cut is CUT, [CUT, Cut(1)]) == [True, False]
     """,
+    "a list, a dict or an array that the function carries stays one object": """
+        import collections, lib
+        for make in (
+            lambda: [1], lambda: {"a": 1}, lambda: {1}, lambda: np.ones(2), lambda: np.ones(50_000),
+            lambda: collections.deque([1]),
+        ):
+            L, other = make(), make()
+            def is_it(x): return x is L
+            assert c.map(is_it, [L, other, L]) == [True, False, True]
+            assert [c.submit(is_it, x).result() for x in [other] * 3 + [L] * 3] == [0, 0, 0, 1, 1, 1]
+            assert c.submit(lambda x: x["in"][0] is L, x={"in": [L]}).result()
+        assert c.map(lib.is_it, [lib.L, []]) == [True, False]
+        PARAMS = {"k": 1}
+        def fit(params): params["k"] = 5; return PARAMS["k"]
+        assert [c.map(fit, [x])[0] for x in [dict(PARAMS)] * 3 + [PARAMS]] == [1, 1, 1, 5]
+        class Brings:
+            def __init__(self): self.held = L
+            def check(self): return self.held is L
+        assert c.map(lambda each: each.check(), [Brings(), Brings()]) == [True, True]
+        for L in [0], {0: 0}, np.zeros(1):
+            def changing():
+                for L[0] in (1, 2): yield L
+            assert c.map(lambda x: x is L and L[0], changing()) == [1, 2]
+        # lib.py
+        L = []
+        def is_it(x): return x is L
+    """,
+    "an item holds one of the function's objects beside a mapped array": """
+        class Sample: pass
+        SAMPLE, out = Sample(), np.memmap("out", mode="w+", shape=2)
+        def store(item):
+            item["out"][item["at"]] = 1 + (item["in"][0] is SAMPLE)
+        held = [[SAMPLE], np.array([SAMPLE])]
+        c.map(store, [{"out": out, "at": at, "in": held[at], "module": os} for at in (0, 1)])
+        assert list(out) == [2, 2]
+    """,
     "an object that has changed comes as it is then": """
         class Model: k = 0
         MODEL = Model()
@@ -732,6 +768,14 @@ ON_WORKERS = {
 }
 
 SLOW = {
+    "a table that the function carries is also its item": """
+        import pandas
+        TABLE = pandas.DataFrame({"a": [1]})
+        def tables():
+            for TABLE["b"] in (2, 3): yield TABLE
+            yield TABLE.copy()
+        assert c.map(lambda table: table is TABLE and TABLE["b"][0], tables()) == [2, 3, False]
+    """,
     "anything changes in a long series of submits": """
         import colorsys, decimal, lib
         def closing(k): return lambda: k
@@ -927,6 +971,34 @@ SLOW = {
             os.mkdir(name)
             while not all(map(os.path.exists, "abc")): time.sleep(0.01)
             return K
+    """,
+    "submits on several threads change a module's variable through an alias": """
+        import lib
+        with daskrig.Cluster(workers=1, threads=3, progress=False) as own:
+            for fn in lib.by_argument, lib.for_a_moment:
+                assert [f.result() for f in [own.submit(fn) for _ in range(12)]] == [2] * 12
+            assert [f.result(60) for f in [own.submit(lib.meet, name) for name in "abc"]] == [1] * 3
+            # No code of the user's shows this change, so it is found only once it has been made.
+            for future in [own.submit(lib.by_library) for _ in range(12)]:
+                error = future.exception()
+                assert "`PARAMS`, in one of your" in str(error) if error else future.result() == 2
+            assert [f.result() for f in [own.submit(lib.by_library) for _ in range(6)]] == [2] * 6
+        # lib.py
+        import operator, os, time
+        PARAMS = {"x": 1}
+        def slowly(): return time.sleep(0.05) or PARAMS["x"]
+        def double(values): values["x"] *= 2
+        def by_argument(): return double(PARAMS) or slowly()
+        def for_a_moment():
+            values = PARAMS
+            values["x"] *= 2
+            try: return slowly()
+            finally: values["x"] //= 2
+        def by_library(): return operator.ior(PARAMS, {"x": 2 * PARAMS["x"]}) and slowly()
+        def meet(name):
+            os.mkdir(name)
+            while not all(map(os.path.exists, "abc")): time.sleep(0.01)
+            return dict(PARAMS)["x"]
     """,
     "the workers are threads of the script": """
         import distributed, lib

@@ -1,15 +1,13 @@
 import contextlib
 import os
-import sys
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 import yaml
 from damaged_yaml import damaged
 from hypothesis import given, settings
 
-from daskrig import ConfigError, Spec
+from daskrig import ConfigError, Env, Spec
 from daskrig._spec import explain, notices, yaml_reader
 
 SAMPLE = """\
@@ -182,6 +180,42 @@ def test_a_faulty_file_is_refused_with_the_cause(write, refusal, content, advice
     assert str(path) in message
 
 
+REPEATS = """\
+profiles:
+  site:
+    dask: &tuned
+      distributed:
+        comm.timeouts.tcp: 10s
+        comm.timeouts.tcp: 20s
+  a:
+    extends: site
+    dask: {<<: *tuned}
+    setup:
+      - env:
+          MODE: slow
+          mode: another variable
+          MODE: fast
+    pools:
+      gpu: {resources: {GPU: 1, GPU: 2}}
+  b:
+    dask: {<<: {array.chunk-size: 1MB}, array.chunk-size: 2MB}
+"""
+
+
+@either_parser
+def test_a_key_that_is_repeated_inside_a_value_gets_a_notice_with_both_lines(write):
+    path = write(REPEATS)
+    spec = Spec.load("a")
+    assert spec.dask["distributed"]["comm.timeouts.tcp"] == "20s"
+    assert spec.setup == (Env(MODE="fast", mode="another variable"),)
+    assert [notice for notice in notices(spec) if "also given" in notice] == [
+        f"{path}, line {line}: {key!r} is also given on line {earlier}. "
+        "Only the last value is used. Keep one."
+        for line, key, earlier in [(6, "comm.timeouts.tcp", 5), (14, "MODE", 12), (16, "GPU", 16)]
+    ]
+    assert notices(Spec.load("b")) == []
+
+
 def test_a_named_file_that_is_missing_or_doubled_is_an_error(write, refusal, monkeypatch):
     monkeypatch.setenv("DASKRIG_CONFIG", "absent.yaml")
     assert "$DASKRIG_CONFIG names absent.yaml" in refusal()
@@ -208,17 +242,11 @@ def test_any_damage_to_a_file_is_read_or_a_config_error(write, text):
         assert explain(Spec.load("hpc-big"))
 
 
-def test_setup_entries_reach_the_steps_as_text_and_are_not_echoed(write, refusal, monkeypatch):
-    def from_data(entry):
-        if "env" not in entry:
-            raise ConfigError("no such step")
-        return entry
-
-    monkeypatch.setitem(sys.modules, "daskrig._steps", SimpleNamespace(from_data=from_data))
-    write("profiles: {a: {setup: {env: {ID: 0123}}}, b: {setup: [{env: }, {evn: hunter2}]}}")
+def test_setup_entries_reach_the_steps_as_text_and_are_not_echoed(write, refusal):
+    write("profiles: {a: {setup: {env: {ID: 0123}}}, b: {setup: [{env: A}, {evn: hunter2}]}}")
     (step,) = Spec.load("a").setup
-    assert (step, type(step["env"]["ID"])) == ({"env": {"ID": "0123"}}, str)
-    assert refusal("b").endswith("line 1 (profile b): setup: step 2: no such step")
+    assert (step, type(step.values["ID"])) == (Env(ID="0123"), str)
+    assert refusal("b").endswith("(profile b): setup: step 2: no such step. Did you mean `env`?")
 
 
 @pytest.mark.parametrize("how", ["anyone can write it", "it belongs to another user"])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from fractions import Fraction
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -246,16 +247,18 @@ def test_only_tiles_with_a_true_pixel_are_computed(in_process, case, share, as_f
     array, size, halo = case
     mask = field(*array.shape, seed=5) < 100 * share
     kept = tiles_of(mask, size)
-    seen = []
+    take_log(Path("log"))
 
     def fn(block, tile):
-        seen.append(tile.write)
+        with open("log", "a") as log:
+            print(int(kept[tile.write].all()), file=log)
         return lopsided(block, halo) / 2
 
     where = (lambda tile: mask[tile.write].any()) if as_function else mask
     found = in_process.tiles(fn, array, size=size, halo=halo, where=where)
     assert_same(found, np.where(kept, lopsided(array, halo) / 2, 0))
-    assert all(kept[window].all() for window in seen) or (not mask.any() and len(seen) == 1)
+    seen = take_log(Path("log"))
+    assert set(seen) == {1} if mask.any() else len(seen) == 1
 
 
 @pytest.mark.slow
@@ -319,6 +322,46 @@ def test_too_small_a_halo_is_found_on_lone_tiles(in_process, size, place):
     with pytest.raises(ConfigError, match=r"halo is too small|Pass halo=8"):
         in_process.tiles(fn, array, size=size, halo=2, where=mask)
     assert_same(in_process.tiles(fn, array, size=size, halo=8, where=mask), fn(array) * mask)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 3, 7, 20])
+@pytest.mark.parametrize("place", [(1, 1), (0, 0), np.s_[::2, ::2]])
+def test_too_small_a_halo_is_found_on_lone_tiles_that_are_combined(in_process, size, place):
+    def total(block, tile):
+        return lopsided(block, (5, 5))[tile.crop].sum()
+
+    array = field(6 * size + 30, 6 * size + 30, dtype=int)
+    mask = np.zeros([-(-n // size) for n in array.shape], bool)
+    mask[place] = True
+    mask = mask.repeat(size, 0).repeat(size, 1)[: len(array), : len(array)]
+    options = {"size": size, "where": mask, "combine": operator.add}
+    expected = lopsided(array, (5, 5))[mask].sum()
+    assert in_process.tiles(total, array, halo=5, **options) == expected
+    for halo in (0, 2, 4):
+        with pytest.raises(ConfigError, match="halo"):
+            in_process.tiles(total, array, halo=halo, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("halo", [0, 2])
+def test_honest_values_of_lone_tiles_pass_and_no_skipped_tile_is_tried(in_process, halo):
+    def noting(block, tile, fn):
+        with open("log", "a") as log:
+            print(tile.index, file=log)
+        return fn(block, tile)
+
+    array = field(64, 64)
+    options = {"size": 8, "halo": halo, "where": lambda tile: tile.index == 9}
+    for fn in (
+        lambda b, tile: b[tile.crop].sum(),
+        lambda b, tile: [(tile.index, b.mean(), *b.shape)],
+        lambda b, tile: [(tile.write[0].start, b[tile.crop].mean())],
+        lambda b, tile: b[tile.crop].sum() if halo else b.sum(),
+        lambda b, tile: np.random.default_rng().random(),
+    ):
+        in_process.tiles(partial(noting, fn=fn), array, combine=operator.add, **options)
+    assert set(take_log(Path("log"))) == {9}
 
 
 @pytest.mark.slow
@@ -439,7 +482,6 @@ def test_counting_objects_tile_by_tile_is_refused(in_process, fn, is_sparse, hal
         (lambda b: [b.sum()], operator.add),
         (lambda b: list(np.unique(b)), operator.add),
         (lambda b: np.transpose(np.unique(b[b != 0], return_counts=True)).tolist(), operator.add),
-        (lambda b: np.argwhere(b > 3).tolist(), operator.add),
         (lambda b: np.random.default_rng().random(), operator.add),
     ],
 )
@@ -447,6 +489,15 @@ def test_honest_values_of_each_tile_pass_without_a_halo(in_process, fn, combine)
     mask = ndimage.gaussian_filter(field(60, 60), 2) > 52
     for array in (mask.astype(int), ndimage.label(mask)[0], field(60, 60) - 50):
         assert in_process.tiles(fn, array, size=30, combine=combine) is not None
+
+
+def test_a_histogram_needs_the_same_bins_in_every_tile(in_process):
+    array = np.random.default_rng(0).normal(size=(90, 90))
+    options = {"size": 30, "combine": operator.add}
+    with pytest.raises(ConfigError, match="its `range`"):
+        in_process.tiles(lambda b: np.histogram(b)[0], array, **options)
+    found = in_process.tiles(lambda b: np.histogram(b, range=(-2, 2))[0], array, **options)
+    assert_same(found, np.histogram(array, range=(-2, 2))[0])
 
 
 KILLED = """

@@ -1,12 +1,15 @@
 import signal
+import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tile_files import assert_same, blur, field
+from waiting import until
 
 from daskrig import ConfigError, TaskError
 
@@ -29,6 +32,21 @@ def test_large_blocks_travel_through_shared_memory_and_leave_nothing_there(clust
     array, fn = field(900, 700), partial(blur, radius=8)
     assert_same(cluster.tiles(fn, array, halo=8), fn(array))
     assert not list(cluster._dispatcher.shared_folder.glob("tiles-*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_process_keeps_shared_memory_mapped_after_a_call(cluster):
+    def mapped():
+        return "/tiles-" in Path("/proc/self/maps").read_text()
+
+    def fn(block):
+        return block * 0 + mapped()
+
+    result = cluster.tiles(fn, field(900, 700), check_seams=False)
+    assert result.all()
+    assert result.flags.owndata
+    assert not mapped()
+    until(lambda: not any(cluster.client.run(mapped).values()))
 
 
 @pytest.mark.parametrize(

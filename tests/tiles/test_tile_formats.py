@@ -22,10 +22,11 @@ from tile_files import FILES, assert_same, blur, fail_late, field, load, notices
 from waiting import until
 
 from daskrig import ConfigError, DaskrigError
-from daskrig._tiles import staging
-from daskrig._tiles.description import Description
+from daskrig._system import disk
+from daskrig._tiles.formats import staging
+from daskrig._tiles.formats.opening import open_outputs
 from daskrig._tiles.grid import Grid
-from daskrig._tiles.opening import open_outputs
+from daskrig._tiles.metadata.description import Description
 from daskrig._tiles.results import Layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -238,9 +239,9 @@ def test_a_worker_that_outlives_its_call_leaves_no_trace(name, published):
     data, window = field(64, 64), grid.tile(0).write
     layout, model = Layout(data.shape, data.dtype, (0, 1)), Description(data.shape, data.dtype)
     output.stage.claim()
-    output.stage.use("0" * 32)
+    output.stage.token = "0" * 32
     output.start(layout, grid, model)
-    write, writes = output.writer(grid, local=True, durable=False), []
+    write, writes = output.writer(grid, local=True), []
 
     def zombie():
         with contextlib.suppress(FileNotFoundError):
@@ -251,7 +252,7 @@ def test_a_worker_that_outlives_its_call_leaves_no_trace(name, published):
         running = threads.submit(zombie)
         until(lambda: len(writes) > 2)
         if published:
-            output.publish(layout, model, durable=False)
+            output.publish(layout, model)
         output.stage.release(keep=False)
         running.result()
     assert os.listdir() == [name] * published
@@ -261,7 +262,7 @@ def test_a_worker_that_outlives_its_call_leaves_no_trace(name, published):
 
 def test_workers_cannot_keep_a_stage_from_being_published_by_taking_turns():
     (output,) = open_outputs("a.zarr")
-    output.stage.use("0" * 32)
+    output.stage.token = "0" * 32
     output.stage.create()
 
     def turned_away():
@@ -437,14 +438,14 @@ def test_a_result_goes_beside_its_source_in_an_hdf5_file(run, held):
 
 def test_a_dataset_that_another_run_adds_to_the_file_meanwhile_is_kept(run_here, monkeypatch):
     save("a.h5:/x", ARRAY)
-    sync = staging.sync
+    sync = disk.sync
 
     def sync_slowly(path):
-        monkeypatch.setattr(staging, "sync", sync)
+        monkeypatch.setattr(disk, "sync", sync)
         save("a.h5:/theirs", -ARRAY)
         sync(path)
 
-    monkeypatch.setattr(staging, "sync", sync_slowly)
+    monkeypatch.setattr(disk, "sync", sync_slowly)
     run_here(ARRAY, "a.h5:/ours")
     assert_same(load("a.h5:/ours"), BLURRED)
     assert_same(load("a.h5:/theirs"), -ARRAY)
@@ -681,3 +682,26 @@ def test_data_goes_through_the_driver_if_workers_cannot_see_it(
     assert ["through the driver" in text for text in texts] == [True]
     assert not [each for each in os.listdir("theirs") if each.startswith("b.")]
     shutil.rmtree("theirs")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "error"), [("r", "read-only"), ("r+", "is packed")])
+def test_an_open_output_that_cannot_take_plain_values_is_refused(in_process, mode, error):
+    for name in ("a.zarr", "a.h5:/data", "a.tif"):
+        save(name, ARRAY)
+    zarr.open_array("a.zarr", mode="r+").attrs["scale_factor"] = 2
+    with h5py.File("a.h5", "r+") as file, rasterio.open("a.tif", "r+") as raster:
+        file["data"].attrs["scale_factor"] = 2
+        raster.scales = (2,)
+    with h5py.File("a.h5", mode) as file, rasterio.open("a.tif", mode) as raster:
+        for out in (zarr.open_array("a.zarr", mode=mode), file["data"], raster):
+            with pytest.raises(ConfigError, match=error):
+                in_process.tiles(np.copy, ARRAY, out)
+
+
+def test_a_result_that_is_none_leaves_its_path_unwritten(in_process):
+    with notices(in_process) as said:
+        found = in_process.tiles(lambda block: (None, block, None), ARRAY, ("a.npy", None, None))
+    assert (found[0], found[2], os.listdir()) == ("a.npy", None, [])
+    assert said == ["Result 0 is None, so a.npy was not written."]
+    assert_same(found[1], ARRAY)

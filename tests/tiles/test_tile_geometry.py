@@ -7,12 +7,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from daskrig import ConfigError
-from daskrig._tiles import rounding, windows
-from daskrig._tiles.cache import ChunkCache, Lanes, walk
 from daskrig._tiles.formats.npy import RawFile
-from daskrig._tiles.grid import Grid, lengths, slabs
+from daskrig._tiles.grid import Grid, lengths
 from daskrig._tiles.paths import locate
-from daskrig._tiles.sizing import MIB, WORKING_COPIES, Load, Room, choose_size
+from daskrig._tiles.planning.lanes import Lanes, walk
+from daskrig._tiles.planning.sizing import MIB, Capacity, Footprint, choose_size
+from daskrig._tiles.seams import rounding, windows
+from daskrig._tiles.worker.cache import ChunkCache
+from daskrig._tiles.worker.work import WORKING_COPIES
 
 
 @st.composite
@@ -34,14 +36,6 @@ def test_every_position_is_written_by_exactly_one_tile(grid):
         assert np.array_equal(places[tile.read][tile.crop], places[tile.write])
     assert len(tiles) == len(grid)
     assert (writes == 1).all()
-
-
-@given(grids(), st.integers(0, 200))
-def test_slabs_cover_an_array_once(grid, elements):
-    visits = np.zeros(grid.extent, int)
-    for window in slabs(grid.extent, grid.size, elements):
-        visits[window] += 1
-    assert (visits == 1).all()
 
 
 @settings(max_examples=50)
@@ -71,8 +65,10 @@ def test_windows_of_a_plain_file_read_and_write_as_in_numpy(tmp_path_factory, gr
 def test_automatic_tiles_fit_in_memory_and_each_worker_gets_several(
     extent, halo, depth, chunks, memory, slots
 ):
-    halos, room = (halo, halo), Room(memory, 1, slots)
-    grid = Grid(extent, choose_size(extent, halos, Load(depth, 4 * depth, chunks), room), halos)
+    halos, room = (halo, halo), Capacity(memory, 1, slots)
+    grid = Grid(
+        extent, choose_size(extent, halos, Footprint(depth, 4 * depth, chunks), room), halos
+    )
     assert len(grid) >= 4 * slots
     if halo < 10 or depth == 1:
         assert math.prod(grid.block) * depth * 8 * WORKING_COPIES < memory
@@ -81,7 +77,7 @@ def test_automatic_tiles_fit_in_memory_and_each_worker_gets_several(
 @pytest.mark.parametrize("chunks", [(250, 250), (1000, 1000), (3, 30_000), (4096, 4096)])
 def test_automatic_tiles_are_whole_chunks_where_those_fit(chunks):
     extent, halo = (30_000, 30_000), (8, 8)
-    size = choose_size(extent, halo, Load(1, 4, chunks), Room(8192 * MIB, 1, 2))
+    size = choose_size(extent, halo, Footprint(1, 4, chunks), Capacity(8192 * MIB, 1, 2))
     assert Grid(extent, size, halo).aligned_with(chunks)
 
 
@@ -117,7 +113,7 @@ def test_a_halo_does_not_decode_each_chunk_nine_times(columns, most):
         return np.zeros([part.stop - part.start for part in window], bool)
 
     caches = [ChunkCache(read, grid.extent, grid.size, capacity) for _ in range(2)]
-    lanes = Lanes(walk(grid, range(len(grid)), Load(1, 1, grid.size), capacity), 2)
+    lanes = Lanes(walk(grid, range(len(grid)), Footprint(1, 1, grid.size), capacity), 2)
     for index in lanes:
         tile = grid.tile(index)
         caches[lanes.lane_of(index)](tile.read, grid.after(tile))
@@ -203,7 +199,7 @@ def test_a_password_or_token_in_a_url_reaches_no_message():
 
 
 def test_automatic_tiles_keep_the_rows_of_a_plain_file_long():
-    load, room = Load(1, 4, (1, 1), rows_along=1), Room(8192 * MIB, 1, 2)
+    load, room = Footprint(1, 4, (1, 1), rows_along=1), Capacity(8192 * MIB, 1, 2)
     assert choose_size((20_000, 5000), (2, 2), load, room)[1] == 5000
 
 
@@ -214,3 +210,9 @@ def test_a_single_precision_result_that_was_widened_may_round_as_such():
     step = float(np.finfo("f4").eps)
     assert rounding.difference(whole.astype(float), parts.astype(float), far, step) is None
     assert rounding.difference(whole / np.float64([3]), parts / np.float64([3]), far, step)
+
+
+def test_automatic_tiles_spend_little_on_their_halo_where_there_is_room():
+    extent, halo = (8000, 8000), (8, 8)
+    size = choose_size(extent, halo, Footprint(1, 4, (1, 1), 1), Capacity(8192 * MIB, 1, 2))
+    assert math.prod(Grid(extent, size, halo).block) < 1.1 * math.prod(size)

@@ -2,11 +2,23 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
 
-from daskrig._tiles.grid import Grid, lengths, middle, overlap, slabs, tile_text, widen
+from daskrig._tiles.grid import (
+    Grid,
+    indices_of,
+    lengths,
+    middle,
+    overlap,
+    pick,
+    slabs,
+    tile_text,
+    widen,
+    with_side,
+)
 
 GRIDS = [
     Grid((7,), (3,), (1,)),
@@ -78,6 +90,70 @@ def test_tiles_count_as_aligned_only_if_no_two_write_to_one_chunk():
         written = {(at // chunk, at // size) for at in range(extent)}
         unshared = len(written) == len(dict(written))
         assert Grid((4, extent), (2, size), (0, 0)).aligned_with((2, chunk)) == unshared
+
+
+@pytest.mark.parametrize("grid", GRIDS)
+def test_a_point_is_traced_to_its_tile(grid):
+    for spot in np.ndindex(grid.extent):
+        assert covered(grid.extent, grid.tile_at(spot).write)[spot]
+
+
+@pytest.mark.parametrize("boundary", ["wrap", "reflect", 0])
+def test_a_halo_passes_the_edge_only_where_there_is_a_boundary(boundary):
+    grid = Grid((4, 4), (3, 3), (2, 2), (None, boundary))
+    assert grid.tile(0).read == (slice(0, 4), slice(-2, 5))
+    assert grid.tile(3).read == (slice(1, 4), slice(1, 6))
+    assert grid.block == (4, 7)
+    assert [grid.wraps(axis) for axis in (0, 1)] == [False, boundary == "wrap"]
+    assert not Grid((0, 4), (1, 4), (2, 2), (None, boundary)).is_padded(1)
+
+
+def test_a_trial_has_its_halo_only_within_its_own_window():
+    tile = Grid((20,), (5,), (3,)).around((slice(8, 10),), 7, (slice(6, 15),))
+    assert (tile.index, tile.read, tile.crop) == (7, (slice(6, 13),), (slice(2, 4),))
+
+
+@pytest.mark.parametrize("scale", list(map(Fraction, ["1/2", "1/3", "3", "2/3", "3/2"])))
+@pytest.mark.parametrize("length", [12, 13, 14, 17])
+@pytest.mark.parametrize("boundary", [(), ("wrap",)])
+def test_scaled_tiles_cover_the_result_whether_it_keeps_the_rest_or_not(scale, length, boundary):
+    grid = Grid((length,), (6,), (6,), boundary, (scale,))
+    roundings = {math.ceil(length * scale): math.ceil, int(length * scale): math.floor}
+    assert grid.result_extents() == [(n,) for n in roundings]
+    for n, rounded in roundings.items():
+        scaled = [grid.scaled_tile(tile, (n,)) for tile in tiles_of(grid)]
+        for tile, source in zip(scaled, tiles_of(grid), strict=True):
+            assert tile.index == source.index
+            assert lengths(tile.read) == (rounded(lengths(source.read)[0] * scale),)
+        giving = [tile for tile in scaled if all(lengths(tile.write))]
+        theirs = tiles_of(grid.of_result((n,)))
+        assert [(t.write, t.crop, t.read[0].start) for t in giving] == [
+            (t.write, t.crop, t.read[0].start) for t in theirs
+        ]
+        kept = np.arange(len(grid)) != 1
+        wanted = [tile.index for tile in giving if tile.index != 1]
+        assert indices_of(grid.giving_pixels(kept, (n,))) == wanted
+        assert np.array_equal(grid.giving_pixels(kept, None), kept)
+
+
+def test_without_a_scale_a_result_has_the_sources_tiles():
+    grid = GRIDS[2]
+    assert grid.result_extents() == [grid.extent]
+    assert grid.of_result(grid.extent) == grid
+    assert grid.scaled_tile(grid.tile(3), grid.extent) == grid.tile(3)
+    assert indices_of(np.ones(grid.counts, bool)) == range(len(grid))
+
+
+def test_a_window_is_widened_to_give_whole_pixels_of_the_result():
+    grid = Grid((20, 20), (6, 6), (0, 0), scale=(Fraction(2, 3), Fraction(4)))
+    assert grid.snapped((slice(4, 7), slice(4, 7))) == (slice(3, 9), slice(4, 7))
+    assert grid.snapped((slice(6, 19), slice(0, 20))) == (slice(6, 20), slice(0, 20))
+
+
+def test_one_side_of_a_window_or_shape_can_be_changed_or_picked():
+    window = (slice(0, 1), slice(2, 3), slice(4, 5))
+    assert with_side(window, 1, 7, 9) == (slice(0, 1), slice(7, 9), slice(4, 5))
+    assert pick((5, 6, 7), (2, 0)) == (7, 5)
 
 
 def test_windows_overlap_in_what_both_cover():

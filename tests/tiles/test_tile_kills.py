@@ -18,7 +18,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from tile_files import assert_same, field, load, save
 
 from daskrig import ConfigError, DaskrigError
-from daskrig._tiles import staging
+from daskrig._tiles.formats import staging
 from daskrig._tiles.formats.npy import RawFile
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")

@@ -286,8 +286,8 @@ def test_a_checkpoint_keeps_the_labelled_tiles(in_process, tmp_path, out):
 SCRIPT = """
 import os, signal, sys
 import daskrig
-from daskrig._tiles.assembly import Assembly
-from daskrig._tiles.records import Records
+from daskrig._tiles.assembly.assembly import Assembly
+from daskrig._tiles.assembly.tile_store import TileStore
 from scipy import ndimage
 
 def die_at_the_tenth(owner, name, calls=[]):
@@ -305,7 +305,7 @@ def label(block, tile):
     return ndimage.label(block)[0]
 
 if sys.argv[1] != "never":
-    die_at_the_tenth(*{"first": (Records, "put"), "second": (Assembly, "take")}[sys.argv[1]])
+    die_at_the_tenth(*{"first": (TileStore, "put"), "second": (Assembly, "take")}[sys.argv[1]])
 with daskrig.Cluster("debug", progress=False) as cluster:
     options = {"size": 10, "halo": 1, "checkpoint": "ckpt", "check_seams": False}
     cluster.tiles(label, "mask.npy", "a.zarr", labels=True, **options)
@@ -334,3 +334,18 @@ def test_the_frozen_checkpoints_of_labels_and_values_still_open(in_process):
     assert_same(never(size=4, halo=2, labels=True, checkpoint="labels.ckpt"), label(mask, 2))
     sums = mask.reshape(2, 6, 2, 6).sum(axis=(1, 3)).ravel().tolist()
     assert never(size=6, combine=list.__add__, checkpoint="values.ckpt") == sums
+
+
+@pytest.mark.slow
+def test_workers_need_only_what_dask_brings():
+    """An attached cluster may lack msgspec, which only the driver uses to store pieces."""
+    modules = (
+        "worker.work",
+        "seams.samples",
+        "seams.questions",
+        "formats.npy",
+        "formats.zarr_writer",
+    )
+    imports = "; ".join(f"import daskrig._tiles.{name}" for name in modules)
+    script = f"import sys; sys.modules['msgspec'] = None; {imports}"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -16,7 +16,7 @@ from rasterio.enums import ColorInterp
 from tile_files import assert_same, field, load, notices, open_labelled, save
 
 from daskrig import ConfigError
-from daskrig._tiles import cf
+from daskrig._tiles.metadata import cf
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -482,7 +482,7 @@ def test_a_slice_with_its_whole_files_control_points_is_refused(in_process):
     with rioxarray.open_rasterio(save("in.tif", field(9, 9), gcps=points, transform=None)) as whole:
         in_process.tiles(np.copy, whole, "whole.tif")
         part = whole[:, 2:]
-        with pytest.raises(ConfigError, match="control points or RPCs of the whole"):
+        with pytest.raises(ConfigError, match="are those of a whole file"):
             in_process.tiles(np.copy, part, "a.tif")
         bare = whole.drop_vars(["x", "y"], errors="ignore")
         in_process.tiles(np.copy, bare[0], "bare.tif")
@@ -523,3 +523,78 @@ def test_a_plain_tiff_keeps_its_resolution(in_process, step):
     with tifffile.TiffFile("a.tif") as file:
         assert file.pages[0].resolution == (300 / step, 200 / step)
         assert file.pages[0].resolutionunit == 3
+
+
+POINTS = [rasterio.control.GroundControlPoint(r, c, c, r) for r, c in [(0, 0), (8, 4), (2, 8)]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["points", "points in NetCDF", "transform"])
+def test_a_place_that_counts_pixels_is_right_or_refused_after_any_slice(in_process, kind):
+    points = {"gcps": POINTS, "transform": None} if "points" in kind else {}
+    path = save("in.tif", field(9, 9), **points)
+    if kind == "points in NetCDF":
+        opened = xr.open_dataarray(in_process.tiles(np.copy, path, "in.nc"))
+    else:
+        opened = rioxarray.open_rasterio(path, parse_coordinates=False)
+    with opened as whole:
+        in_process.tiles(np.copy, whole, "whole.tif")
+        with rasterio.open("whole.tif") as ours, rasterio.open(path) as theirs:
+            assert (ours.transform, len(ours.gcps[0])) == (theirs.transform, len(theirs.gcps[0]))
+        for part in (whole[..., 2:], whole[..., ::-1], whole[..., ::-1, :], whole.T):
+            for source in (part, part * np.float32(2)):  # The second has forgotten its file.
+                with pytest.raises(ConfigError, match="cut or flipped"):
+                    in_process.tiles(np.copy, source, "a.tif")
+                assert_same(in_process.tiles(np.copy, source).values, source.values)
+
+
+@pytest.mark.slow
+def test_a_place_that_the_caller_wrote_is_believed(in_process):
+    bare = xr.DataArray(field(9, 9), dims=("y", "x"))
+    in_process.tiles(np.copy, bare.rio.write_gcps(POINTS, "EPSG:32616") * 2, "points.tif")
+    transform = rasterio.Affine(2, 0, 10, 0, -2, 50)
+    in_process.tiles(np.copy, bare.rio.write_transform(transform) * 2, "transform.tif")
+    with rasterio.open("points.tif") as points, rasterio.open("transform.tif") as other:
+        assert (len(points.gcps[0]), other.transform) == (3, transform)
+
+
+@pytest.mark.slow
+def test_gaps_come_from_whichever_source_has_them(run):
+    data = field(6, 8, dtype="u1") + 1
+    data[2, 3] = 0
+    save("masked.tif", data)
+    with rasterio.open("masked.tif", "r+") as file:
+        file.write_mask(np.arange(48).reshape(6, 8) != 5)
+    sources = (save("plain.tif", data), save("gaps.tif", data, nodata=0), "masked.tif")
+    with rasterio.open(run(sources, "a.tif", fn=lambda a, b, c: b)) as file:
+        assert file.nodata == 0
+        assert np.flatnonzero(file.read(1, masked=True).mask).tolist() == [5, 19]
+    with pytest.raises(ConfigError, match="can't follow `scale`"):
+        run("masked.tif", "b.tif", fn=lambda block: block[::2, ::2], scale=0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("between", ["b.tif", "b.nc"])
+def test_control_points_and_rpcs_follow_scale_in_either_form(run, between):
+    terms = {f"{a}_{b}_coeff": [1.0] + [0.0] * 19 for a in ("line", "samp") for b in ("num", "den")}
+    names = ("height", "lat", "long", "line", "samp")
+    terms |= {f"{name}_{part}": 3.5 for name in names for part in ("off", "scale")}
+    source = save("a.tif", ARRAY, transform=None, gcps=POINTS, rpcs=rasterio.rpc.RPC(**terms))
+    run(run(source, between), "c.tif", fn=lambda block: block[::2], scale=(0.5, 1))
+    with rasterio.open("c.tif") as file:
+        assert [(p.row, p.col) for p in file.gcps[0]] == [(0, 0), (4, 4), (1, 8)]
+        assert (file.rpcs.line_off, file.rpcs.line_scale, file.rpcs.samp_off) == (1.5, 1.75, 3.5)
+
+
+@pytest.mark.slow
+def test_one_crs_may_be_written_in_two_ways(run):
+    other = rasterio.CRS.from_proj4("+proj=tmerc +lon_0=-87 +k=0.9996 +x_0=500000 +ellps=WGS84")
+    assert_same(run((save("a.tif", ARRAY), save("b.tif", ARRAY, crs=other)), fn=np.add), 2 * ARRAY)
+
+
+@pytest.mark.slow
+def test_a_transposed_raster_keeps_every_pixel_where_it_was(run):
+    with rioxarray.open_rasterio(save("a.tif", ARRAY)) as array:
+        run(array[0].T, "b.tif")
+    with rasterio.open("b.tif") as file:
+        assert file.read(1)[file.index(float(array.x[6]), float(array.y[1]))] == ARRAY[1, 6]

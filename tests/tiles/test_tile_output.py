@@ -8,7 +8,7 @@ import rasterio
 import tifffile
 import xarray as xr
 import zarr
-from tile_files import assert_same, field, holes, load, open_labelled, save
+from tile_files import assert_same, field, holes, load, open_labelled, save, take_log
 
 from daskrig import ConfigError, Output
 
@@ -98,9 +98,31 @@ def test_every_gap_gets_the_chosen_nodata_and_nothing_else_does(cluster, name, n
     assert np.array_equal(stored, np.where(array == -9999, nodata, array))
 
 
-def test_a_nodata_that_the_result_cannot_hold_is_refused(in_process):
-    with pytest.raises(ConfigError, match="can't hold the nodata"):
-        in_process.tiles(np.positive, ARRAY.astype("u1"), Output("a.tif", nodata=-1))
+@pytest.mark.parametrize("size", [200, 400])
+@pytest.mark.parametrize(
+    ("fn", "out", "error"),
+    [
+        (np.uint8, Output("a.tif", nodata=-1), "can't hold the nodata"),
+        (np.isnan, Output("a.zarr", nodata=0), "can't hold the nodata"),
+        (np.positive, Output("a.zarr", chunks=(1, 8, 8)), "doesn't fit"),
+        (lambda b: b[None, None], Output("a.tif", cog=True), "can't have `cog`"),
+        (np.complex64, Output("a.nc", compression="gzip"), "no type for"),
+    ],
+)
+def test_a_choice_that_does_not_suit_the_result_is_refused_before_any_tile(
+    in_process, tmp_path, fn, out, error, size
+):
+    def noting(block):
+        with open(tmp_path / "log", "a") as log:
+            print(block.size, file=log)
+        return fn(block)
+
+    with pytest.raises(ConfigError, match=error):
+        in_process.tiles(noting, field(400, 400), out, size=size, checkpoint="ckpt")
+    assert max(take_log(tmp_path / "log")) < size**2
+    assert not list(tmp_path.glob("a.*"))
+    with pytest.raises(ConfigError, match=error):
+        in_process.tiles(noting, field(400, 400), out, size=size, check_seams=False)
 
 
 def test_a_checkpoint_does_not_pass_off_an_output_with_other_choices(in_process):

@@ -14,7 +14,9 @@ import psutil
 import pytest
 import rasterio
 import rasterio.shutil
+import xarray as xr
 import zarr
+from scipy import ndimage
 from tile_files import (
     FILES,
     assert_same,
@@ -30,10 +32,11 @@ from tile_files import (
 from waiting import is_running, until
 
 from daskrig import ConfigError, DaskrigError, TaskError
-from daskrig._tiles import identity, staging
+from daskrig._system import disk
+from daskrig._tiles.assembly import identity
+from daskrig._tiles.assembly.resume import ResumableAssembly
 from daskrig._tiles.formats.npy import RawFile
-from daskrig._tiles.resume import Resume
-from daskrig._tiles.staging import Stage
+from daskrig._tiles.formats.staging import Stage
 
 ARRAY = field(24, 24)
 BLURRED = blur(ARRAY)
@@ -118,7 +121,7 @@ def test_tiles_are_computed_again_if_their_data_is_gone(in_process, run_here, na
 
 @pytest.mark.parametrize("name", FILES[:4])
 @pytest.mark.parametrize(
-    ("owner", "step"), [(os, "replace"), (Resume, "note_published"), (Stage, "release")]
+    ("owner", "step"), [(os, "replace"), (ResumableAssembly, "_note_published"), (Stage, "release")]
 )
 def test_an_interruption_while_publishing_costs_no_tile(run_here, monkeypatch, name, owner, step):
     save(name, ARRAY)
@@ -293,7 +296,7 @@ def test_a_tile_counts_as_finished_only_once_its_data_is_on_the_disk(run_here, m
         raise OSError(5, "Input/output error")
 
     with monkeypatch.context() as patch, pytest.raises(DaskrigError, match="Input/output"):
-        patch.setattr(staging, "sync", fail)
+        patch.setattr(disk, "sync", fail)
         run_here(out=name)
     assert run_here(out=name)[1] == ALL
 
@@ -371,3 +374,54 @@ def test_a_killed_driver_resumes_every_format_bit_for_bit():
         assert_same(load(name), BLURRED)
     assert_same(load("a.h5:/other"), ARRAY)
     assert not list(Path().glob("*.partial"))
+
+
+@pytest.mark.slow
+def test_a_resumed_call_knows_which_axes_remain_and_notices_other_coordinates(in_process):
+    def statistics(block):
+        return np.stack([block.min(0), block.max(0), block.mean(0)])
+
+    options = {"size": 4, "checkpoint": "ckpt"}
+    source = xr.DataArray(field(3, 8, 8), {"time": [1, 2, 3], "y": range(8), "x": range(8)})
+    for shift, is_new in ((0, False), (0, False), (5, True)):
+        with notices(in_process) as said:
+            in_process.tiles(
+                statistics, source.assign_coords(x=source.x + shift), "a.nc", **options
+            )
+        assert any("coordinates or nodata have changed" in text for text in said) == is_new
+        found = open_labelled("a.nc")
+        assert "time" not in found.dims and found.x[0] == shift
+
+
+@pytest.mark.slow
+def test_a_file_that_the_function_reads_is_watched(in_process):
+    def add(block):
+        return block + int(Path("offset").read_text())
+
+    for offset in (1, 20):
+        Path("offset").write_text(str(offset))
+        assert_same(in_process.tiles(add, ARRAY, size=8, checkpoint="ckpt"), ARRAY + offset)
+
+
+@pytest.mark.slow
+def test_a_tile_that_is_labelled_again_renumbers_the_finished_file(in_process):
+    def label(block):
+        return ndimage.label(block)[0]
+
+    mask = ARRAY > 60
+    options = {"size": 8, "halo": 1, "labels": True, "checkpoint": "ckpt", "if_changed": "keep"}
+    in_process.tiles(label, mask, "a.npy", key=lambda tile: 0, **options)
+    mask[1:6, 1:6] = True
+    in_process.tiles(label, mask, "a.npy", key=lambda tile: int(tile.index == 0), **options)
+    assert_same(load("a.npy"), label(mask))
+
+
+@pytest.mark.slow
+def test_another_part_of_a_large_lazy_data_array_is_a_change(in_process, monkeypatch):
+    monkeypatch.setattr(identity, "LARGEST_READ", 0)
+    xr.DataArray(field(2, 8, 8), dims=("t", "y", "x")).to_netcdf("in.nc")
+    with xr.open_dataarray("in.nc", cache=False) as array:
+        for _ in range(2):
+            in_process.tiles(np.copy, array[0], size=4, checkpoint="ckpt")
+        with pytest.raises(ConfigError, match="the data of the source"):
+            in_process.tiles(np.copy, array[1], size=4, checkpoint="ckpt")

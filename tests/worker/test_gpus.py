@@ -1,7 +1,7 @@
 import pytest
 
-from daskrig._spec import resources
-from daskrig._spec.resources import gpu_variables
+from daskrig._system import gpus as devices
+from daskrig._system.gpus import gpu_variables
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 ROCR = "ROCR_VISIBLE_DEVICES"
@@ -24,7 +24,7 @@ def test_workers_share_gpus_only_when_there_are_too_few(given, gpus, place, own)
 
 @pytest.mark.parametrize(("device", "cuda"), [("/dev/kfd", "0"), ("/dev/nvidia[0-9]*", "3")])
 def test_slurms_variables_for_every_make_name_one_device_on_either(monkeypatch, device, cuda):
-    monkeypatch.setattr(resources.glob, "glob", lambda pattern: [pattern] * (pattern == device))
+    monkeypatch.setattr(devices.glob, "glob", lambda pattern: [pattern] * (pattern == device))
     given = dict.fromkeys([CUDA, ROCR, "GPU_DEVICE_ORDINAL"], "2,3")
     assert gpu_variables(given, 1, 1) == {ROCR: "3", CUDA: cuda, "GPU_DEVICE_ORDINAL": cuda}
 
@@ -42,9 +42,7 @@ def test_slurms_variables_for_every_make_name_one_device_on_either(monkeypatch, 
     ],
 )
 def test_no_worker_gets_a_device_that_is_hidden_or_absent(monkeypatch, installed, given, seen):
-    monkeypatch.setattr(
-        resources.glob, "glob", lambda name: [name] * installed * ("nvidia" in name)
-    )
+    monkeypatch.setattr(devices.glob, "glob", lambda name: [name] * installed * ("nvidia" in name))
     assert [(given | gpu_variables(given, 1, n)).get(CUDA) for n in range(4)] == seen
 
 
@@ -52,7 +50,7 @@ def test_amds_devices_are_counted_without_the_processors(monkeypatch, tmp_path):
     for number, id in enumerate(["0", "4321", "8765"]):
         (tmp_path / str(number)).write_text(f"{id}\n")
     nodes = list(tmp_path.iterdir())
-    monkeypatch.setattr(resources.glob, "glob", lambda name: nodes * ("topology" in name))
+    monkeypatch.setattr(devices.glob, "glob", lambda name: nodes * ("topology" in name))
     assert gpu_variables({}, 1, 3) == {CUDA: "1"}
     assert gpu_variables({ROCR: ""}, 1, 3) == {}
 

@@ -3,7 +3,6 @@
 import os
 import socket
 import threading
-import time
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -29,8 +28,9 @@ from daskrig._events import Bus, CallEvent, CallStarted, Demand, Event, Notice, 
 from daskrig._runs import Run
 from daskrig._spec import Spec
 from daskrig._spec.spec import pool_specs, resolution_of
+from daskrig._system.polling import polls
 from daskrig._system.secrets import scrubbed_event
-from daskrig._worker import child
+from daskrig._worker import network
 from daskrig._worker.exceptions import summary
 
 _PATIENCE_SECONDS = 5.0  # for a scheduler to appear, unless `start_timeout` is given
@@ -60,26 +60,16 @@ class AttachBackend(Backend):
 
     def start(self) -> None:
         spec = self.spec
-        if spec.address or spec.scheduler_file:
-            if isinstance(self._live, LocalCluster):
-                # Dask closes a nanny for good if, 15 s after its worker left, it is restarting
-                # another. Timeouts and crashes make that likely.
-                self._undo.enter_context(
-                    dask.config.set({"distributed.deploy.lost-worker-timeout": "1d"})
-                )
-            security = _security_of(self.target) or self._configured_security()
-            address = spec.address
-            if address is None:
-                assert spec.scheduler_file is not None
-                address = handshake.address_in(spec.scheduler_file, self._patience())
-            address = handshake.complete(address, security)
-            self._join(address, security, f"cluster at {address}")
+        if spec.address:
+            self._join_at(spec.address)
+        elif spec.scheduler_file:
+            self._join_at(handshake.address_in(spec.scheduler_file, self._patience()))
         elif spec.name:
             entry = self._look_up(spec.name)
             self._name = spec.name
-            Run(self.run_dir).note_keeper(entry.run_dir)
+            Run(self.run_dir).note_attached_to(entry.run_dir)
             self.dashboard = entry.dashboard
-            self._join(entry.address, child.security(entry.key_file), f"cluster {spec.name!r}")
+            self._join(entry.address, network.security(entry.key_file), f"cluster {spec.name!r}")
         else:
             raise ConfigError(
                 "`attach` needs a cluster to attach to. Give it an `address`, a `scheduler_file`, "
@@ -89,7 +79,7 @@ class AttachBackend(Backend):
     def scale(self, workers: int | tuple[int, int]) -> None:
         if self._live is not None:
             self._scale_live(workers)
-            self._expect(workers)
+            self._tell(self._state.expect, workers)
         elif self._welcome.supervised:
             self._ask_to_scale(workers)
         else:
@@ -97,6 +87,19 @@ class AttachBackend(Backend):
                 "daskrig did not start this cluster, and knows only its scheduler, so it can't "
                 "scale it. Give `Cluster` the live Dask cluster, or scale it where it was started."
             )
+
+    def _join_at(self, address: str) -> None:
+        if isinstance(self._live, LocalCluster):
+            # Dask closes a nanny for good if, 15 s after its worker left, it is restarting
+            # another. Timeouts and crashes make that likely.
+            patient = {"distributed.deploy.lost-worker-timeout": "1d"}
+            self._undo.enter_context(dask.config.set(patient))
+        security = getattr(self.target, "security", None)
+        if not isinstance(security, Security):
+            with dask.config.set(flatten(self.spec.dask)):
+                security = Security()
+        address = handshake.complete(address, security)
+        self._join(address, security, f"cluster at {address}")
 
     def _join(self, address: str, security: Security, label: str, owner: bool = False) -> None:
         """Connect, and return once the workers that are there now are ready for items.
@@ -139,9 +142,6 @@ class AttachBackend(Backend):
         self.bus.subscribe(self._hear_driver)
         self._undo.callback(self.bus.unsubscribe, self._hear_driver)
 
-    def _expect(self, workers: int | tuple[int, int]) -> None:
-        self._tell(self._state.expect, workers)
-
     def _scale_live(self, workers: int | tuple[int, int]) -> None:
         if isinstance(workers, tuple):
             self._adaptive = self._live.adapt(minimum=workers[0], maximum=workers[1])
@@ -173,23 +173,19 @@ class AttachBackend(Backend):
         given = resolution_of(self.spec).origins["start_timeout"] != "default"
         return self.spec.start_timeout.total_seconds() if given else _PATIENCE_SECONDS
 
-    def _configured_security(self) -> Security:
-        with dask.config.set(flatten(self.spec.dask)):
-            return Security()
-
     def _look_up(self, name: str) -> names.Entry:
-        deadline = time.monotonic() + self.spec.start_timeout.total_seconds()
-        notice_at = time.monotonic() + 5
-        while not (entry := names.look_up(name)).address:
-            if time.monotonic() > deadline:
-                raise StartupError(
-                    f"The cluster {name!r}, kept by {entry.holder}, is still starting. To wait "
-                    "longer, raise `start_timeout`."
-                )
-            if time.monotonic() > notice_at:
+        has_spoken = False
+        for waited in polls(self.spec.start_timeout.total_seconds(), 0.1):
+            if (entry := names.look_up(name)).address:
+                break
+            if waited > 5 and not has_spoken:
+                has_spoken = True
                 self.bus.emit(Notice(f"Waiting for the cluster {name!r} to start.", "info"))
-                notice_at = deadline
-            time.sleep(0.1)
+        else:
+            raise StartupError(
+                f"The cluster {name!r}, kept by {entry.holder}, is still starting. To wait "
+                "longer, raise `start_timeout`."
+            )
         if entry.host != socket.gethostname() and "://127." in entry.address:
             raise StartupError(
                 f"The cluster {name!r} can be reached only from {entry.host}. Log in there."
@@ -255,8 +251,3 @@ def _cluster_of(target: object) -> Any:
     """The live Dask cluster that the target is, or that its client was made from."""
     cluster = getattr(target, "cluster", target)
     return cluster if hasattr(cluster, "scale") else None
-
-
-def _security_of(target: object) -> Security | None:
-    security = getattr(target, "security", None)
-    return security if isinstance(security, Security) else None

@@ -55,9 +55,8 @@ def load_remote(version: str, packed: bytes, name: "str | None") -> Any:
         # A plugin's error would stop the worker's start. It is reported when the guard goes in.
         if name:
             raise
-    return (
-        pkgutil.resolve_name(name) if name else pkgutil.resolve_name("distributed:WorkerPlugin")()
-    )
+    found = pkgutil.resolve_name(name or "distributed:WorkerPlugin")
+    return found if name else found()
 
 
 def _install(version: str, packed: bytes) -> None:

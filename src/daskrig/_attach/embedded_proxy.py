@@ -49,11 +49,9 @@ class EmbeddedProxy(EventProxy):
         self.settings = _for_dispatcher(spec) | ({"pools": pools} if pools else {})
         self.is_one_machine = spec.backend == "local"
         self._bus = bus
-        self._calls = count(
-            1
-        )  # Each driver counts its own from 1, and the cluster's keeper makes none.
+        self._calls = count(1)  # Each driver counts its own from 1, and `daskrig up` makes none.
         self._loop = asyncio.get_running_loop()
-        bus.subscribe(self._forward)
+        bus.subscribe(self._forward, _PASSED_ON)
         internals.add_operation(scheduler, SCALE, self._scale)
 
     def request(self, event: events.Request) -> None:
@@ -105,6 +103,5 @@ class EmbeddedProxy(EventProxy):
         return ""
 
     def _forward(self, event: events.Event) -> None:
-        if isinstance(event, _PASSED_ON):
-            with suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self.publish, event)
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self.publish, event)

@@ -84,9 +84,7 @@ class Driver:
     news: asyncio.Event = field(default_factory=asyncio.Event)
     demands: dict[str, Demand] = field(default_factory=dict)  # by dispatcher: each pool has one
     awaited: Counter[str | None] = field(default_factory=Counter)  # by `Cluster.wait`, by pool
-    calls: dict[int, int] = field(
-        default_factory=dict
-    )  # its open ones: their numbers in the record
+    calls: dict[int, int] = field(default_factory=dict)  # open ones: their numbers in the record
 
     def tell(self, message: object) -> None:
         dispensable = isinstance(message, WorkerSampled | DaskTaskFinished)

@@ -4,8 +4,6 @@ import asyncio
 import json
 import os
 import socket
-import ssl
-import time
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ from distributed.comm import connect, parse_address
 
 from daskrig._dask.internals import parse_host_port
 from daskrig._errors import ConfigError, StartupError
+from daskrig._system.polling import polls
 from daskrig._units import time_text
 
 _MOST_FILE_BYTES = 16 * 2**20
@@ -27,14 +26,13 @@ _PATIENCE = "If the scheduler is still starting, set `start_timeout` to wait lon
 
 def address_in(path: Path, seconds: float) -> str:
     """Read a scheduler file, which the scheduler may be about to write."""
-    deadline = time.monotonic() + seconds
-    while True:
+    for _ in polls(seconds, 0.05):
+        problem = "holds no address"
         try:
             with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 address = json.loads(file.read(_MOST_FILE_BYTES) or b"")["address"]
             if isinstance(address, str):
                 return address
-            problem = "holds no address"
         except FileNotFoundError:
             problem = "does not exist"
         except OSError as error:
@@ -45,13 +43,11 @@ def address_in(path: Path, seconds: float) -> str:
         except (ValueError, RecursionError):
             problem = "is half-written, or is not JSON"
         except (KeyError, TypeError):
-            problem = "holds no address"
-        if time.monotonic() > deadline:
-            raise StartupError(
-                f"The scheduler file {path} {problem}, after a wait of {time_text(seconds)}.\n"
-                f"  `dask scheduler --scheduler-file` writes it. {_PATIENCE}"
-            )
-        time.sleep(0.05)
+            pass
+    raise StartupError(
+        f"The scheduler file {path} {problem}, after a wait of {time_text(seconds)}.\n"
+        f"  `dask scheduler --scheduler-file` writes it. {_PATIENCE}"
+    )
 
 
 def complete(address: str, security: Security) -> str:
@@ -136,10 +132,7 @@ def _why_not(address: str, error: BaseException) -> str:
         return f"The host in {address} is not known here. Check its spelling."
     if "ConnectionRefusedError" in said:
         return f"Nothing listens at {address}.\n  Check the address. {_PATIENCE}"
-    if (
-        any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes)
-        or "CERTIFICATE_VERIFY" in said
-    ):
+    if "SSLCertVerificationError" in said or "CERTIFICATE_VERIFY" in said:
         return (
             f"The certificate of {address} is not signed by the authority that is set here.\n  "
             f"{_CERTIFICATES}"

@@ -45,13 +45,10 @@ class AttachState:
         self._versions = versions
         self.supervised = False
         self._had_nanny = False
-        self._asked: tuple[int, int] | None = (
-            None  # the range that an external cluster was scaled to
-        )
+        self._asked: tuple[int, int] | None = None  # what an external cluster was scaled to
         self.end: ClusterFailed | None = None
         self._present = 0  # workers that the scheduler has, fit or not
         self._demands: dict[str, int] = {}  # slots, by dispatcher
-        self._slots = 0
         self._awaited = 0
         self._tasks = 0  # sent through the client
         self._empty_ticks = 0
@@ -59,6 +56,10 @@ class AttachState:
         self._unfit: dict[str, str] = {}
         self._scaled: Scaled | None = None
         self._said: set[str] = set()
+
+    @property
+    def _has_items(self) -> bool:
+        return any(self._demands.values())
 
     @property
     def refusal(self) -> ClusterFailed | None:
@@ -96,7 +97,6 @@ class AttachState:
         match event:
             case Demand():
                 self._demands[event.driver] = event.slots + sum(event.larger.values())
-                self._slots = sum(self._demands.values())
             case Waiting():
                 self._awaited = event.workers or 0
             case CallStarted():
@@ -107,14 +107,13 @@ class AttachState:
         """Called twice a second, with the seconds since the proxy was last heard."""
         if refusal := self.refusal:
             # A new event each time: whoever waits ignores the failure that it has seen.
-            return [replace(refusal)] if self._slots or self._awaited else []
+            return [replace(refusal)] if self._has_items or self._awaited else []
         if silence > _SILENT_SECONDS:
             text = f"The scheduler of the {self.label} has not answered for a while. Still waiting."
             return self._once("silent", text)
         self._said.discard("silent")
-        stranded = (self._slots or self._tasks) and not (
-            self._live or self.supervised or self._asked
-        )
+        may_be_served = self._live or self.supervised or self._asked
+        stranded = (self._has_items or self._tasks) and not may_be_served
         self._empty_ticks = self._empty_ticks + 1 if stranded else 0
         if self._empty_ticks != (_RESTART_TICKS if self._had_nanny else _EMPTY_TICKS):
             return []
@@ -148,7 +147,7 @@ class AttachState:
             return []
         usable = max(0, self._present - len(self._unfit))
         low, high = self._asked or (0, usable)
-        wanted = max(low, min(high, max(usable, self._awaited, min(self._slots, 1))))
+        wanted = max(low, min(high, max(usable, self._awaited, int(self._has_items))))
         reason = "" if self._present or self._asked else "the cluster has no workers"
         before = self._scaled
         self._scaled = Scaled(wanted, reason)

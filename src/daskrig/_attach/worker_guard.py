@@ -11,7 +11,7 @@ from distributed import Worker, WorkerPlugin
 
 from daskrig._dask import internals
 from daskrig._dask.check import check_object
-from daskrig._snapshot import modules
+from daskrig._snapshot.worker import modules
 from daskrig._worker import batch, runner
 from daskrig._worker.batch_protocol import OPERATION
 from daskrig._worker.marker import CLOSING, Marker

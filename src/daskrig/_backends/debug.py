@@ -14,7 +14,7 @@ from daskrig._backends.embedded.scheduler import EmbeddedScheduler
 from daskrig._dask import internals
 from daskrig._events import Notice, Scaled, WorkerEnded, WorkerReady, WorkerStarted
 from daskrig._spec.spec import pool_specs, resolution_of
-from daskrig._worker.child import security
+from daskrig._worker.network import security
 
 _NAME = "debug"
 
@@ -33,7 +33,7 @@ class DebugBackend(Backend):
         self.embedded = embedded = EmbeddedScheduler(self.spec, self.bus, self.run_dir)
         self._undo.callback(embedded.close)
         embedded.start("127.0.0.1")
-        self.client = embedded.client
+        self.client = embedded.open_client()
         self.dashboard = embedded.dashboard
         address = embedded.thread.run(self._start_worker(embedded, scratch))
         host = socket.gethostname()

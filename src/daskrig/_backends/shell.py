@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 
 from daskrig._spec import Spec
-from daskrig._spec.resources import GPU_VARIABLES
+from daskrig._system.gpus import GPU_VARIABLES
 
 _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)(:-[\w/.-]*)?\}", re.ASCII)
 _KEYWORD = r"(if|elif|while|until|for|then|do|else|test|\[\[?)\s"

@@ -12,6 +12,14 @@ Start at `results`, which is what a `map` uses. It ties together:
 from daskrig._checkpoint.fingerprint.function import fingerprint
 from daskrig._checkpoint.fingerprint.identity import changes, hashed
 from daskrig._checkpoint.fingerprint.keys import Keys, digest
-from daskrig._checkpoint.store.folder import Checkpoint, stored_identity
+from daskrig._checkpoint.store.folder import Store, stored_identity
 
-__all__ = ["Checkpoint", "Keys", "changes", "digest", "fingerprint", "hashed", "stored_identity"]
+__all__ = [
+    "Keys",
+    "Store",
+    "changes",
+    "digest",
+    "fingerprint",
+    "hashed",
+    "stored_identity",
+]

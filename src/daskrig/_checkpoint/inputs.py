@@ -21,25 +21,14 @@ import psutil
 from daskrig._checkpoint.fingerprint.content import hash_of
 from daskrig._checkpoint.fingerprint.function import Fingerprint
 from daskrig._checkpoint.fingerprint.names import Names
-from daskrig._checkpoint.store.folder import Checkpoint
-from daskrig._snapshot.opened_files import SYSTEM_FILE, Opened, stamp_of
-from daskrig._snapshot.sources import Stamp, users_modules
+from daskrig._checkpoint.store.folder import Store
+from daskrig._snapshot.code.sources import Stamp, users_modules
+from daskrig._snapshot.worker.opened_files import SYSTEM_FILE, Opened, may_be_stored, stamp_of
 
 Stamps = dict[str, Stamp | None]
 _UNKNOWN = (-2, 0)  # the stamp of a version that no later look can find
-_LOOKING = {
-    "exists",
-    "isfile",
-    "is_file",
-    "isdir",
-    "is_dir",
-    "lexists",
-    "stat",
-    "getsize",
-    "access",
-}
-_LOOKS_LIKE_PATH = re.compile(r"\.{0,2}/.*|.*\.[A-Za-z]\w{0,7}")
-_PLAIN = re.compile(r"[\w ./~+,()-]+")
+_LOOKING = {"exists", "lexists", "isfile", "is_file", "isdir", "is_dir"}
+_LOOKING |= {"stat", "getsize", "access"}
 _ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 _MANY_NAMES = 100
 _SLOW_LISTING_SECONDS = 5.0
@@ -82,7 +71,7 @@ class Inputs:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: Store,
         function: Fingerprint,
         accept: bool,
         outputs: Iterable[str],
@@ -141,11 +130,9 @@ class Inputs:
                 continue
             path = os.path.abspath(_expanded(text))
             if stamp is None:
-                # It is stored as it is, and other texts may be passwords or signed URLs.
-                is_name = _LOOKS_LIKE_PATH.fullmatch(text) or (of_item and text in names.texts)
-                if is_name and _PLAIN.fullmatch(text):
+                if may_be_stored(text, is_name=of_item and text in names.texts):
                     facts.files[path] = None
-            elif SYSTEM_FILE.match(path) or path in self._code_files:
+            elif re.match(SYSTEM_FILE, path) or path in self._code_files:
                 continue
             elif stamp[0] >= 0:
                 facts.files.setdefault(path, stamp)

@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from daskrig._checkpoint.fingerprint.keys import Keys
-from daskrig._checkpoint.store import manifest, records
+from daskrig._checkpoint.store import files, manifest, records
 from daskrig._errors import ConfigError, DaskrigError
 
-# What a call keeps in place of its items' results, by the key of a note that only it writes.
-_OTHER_CALLS = {b"daskrig:tileplan": "`tiles`. Open that call's output instead"}
+_TILES_NOTE = b"daskrig:tileplan"  # Only `tiles` writes it, and keeps no results of items.
 
 
 class Checkpoint:
@@ -84,7 +83,7 @@ class Checkpoint:
     def _current(self) -> Iterator[BinaryIO]:
         """Open the results anew, which also makes NFS tell their present size."""
         try:
-            fd = manifest.open_private(self._folder / manifest.RESULTS, os.O_RDONLY)
+            fd = files.open_private(self._folder / files.RESULTS, os.O_RDONLY)
             with open(fd, "rb", buffering=1 << 16) as file, self._lock:
                 self._catch_up(file)
                 yield file
@@ -103,15 +102,17 @@ class Checkpoint:
         """Read only what has been added. A file that was emptied since has another marker."""
         first = file.read(records.MARKER_SIZE)
         if first != self._marker or os.fstat(file.fileno()).st_size < self._end:
-            manifest.check_folder(self._folder)
-            stored = next(filter(None, manifest.read(self._folder)), None)
+            files.check_folder(self._folder)
+            stored = manifest.stored(self._folder)
             self._marker = stored.marker if stored else first
             self._spans = {}
             self._end = 0
         # A record that is being written is unsound now, and is read again next time.
         for span in records.scan(file, self._marker, self._end):
-            if span.key in _OTHER_CALLS:
-                raise ConfigError(f"{self._folder} is a checkpoint of {_OTHER_CALLS[span.key]}.")
+            if span.key == _TILES_NOTE:
+                raise ConfigError(
+                    f"{self._folder} is a checkpoint of `tiles`. Open that call's output instead."
+                )
             if span.key:
                 self._end = span.end
                 if not span.key.startswith(records.NOTE):

@@ -11,11 +11,11 @@ from daskrig._checkpoint.fingerprint.identity import first_forms
 from daskrig._checkpoint.fingerprint.keys import Keys
 from daskrig._checkpoint.fingerprint.names import Names
 from daskrig._checkpoint.inputs import Facts, Inputs
-from daskrig._checkpoint.store.folder import Checkpoint
-from daskrig._snapshot.opened_files import Opened
-from daskrig._snapshot.pickling import ATOMS
+from daskrig._checkpoint.store.folder import Store
 from daskrig._snapshot.snapshot import READING_VARIABLES, Snapshot
-from daskrig._snapshot.variables import MISSING
+from daskrig._snapshot.state.pickling import ATOMS
+from daskrig._snapshot.state.variables import MISSING
+from daskrig._snapshot.worker.opened_files import Opened
 from daskrig._units import count_text
 
 # A pickle ends with a full stop, and ignores what follows: here the facts, their length, and this.
@@ -41,13 +41,13 @@ class KeptResults:
         self._notify = notify
         self._function = fingerprint(snapshot)
         self._reads_variables = not self._function.words.isdisjoint(READING_VARIABLES)
-        self._keys = Keys(key, snapshot.ownership, snapshot.reach.iterates_argument)
+        self._keys = Keys(key, snapshot.ownership, snapshot.findings.iterates_argument)
         self._told_of_unloadable = False
         self._code: dict[Any, tuple[bytes, Names]] = {}
         self._waiting: dict[int, tuple[bytes, Facts]] = {}  # by index, for items that are to run
         self._outdated = 0
         self._example = ""
-        self.checkpoint = Checkpoint(folder, self._function.parts, if_changed, notify)
+        self.checkpoint = Store(folder, self._function.parts, if_changed, notify)
         try:
             self._inputs = Inputs(
                 self.checkpoint, self._function, if_changed == "keep", outputs, notify
@@ -99,14 +99,8 @@ class KeptResults:
         self._inputs.note(list(opened.values()), named or [_NO_FACTS])
         payloads = [pickle.dumps(v, 5) if type(v) in ATOMS else bytes(v) for v in values]
         if self._inputs.has_shared_facts:
-            without_files: dict[str, bytes] = {}  # by their details, which most items share
             for at, (index, (_, facts)) in enumerate(zip(indices, waiting, strict=True)):
-                if facts.files or facts.folders or index in opened:
-                    payloads[at] += self._trailer(facts, opened.get(index))
-                    continue
-                if facts.details not in without_files:
-                    without_files[facts.details] = self._trailer(facts, None)
-                payloads[at] += without_files[facts.details]
+                payloads[at] += self._trailer(facts, opened.get(index))
         self.checkpoint.add([key for key, _ in waiting], payloads)
 
     def tell_of_changes(self) -> None:

@@ -62,4 +62,4 @@ def find_run(wanted: str | None, assignments: Assignments) -> _runs.Run:
 
 def _whole(run: _runs.Run) -> _runs.Run:
     """Under `daskrig run` or `up`, the command's record has the script's items and the jobs."""
-    return _runs.at(run.keeper() or str(run.path)) or run
+    return _runs.at(run.attached_to() or str(run.path)) or run

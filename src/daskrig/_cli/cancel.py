@@ -1,20 +1,19 @@
 """`daskrig cancel`."""
 
 import signal
-import time
 from collections.abc import Callable
 
 import click
 
 from daskrig._backends.batch.watchdog import sweep
-from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.arguments import Assignments, find_run, run_argument, set_option
-from daskrig._cli.submit.record import BY_CANCEL, Submitted
-from daskrig._cli.submit.state import look
+from daskrig._cli.submit.record import BY_CANCEL, SubmittedRun
+from daskrig._cli.submit.state import driver_state
 from daskrig._errors import ConfigError, DaskrigError
 from daskrig._observe.messages import plain, say
 from daskrig._runs import Run
 from daskrig._system import processes
+from daskrig._system.polling import polls
 
 _PATIENCE_SECONDS = 45.0  # a little more than a cluster takes to close
 _QUIET_SECONDS = 5.0
@@ -31,12 +30,12 @@ def command(wanted: str | None, assignments: Assignments) -> None:
     """
     run = find_run(wanted, assignments)
     run = run.parent() or run
-    was_live = look(run).exit_status is None if run.is_submitted else run.is_alive()
+    was_live = driver_state(run).exit_status is None if run.is_submitted else run.is_alive()
     try:
         if was_live:
             run.ask_to_cancel()
         problem = _cancel_submitted(run) if run.is_submitted else _cancel_driver(run)
-    except (TryLater, DaskrigError) as error:
+    except DaskrigError as error:
         problem = str(error)
     except OSError as error:
         raise ConfigError(
@@ -50,7 +49,7 @@ def command(wanted: str | None, assignments: Assignments) -> None:
 
 
 def _cancel_submitted(run: Run) -> str:
-    submitted = Submitted(run)
+    submitted = SubmittedRun(run)
 
     def has_left_the_queue() -> bool:
         submitted.cancel_jobs()  # each time, as the driver may just have submitted its successor
@@ -62,10 +61,10 @@ def _cancel_submitted(run: Run) -> str:
         _wait(lambda: not (run.local_driver() or (run.is_alive() and run.has_driver())))
     elif _wait(has_left_the_queue):
         BY_CANCEL.write(run)
-    standing = look(run)
-    if standing.exit_status is None:
-        return f"it is {standing.state}: {standing.text}"
-    submitted.remove_private()
+    driver = driver_state(run)
+    if driver.exit_status is None:
+        return f"it is {driver.state}: {driver.text}"
+    run.remove_leftovers()
     submitted.sweep_clusters()
     return ""
 
@@ -81,22 +80,16 @@ def _cancel_driver(run: Run) -> str:
             return "its driver is on another machine, and doesn't answer. Try there"
         processes.kill_family(pid)
         _wait(lambda: not run.is_alive())
-    run.remove_leftovers()
     sweep(run.path)
     return ""
 
 
 def _wait(is_done: Callable[[], bool]) -> bool:
-    start = time.monotonic()
-    pause = 0.1
     has_spoken = False
-    while not is_done():
-        waited = time.monotonic() - start
-        if waited > _PATIENCE_SECONDS:
-            return False
+    for waited in polls(_PATIENCE_SECONDS, 0.1, 2.0):
+        if is_done():
+            return True
         if waited > _QUIET_SECONDS and not has_spoken:
             has_spoken = True
             say("Waiting for the run to stop.")
-        time.sleep(pause)
-        pause = min(1.5 * pause, 2.0)
-    return True
+    return False

@@ -6,9 +6,8 @@ import click
 
 from daskrig import _runs
 from daskrig._backends.batch.watchdog import sweep
-from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.arguments import Assignments, load_spec, print_json, set_option, target_argument
-from daskrig._cli.submit.state import look
+from daskrig._cli.submit.state import driver_state
 from daskrig._errors import ConfigError, DaskrigError
 from daskrig._units import count_text
 
@@ -31,18 +30,16 @@ def command(target: str | None, assignments: Assignments, as_json: bool) -> None
     for run in runs:  # First, since only this shows that a submitted run's clusters are dead.
         if run.is_submitted:
             with suppress(ConfigError):
-                look(run, tidy=False)
+                driver_state(run, tidy=False)
     for run in runs:
         if run.is_alive():
             live.append(run.name)
             continue
-        run.remove_leftovers()
-        if run.has_jobs:
-            try:
-                if ids := sweep(run.path):
-                    cancelled[run.name] = ids
-            except (TryLater, DaskrigError, OSError) as error:
-                problems[run.name] = str(error)
+        try:
+            if ids := sweep(run.path):
+                cancelled[run.name] = ids
+        except (DaskrigError, OSError) as error:
+            problems[run.name] = str(error)
     # Only now: a run is kept for as long as it has a ledger.
     pruned = [run.name for run in _runs.prune(spec.runs_dir)]
 

@@ -12,12 +12,13 @@ from typing import Any
 
 import click
 
-from daskrig._backends.batch.dialect import Job, Settings
+from daskrig._backends.batch.dialect import SMALLEST_JOB, Settings
+from daskrig._backends.batch.dialects import COMMANDS, installed
 from daskrig._backends.batch.scheduler import BatchScheduler
-from daskrig._backends.batch.script import job_script
-from daskrig._backends.batch.site import COMMANDS, Queue, Site, installed, survey, time_limits
+from daskrig._backends.batch.site import Queue, Site
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import one_line, plain
+from daskrig._runs import write_whole
 from daskrig._spec.profiles import read_profiles
 from daskrig._spec.values import BACKENDS
 from daskrig._units import count_text, size_text, time_text
@@ -47,16 +48,23 @@ def command(name: str) -> None:
         )
         return
     backend = _backend(name)
-    scheduler = BatchScheduler(Settings(backend), Path.cwd())
-    site = survey(backend, scheduler)
+    scheduler = BatchScheduler(Settings(backend))
+    label = scheduler.dialect.label
+    found = scheduler.dialect.survey(scheduler.ask)
+    site = found or Site()
     queue = _choose_queue(site, backend)
     needs_account, account = _choose_account(site, backend, queue)
     lines = list(_profile(name, backend, site, queue, account, needs_account))
     path = Path("daskrig.yml" if os.path.isfile("daskrig.yml") else "daskrig.yaml")
     first = _add(path, lines)
 
-    click.echo(f"Added this to {path}, for {scheduler.dialect.label}:\n")
+    click.echo(f"Added this to {path}, for {label}:\n")
     click.echo(plain("".join(f"  {line}\n" for line in lines)))
+    if found and not found.queues:
+        click.echo(
+            f"{label} listed no queues, so the profile has none of the site's limits. If {label} "
+            "is down, delete the profile, and run this again later.\n"
+        )
     if needs_account and not account:
         line = first + next(n for n, line in enumerate(lines) if line.startswith("  account:"))
         yours = f" Yours are: {_listing(site.accounts)}." if site.accounts else ""
@@ -96,10 +104,7 @@ def _choose_account(site: Site, backend: str, queue: Queue | None) -> tuple[bool
 
     def refusal(account: str | None) -> str:
         settings = Settings(backend, queue.name if queue else None, account)
-        scheduler = BatchScheduler(settings, Path.cwd())
-        job = Job("daskrig", "job.sh", cores=1, gpus=0, memory=2**28, seconds=60)
-        script = job_script(scheduler.dialect, job, settings, Path.cwd(), "/", [])
-        return scheduler.try_out(job, script, ())
+        return BatchScheduler(settings).try_out(SMALLEST_JOB)
 
     words = refusal(None)
     blames_account = re.search(r"(?i)account\b|project|AssocMaxSubmit", words)
@@ -136,8 +141,8 @@ def _profile(
         yield f"  account:  # FILL IN {yours}"
     elif site.accounts:
         yield f"  # account:  # not needed here; {yours}"
-    settings = Settings(backend, queue.name if queue else None, account or None)
-    certain = time_limits(settings, BatchScheduler(settings, Path.cwd()))[0] or _SECONDS
+    scheduler = BatchScheduler(Settings(backend, queue.name if queue else None, account or None))
+    certain = scheduler.dialect.time_limits(scheduler.ask)[0] or _SECONDS
     seconds = int(min(_SECONDS, certain, (queue and queue.seconds) or _SECONDS))
     memory = min(_MEMORY, (queue.memory // 2 if queue else 0) or _MEMORY)
     yield "  workers: 4  # or a range, such as 0-40"
@@ -202,17 +207,11 @@ def _places(old: bytes, profile: str) -> Iterator[tuple[bytes, str, bytes]]:
 def _write(path: Path, content: bytes) -> None:
     """Whole or not at all, since a home folder may be full."""
     real = Path(os.path.realpath(path))
-    draft = real.with_name(f".{real.name}.{os.getpid()}")
     try:
-        draft.write_bytes(content)
-        if real.exists():
+        if exists := real.exists():
             real.open("ab").close()  # A file that is read-only stays so.
-            draft.chmod(real.stat().st_mode)
-        draft.replace(real)
+        write_whole(real, content, real.stat().st_mode if exists else None)
     except OSError as error:
         raise ConfigError(
             f"{real} can't be written: {error.strerror}. Run this in a folder of yours."
         ) from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()

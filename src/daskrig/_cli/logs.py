@@ -1,13 +1,14 @@
 """`daskrig logs`."""
 
+import re
 from dataclasses import replace
 from itertools import chain
 
 import click
 
 from daskrig._cli.arguments import Assignments, find_run, print_json, run_argument, set_option
-from daskrig._cli.submit.record import Submitted
-from daskrig._cli.submit.state import Watch, look
+from daskrig._cli.submit.record import SubmittedRun
+from daskrig._cli.submit.state import RunWatcher, driver_state
 from daskrig._errors import ConfigError
 from daskrig._observe.logs import Log, all_logs, matching, owner_of_workers, read_logs
 from daskrig._observe.messages import one_line, plain
@@ -15,6 +16,7 @@ from daskrig._runs import Run
 from daskrig._units import size_text
 
 _LINES_OF_EACH = 20
+_DASKS_ROUTINE = re.compile(r"^[\d :,-]*distributed[\w.]* - INFO - .*\n", re.MULTILINE)
 
 
 @click.command("logs")
@@ -41,7 +43,7 @@ def command(
     RUN is a run's folder, its name or the start of its name; by default, the latest run.
     It may also name a worker or job of the latest run.
     Without --worker or --job, a submitted command's output is shown whole, after the last 20
-    lines of every other log.
+    lines of every other log, less Dask's INFO lines.
     """
     asked = [(kind, name) for kind, name in (("worker", worker), ("job", job)) if name]
     try:
@@ -58,13 +60,14 @@ def command(
         _list(chosen or logs, as_json)
         return
     last = _LINES_OF_EACH if lines is None and not asked else lines
-    go_on = Watch(run).is_going if follow else lambda: False
+    go_on = RunWatcher(run).is_going if follow else lambda: False
     texts = read_logs(lambda: chosen or all_logs(run), last, go_on)
     if run.is_submitted and not asked:
         others = [log for log in logs if not log.path.is_relative_to(run.path)]
         # What items print reaches the command's output too, so it is the only one to follow.
+        ends = read_logs(lambda: [] if follow else others, last, lambda: False)
         texts = chain(
-            read_logs(lambda: [] if follow else others, last, lambda: False),
+            ((log, said) for log, text in ends if (said := _DASKS_ROUTINE.sub("", text))),
             read_logs(lambda: all_logs(run), lines, go_on),
         )
     shown = None
@@ -86,7 +89,7 @@ def command(
     except KeyboardInterrupt:
         return
     if shown is None and lines != 0:
-        why = f" It is {look(run).state}." if run.is_submitted else ""
+        why = f" It is {driver_state(run).state}." if run.is_submitted else ""
         click.echo(f"Nothing was printed there, in run {one_line(run.name)}.{why}", err=True)
 
 
@@ -94,7 +97,7 @@ def _logs_of(run: Run, with_ids: bool) -> list[Log]:
     """A submitted run's are its last cluster's, and then its own."""
     if not run.is_submitted:
         return all_logs(run, with_ids)
-    ids = {f"driver-{n}": receipt.id for n, receipt in Submitted(run).receipts().items()}
+    ids = {f"driver-{n}": receipt.id for n, receipt in SubmittedRun(run).receipts().items()}
     own = [replace(log, id=ids.get(log.name, "")) for log in all_logs(run)]
     owners = map(owner_of_workers, run.clusters()[-1:])
     return [*(log for cluster in owners for log in all_logs(cluster, with_ids)), *own]

@@ -8,14 +8,8 @@ from pathlib import Path
 
 import click
 
-from daskrig._cli.arguments import (
-    Assignments,
-    find_run,
-    print_json,
-    run_argument,
-    set_option,
-)
-from daskrig._cli.submit.state import look
+from daskrig._cli.arguments import Assignments, find_run, print_json, run_argument, set_option
+from daskrig._cli.submit.state import driver_state
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import plain
 
@@ -40,7 +34,7 @@ def command(
     RUN is a run's folder, its name or the start of its name; by default, the latest run.
     It may be finished, killed or still going.
     """
-    from daskrig._observe.report.report import Report
+    from daskrig._observe.report.report import RunReport
 
     path = None if output is None else Path(os.path.expanduser(output))
     if path and path.suffix.lower() not in _SUFFIXES:
@@ -49,13 +43,13 @@ def command(
     click.get_current_context().call_on_close(gc.enable)
     run = find_run(wanted, assignments)
     if run.is_submitted:
-        standing = look(run)
+        driver = driver_state(run)
         clusters = run.clusters()
-        about = plain(f"Run {run.name}: {standing.state}: {standing.text}.")
+        about = plain(f"Run {run.name}: {driver.state}: {driver.text}.")
         if not clusters and path:
             raise ConfigError(f"{about}\nIt has opened no cluster, so there is nothing to write.")
         if not clusters:
-            empty = json.dumps({"run": run.name, "state": standing.state}, indent=2)
+            empty = json.dumps({"run": run.name, "state": driver.state}, indent=2)
             click.echo(empty if as_json else f"{about}\nIt has opened no cluster.")
             return
         *earlier, run = clusters
@@ -63,7 +57,7 @@ def command(
             names = ", ".join(cluster.name for cluster in earlier)
             about += f"\nThis is its last cluster. The earlier ones have reports too: {names}."
         click.echo(f"{about}\n", err=as_json)
-    report = Report(run)
+    report = RunReport(run)
     note = report.write(path) if path else ""
     if as_json:
         parts = {

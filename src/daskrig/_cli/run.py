@@ -10,12 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from daskrig._cli.arguments import (
-    Assignments,
-    load_spec,
-    set_option,
-    target_argument,
-)
+from daskrig._cli.arguments import Assignments, load_spec, set_option, target_argument
 from daskrig._cli.submit.record import Ending
 from daskrig._cli.user_command import Signals, WithCommand, check_command, shell_status
 from daskrig._errors import ConfigError

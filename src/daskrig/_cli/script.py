@@ -8,12 +8,7 @@ import click
 
 from daskrig._backends.batch.scheduler import BatchScheduler
 from daskrig._backends.batch.script import job_of, render, settings_of
-from daskrig._cli.arguments import (
-    Assignments,
-    load_spec,
-    set_option,
-    target_argument,
-)
+from daskrig._cli.arguments import Assignments, load_spec, set_option, target_argument
 from daskrig._spec import Spec, notices, pool_specs
 
 
@@ -36,7 +31,7 @@ def command(target: str | None, assignments: Assignments) -> None:
 
 
 def _print_script(spec: Spec) -> None:
-    dialect = BatchScheduler(settings_of(spec), Path.cwd()).dialect
+    dialect = BatchScheduler(settings_of(spec)).dialect
     job = job_of(spec, spec.memory or 0)
     text = render(dialect, job, spec, spec.runs_dir / "RUN", Path.cwd())
     submit = shlex.join(dialect.submit_command(job))

@@ -3,8 +3,8 @@
 import importlib
 import os
 import sys
-import threading
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -29,11 +29,10 @@ class SharedCluster(Cluster):
     has_worked = False  # a worker has been ready
 
     def _start(self, target: Any) -> None:
-        self._failure_lock = threading.Lock()
         self._state = ""
         self._shown = ""
         self._since = 0.0
-        self._failed: ClusterFailed | None = None
+        self._failures: deque[ClusterFailed] = deque(maxlen=1)
         self._bus.subscribe(self._hear)
         super()._start(target)
         self.embedded = self._backend.embedded  # type: ignore[attr-defined]
@@ -46,10 +45,7 @@ class SharedCluster(Cluster):
 
     def new_failure(self) -> ClusterFailed | None:
         """A failure that no attached driver has been told of."""
-        with self._failure_lock:
-            failure = self._failed
-            self._failed = None
-        return failure
+        return self._failures.pop() if self._failures else None
 
     def new_state(self) -> str:
         """A line about the workers, each time that they have changed and then stayed so."""
@@ -67,12 +63,10 @@ class SharedCluster(Cluster):
     def _hear(self, event: Event) -> None:
         if isinstance(event, WorkerReady):
             self.has_worked = True
-        elif isinstance(event, ClusterFailed):
-            # Jobs may fail while `_start` is still running, when no driver can have attached.
-            if hasattr(self, "embedded") and self.embedded.proxy.drivers:
-                return
-            with self._failure_lock:
-                self._failed = event
+        # Jobs may fail while `_start` is still running, when no driver can have attached.
+        has_drivers = hasattr(self, "embedded") and self.embedded.proxy.drivers
+        if isinstance(event, ClusterFailed) and not has_drivers:
+            self._failures.append(event)
 
 
 class _ScriptModules:

@@ -6,7 +6,6 @@ from contextlib import suppress
 import click
 
 from daskrig import _runs
-from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.arguments import (
     Assignments,
     find_run,
@@ -15,17 +14,20 @@ from daskrig._cli.arguments import (
     run_argument,
     set_option,
 )
-from daskrig._cli.submit.record import Ending, Submitted
-from daskrig._cli.submit.state import Standing, Watch, look
+from daskrig._cli.submit.record import Ending, SubmittedRun
+from daskrig._cli.submit.state import DriverState, RunWatcher, driver_state
 from daskrig._errors import ConfigError, DaskrigError
 from daskrig._observe.messages import one_line, plain, say, state_rows
 from daskrig._observe.record.schema import RunStatus, as_data, read_run_status
 from daskrig._runs import Run
 from daskrig._spec import Spec
+from daskrig._system.polling import polls
 from daskrig._units import time_text
 
 _STALE_SECONDS = 60
 _TIDYING_SECONDS = 60
+
+_Description = tuple[dict[str, object], list[tuple[str, str]]]  # for JSON, and for a person
 
 
 @click.command("status")
@@ -71,23 +73,21 @@ def _gateway(wanted: str | None, assignments: Assignments) -> Spec | None:
 
 def _wait_for(run: Run) -> None:
     """Say what is being waited for, whenever that changes."""
-    watch = Watch(run)
+    watch = RunWatcher(run)
     shown = ""
     while watch.is_going():
-        standing = watch.standing or Standing("running", f"run {run.name}")
-        text = f"{standing.state}: {standing.text.partition(', with ')[0]}"
+        driver = watch.driver or DriverState("running", f"run {run.name}")
+        text = f"{driver.state}: {driver.text.partition(', with ')[0]}"
         if text != shown:
             shown = text
             say(plain(f"Waiting. The driver is {text}."))
         time.sleep(0.2)
     # The driver notes the end first, and then stops its command and cancels what is left.
-    deadline = time.monotonic() + _TIDYING_SECONDS
-    with suppress(TryLater, DaskrigError):
-        while run.is_submitted and time.monotonic() < deadline:
-            submitted = Submitted(run)
+    with suppress(DaskrigError):
+        for _ in polls(_TIDYING_SECONDS, 0.5) if run.is_submitted else ():
+            submitted = SubmittedRun(run)
             if not (submitted.is_in_queue() if submitted.request.job else run.local_driver()):
                 break
-            time.sleep(0.5)
 
 
 def _exit_status(run: Run) -> int:
@@ -95,7 +95,7 @@ def _exit_status(run: Run) -> int:
     if ending := Ending.read(run):
         return ending.exit_status
     if run.is_submitted:  # Its end could not be written down.
-        return look(run).exit_status or 1
+        return driver_state(run).exit_status or 1
     state, run_status = _state_of(run)
     return 0 if state == "closed" and run_status and not run_status.error else 1
 
@@ -115,9 +115,9 @@ def _brief(run: Run) -> dict[str, str]:
         blank = dict.fromkeys(["script", "backend", "time", "done", "failed"], "")
         row = {"run": run.name, "state": "damaged"} | blank
         with suppress(ConfigError):
-            request = Submitted(run).request
+            request = SubmittedRun(run).request
             row |= {"script": one_line(request.command, 40), "backend": request.backend}
-            row["state"] = look(run).state
+            row["state"] = driver_state(run).state
         return row
     state, run_status = _state_of(run)
     return {
@@ -145,60 +145,51 @@ def _table(rows: list[dict[str, str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
-def _print_submitted(run: Run, as_json: bool) -> None:
-    standing = look(run)
-    submitted = Submitted(run)
+def _print_run(run: Run, as_json: bool) -> None:
+    facts, rows = _describe_submitted(run) if run.is_submitted else _describe(run)
+    if as_json:
+        print_json({"run": run.name, "folder": str(run.path)} | facts)
+        return
+    for label, text in [*rows, ("Folder", str(run.path))]:
+        click.echo(plain(f"{label:11}{text}"))
+
+
+def _describe(run: Run) -> _Description:
+    state, run_status = _state_of(run)
+    facts: dict[str, object] = {"state": state, "alive": state == "running"}
+    title = f"{run.name} ({run_status.backend})" if run_status else run.name
+    rows = [("Run", title), ("Driver", _driver(state, run_status))]
+    if not run_status:
+        return facts, rows
+    return facts | as_data(run_status), rows + state_rows(run_status, state == "running")
+
+
+def _describe_submitted(run: Run) -> _Description:
+    driver = driver_state(run)
+    submitted = SubmittedRun(run)
     request = submitted.request
     ids = [receipt.id for receipt in submitted.receipts().values()]
     clusters = run.clusters()
-    state, run_status = _state_of(clusters[-1]) if clusters else ("", None)
-    if as_json:
-        about = {
-            "run": run.name,
-            "folder": str(run.path),
-            "state": standing.state,
-            "alive": standing.exit_status is None,
-            "exit_status": standing.exit_status,
-            "detail": standing.text,
-            "command": request.command,
-            "driver_jobs": ids,
-            "clusters": [cluster.name for cluster in clusters],
-        }
-        print_json((as_data(run_status) if run_status else {}) | about)
-        return
-    first, *more = f"{standing.state}: {standing.text}".split("\n")
+    facts: dict[str, object] = {
+        "state": driver.state,
+        "alive": driver.exit_status is None,
+        "exit_status": driver.exit_status,
+        "detail": driver.text,
+        "command": request.command,
+        "driver_jobs": ids,
+        "clusters": [cluster.name for cluster in clusters],
+    }
+    first, *more = f"{driver.state}: {driver.text}".split("\n")
     rows = [("Run", f"{run.name} ({request.backend})"), ("Command", one_line(request.command))]
     rows += [("Driver", first), *(("", line) for line in more)]
     if len(ids) > 1:
         rows.append(("", f"submitted {len(ids)} times, as jobs {one_line(', '.join(ids))}"))
-    if clusters:
-        which = f", the last of {len(clusters)}" if len(clusters) > 1 else ""
-        rows.append(("Cluster", f"{clusters[-1].name}{which}"))
-    if run_status:
-        rows += state_rows(run_status, state == "running")
-    _print_rows([*rows, ("Folder", str(run.path))])
-
-
-def _print_rows(rows: list[tuple[str, str]]) -> None:
-    for label, text in rows:
-        click.echo(plain(f"{label:11}{text}"))
-
-
-def _print_run(run: Run, as_json: bool) -> None:
-    if run.is_submitted:
-        _print_submitted(run, as_json)
-        return
-    state, run_status = _state_of(run)
-    alive = state == "running"
-    if as_json:
-        about = {"run": run.name, "folder": str(run.path), "state": state, "alive": alive}
-        print_json(about | (as_data(run_status) if run_status else {}))
-        return
-    title = f"{run.name} ({run_status.backend})" if run_status else run.name
-    rows = [("Run", title), ("Driver", _driver(state, run_status))]
-    if run_status:
-        rows += state_rows(run_status, alive)
-    _print_rows([*rows, ("Folder", str(run.path))])
+    if not clusters:
+        return facts, rows
+    which = f", the last of {len(clusters)}" if len(clusters) > 1 else ""
+    rows.append(("Cluster", f"{clusters[-1].name}{which}"))
+    cluster_facts, (_run_row, _driver_row, *cluster_rows) = _describe(clusters[-1])
+    return cluster_facts | facts, rows + cluster_rows
 
 
 def _driver(state: str, run_status: RunStatus | None) -> str:

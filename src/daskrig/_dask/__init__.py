@@ -6,7 +6,7 @@ clients.py     the driver's event loop, and opening and closing its client
 messages.py    pickled messages of our own, over one of Dask's connections
 periodic.py    stopping a worker's periodic callbacks
 handover.py    a worker leaves without losing Dask's results
-versions.py    a cheaper comparison of versions
+versions.py    cheaper reading and comparing of versions
 config.py      Dask's configuration
 """
 

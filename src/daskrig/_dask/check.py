@@ -53,6 +53,7 @@ IN_OBJECTS = {
         handlers.retire_workers remove_worker.expected running rpc services stream_comms
         stimulus_cancel.msg stimulus_cancel.reason task_groups total_nthreads worker_plugins
         worker_send allowed_failures register_nanny_plugin register_worker_plugin
+        idle_timeout no_workers_timeout periodic_callbacks
     """,
     "Worker": """
         _deque_handler active_keys active_threads batched_stream.interval

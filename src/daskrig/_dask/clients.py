@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from contextvars import Context
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from daskrig._dask.check import check_object
 T = TypeVar("T")
 
 _DIVERTED = ("distributed", "tornado", "asyncio")  # loggers
+_CLOSE_SECONDS = 30  # The dispatcher may be writing a checkpoint to a slow disk.
 
 _lock = threading.Lock()
 _open_clients = 0
@@ -27,7 +29,7 @@ _scheduler_setting: list[Any] = []  # Dask's `scheduler`, if it was set before o
 
 
 class LoopThread:
-    """An event loop of our own, on the thread `daskrig-dask`.
+    """An event loop of our own, on a thread of its own.
 
     What Dask logs there goes to a file, not to the user's terminal. Any other thread may call `run`
     and `call`, which wait for the result; any thread at all may call `soon`, which doesn't.
@@ -35,15 +37,19 @@ class LoopThread:
 
     loop: IOLoop
 
-    def __init__(self, log: Path) -> None:
+    def __init__(
+        self,
+        log: Path,
+        name: str = "daskrig-dask",
+        new_loop: Callable[[], asyncio.AbstractEventLoop] = asyncio.new_event_loop,
+    ) -> None:
         self._log = logging.FileHandler(log, delay=True, encoding="utf-8")
         self._log.setFormatter(logging.Formatter("%(asctime)s %(name)s %(levelname)s %(message)s"))
         self._log.handleError = lambda record: None  # type: ignore[method-assign]
         self._loggers: list[logging.Logger] = []
-        self.asyncio = asyncio.new_event_loop()
-        self._thread = threading.Thread(
-            target=self.asyncio.run_forever, name="daskrig-dask", daemon=True
-        )
+        self.asyncio = new_loop()
+        self._context = Context()
+        self._thread = threading.Thread(target=self.asyncio.run_forever, name=name, daemon=True)
         self._thread.start()
         self.loop = self.call(IOLoop.current)
         for name, logger in list(logging.Logger.manager.loggerDict.items()):
@@ -62,7 +68,8 @@ class LoopThread:
 
     def soon(self, fn: Callable[..., object], *args: Any) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            self.asyncio.call_soon_threadsafe(fn, *args)
+            # Not in the caller's context, where `dask.annotate` may be in force.
+            self.asyncio.call_soon_threadsafe(fn, *args, context=self._context)
 
     def close(self) -> None:
         async def cancel_the_rest() -> None:
@@ -71,8 +78,11 @@ class LoopThread:
                     task.cancel()
                 await asyncio.wait(tasks, timeout=1)
 
+        if threading.current_thread() is self._thread:  # A listener is closing the cluster.
+            self.soon(self.asyncio.stop)
+            return
         with suppress(TimeoutError):
-            self.run(cancel_the_rest(), 5)
+            self.run(cancel_the_rest(), _CLOSE_SECONDS)
         self.soon(self.asyncio.stop)
         self._thread.join(5)
         if not self._thread.is_alive():

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial, update_wrapper
 from typing import Any, NamedTuple
@@ -56,6 +56,14 @@ class QuietWorker(Worker):
 
     async def close(self, *args: Any, **kwargs: Any) -> Any:
         return await super().close(*args, **{**kwargs, "executor_wait": False})
+
+
+def drop_unused_timers(scheduler: Scheduler) -> None:
+    """Before it starts. Each would look for its timeout four times a second, even with none set."""
+    if not scheduler.idle_timeout:
+        scheduler.periodic_callbacks.pop("idle-timeout", None)
+    if not scheduler.no_workers_timeout:
+        scheduler.periodic_callbacks.pop("no-workers-timeout", None)
 
 
 def task_threads(count: int) -> Any:
@@ -140,6 +148,26 @@ def dedicate(comm: Any) -> None:
     with suppress(AttributeError):
         # Else Tornado stops and resumes its watch of the socket in the middle of each message.
         comm.stream.reading = lambda: True
+        _read_only_when_told(comm.stream)
+
+
+def _read_only_when_told(stream: Any) -> None:
+    """Tornado tries the socket before it waits. Right after a message, that is nearly always vain.
+
+    It also lets go of the GIL, so the thread that the message has woken stops and starts again.
+    """
+    try_now = stream._try_inline_read
+    stream._read_buffer_size  # noqa: B018  A Tornado without one of these names is left as it is.
+    decrypted = getattr(stream.socket, "pending", int)  # The loop is not told of these bytes.
+    watch = partial(stream._add_io_state, stream.io_loop.READ)
+
+    def read_or_wait() -> None:
+        if stream._read_buffer_size or stream.closed() or decrypted():
+            try_now()
+        else:
+            watch()
+
+    stream._try_inline_read = read_or_wait
 
 
 def is_buffered(comm: object) -> bool:
@@ -159,11 +187,11 @@ def forget_log_handler(node: Scheduler | Worker) -> None:
         logging.getLogger(name).removeHandler(node._deque_handler)
 
 
-async def settled(future: "Future[Any]") -> BaseException | None:
-    """Wait for a task without fetching its result. Returns why it has none, if so."""
+async def wait_for_task(future: "Future[Any]") -> BaseException | None:
+    """On any loop: wait for a task without fetching its result. Returns why it has none, if so."""
     state = future._state
     assert state is not None
-    await state.wait()
+    await _on_loop_of(future.client, state.wait())
     if state.status == "error":
         return clean_exception(state.exception, state.traceback)[1]
     return state.exception if state.status == "cancelled" else None
@@ -172,10 +200,18 @@ async def settled(future: "Future[Any]") -> BaseException | None:
 async def run_on(
     client: Client, address: str, direct: bool, fn: Callable[..., Any], *args: Any
 ) -> Any:
-    """Call `fn` on a worker's event loop. `Client.run` opens a new connection each time."""
-    if not direct:
-        return (await client._run(fn, *args, workers=[address]))[address]
-    return (await client.rpc(address).run(function=dumps(fn), args=dumps(args)))["result"]
+    """On any loop: call `fn` on a worker's. `Client.run` opens a new connection each time."""
+
+    async def run() -> Any:
+        if not direct:
+            return (await client._run(fn, *args, workers=[address]))[address]
+        return (await client.rpc(address).run(function=dumps(fn), args=dumps(args)))["result"]
+
+    return await _on_loop_of(client, run())
+
+
+def _on_loop_of(client: Client, coroutine: Coroutine[Any, Any, Any]) -> Awaitable[Any]:
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(coroutine, event_loop(client)))
 
 
 def pause(worker: Worker) -> None:

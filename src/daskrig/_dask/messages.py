@@ -25,28 +25,34 @@ _last_write: WeakKeyDictionary[Comm, asyncio.Task[None]] = WeakKeyDictionary()
 
 async def send(comm: Comm, message: object) -> None:
     """A closed connection is no error here: whoever reads from it notices."""
-    await _write(comm, pickle.dumps(message, 5))
+    await _write(comm, _frames(message))
 
 
 def send_now(comm: Comm, message: object) -> None:
     """Send in order, from a callback of the event loop, on a `dedicate`d connection."""
+    frames = _frames(message)
+    if not internals.is_buffered(comm):
+        _last_write[comm] = asyncio.create_task(_write(comm, frames, after=_last_write.get(comm)))
+        return
+    # The write never waits, so it needs no task, and is over before another thread gets a turn.
+    try:
+        comm.write(frames).send(None)
+    except (StopIteration, OSError):
+        return
+    raise RuntimeError("Writing to a Dask connection had to wait. Please report this.")
+
+
+def _frames(message: object) -> list[Any]:
     data = pickle.dumps(message, 5)
-    if internals.is_buffered(comm):
-        # The write never waits, so it needs no task, and is over before another thread gets a turn.
-        with suppress(StopIteration):
-            _write(comm, data).send(None)
-            raise RuntimeError("Writing to a Dask connection had to wait. Please report this.")
-    else:
-        _last_write[comm] = asyncio.create_task(_write(comm, data, after=_last_write.get(comm)))
+    # As a view, or Dask would join the frame's pieces into `bytes` again.
+    return [to_serialize(memoryview(data)) if len(data) > _FRAME_BYTES else data]
 
 
-async def _write(comm: Comm, data: bytes, after: Awaitable[None] | None = None) -> None:
+async def _write(comm: Comm, frames: list[Any], after: Awaitable[None] | None = None) -> None:
     if after:
         await after
-    # As a view, or Dask would join the frame's pieces into `bytes` again.
-    frame = to_serialize(memoryview(data)) if len(data) > _FRAME_BYTES else data
     with suppress(OSError):
-        await comm.write({"data": frame})
+        await comm.write(frames)
 
 
 async def keep_sending(comm: Comm, outgoing: asyncio.Queue[Any]) -> None:
@@ -59,7 +65,7 @@ async def received(comm: Comm) -> AsyncIterator[Any]:
     """Yield each message, until the connection closes."""
     with suppress(OSError):
         while True:
-            yield call_uncollected(pickle.loads, internals.unpacked((await comm.read())["data"]))
+            yield call_uncollected(pickle.loads, internals.unpacked((await comm.read())[0]))
 
 
 async def relay(comm: Comm, address: str, hello: dict[str, Any], scheduler: Scheduler) -> None:

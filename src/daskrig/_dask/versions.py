@@ -1,10 +1,17 @@
-"""Keep Dask's comparison of versions from slowing a large cluster's start."""
+"""Keep Dask's reading and comparing of versions from slowing a cluster's start."""
 
 from typing import Any
 
 import distributed.versions
 
+from daskrig._system.packages import installed_version
+
 _error_message = distributed.versions.error_message
+
+
+def read_versions_quickly() -> None:
+    """Dask reads those of nine packages in each process."""
+    vars(distributed.versions)["version"] = installed_version
 
 
 def compare_distinct_versions_only() -> None:

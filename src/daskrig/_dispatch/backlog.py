@@ -79,7 +79,7 @@ class Homes:
     def is_warm(self, label: Hashable) -> bool:
         return self._warm.get(label) in self._workers
 
-    def settle(self, label: Hashable, worker: str) -> None:
+    def move(self, label: Hashable, worker: str) -> None:
         self._warm[label] = worker
         if len(self._warm) > _REMEMBERED_LABELS:
             self._warm = dict(list(self._warm.items())[_REMEMBERED_LABELS // 2 :])
@@ -123,9 +123,9 @@ class LabelledBacklog(Backlog):
             label = next(iter(own))
             self._unfile(label)
             if not self._homes.is_warm(label):
-                self._homes.settle(label, worker)
+                self._homes.move(label, worker)
             self._file(label)
-            if self._home[label] == worker:  # another call may have settled it meanwhile
+            if self._home[label] == worker:  # another call may have moved it meanwhile
                 taken += self._take_from(label, count - len(taken))
         return taken
 

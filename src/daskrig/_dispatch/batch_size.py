@@ -1,5 +1,6 @@
 """How long a call's items take, and so how many go in a batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,7 +8,8 @@ MOST_ITEMS = 10_000
 MOST_BYTES = 8 * 2**20
 _BATCH_SECONDS = 0.5
 _SHORTEST_BATCH_SECONDS = 0.015
-# A batch costs the driver about 0.6 ms, so batches lengthen as workers are added.
+_LEAST_ITEM_SECONDS = 4e-6  # its trip takes this long, however quick the function is
+# A batch costs the driver about 1.4 ms, so batches lengthen as workers are added.
 _BATCHES_PER_SECOND = 200
 
 
@@ -24,7 +26,7 @@ class BatchSizer:
 
     def observe(self, seconds: Sequence[float], result_bytes: int) -> None:
         """Believe bad news at once, and good news over a few batches."""
-        mean = max(sum(seconds) / len(seconds), 1e-7)
+        mean = max(sum(seconds) / len(seconds), _LEAST_ITEM_SECONDS)
         self.seconds = max(mean, min(self.seconds or 0.0, _BATCH_SECONDS) / 16)
         self.longest = max(max(seconds), self.longest * 0.95)
         self.result_bytes = max(result_bytes / len(seconds), self.result_bytes / 2)
@@ -41,8 +43,9 @@ class BatchSizer:
         They stop shrinking where a round trip would outweigh them, unless that would be more than
         one thread's share of the items that are `left` to send and those that are `out` already.
         """
-        if self.seconds is None:
+        if self.seconds is None or left <= 1:
             return 1
         shortest = batch_seconds(slots) * _SHORTEST_BATCH_SECONDS / _BATCH_SECONDS
-        share = max(left / (2 * slots), min(shortest / self.seconds, -(-(left + out) // slots)))
+        even_share = max(math.ceil(left / slots), (left + out) // slots)
+        share = max(left / (2 * slots), min(shortest / self.seconds, even_share))
         return max(1, min(self.full_batch(slots), int(share)))

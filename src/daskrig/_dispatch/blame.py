@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from daskrig._events import WorkerEnded
+from daskrig._plain_data import PlainData
 from daskrig._units import time_text
 from daskrig._worker.exceptions import Failure
 
@@ -14,8 +15,7 @@ _MOST_FUTILE_REQUEUES = 5
 AT_ONCE_SECONDS = 1.0
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(PlainData):
     """What an item requires of the next worker that runs it."""
 
     alone: bool = False  # a fresh worker, with nothing else on it
@@ -28,7 +28,7 @@ NO_NEED = Need()
 
 
 @dataclass
-class History:
+class ItemHistory:
     """Kept only for items that have met trouble."""
 
     attempts: int = 0  # charged
@@ -38,8 +38,7 @@ class History:
     futile_requeues: int = 0  # in a row: at once, in a job that had just begun
 
 
-@dataclass(frozen=True)
-class Scene:
+class Scene(PlainData):
     """The circumstances of the item when its worker died."""
 
     seconds: float
@@ -53,8 +52,7 @@ class Scene:
     max_memory: int
 
 
-@dataclass(frozen=True)
-class RequeueScene:
+class RequeueScene(PlainData):
     """The circumstances of an item when it raised `Requeue`."""
 
     seconds: float
@@ -64,7 +62,7 @@ class RequeueScene:
     young: bool  # the job had just begun when it got the item
 
 
-def judge_requeue(scene: RequeueScene, history: History) -> Failure | None:
+def judge_requeue(scene: RequeueScene, history: ItemHistory) -> Failure | None:
     """As `judge`. We can't see an item's progress, so one that keeps leaving early is stopped."""
     is_limited = math.isfinite(scene.span) and math.isfinite(scene.time_left)
     had_whole_job = scene.young and scene.time_left > scene.span / 2  # A warning cuts it short.
@@ -94,7 +92,7 @@ def requeue_detail(scene: RequeueScene) -> str:
     return f"lastly after {time_text(scene.seconds)} and with {left}"
 
 
-def judge(death: WorkerEnded, scene: Scene, history: History) -> Failure | None:
+def judge(death: WorkerEnded, scene: Scene, history: ItemHistory) -> Failure | None:
     """Return the failure to charge, if any. Otherwise `history` says how to run the item again."""
     alone = replace(history.need, alone=True)
     if death.cause == "timeout" and scene.overdue:

@@ -9,59 +9,24 @@ from types import TracebackType
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from daskrig._dispatch.batch_size import MOST_ITEMS
-from daskrig._dispatch.failures import raise_if_ctrl_c, to_raise
+from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.loop import UNCONSUMED_BYTES, DispatchLoop
 from daskrig._dispatch.outcome import Outcome
 from daskrig._dispatch.reading import Item, Portion, Reader, ReaderThread
+from daskrig._dispatch.unpacking import unpack, unpack_all
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
 from daskrig._errors import TaskError
 from daskrig._events import Bus, CallEnded, ItemsRestored
-from daskrig._snapshot.items import PLAIN_RESULTS
 from daskrig._system.collector import call_uncollected
 from daskrig._worker import batch as worker_side
 from daskrig._worker.batch_protocol import Batch, Report
-from daskrig._worker.exceptions import Failure, summary
 
 T = TypeVar("T")
 Ending = Literal["finished", "failed", "cancelled"]
-Restored = list[tuple[int, Any]]
+KeptValues = list[tuple[int, Any]]
 
 _AHEAD_BYTES = 64 * 2**20  # of arguments read and not yet finished, beyond two for each thread
 _AHEAD_LABELLED = 4096  # enough to find items for every worker
-
-
-def unpack(bus: Bus, results: Results, position: int) -> Any:
-    """Return one value, or the `ItemError` that stands in for it."""
-    value = results.values[position]
-    try:
-        return value if type(value) in PLAIN_RESULTS else results.load(value)
-    except BaseException as problem:
-        raise_if_ctrl_c(problem)
-        failure = Failure(
-            "pickle",
-            f"returned a result that can't be unpickled in the driver ({summary(problem)})",
-        )
-        error = ItemError(
-            results.work,
-            results.indices[position],
-            failure,
-            results.seconds[position],
-            results.worker,
-        )
-        error.announce(bus)
-        return error
-
-
-def _unpack_all(results: Results) -> list[Any] | None:
-    """`None` if one of the values can't be loaded."""
-    if PLAIN_RESULTS.issuperset(map(type, results.values)):
-        return results.values
-    load = results.load
-    try:
-        return [each if type(each) in PLAIN_RESULTS else load(each) for each in results.values]
-    except BaseException as problem:
-        raise_if_ctrl_c(problem)
-        return None
 
 
 def run_here(
@@ -75,7 +40,7 @@ def run_here(
         with as_worker():
             report = worker_side.run(batch, escapes)
     finally:
-        loop.reported(batch.id, report)
+        loop.ran_here(batch.id, report)
 
 
 class Call:
@@ -100,7 +65,7 @@ class Call:
         self._ahead = ahead
         self._as_worker = as_worker
         self._reader = (ReaderThread if may_block else work.reader or Reader)(work, items)
-        self._ready: deque[ItemError | Restored] = deque()
+        self._ready: deque[ItemError | KeptValues] = deque()
         self._read = self._handed_on = self._restored_last = 0
         self._item_bytes = 1.0
         self._exhausted = self._ended = self._eager = False
@@ -133,7 +98,7 @@ class Call:
             self._ready.append(error)
         return bool(len(portion) or portion.last)
 
-    def receive(self) -> Results | ItemError | Restored | None:
+    def receive(self) -> Results | ItemError | KeptValues | None:
         """Wait for items to end. `None` when all have."""
         while True:
             more = self.read_ahead()
@@ -187,7 +152,7 @@ class Call:
                 elif isinstance(got, list):
                     for index, value in got:
                         place(index, value)
-                elif (values := call_uncollected(_unpack_all, got)) is None:
+                elif (values := call_uncollected(unpack_all, got)) is None:
                     for position, index in enumerate(got.indices):
                         place(index, unpack(self._bus, got, position))
                 elif isinstance(got.indices, range):
@@ -204,7 +169,7 @@ class Call:
         finally:
             self.end(ending)
 
-    def outcomes(self, got: Results | ItemError | Restored) -> Iterator[Outcome[Any]]:
+    def outcomes(self, got: Results | ItemError | KeptValues) -> Iterator[Outcome[Any]]:
         pop_args = self.work.pop_args
         if isinstance(got, ItemError):
             yield self._failed(got, pop_args([got.index]))

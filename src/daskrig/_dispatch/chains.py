@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from daskrig._snapshot import futures
 from daskrig._snapshot.snapshot import Snapshot
+from daskrig._snapshot.state import futures
 from daskrig._worker.exceptions import Failure, summary
 
 _lock = threading.Lock()

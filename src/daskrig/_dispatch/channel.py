@@ -1,6 +1,6 @@
 """The driver's connection to one worker, and the runners that it keeps there.
 
-`_worker/runner.py` is the other end, and has the diagram. Everything here is on Dask's event loop.
+`_worker/runner.py` is the other end, and has the diagram. All here is on the dispatcher's loop.
 """
 
 import asyncio
@@ -38,8 +38,6 @@ _COMPLAIN_SECONDS = 20
 
 
 class Listener(Protocol):
-    """Called on Dask's event loop."""
-
     def submitted(self, batch: int) -> None: ...
     def reported(self, batch: int, report: Report) -> None: ...
     def occupied(self, batch: int) -> None: ...
@@ -64,10 +62,16 @@ class Channel:
         self._runs: dict[int, RunBatch] = {}  # sent, and not yet acknowledged
         self._recalled: set[int] = set()
         self._acknowledged: list[int] = []  # The worker hears of them with the next message.
-        self._runners: dict[str, asyncio.Future[Reported | None]] = {}  # their last words, by key
+        # By key, each runner's last message, which may bring a report. It comes on this connection,
+        # and the task's end through the scheduler. `_keep_runner` waits for both.
+        self._runners: dict[str, asyncio.Future[Reported | None]] = {}
         self._forgotten: deque[Forget] = deque(maxlen=16)  # lately
         self._epoch = 0
         self._is_closed = False
+
+    @property
+    def may_report(self) -> bool:
+        return bool(self._comm and self._runs)
 
     def run(self, run: RunBatch) -> None:
         self._runs[run.batch] = run
@@ -85,11 +89,12 @@ class Channel:
             self._acknowledged.append(batch)
 
     def forget(self, name: str) -> None:
-        if not self._is_closed:
-            self._forgotten.append(Forget(name))
-            self.tell(Forget(name))
+        self._forgotten.append(Forget(name))
+        self.tell(Forget(name))
 
     def tell(self, message: Order) -> None:
+        if self._is_closed:
+            return
         if self._comm is None:
             self._unsent.append(message)
             self._connection = self._connection or self.spawn(self._stay_connected())
@@ -147,9 +152,9 @@ class Channel:
                 if reported.batch not in self._runs:  # Its acknowledgement was lost.
                     self._acknowledged.append(reported.batch)
                 self._hear(reported)
-            for last_words in self._runners.values():
-                if not last_words.done():  # They may have been lost, so don't wait for them.
-                    last_words.set_result(None)
+            for last_message in self._runners.values():
+                if not last_message.done():  # They may have been lost, so don't wait for them.
+                    last_message.set_result(None)
             self._comm = comm
             while self._unsent:
                 self.tell(self._unsent.pop(0))
@@ -193,7 +198,7 @@ class Channel:
 
     async def _keep_runner(self, key: str) -> None:
         future = None
-        last_words = self._runners[key]
+        last_message = self._runners[key]
         error: BaseException | None = None
         try:
             # Pinned to its worker, the task is not run again behind our back when that one dies.
@@ -204,18 +209,19 @@ class Channel:
                 workers=[self.worker.address],
                 priority=_PRIORITY,
             )
-            if (error := await internals.settled(future)) is None:
+            if (error := await internals.wait_for_task(future)) is None:
                 # A draining worker stays until the task is released, so its reports all arrive.
-                await asyncio.wait([last_words])
+                await asyncio.wait([last_message])
         except Exception as problem:
             error = problem
         finally:
-            if last_words.done() and (reported := last_words.result()):
+            if last_message.done() and (reported := last_message.result()):
                 self._hear(reported)
             if future is not None:
                 future.release()
         if isinstance(error, KilledWorker):
-            # It stays among the runners, so none follows it. The death comes with its cause.
+            # Its worker is dead, and `WorkerEnded` will bring the cause and close this channel.
+            # It stays among the runners until then, or a new one would be sent there.
             return
         del self._runners[key]
         if error:

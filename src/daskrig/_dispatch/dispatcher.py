@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from distributed import Client
 
+from daskrig._dask.clients import LoopThread
 from daskrig._dispatch.call import Call, Stream
 from daskrig._dispatch.loop import NO_GUARD, DispatchLoop
 from daskrig._dispatch.options import Options
@@ -22,11 +23,11 @@ from daskrig._dispatch.work import Message, Work
 from daskrig._dispatch.worker_registry import WorkerRegistry
 from daskrig._errors import ConfigError, DaskrigError, TaskError
 from daskrig._events import Bus, CallStarted, ItemsRestored, Notice, WorkerReady
-from daskrig._snapshot import sources
+from daskrig._snapshot.code import sources
 from daskrig._snapshot.context import CallContext
-from daskrig._snapshot.generators import SeenGenerators
-from daskrig._snapshot.restore import Place
 from daskrig._snapshot.snapshot import Snapshot, Unsendable
+from daskrig._snapshot.state.generators import SeenGenerators
+from daskrig._snapshot.worker.restore import Place
 from daskrig._spec import Spec
 from daskrig._worker import payloads
 from daskrig._worker.batch_protocol import Function
@@ -35,7 +36,7 @@ from daskrig._worker.protocol import own_import_path
 
 if TYPE_CHECKING:
     from daskrig._checkpoint.inputs import Inputs
-    from daskrig._checkpoint.store.folder import Checkpoint
+    from daskrig._checkpoint.store.folder import Store
 
 Kind = Literal["map", "stream", "tiles", "submit", "reduce"]
 
@@ -51,6 +52,7 @@ def name_of(fn: Any) -> str:
 class Dispatcher:
     def __init__(
         self,
+        thread: LoopThread,
         spec: Spec,
         bus: Bus,
         registry: WorkerRegistry,
@@ -71,7 +73,9 @@ class Dispatcher:
         sources.read_all()
         self.id = uuid.uuid4().hex[:12]
         self.in_process = spec.backend == "debug"
-        self.loop = DispatchLoop(spec, bus, registry, self.id, client, direct, shared_folder)
+        self.loop = DispatchLoop(
+            thread, spec, bus, registry, self.id, client, direct, shared_folder
+        )
         self._calls = calls or count(1)
         self._open = True
         self._pid = os.getpid()
@@ -214,7 +218,7 @@ class Dispatcher:
         if options.checkpoint:
             from daskrig._checkpoint.results import KeptResults
 
-            self.loop.settle()
+            self.loop.wait_for_cancelled()
             ours = [str(self.spec.runs_dir)]
             kept = KeptResults(
                 options.checkpoint, snapshot, options.key, options.if_changed, ours, self._say
@@ -256,7 +260,7 @@ class Dispatcher:
         return call
 
 
-def _close_quietly(checkpoint: "Checkpoint") -> None:
+def _close_quietly(checkpoint: "Store") -> None:
     with suppress(DaskrigError):  # The dispatcher's thread has mostly closed it, and reported this.
         checkpoint.close()
 

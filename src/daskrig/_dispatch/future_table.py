@@ -5,38 +5,41 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from daskrig._dispatch import chains
-from daskrig._dispatch.call import run_here, unpack
+from daskrig._dispatch import callbacks, chains
+from daskrig._dispatch.call import run_here
 from daskrig._dispatch.dispatcher import Dispatcher, current_place, name_of
 from daskrig._dispatch.failures import to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.reading import pickle_failure
-from daskrig._dispatch.settler import Ending, Settler, resolve
+from daskrig._dispatch.settler import Action, Settler
+from daskrig._dispatch.unpacking import unpack, unpack_if_standard
 from daskrig._dispatch.work import Aborted, ItemError, Message, Results, RunHere, Work
 from daskrig._errors import DaskrigError, SetupError, StartupError, TaskError
 from daskrig._events import CallEnded, CallStarted, Notice
-from daskrig._snapshot.generators import SeenGenerators
-from daskrig._snapshot.restore import Place
 from daskrig._snapshot.snapshot import Snapshot
+from daskrig._snapshot.state.generators import SeenGenerators
+from daskrig._snapshot.worker.restore import Place
 from daskrig._units import count_text
-from daskrig._worker.batch import apply
 from daskrig._worker.exceptions import Failure
 
 T = TypeVar("T")
 
 _IDLE_SECONDS = 30.0  # a function stays on the workers this long after its last item
 _MOST_IDLE = 16
+_SMALL_BYTES = 2**16  # of results that the dispatcher's thread has time to load
 _CANCELLED = pickle.dumps((None, None))
 
 # The snapshot's digest first. The last says whether the items wait for futures.
 _Identity = tuple[bytes, Place, Options, bool]
+
+_on_dispatcher = ContextVar("on_dispatcher", default=False)
 
 
 @dataclass(eq=False)
@@ -65,20 +68,28 @@ class FutureTable:
         self._idle: dict[_Group, float] = {}
         self._generators = generators or SeenGenerators()  # all of a cluster's pools share one
         self._lock = threading.RLock()
-        self._inbox: SimpleQueue[Message] = SimpleQueue()
+        self._inbox: SimpleQueue[Any] = SimpleQueue()  # of messages and actions
         self._settler: Settler | None = None
+        # Arguments that must not die on the dispatcher's thread, since a `__del__` may block.
+        self._spent: list[Any] = []
         self._is_closed = False
         self._told_of_failure = False  # since the last result
 
     def submit(
-        self, fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], options: Options
+        self,
+        fn: Callable[..., T],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        options: Options,
+        unfinished: set[Future[Any]],  # holds the future until its callbacks have run
     ) -> Future[T]:
         dispatcher = self._dispatcher
         name = name_of(fn)
         dispatcher.check(fn, options)
-        future: Future[T] = Future()
+        self._spent.clear()
+        future: Future[T] = callbacks.new_future()
         try:
-            snapshot = dispatcher.snapshot(partial(apply, fn), name, self._generators)
+            snapshot = dispatcher.snapshot(fn, name, self._generators)
         except TaskError as error:
             future.set_exception(error)
             return future
@@ -93,32 +104,32 @@ class FutureTable:
             ]
             packed = pickle_failure(snapshot, tuple(plain), error)
             awaited = []
-        chains.note_classes(future, snapshot.reach.classes)
+        chains.note_classes(future, snapshot.findings.classes)
         # By content, because the same function may carry other values than it did a moment ago.
         identity = (snapshot.digest(), current_place(), options, bool(awaited))
         runs_here = dispatcher.in_process and not awaited
         if not awaited:
             snapshot.release()
-        with self._lock:
-            if self._is_closed:  # by another thread, since the check above
-                dispatcher.check_open()
-            group = self._group_for(identity, name, snapshot, runs_here)
-            index = next(group.numbers)
-            self._idle.pop(group, None)
-            group.futures[index] = future
-            group.unclaimed.add(index)
-            group.work.args[index] = args
-            if group.packer and isinstance(packed, bytes):
-                on_end = partial(self._end_wait, group, index)
-                group.waiting[index] = link = chains.Link(
-                    packed, len(awaited), group.packer, on_end
-                )
-            else:
-                self._start(group, index, packed)
-        future.add_done_callback(partial(self._if_cancelled, group, index))
-        if awaited:
-            link.wait_for(awaited)
-        elif runs_here:
+        try:
+            unfinished.add(future)
+            with self._lock:
+                if self._is_closed:  # by another thread, since the check above
+                    dispatcher.check_open()
+                group = self._group_for(identity, name, snapshot, runs_here)
+                index = next(group.numbers)
+                future.add_done_callback(partial(self._first_callback, group, index, unfinished))
+                self._idle.pop(group, None)
+                group.futures[index] = future
+                group.unclaimed.add(index)
+                group.work.args[index] = args
+                link = self._start_or_hold(group, index, packed, len(awaited))
+            if link:
+                link.wait_for(awaited)
+        except BaseException:  # Mostly Ctrl-C. The caller will never see this future.
+            future.cancel()
+            unfinished.discard(future)
+            raise
+        if runs_here:
             self._run_here(group, future)
         return future
 
@@ -139,7 +150,7 @@ class FutureTable:
         self._abort_all(DaskrigError("The cluster was closed before the call had finished."))
         self._inbox.put(None)
         if self._settler:
-            self._settler.join(5)
+            self._settler.join()
 
     def _abort_all(self, error: BaseException) -> None:
         with self._lock:
@@ -154,23 +165,34 @@ class FutureTable:
             return group
         *_, options, waits = identity
         inbox: SimpleQueue[Message] = SimpleQueue() if runs_here else self._inbox
-        work = self._dispatcher.make_work(name, snapshot, options, inbox, are_calls=not runs_here)
+        work = self._dispatcher.make_work(name, snapshot, options, inbox, are_calls=True)
         work.claim = self._claim
+        work.settle_now = None if runs_here else self._settle_now
         group = _Group(identity, work, chains.ValuePacker(snapshot) if waits else None)
         self._by_work[work] = group
         if not runs_here:
-            self._groups[identity] = group
             if self._settler is None:
-                self._settler = Settler(self._endings(), lambda text: self._bus.emit(Notice(text)))
+                self._settler = Settler(self._actions(), lambda text: self._bus.emit(Notice(text)))
+            self._groups[identity] = group  # Last, so that Ctrl-C leaves no half-made one to find.
         return group
+
+    def _start_or_hold(
+        self, group: _Group, index: int, packed: bytes | Failure, awaited: int
+    ) -> chains.Link | None:
+        if group.packer and isinstance(packed, bytes):
+            on_end = partial(self._end_wait, group, index)
+            group.waiting[index] = link = chains.Link(packed, awaited, group.packer, on_end)
+            return link
+        self._start(group, index, packed)
+        return None
 
     def _start(self, group: _Group, index: int, packed: bytes | Failure, size: int = 0) -> None:
         """Hand an item to the dispatcher. The lock is held."""
         work = group.work
         if not group.is_open:
-            group.is_open = True
             self._bus.emit(CallStarted(work.id, "submit", work.name, None))
             self._dispatcher.loop.open(work)
+            group.is_open = True  # Last: after Ctrl-C, to open it twice does no harm.
         if isinstance(packed, Failure):
             failed = ItemError(work, index, packed)
             failed.announce(self._bus)
@@ -206,12 +228,50 @@ class FutureTable:
         if error is None:
             future.cancel()
         if future.set_running_or_notify_cancel():
-            resolve(future, None, error)
+            callbacks.resolve(future, None, error)
 
-    def _if_cancelled(self, group: _Group, index: int, future: Future[Any]) -> None:
+    def _first_callback(
+        self, group: _Group, index: int, unfinished: set[Future[Any]], future: Future[Any]
+    ) -> None:
         if future.cancelled():
             self._end_wait(group, index, future)
             self._claim(group.work, [index])
+        if not callbacks.has_later_callbacks(future):
+            unfinished.discard(future)
+            return
+        later = (future, callbacks.take_later_callbacks(future), unfinished)
+        if _on_dispatcher.get():  # They were added after `_settle_now` had looked, and may block.
+            self._inbox.put(partial(callbacks.call_safely, callbacks.run_callbacks, *later))
+        else:
+            callbacks.run_callbacks(*later)
+
+    def _settle_now(self, results: Results) -> bool:
+        """On the dispatcher's thread, if that runs none of the user's code.
+
+        A third thread would make a round trip half as long again.
+        """
+        work = results.work
+        group = self._by_work.get(work)
+        if group is None or results.size > _SMALL_BYTES:
+            return False
+        futures = map(group.futures.__getitem__, results.indices)
+        if any(map(callbacks.has_later_callbacks, futures)):
+            return False
+        if (values := unpack_if_standard(results)) is None:
+            return False
+        self._told_of_failure = False
+        arguments = list(map(work.args.get, results.indices))
+        token = _on_dispatcher.set(True)
+        try:
+            for index, value in zip(results.indices, values, strict=True):
+                for action in self._finish(work, index, value):
+                    action()
+        finally:
+            _on_dispatcher.reset(token)
+        self._spent.append(arguments)
+        if len(self._idle) > _MOST_IDLE:
+            self._inbox.put(self._end_idle)
+        return True
 
     def _claim(self, work: Work, indices: Sequence[int]) -> None:
         """From here on these can't be cancelled. Those that were become empty items."""
@@ -232,8 +292,8 @@ class FutureTable:
         try:
             while not future.done():
                 message = group.work.inbox.get()
-                for ending in self._settle(message, escapes=(KeyboardInterrupt,)):
-                    resolve(*ending)
+                for action in self._settle(message, escapes=(KeyboardInterrupt,)):
+                    action()
                 if isinstance(message, Aborted):
                     raise message.error
         finally:
@@ -241,18 +301,20 @@ class FutureTable:
                 if group.work in self._by_work:
                     self._end(group)
 
-    def _endings(self) -> Iterator[Ending]:
+    def _actions(self) -> Iterator[Action]:
         while True:
-            with suppress(Empty):
+            try:
                 if (message := self._inbox.get(timeout=1.0)) is None:
-                    break
-                try:
-                    yield from self._settle(message)
-                except Exception as error:  # Or every future would wait for ever.
-                    failure = DaskrigError(f"daskrig could not settle a future: {error!r}")
-                    failure.__cause__ = error
-                    self._abort_all(failure)
+                    return
+                yield from self._settle(message)
                 del message
+            except Empty:
+                pass
+            except Exception as error:  # Or every future would wait for ever.
+                failure = DaskrigError(f"daskrig could not settle a future: {error!r}")
+                failure.__cause__ = error
+                self._abort_all(failure)
+            self._spent.clear()
             self._end_idle()
 
     def _end_idle(self) -> None:
@@ -263,8 +325,8 @@ class FutureTable:
                 self._end(group)
 
     def _settle(
-        self, message: Message, escapes: tuple[type[BaseException], ...] = ()
-    ) -> Iterator[Ending]:
+        self, message: Message | Action, escapes: tuple[type[BaseException], ...] = ()
+    ) -> Iterator[Action]:
         match message:
             case Results(work):
                 self._told_of_failure = False
@@ -279,17 +341,20 @@ class FutureTable:
                 yield from self._abort(work, error)
             case RunHere(batch):
                 run_here(batch, self._dispatcher.loop, self._dispatcher.as_worker, escapes)
+            case action if action:
+                yield action
 
-    def _finish(self, work: Work, index: int, value: Any) -> Iterator[Ending]:
+    def _finish(self, work: Work, index: int, value: Any) -> Iterator[Action]:
         error = to_raise(work.error(value)) if isinstance(value, ItemError) else None
         with self._lock:
             if (group := self._by_work.get(work)) is None:
                 return
-            self._claim(work, [index])
+            if index in group.unclaimed:  # It has failed before it was sent.
+                self._claim(work, [index])
             future = self._take(group, index)
-        yield future, value, error
+        yield partial(callbacks.resolve, future, value, error)
 
-    def _abort(self, work: Work, error: BaseException) -> Iterator[Ending]:
+    def _abort(self, work: Work, error: BaseException) -> Iterator[Action]:
         with self._lock:
             if (group := self._by_work.get(work)) is None:
                 return
@@ -300,7 +365,7 @@ class FutureTable:
         if group.futures:
             self._tell_once(error)
         for future in group.futures.values():
-            yield future, None, error
+            yield partial(callbacks.resolve, future, None, error)
 
     def _tell_once(self, error: BaseException) -> None:
         """A script may go on submitting for hours before it looks at a future."""

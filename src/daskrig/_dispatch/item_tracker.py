@@ -8,7 +8,7 @@ from dataclasses import replace
 from daskrig._dispatch.blame import (
     NO_NEED,
     SUSPECT_REQUEUES,
-    History,
+    ItemHistory,
     Need,
     RequeueScene,
     Scene,
@@ -136,7 +136,7 @@ class ItemTracker:
         )
         if death.cause == "walltime" and self.driver_left < _LAST_SECONDS:
             self._postpone(call, index, death.cause, seconds)
-        elif failure := judge(death, scene, call.history.setdefault(index, History())):
+        elif failure := judge(death, scene, call.history.setdefault(index, ItemHistory())):
             if in_combine:
                 failure = InCombine(**vars(failure))
             self._charge(batch, index, failure, scene.seconds)
@@ -156,7 +156,7 @@ class ItemTracker:
             return
         span = (worker.ready.deadline or math.inf) - worker.born
         scene = RequeueScene(seconds, requeued.time_left, worker.born, span, batch.young)
-        history = call.history.setdefault(index, History())
+        history = call.history.setdefault(index, ItemHistory())
         if failure := judge_requeue(scene, history):
             self._charge(batch, index, failure, seconds)
             return
@@ -181,7 +181,7 @@ class ItemTracker:
         worker = batch.worker.ready.worker
         if call.cancelled:
             return
-        history = call.history.setdefault(index, History())
+        history = call.history.setdefault(index, ItemHistory())
         history.attempts += 1
         final = history.attempts > call.retries or failure.kind in ("pickle", "walltime")
         self._out.append(Failed(call.id, worker, index, failure, seconds, history.attempts, final))

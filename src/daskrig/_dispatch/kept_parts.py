@@ -16,8 +16,8 @@ from daskrig._checkpoint.store.parts import Entry, PartFiles, loading_entries, t
 from daskrig._dispatch.reading import Item, Portion, Reader
 from daskrig._dispatch.work import Work
 from daskrig._snapshot.items import pack_result
-from daskrig._snapshot.opened_files import Opened
-from daskrig._snapshot.variables import MISSING
+from daskrig._snapshot.state.variables import MISSING
+from daskrig._snapshot.worker.opened_files import Opened
 from daskrig._units import count_text
 from daskrig._worker.folding import ABSORBED, ABSORBED_PICKLE, Span, is_broken
 

@@ -1,22 +1,23 @@
-"""The dispatcher's thread: feed the planner, and carry out its commands."""
+"""Feed the planner, and carry out its commands, on the event loop `daskrig-dispatcher`."""
 
+import asyncio
 import logging
 import math
 import os
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import Any
 
 from distributed import Client
 
+from daskrig._dask.clients import LoopThread
 from daskrig._dispatch import state
 from daskrig._dispatch.blame import AT_ONCE_SECONDS
 from daskrig._dispatch.demand import DemandReporter
+from daskrig._dispatch.next_job import NextJob
 from daskrig._dispatch.planner import Planner
 from daskrig._dispatch.transport import Transport
 from daskrig._dispatch.work import Aborted, ItemError, Results, RunHere, Work
@@ -52,16 +53,15 @@ NO_GUARD = (
 _log = logging.getLogger("daskrig.dispatch")
 _TICK = 0.1  # the longest wait while there is work
 _LAST_RESULTS_SECONDS = 0.5  # for a cancelled call's finished items to reach its checkpoint
-_IDLE_SECONDS = 2.0  # for the script to bring more items, before its job is given up
-
-_working: set["DispatchLoop"] = set()  # Each pool and cluster has its own, and all share the job.
+_LAST_REPORT_SECONDS = 0.05  # for what a dead worker had sent to be read
 
 
 class DispatchLoop:
-    """Public methods post to the thread, so even a finalizer may call those that don't wait."""
+    """Public methods post to the loop, so even a finalizer may call those that don't wait."""
 
     def __init__(
         self,
+        thread: LoopThread,
         spec: Spec,
         bus: Bus,
         registry: WorkerRegistry,
@@ -70,6 +70,7 @@ class DispatchLoop:
         direct: bool,
         folder: Path | None,
     ) -> None:
+        self._thread = thread
         self._bus = bus
         self._registry = registry
         self._threads = spec.threads
@@ -85,24 +86,23 @@ class DispatchLoop:
         self._closing: dict[Work, float] = {}
         self._last_failure: dict[int, ItemError] = {}
         self._demand = DemandReporter(bus, driver, self._planner, self._works)
-        self._submitted: deque[tuple[int, float]] = deque()
         self._ends_at = driver_job.ends_at()
-        self._idle_since = math.inf  # with items that wait for the driver's next job
+        self._next_job = NextJob(self._planner) if self._ends_at < math.inf else None
         self._stopped: DaskrigError | None = None
-        self._posts: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="daskrig-dispatcher", daemon=True)
-        self._thread.start()
+        self._will_plan = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf
 
     @property
     def slots(self) -> int:
         return self._planner.slots
 
     def hear(self, event: Event) -> None:
-        self._posts.put(partial(self._hear, event))
+        self._thread.soon(self._step, self._hear, event)
 
     def open(self, work: Work, resumed: bool = False) -> None:
-        self._posts.put(partial(self._open, work, resumed))
-        if self._stopped:
+        self._thread.soon(self._open_unless_stopped, work, resumed)
+        if self._stopped:  # The thread may have ended too.
             work.inbox.put(Aborted(work, self._stopped))
 
     def add(
@@ -113,41 +113,46 @@ class DispatchLoop:
         size: int,
         unread: int,
     ) -> None:
-        self._posts.put(partial(self._add, work, indices, labels, size, unread))
+        self._thread.soon(self._step, self._add, work, indices, labels, size, unread)
 
     def consumed(self, work: Work) -> None:
-        self._posts.put(partial(self._throttle, work))
+        self._thread.soon(self._step, self._throttle, work)
+
+    def ran_here(self, batch: int, report: Report) -> None:
+        self._thread.soon(self.reported, batch, report)
 
     def cancel(self, work: Work, last_words: Event | None = None) -> None:
-        self._posts.put(partial(self._cancel, work, last_words))
+        self._thread.soon(self._step, self._cancel, work, last_words)
 
-    def settle(self) -> None:
+    def wait_for_cancelled(self) -> None:
         """Wait until the calls that were cancelled have released their checkpoints."""
         closing: SimpleQueue[list[Work]] = SimpleQueue()
-        self._posts.put(lambda: closing.put(list(self._closing)))
+        self._thread.soon(lambda: closing.put(list(self._closing)))
         with suppress(Empty):
             for work in closing.get(timeout=30):
                 work.closed.wait(30)
 
     def close(self) -> None:
-        self._posts.put(None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join(30)
+        """The calls have failed by the time that the thread has been closed."""
+        error = DaskrigError("The cluster was closed before the call had finished.")
+        self._thread.soon(self._stop, error)
 
-    # From the transport.
+    # All the rest is on the loop. The channels call the first five.
 
     def submitted(self, batch: int) -> None:
-        # No post: it only starts a timer, which is not worth waking the thread for.
-        self._submitted.append((batch, clock.now()))
+        self._planner.submitted(batch, now := clock.now())
+        self._set_timer(now)
 
     def reported(self, batch: int, report: Report) -> None:
-        self._posts.put(partial(self._reported, batch, report))
+        self._guarded(self._reported, batch, report)
+        if self._planner.has_waiting:  # All else can wait for the timer.
+            self._plan_soon()
 
     def occupied(self, batch: int) -> None:
-        self._posts.put(partial(self._planner.occupied, batch))
+        self._step(self._planner.occupied, batch)
 
     def broken(self, batch: int, error: BaseException) -> None:
-        self._posts.put(partial(self._broken, batch, error))
+        self._step(self._broken, batch, error)
 
     def unreachable(self, worker: WorkerReady, error: BaseException) -> bool:
         if self._demand.running.get(worker.worker):  # Its item may be holding the GIL.
@@ -160,68 +165,69 @@ class DispatchLoop:
         self._bus.emit(Notice(text))
         return True
 
-    # On the thread.
+    def _step(self, handle: Callable[..., object], *args: Any) -> None:
+        """Tell the planner one thing. It plans when it has heard all that is there to hear."""
+        self._plan_soon()
+        self._guarded(handle, *args)
 
-    def _run(self) -> None:
-        error = DaskrigError("The cluster was closed before the call had finished.")
+    def _plan_soon(self) -> None:
+        if not self._will_plan:
+            self._will_plan = True
+            self._thread.asyncio.call_soon(self._guarded, self._plan)
+
+    def _guarded(self, handle: Callable[..., object], *args: Any) -> None:
+        if self._stopped:
+            return
         try:
-            while self._step():
-                pass
-        except BaseException as cause:
+            if self._next_job:
+                self._planner.driver_ends_in(self._ends_at - time.time())
+            handle(*args)
+            self._obey()
+        except BaseException as cause:  # The loop would only log it, and every call would wait.
             error = DaskrigError(
                 f"daskrig's dispatcher failed with {summary(cause)}. Please report this."
             )
             error.__cause__ = cause
+            self._stop(error)
+
+    def _plan(self) -> None:
+        self._will_plan = False
+        now = clock.now()
+        self._planner.plan(now)
+        self._obey()  # The workers needn't wait for the rest.
+        if self._closing:
+            for work in [work for work, deadline in self._closing.items() if now > deadline]:
+                self._release(work)
+        self._demand.publish(now)
+        if self._next_job:
+            self._next_job.ask_if_idle(now)
+        self._set_timer(now)
+
+    def _set_timer(self, now: float) -> None:
+        """Plan again when a batch may be late, and now and then while there is work."""
+        planner = self._planner
+        due = now + min(_TICK, max(_TICK / 10, planner.next_due - now))
+        if due < self._timer_due and (
+            planner.batches or self._closing or not self._demand.at_rest or planner.has_postponed
+        ):
+            if self._timer:
+                self._timer.cancel()
+            self._timer_due = due
+            self._timer = self._thread.asyncio.call_later(due - now, self._step, self._clear_timer)
+
+    def _clear_timer(self) -> None:
+        self._timer_due = math.inf
+
+    def _stop(self, error: DaskrigError) -> None:
+        if self._stopped:
+            return
         self._stopped = error
-        _working.discard(self)
-        with suppress(Empty):
-            while True:  # calls that were being opened
-                post = self._posts.get_nowait()
-                if isinstance(post, partial) and post.func == self._open:
-                    self._works[post.args[0].id] = post.args[0]
+        if self._next_job:
+            self._next_job.close()
         for work in list(self._works.values()):
             work.inbox.put(Aborted(work, error))
             self._release(work)
         self._transport.close()
-
-    def _step(self) -> bool:
-        busy = self._planner.batches or self._closing or not self._demand.at_rest
-        busy = busy or self._planner.has_postponed
-        patience = min(_TICK, max(_TICK / 10, self._planner.next_due - clock.now()))
-        with suppress(Empty):
-            post = self._posts.get(timeout=patience if busy else None)
-            for left in reversed(range(100)):
-                if post is None:
-                    return False
-                self._planner.driver_ends_in(self._ends_at - time.time())
-                post()
-                self._obey()
-                post = self._posts.get_nowait() if left else None
-        while self._submitted:
-            self._planner.submitted(*self._submitted.popleft())
-        now = clock.now()
-        self._planner.plan(now)
-        self._obey()
-        for work in [work for work, deadline in self._closing.items() if now > deadline]:
-            self._release(work)
-        self._demand.publish(now)
-        if self._ends_at < math.inf:
-            self._hand_over_if_idle(now)
-        return True
-
-    def _hand_over_if_idle(self, now: float) -> None:
-        """If all that is left needs the driver's next job, don't wait for the end of this one."""
-        if self._planner.has_work:
-            _working.add(self)
-        else:
-            _working.discard(self)
-        if _working or not self._planner.has_postponed:
-            self._idle_since = math.inf
-        elif now > self._idle_since + _IDLE_SECONDS:
-            self._idle_since = math.inf
-            driver_job.ask_for_next()
-        else:
-            self._idle_since = min(self._idle_since, now)
 
     def _hear(self, event: Event) -> None:
         planner = self._planner
@@ -238,10 +244,13 @@ class DispatchLoop:
             case WorkerSampled():
                 planner.worker_sampled(event.running)
                 self._demand.running[event.worker] = event.running
+            case WorkerEnded() if self._transport.may_report(event.worker):
+                # The launcher's news may overtake a report, whose items must not run again.
+                planner.worker_leaving(event.worker)
+                later = self._thread.asyncio.call_later
+                later(_LAST_REPORT_SECONDS, self._step, self._worker_ended, event)
             case WorkerEnded():
-                self._demand.running.pop(event.worker, None)
-                self._transport.worker_ended(event.worker)
-                planner.worker_ended(event, clock.now())
+                self._worker_ended(event)
             case Scaled():
                 planner.wanted_slots = event.workers * self._threads
             case ClusterFailed():
@@ -251,7 +260,21 @@ class DispatchLoop:
                         self._abort(self._works[call.id], error_for(event))
                 self._demand.withdraw()
 
+    def _worker_ended(self, death: WorkerEnded) -> None:
+        self._demand.running.pop(death.worker, None)
+        self._transport.worker_ended(death.worker)
+        self._planner.worker_ended(death, clock.now())
+
+    def _open_unless_stopped(self, work: Work, resumed: bool) -> None:
+        if self._stopped:
+            work.inbox.put(Aborted(work, self._stopped))
+            self._release(work)
+        else:
+            self._step(self._open, work, resumed)
+
     def _open(self, work: Work, resumed: bool) -> None:
+        if work.id in self._works:
+            return
         self._works[work.id] = work
         call = self._planner.open(work.id, clock.now(), labelled=work.options.affinity is not None)
         call.retries = work.options.retries
@@ -304,39 +327,42 @@ class DispatchLoop:
             self._planner.reported(id, Report(end=0, final=True), clock.now())
 
     def _reported(self, batch: int, report: Report) -> None:
-        stage = "has ended" if report.final else "was recalled"
-        _log.debug(
-            "Batch %x %s: %d run, %d failed", batch, stage, len(report.values), len(report.failures)
-        )
-        failed = [report.opened[at] for at in report.failures if at in report.opened]
-        if failed and (sent := self._planner.batches.get(batch)):
-            work = self._works[sent.call.id]
-            with suppress(DaskrigError):  # The next result meets the same trouble, and reports it.
-                if work.kept:
-                    work.kept.note_failures(failed)
-                elif work.inputs:
-                    work.inputs.note(failed)
-        if report.values and (sent := self._planner.batches.get(batch)):
+        if _log.isEnabledFor(logging.DEBUG):
+            stage = "has ended" if report.final else "was recalled"
+            counts = (len(report.values), len(report.failures))
+            _log.debug("Batch %x %s: %d run, %d failed", batch, stage, *counts)
+        if (sent := self._planner.batches.get(batch)) is None:
+            self._transport.release_if_final(batch, report)
+            return
+        try:
+            self._transport.load_spooled(report)
+        except OSError as error:
+            self._broken(batch, error)
+            return
+        if report.failures:
+            self._works[sent.call.id].note_failures(report)
+        if report.values:
             self._demand.delivered(sent.worker.ready.worker)
+        self._transport.release_if_final(batch, report)
         self._planner.reported(batch, report, clock.now())
         self._obey(report)
 
     def _obey(self, report: Report | None = None) -> None:
-        while commands := self._planner.commands():
-            for command in commands:
+        while self._planner.out:
+            for command in self._planner.commands():
                 match command:
                     case state.Send():
                         self._send(command, self._works[command.call])
-                    case state.Recall(batch) if self._in_process:
-                        if answer := worker_side.recall(batch):
-                            self.reported(batch, answer)
-                    case state.Recall(batch):
-                        self._transport.recall(batch)
-                    case state.Drop(batch):
-                        self._transport.drop(batch)
                     case state.Succeeded():
                         assert report is not None
                         self._deliver(command, self._works[command.call], report)
+                    case state.Drop(batch):
+                        self._transport.drop(batch)
+                    case state.Recall(batch) if self._in_process:
+                        if answer := worker_side.recall(batch):
+                            self.ran_here(batch, answer)
+                    case state.Recall(batch):
+                        self._transport.recall(batch)
                     case state.Failed():
                         self._fail(command, self._works[command.call])
                     case state.Excused():
@@ -361,9 +387,10 @@ class DispatchLoop:
                         self._bus.emit(command)
 
     def _send(self, send: state.Send, work: Work) -> None:
-        what = (len(send.indices), work.id, send.indices[0])
-        story = "Batch %x goes to worker %s: %d of the items of call %d, from item %d"
-        _log.debug(story, send.batch, send.worker.worker, *what)
+        if _log.isEnabledFor(logging.DEBUG):
+            what = (len(send.indices), work.id, send.indices[0])
+            story = "Batch %x goes to worker %s: %d of the items of call %d, from item %d"
+            _log.debug(story, send.batch, send.worker.worker, *what)
         if work.claim:
             work.claim(work, send.indices)
         timeout = work.options.timeout or 0.0
@@ -372,6 +399,7 @@ class DispatchLoop:
             work.function,
             work.snapshot.additions,
             work.to_send(send.indices),
+            tuple(work.snapshot.table),
             send.budget,
             timeout,
             work.halt,
@@ -388,18 +416,12 @@ class DispatchLoop:
         values = report.values[span]
         seconds = report.seconds[span]
         work.drop_packed(done.indices)
-        if work.kept or work.inputs:
-            positions = enumerate(done.indices, done.start) if report.opened else ()
-            opened = {index: report.opened[at] for at, index in positions if at in report.opened}
-            try:
-                if work.kept:
-                    work.kept.keep(done.indices, values, opened)
-                elif work.inputs:
-                    work.inputs.note(list(opened.values()))
-            except DaskrigError as error:
-                self._abort(work, error)
-                self._release(work)
-                return
+        try:
+            work.keep(done.indices, done.start, report)
+        except DaskrigError as error:
+            self._abort(work, error)
+            self._release(work)
+            return
         if work in self._closing or work.closed.is_set():
             return
         if not work.quiet:
@@ -408,13 +430,14 @@ class DispatchLoop:
                 ItemsFinished(work.id, done.worker, done.indices, start, seconds, done.attempts)
             )
         size = report.size * len(values) // len(report.values)
-        work.delivered_bytes += size
         work.batch_items = self._planner.calls[work.id].sizer.full_batch(self.slots)
-        work.inbox.put(
-            Results(
-                work, done.indices, values, seconds, done.worker, done.attempts, size, report.table
-            )
+        results = Results(
+            work, done.indices, values, seconds, done.worker, done.attempts, size, report.table
         )
+        if work.settle_now and work.settle_now(results):
+            return
+        work.delivered_bytes += size
+        work.inbox.put(results)
         if size:
             self._throttle(work)
 

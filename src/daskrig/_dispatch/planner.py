@@ -47,8 +47,8 @@ class Planner:
         self.wanted_slots = 1
         self._in_process = in_process
         self._ids = count(first_id)
-        self._out: list[Command] = []
-        self._items = ItemTracker(self._out, max_memory)
+        self.out: list[Command] = []  # until `commands` takes them
+        self._items = ItemTracker(self.out, max_memory)
         self._timers: list[tuple[float, int]] = []
         self._fresh_due = 0.0
 
@@ -60,6 +60,11 @@ class Planner:
     def next_due(self) -> float:
         """When a batch may next be late."""
         return self._timers[0][0] if self._timers else math.inf
+
+    @property
+    def has_waiting(self) -> bool:
+        """Whether a worker that has become free may be given something."""
+        return bool(self._items.waiting or self._items.needy)
 
     @property
     def has_postponed(self) -> bool:
@@ -74,8 +79,8 @@ class Planner:
         self._items.driver_left = seconds
 
     def commands(self) -> list[Command]:
-        out = self._out[:]
-        self._out[:] = []
+        out = self.out.copy()
+        self.out.clear()
         return out
 
     def open(self, id: int, now: float, *, labelled: bool = False) -> CallState:
@@ -119,9 +124,13 @@ class Planner:
             slots += min(items, max(seconds, len(call.batches) // 2))
         return slots, dict(larger)
 
-    def worker_draining(self, name: str) -> None:
+    def worker_leaving(self, name: str) -> None:
         if worker := self.table.workers.get(name):
             self.table.retire(worker)
+
+    def worker_draining(self, name: str) -> None:
+        self.worker_leaving(name)
+        if worker := self.table.workers.get(name):
             for batch in worker.batches.values():
                 self._recall(batch)
 
@@ -154,6 +163,8 @@ class Planner:
     def reported(self, id: int, report: Report, now: float) -> None:
         if (batch := self.batches.get(id)) is None:
             return
+        # One that began nothing may be stuck, as in its setup, so the others are tried first.
+        batch.worker.answered = now if report.values else -math.inf
         if report.end:
             batch.worker.occupied = False
         elif report.final and batch.recalled and not (batch.queued or batch.worker.occupied):
@@ -170,7 +181,7 @@ class Planner:
         waiting = self._items.waiting
         table = self.table
         self._place_needy(now)
-        for worker in sorted(table.free, key=attrgetter("occupied")) if waiting else ():
+        for worker in self._free_workers() if waiting else ():
             while worker in table.free and self._fill(worker, now):
                 pass
             if not waiting:
@@ -183,6 +194,13 @@ class Planner:
                 self._fill(worker, now)
             if not self._prefetches():
                 break
+
+    def _free_workers(self) -> list[WorkerState]:
+        """The one that finished last is the quickest to answer. But new labels are spread out."""
+        workers = list(self.table.free)  # The first has been free for longest.
+        if type(next(iter(self._items.waiting)).backlog) is not LabelledBacklog:
+            workers.sort(key=lambda worker: -worker.answered)
+        return sorted(workers, key=attrgetter("occupied"))
 
     def _prefetches(self) -> bool:
         """A second batch on a worker hides the round trip, but may wait behind a slow item."""
@@ -225,6 +243,8 @@ class Planner:
                 indices = _aligned(call, indices)
             if indices:
                 self._send(call, worker, indices, now)
+                if not (call.backlog or call.pieces):
+                    del waiting[call]
                 return True
             idled = now - max(worker.idle_since, call.opened) >= _STEAL_SECONDS
             if not queued and (idled or call.steals_at_once):
@@ -284,9 +304,9 @@ class Planner:
         self.batches[batch.id] = worker.batches[batch.id] = batch
         call.batches.add(batch)
         worker.used = True
-        self.table.sort(worker)
+        self.table.update(worker)
         budget = min(2 * seconds + 0.05, 1.5 * batch_seconds(self.slots))
-        self._out.append(Send(batch.id, call.id, worker.ready, indices, budget))
+        self.out.append(Send(batch.id, call.id, worker.ready, indices, budget))
         return batch
 
     def _chase(self, batch: BatchState, now: float) -> None:
@@ -316,13 +336,13 @@ class Planner:
     def _recall(self, batch: BatchState) -> None:
         if not batch.recalled:
             batch.recalled = True
-            self._out.append(Recall(batch.id))
+            self.out.append(Recall(batch.id))
 
     def _recycle(
         self, worker: WorkerState, reason: str, now: bool = False, job: bool = False
     ) -> None:
         self.table.retire(worker)
-        self._out.append(RecycleWanted(worker.ready.worker, reason, now, job))
+        self.out.append(RecycleWanted(worker.ready.worker, reason, now, job))
 
     def _remove(self, batch: BatchState, now: float) -> None:
         worker = batch.worker
@@ -330,14 +350,14 @@ class Planner:
         batch.call.batches.remove(batch)
         if not batch.stolen:  # a worker that has begun to steal goes on without waiting again
             worker.idle_since = now
-        self.table.sort(worker)
-        self._out.append(Drop(batch.id))
+        self.table.update(worker)
+        self.out.append(Drop(batch.id))
         self._close_if_done(batch.call)
 
     def _close_if_done(self, call: CallState) -> None:
         if call.cancelled and not call.batches:
             del self.calls[call.id]
-            self._out.append(Closed(call.id))
+            self.out.append(Closed(call.id))
 
 
 def _aligned(call: CallState, indices: Sequence[int]) -> Sequence[int]:

@@ -15,7 +15,7 @@ from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
 from daskrig._snapshot.columns import Columns
 from daskrig._snapshot.snapshot import Snapshot
-from daskrig._snapshot.variables import MISSING
+from daskrig._snapshot.state.variables import MISSING
 from daskrig._system.collector import call_uncollected
 from daskrig._worker.exceptions import Failure, summary
 
@@ -66,8 +66,10 @@ def as_columns(inputs: Sequence[Any], snapshot: Snapshot, lazily: bool) -> Colum
     kinds = (range,) if lazily else (range, list, tuple)  # A list may change before it is read.
     if not all(type(each) in kinds and each for each in inputs):
         return None
-    if columns := call_uncollected(Columns.of, inputs, snapshot.arguments):
-        snapshot.release()
+    columns = call_uncollected(Columns.of, inputs, snapshot.arguments)
+    if not columns or (columns.records and snapshot.carries_any(inputs[columns.records.position])):
+        return None
+    snapshot.release()
     return columns
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from daskrig._dispatch.associativity import AssociativityCheck
 from daskrig._dispatch.dispatcher import Dispatcher, length_of, name_of
 from daskrig._dispatch.failures import OTHERS_ARE_KEPT, summarise, task_error, to_raise
 from daskrig._dispatch.options import Options
@@ -14,8 +15,8 @@ from daskrig._dispatch.work import Work
 from daskrig._errors import TaskError
 from daskrig._events import Notice
 from daskrig._snapshot import identities
-from daskrig._snapshot.bytecode import reads
-from daskrig._snapshot.variables import MISSING
+from daskrig._snapshot.code.bytecode import reads
+from daskrig._snapshot.state.variables import MISSING
 from daskrig._worker.folding import ABSORBED, Broken, Folding, Span, first
 
 if TYPE_CHECKING:
@@ -45,11 +46,16 @@ def reduce(
     prepare = partial(_prepare, dispatcher, tree, length_of("reduce", iterables))
     carrier = partial(first, fn, combine)
     failures: list[TaskError] = []
+    check = AssociativityCheck(combine)
+    if initial is not MISSING:
+        check.add(initial)
     with dispatcher.stream(
         carrier, iterables, options, kind="reduce", name=name_of(fn), prepare=prepare
     ) as outcomes:
         for outcome in outcomes:
             if outcome.error is None:
+                if not check.is_over:
+                    check.add(outcome.value)
                 if not failures or tree.kept:  # The checkpoint stays small only by combining.
                     tree.add(outcome.index, outcome.value)
             elif options.errors == "raise":

@@ -1,13 +1,15 @@
 """What the dispatcher's planner knows, and the commands that it gives."""
 
+import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from daskrig._dispatch.backlog import Backlog
 from daskrig._dispatch.batch_size import BatchSizer
-from daskrig._dispatch.blame import History, Need
+from daskrig._dispatch.blame import ItemHistory, Need
 from daskrig._events import Notice, RecycleWanted, WorkerReady
+from daskrig._plain_data import PlainData
 from daskrig._worker.exceptions import Failure
 
 
@@ -30,7 +32,7 @@ class CallState:
     warned_of_requeues: bool = False
     patience: float = 0.05  # seconds allowed for a batch to reach its worker
     sizer: BatchSizer = field(default_factory=BatchSizer)
-    history: dict[int, History] = field(default_factory=dict)
+    history: dict[int, ItemHistory] = field(default_factory=dict)
     # Pieces of batches that died with no known culprit. They are sent as they are.
     pieces: deque[list[int]] = field(default_factory=deque)
     batches: set["BatchState"] = field(default_factory=set)
@@ -42,6 +44,7 @@ class WorkerState:
     born: float  # when its job's first worker was ready
     idle_since: float
     batches: dict[int, "BatchState"] = field(default_factory=dict)
+    answered: float = -math.inf  # when its last report came, if that had results
     used: bool = False
     leaving: bool = False
     occupied: bool = False  # by other work, such as a Dask task, when it was last asked
@@ -66,8 +69,7 @@ class BatchState:
     kill_at: float | None = None
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(PlainData):
     batch: int
     call: int
     worker: WorkerReady
@@ -75,22 +77,19 @@ class Send:
     budget: float
 
 
-@dataclass(frozen=True)
-class Recall:
+class Recall(PlainData):
     """Ask for a batch's results so far, and for the items that it has not begun."""
 
     batch: int
 
 
-@dataclass(frozen=True)
-class Drop:
+class Drop(PlainData):
     """Nothing more is wanted of this batch."""
 
     batch: int
 
 
-@dataclass(frozen=True)
-class Succeeded:
+class Succeeded(PlainData):
     """These items are at `start` and onward in the report that was just given."""
 
     call: int
@@ -100,8 +99,7 @@ class Succeeded:
     attempts: Mapping[int, int]
 
 
-@dataclass(frozen=True)
-class Failed:
+class Failed(PlainData):
     call: int
     worker: str
     index: int
@@ -111,8 +109,7 @@ class Failed:
     final: bool
 
 
-@dataclass(frozen=True)
-class Excused:
+class Excused(PlainData):
     """An item was running when its worker died, and is run again at no cost in attempts."""
 
     call: int
@@ -122,16 +119,14 @@ class Excused:
     seconds: float = field(default=0.0, compare=False)  # for which it ran, if it asked to leave
 
 
-@dataclass(frozen=True)
-class GiveUp:
+class GiveUp(PlainData):
     """So many items in a row have killed their workers that the call is hopeless."""
 
     call: int
     deaths: int
 
 
-@dataclass(frozen=True)
-class Closed:
+class Closed(PlainData):
     """A cancelled call has nothing left on any worker."""
 
     call: int

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from queue import SimpleQueue
@@ -9,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 from daskrig._dispatch.failures import short_repr, task_error
 from daskrig._dispatch.options import Options
-from daskrig._errors import TaskError
+from daskrig._errors import DaskrigError, TaskError
 from daskrig._events import Bus, ItemFailed
+from daskrig._plain_data import PlainData
 from daskrig._snapshot.columns import Columns
-from daskrig._snapshot.items import Items, Pickles, result_loader
+from daskrig._snapshot.items import Items, result_loader
 from daskrig._snapshot.snapshot import Snapshot
-from daskrig._worker.batch_protocol import Batch, Function
+from daskrig._worker.batch_protocol import Batch, Function, Report
 from daskrig._worker.exceptions import Failure
 from daskrig._worker.folding import InCombine
 
@@ -40,6 +42,7 @@ class Work:
     in_memory: bool = False  # the input is, so reading it early has no effects
     label: Callable[[int], str] | None = None
     claim: Callable[["Work", Sequence[int]], None] | None = None  # told of items as they are sent
+    settle_now: Callable[["Results"], bool] | None = None  # may take them in place of the inbox
     reader: Callable[..., Any] | None = None  # in place of the usual `Reader`
     kept: "KeptResults | None" = None
     inputs: "Inputs | None" = None  # told of opened files, where the caller keeps the results
@@ -63,7 +66,7 @@ class Work:
     def to_send(self, indices: Sequence[int]) -> Items:
         if self.columns:
             return self.columns.to_send(indices)
-        return Pickles(list(map(self.packed.__getitem__, indices)), tuple(self.snapshot.table))
+        return list(map(self.packed.__getitem__, indices))
 
     def drop_packed(self, indices: Sequence[int]) -> None:
         for index in () if self.columns else indices:
@@ -72,6 +75,25 @@ class Work:
     def drop_args(self, indices: Sequence[int]) -> None:
         for index in () if self.columns else indices:
             del self.args[index]
+
+    def keep(self, indices: Sequence[int], start: int, report: Report) -> None:
+        """Tell the checkpoint of results, which are at `start` and onward in the report."""
+        if self.kept or self.inputs:
+            positions = enumerate(indices, start) if report.opened else ()
+            opened = {index: report.opened[at] for at, index in positions if at in report.opened}
+            if self.kept:
+                self.kept.keep(indices, report.values[start : start + len(indices)], opened)
+            elif self.inputs:
+                self.inputs.note(list(opened.values()))
+
+    def note_failures(self, report: Report) -> None:
+        """Tell the checkpoint of the files that failed items opened."""
+        failed = [report.opened[at] for at in report.failures if at in report.opened]
+        with suppress(DaskrigError):  # The next result meets the same trouble, and reports it.
+            if failed and self.kept:
+                self.kept.note_failures(failed)
+            elif failed and self.inputs:
+                self.inputs.note(failed)
 
     def describe(self, index: int) -> str:
         return (
@@ -91,8 +113,7 @@ class Work:
         )
 
 
-@dataclass(frozen=True)
-class Results:
+class Results(PlainData):
     work: Work
     indices: Sequence[int]
     values: list[Any]  # plain values and pickles
@@ -107,8 +128,7 @@ class Results:
         return result_loader(self.table)
 
 
-@dataclass(frozen=True)
-class ItemError:
+class ItemError(PlainData):
     work: Work
     index: int
     failure: Failure
@@ -131,16 +151,14 @@ class ItemError:
             bus.emit(ItemFailed(work.id, self.index, *what, *when))
 
 
-@dataclass(frozen=True)
-class Aborted:
+class Aborted(PlainData):
     """The whole call has failed."""
 
     work: Work
     error: BaseException
 
 
-@dataclass(frozen=True)
-class RunHere:
+class RunHere(PlainData):
     """Under `debug`, the caller runs the batch."""
 
     batch: Batch

@@ -1,6 +1,5 @@
 """Which workers are ready, for any thread to ask or wait on."""
 
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -16,9 +15,10 @@ from daskrig._events import (
     WorkerReady,
     WorkerSampled,
 )
+from daskrig._system.condition import Condition
 from daskrig._units import count_text, time_text
 
-_HEARD = (
+HEARD = (
     WorkerReady,
     WorkerDraining,
     WorkerEnded,
@@ -42,12 +42,11 @@ class WorkerRegistry:
         self._shortfall = ""
         self._failure: ClusterFailed | None = None
         self._unreported = False
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._forward: Callable[[Event], None] = lambda event: None
 
     def hear(self, event: Event) -> None:
-        if not isinstance(event, _HEARD):
-            return
+        """It is one of `HEARD`."""
         with self._changed:
             match event:
                 case WorkerReady():

@@ -30,7 +30,7 @@ class WorkerTable:
         if not self.is_reserved(worker):
             self._takers[ready.worker] = None
             self.homes.update(self._takers)
-        self.sort(worker)
+        self.update(worker)
 
     def retire(self, worker: WorkerState) -> None:
         """Give it nothing more."""
@@ -39,9 +39,9 @@ class WorkerTable:
             self.slots -= worker.ready.threads
             self._takers.pop(worker.ready.worker, None)
             self.homes.update(self._takers)
-            self.sort(worker)
+            self.update(worker)
 
-    def sort(self, worker: WorkerState) -> None:
+    def update(self, worker: WorkerState) -> None:
         """Call this whenever its batches change."""
         self.free.pop(worker, None)
         self.roomy.pop(worker, None)

@@ -176,7 +176,7 @@ def end_task() -> None:
 def _finish_lines() -> None:
     """One item's last line must not run into the next one's first."""
     outbox, unfinished = _task.get() or (None, {})
-    if outbox:
+    if outbox and (unfinished or _descriptors.unfinished):
         outbox.finish_lines(unfinished)
         outbox.finish_lines(_descriptors.unfinished)
 

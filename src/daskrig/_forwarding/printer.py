@@ -14,6 +14,7 @@ from typing import Any
 
 from daskrig._events import Bus, Notice
 from daskrig._forwarding.capture import LOG_FORMAT, Entry, is_dasks, level_of
+from daskrig._system.condition import Condition
 from daskrig._system.secrets import scrubbed
 from daskrig._units import count_text
 
@@ -47,7 +48,7 @@ class OutputPrinter:
         self._keeps_logs = keeps_logs
         self._posts: deque[tuple[str, list[Entry]]] = deque()
         self._waiting = 0
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._closed = False
         self._dropped = 0
         self._flooding = False

@@ -11,7 +11,7 @@ from daskrig._observe.record.schema import CallState, FailureState, ItemState, R
 from daskrig._units import count_text, in_largest_unit, time_text
 
 # Control characters, halves of surrogate pairs, and marks that reorder the text around them.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 _ENDINGS = {"finished": "took", "failed": "stopped after"}
 
 CAUSES = {
@@ -37,7 +37,7 @@ def say(text: str) -> None:
 
 def plain(text: str) -> str:
     """Spell out whatever a terminal would obey, apart from tabs and line ends."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return text if text.isprintable() else re.sub(_UNSAFE, lambda c: ascii(c[0])[1:-1], text)
 
 
 def one_line(text: str, width: int = 200) -> str:

@@ -6,42 +6,38 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from daskrig import _runs
-from daskrig._events import (
-    Bus,
-    ClusterFailed,
-    Demand,
-    Event,
-    Notice,
-)
+from daskrig._events import Bus, CallEnded, CallStarted, ClusterFailed, Event, Notice, Waiting
 from daskrig._observe import messages
 from daskrig._observe.progress import notebook
-from daskrig._observe.progress.display import ProgressDisplay
+from daskrig._observe.progress.display import ProgressDisplay, refresh_seconds
 from daskrig._observe.record import schema
 from daskrig._observe.record.recorder import Recorder
+from daskrig._observe.record.run_line import run_line
 from daskrig._observe.record.status import StatusTracker
 from daskrig._runs import Run
-from daskrig._spec import Spec, explain, inheritance, pool_specs
-from daskrig._spec.display import Row
-from daskrig._spec.masking import MASK, masked, without_secrets
+from daskrig._spec import Spec
+from daskrig._spec.masking import masked, without_secrets
 from daskrig._system import exits
-from daskrig._system.secrets import scrubbed_event
+from daskrig._system.secrets import scrubbed, scrubbed_event
 
-_REFRESH_SECONDS = 0.2
 _FLUSH_SECONDS = 0.5
 _HEARTBEAT_SECONDS = 30
 _CLOSE_TIMEOUT = 5
 
+T = TypeVar("T")
+
 
 class Observer:
-    """Events only update counters and join a queue, so a slow file system holds up nothing.
+    """Events only join a queue, so they cost the work little, and a slow disk holds up nothing.
 
     thread            runs
     any that emits    `_hear`
+    any that asks     `_run_status`: first counts the events that have come meanwhile
     daskrig-record    `_keep_record`: encodes the queue, and writes the record and the heartbeat
     daskrig-progress  `_show_progress`
     daskrig-prune     `_prune`, once
@@ -54,8 +50,8 @@ class Observer:
         self._started = time.time()
         self._lock = threading.RLock()  # a signal handler may close the cluster
         self._status = StatusTracker(spec.backend, self._started)
-        self._queue: deque[tuple[Event | schema.Line, float]] = deque()
-        self._recording = True
+        self._uncounted: deque[tuple[Event, float]] = deque()
+        self._unwritten: deque[tuple[Event | schema.Line, float]] = deque()
         self.stopped_by = ""
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
@@ -69,8 +65,8 @@ class Observer:
 
     def describe(self, dask_config: Mapping[str, Any], address: str) -> None:
         """Record Dask's configuration and the versions in use."""
-        line = schema.DaskLine(masked(address), {}, without_secrets(dask_config))
-        self._queue.append((line, time.time()))
+        line = schema.DaskLine(masked(address), _versions(), without_secrets(dask_config))
+        self._unwritten.append((line, time.time()))
 
     def script_failed(self, error: BaseException) -> None:
         """Record an error that nothing else explains. Its message might hold a secret."""
@@ -104,40 +100,41 @@ class Observer:
         self._threads[-1].start()
 
     def _hear(self, event: Event) -> None:
-        if isinstance(event, Demand):
-            return
-        now = time.time()
-        event = scrubbed_event(event)
-        if self._recording:
-            self._queue.append((event, now))
-        with self._lock:
-            self._status.apply(event, now)
+        self._uncounted.append((scrubbed_event(event), time.time()))
         if isinstance(event, Notice):
-            messages.say(messages.plain(event.text))
-        elif self._progress:
+            messages.say(messages.plain(scrubbed(event.text)))
+        elif self._progress and isinstance(event, (CallStarted, CallEnded, Waiting)):
             self._progress.hear(event)
+
+    def _count(self) -> None:
+        """Bring the status up to date, and pass the events on to the record."""
+        with self._lock:
+            for heard in _take_all(self._uncounted):
+                self._unwritten.append(heard)
+                self._status.apply(*heard)
 
     def _run_status(self) -> schema.RunStatus:
         with self._lock:
+            self._count()
             status = self._status.run_status(time.time(), self._closed.is_set())
         status.stopped_by = self.stopped_by
         return status
 
     def _show_progress(self) -> None:
-        while self._progress and not self._closed.wait(_REFRESH_SECONDS):
+        while self._progress and not self._closed.wait(refresh_seconds()):
             self._progress.refresh()
 
     def _keep_record(self) -> None:
         try:
             self._record()
         except Exception as error:
-            self._recording = False
-            self._queue.clear()
+            self._unwritten = deque(maxlen=0)
             messages.say(
                 messages.plain(f"Could not write the record in {self._run.path}: {error}. ")
                 + "The run goes on, with a partial report. Free some space, or set `runs_dir`."
             )
-            while not self._closed.wait(_HEARTBEAT_SECONDS):
+            while not self._closed.wait(5):
+                self._count()  # or the queue would grow without end
                 self._run.beat()
             with suppress(OSError):  # there may be room by now, and else the run looks killed
                 self._write_run_status()
@@ -151,11 +148,8 @@ class Observer:
             beat_due = 0.0
             last = False
             while True:
-                # Not "until it is empty": a busy run would keep that from ever ending.
-                for _ in range(len(self._queue)):
-                    entry, heard_at = self._queue.popleft()
-                    if isinstance(entry, schema.DaskLine):
-                        entry.versions = _versions()  # here, so that the start doesn't wait for it
+                self._count()
+                for entry, heard_at in _take_all(self._unwritten):
                     recorder.add(entry, heard_at)
                 file.write(recorder.flush(time.time(), last).encode())
                 file.flush()
@@ -182,60 +176,24 @@ class Observer:
         _runs.prune(self._run.path.parent, stop=self._closed.is_set)
 
 
+def _take_all(queue: deque[T]) -> Iterator[T]:
+    # Not "until it is empty": a busy run would keep that from ever ending.
+    for _ in range(len(queue)):
+        if queue:  # A signal handler that closes the cluster may have taken the rest.
+            yield queue.popleft()
+
+
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def run_line(spec: Spec, started: float) -> schema.RunLine:
-    rows = explain(spec)
-    profile = _as_profile(row for row in rows if not row.name.startswith("pools"))
-    profile = {"backend": spec.backend} | profile
-    pools = {name: run_line(pool, started) for name, pool in pool_specs(spec).items()}
-    if pools:
-        profile["pools"] = {
-            name: _as_profile((row for row in explain(pool) if row.name in spec.pools[name]), True)
-            for name, pool in pool_specs(spec).items()
-        }
-    return schema.RunLine(
-        format=schema.FORMAT,
-        started=started,
-        host=os.uname().nodename,
-        pid=os.getpid(),
-        backend=spec.backend,
-        rate=spec.rate,
-        walltime=spec.walltime.total_seconds(),
-        settings=[
-            schema.SettingRow(row.name, row.text[:4000], row.origin, row.used) for row in rows
-        ],
-        profile=profile,
-        pools=pools,
-        **inheritance(spec, schema.ADVISED)._asdict(),
-    )
-
-
-def _as_profile(rows: Iterable[Row], with_unset: bool = False) -> dict[str, Any]:
-    """Write the settings that were given, as a profile would hold them."""
-    profile = {}
-    for row in rows:
-        if row.used and row.origin != "default":
-            is_range = row.name in ("workers", "ports")
-            needs_its_type = isinstance(row.value, list | dict | bool) and not is_range
-            profile[row.name] = row.value if needs_its_type else row.text
-        elif row.used and with_unset:
-            profile[row.name] = None
-    if profile.get("setup"):
-        profile["setup"] = MASK
-    return profile
-
-
 def _versions() -> dict[str, str]:
-    from importlib import metadata
+    from daskrig._system.packages import installed_version
 
     versions = {"python": sys.version.split()[0]}
     for name in ("daskrig", "dask", "distributed", "cloudpickle", "tornado", "numpy"):
-        # Reading a package's metadata takes milliseconds.
         loaded = getattr(sys.modules.get(name), "__dict__", {})
         version = loaded.get("__version__") or loaded.get("version")
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = version if isinstance(version, str) else metadata.version(name)
+        with suppress(ModuleNotFoundError):
+            versions[name] = version if isinstance(version, str) else installed_version(name)
     return versions

@@ -16,9 +16,9 @@ from distributed import NannyPlugin, Worker, WorkerPlugin
 from daskrig._dask import internals
 from daskrig._setup import archives
 from daskrig._setup.context import StepContext
-from daskrig._snapshot import modules
-from daskrig._snapshot.restore import Restored
-from daskrig._steps import Preload
+from daskrig._snapshot.worker import modules
+from daskrig._snapshot.worker.restore import LoadedSnapshot
+from daskrig._spec.steps import Preload
 from daskrig._system import secrets
 from daskrig._system.files import path_of_open_file, write_private
 from daskrig._worker import batch
@@ -117,7 +117,7 @@ class RunCode:
     def apply(self, context: StepContext) -> None:
         if batch.guard and batch.guard.follows_driver:
             modules.follow(self.import_path)
-        restored = Restored(self.frames, None, for_step=True)
+        restored = LoadedSnapshot(self.frames, None, for_step=True)
         context.kept.append(restored)  # Its classes answer to their tokens for as long as it lives.
         with restored.in_place():
             self._run(restored.fn, context)

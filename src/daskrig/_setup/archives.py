@@ -1,9 +1,11 @@
-"""Check and unpack zips and wheels."""
+"""Make, check and unpack zips and wheels."""
 
+import io
 import os
 import re
 import stat
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from daskrig._errors import ConfigError
@@ -11,6 +13,7 @@ from daskrig._units import size_text
 
 MOST_BYTES = 2**30  # unpacked
 MOST_FILES = 100_000
+ZIPS = (".zip", ".whl", ".egg")
 _WHEELS_MODULES = re.compile(r"^[^/]*\.data/(purelib|platlib)/")  # these belong at the top
 
 
@@ -45,6 +48,44 @@ def check_file(name: str, path: Path) -> None:
             f"{name} is refused: its entry {member.filename[:200]!r} {problem}. "
             "Make the archive again, of plain files, from inside their folder."
         )
+
+
+def pack(label: str, path: Path) -> bytes:
+    """Make a zip of a file or a folder, for the setup step with this label."""
+    path.stat()  # raises if it is missing
+    files = []
+    size = 0
+    for file in _files_in(path, frozenset()):
+        files.append(file)
+        size += file.stat().st_size
+        check_size(str(path), size, len(files))
+    if not files:
+        raise ConfigError(
+            f"The setup step {label} finds no file to send there. Hidden ones are left "
+            "out, so name such a file itself."
+        )
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
+        for file in files:
+            archive.write(file, file.relative_to(path.parent))
+    return packed.getvalue()
+
+
+def _files_in(path: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Links are followed. Hidden files stay at home, because `.env` and `.git` hold secrets."""
+    if path.is_file():
+        yield path
+    elif path.is_dir() and (real := path.resolve()) not in above:
+        for entry in sorted(path.iterdir()):
+            if not entry.name.startswith(".") and entry.name != "__pycache__":
+                yield from _files_in(entry, above | {real})
+
+
+def read(path: Path) -> bytes:
+    check_size(str(path), path.stat().st_size)
+    if path.suffix.lower() in ZIPS:
+        check_file(str(path), path)
+    return path.read_bytes()
 
 
 def unpack(path: Path, folder: Path) -> None:

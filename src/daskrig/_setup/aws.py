@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from daskrig._errors import ConfigError
 from daskrig._setup.actions import SetVariables
 from daskrig._setup.context import StepContext
-from daskrig._steps import Aws
+from daskrig._spec.steps import Aws
 
 _MOST_SECONDS = 5.0  # between two looks at temporary credentials
 _KEYS = {
@@ -41,7 +41,7 @@ def _keys_in_use() -> dict[str, str | None]:
     return {name: os.environ.get(variable) for name, variable in _KEYS.items()}
 
 
-class AwsVariables:
+class AwsLogin:
     def __init__(self, step: Aws) -> None:
         if step.file and not os.path.isfile(step.file):
             raise ConfigError(
@@ -54,7 +54,7 @@ class AwsVariables:
         self._due = 0.0
         self._problem = ""
 
-    def __call__(self) -> dict[str, str | None]:
+    def read(self) -> SetAwsVariables:
         """The current values. botocore renews temporary credentials as their end comes near."""
         try:
             import botocore.exceptions as errors
@@ -80,7 +80,7 @@ class AwsVariables:
                 f"`Aws` can't get credentials: {self._problem}\n"
                 "  Check the profile, or log in again."
             )
-        return self._values
+        return SetAwsVariables(self._values)
 
     def _open_session(self) -> None:
         import botocore.session
@@ -125,9 +125,7 @@ class AwsVariables:
         left = expiry.timestamp() - time.time() if expiry else float("inf")
         self._due = time.time() + min(_MOST_SECONDS, left / 4)
         values = {
-            "AWS_ACCESS_KEY_ID": keys.access_key,
-            "AWS_SECRET_ACCESS_KEY": keys.secret_key,
-            "AWS_SESSION_TOKEN": keys.token or None,
+            **{variable: getattr(keys, name) or None for name, variable in _KEYS.items()},
             # With this, a client that a worker keeps reads the variables again before they expire.
             "AWS_CREDENTIAL_EXPIRATION": expiry.isoformat() if expiry else None,
             "AWS_SECURITY_TOKEN": None,

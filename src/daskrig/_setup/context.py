@@ -14,6 +14,7 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from distributed import Worker
 from daskrig._dask import internals
 from daskrig._errors import DaskrigError
 from daskrig._setup import environment
-from daskrig._steps.preloads import Preloads
+from daskrig._setup.preloads import Preloads
+from daskrig._setup.protocol import PIECE_BYTES
 from daskrig._system import secrets
 from daskrig._worker import node_folder
 
@@ -40,7 +42,7 @@ class StepContext:
 
     worker: Worker
     preloads: Preloads
-    fetch: Callable[[str], Iterator[bytes]]  # what the driver left in the scheduler under a key
+    ask: Callable[..., Coroutine[Any, Any, Any]]  # a request to the `SetupPlugin`
     run: str  # names the folder that this driver's workers on a node share
     in_driver: bool  # the worker is in the driver's own process
     attached: bool  # the driver is an attached script, which the worker may outlive
@@ -58,6 +60,14 @@ class StepContext:
         except BaseException as error:
             return textwrap.indent(self._describe(error), "  ")
         return ""
+
+    def fetch(self, key: str) -> Iterator[bytes]:
+        """Yield the pieces of what the driver left in the scheduler under a key."""
+        for number in count():
+            piece = self.on_loop(self.ask("fetch", key=key, number=number)) or b""
+            yield piece
+            if len(piece) < PIECE_BYTES:
+                return
 
     def close(self) -> None:
         # Preloads first: closing one may need the modules and secrets.

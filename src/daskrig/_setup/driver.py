@@ -5,7 +5,6 @@ import logging
 import os
 import pickle
 import threading
-import time
 import uuid
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -17,26 +16,26 @@ from daskrig._dask import internals
 from daskrig._errors import ConfigError, DaskrigError, SetupError
 from daskrig._events import CallEnded, CallStarted, ClusterFailed, Event, Notice, WorkerEnded
 from daskrig._forwarding.printer import OutputPrinter, driver_levels
-from daskrig._setup import scheduler_plugin
+from daskrig._setup import preloads, scheduler_plugin
 from daskrig._setup.agent import Agent, AttachedSetup
 from daskrig._setup.protocol import (
     OPERATION,
     OWNER,
     PIECE_BYTES,
-    Failed,
-    Plan,
     PlanStep,
-    Progress,
+    SetupPlan,
+    StepFailed,
+    StepProgress,
     name_in,
     terminal,
 )
 from daskrig._setup.state import SetupState
-from daskrig._steps import Preload, preloads
-from daskrig._units import count_text, time_text
+from daskrig._setup.waiter import Waiter
 from daskrig._worker.protocol import own_import_path
 
 if TYPE_CHECKING:
     from daskrig._setup.prepare import PreparedStep
+    from daskrig._spec.steps import Preload
 
 _LOOK_SECONDS = 1.0  # between two looks at secrets and log levels
 _PATIENT_SECONDS = 10.0  # before a wait says why
@@ -53,33 +52,28 @@ class Setup:
         daskrig-renewal        `_keep_renewing`: looks at secrets and log levels every second
         whichever emits        `_hear`
 
-    `_changed` guards the state, and wakes a caller that waits.
+    `_waiter.changed` guards the state.
     """
 
     def __init__(self, backend: Backend, separate: frozenset[str]) -> None:
         self._backend = backend
         self._bus = backend.bus
         self._spec = backend.spec
-        client: Any = backend.client
-        self._client = client
-        self._loop: asyncio.AbstractEventLoop = client.loop.asyncio_loop
+        self._client: Any = backend.client
         run = uuid.uuid4().hex[:12]
         self._driver = OWNER if backend.owned else run
         import_path = () if backend.owned else own_import_path()
         home = (os.uname().nodename, os.getpid())
-        self._plan = Plan(run, home, terminal(), import_path, separate=separate)
+        self._plan = SetupPlan(run, home, terminal(), import_path, separate=separate)
         self._state = SetupState()
         self._plugin: scheduler_plugin.SetupPlugin | None = None  # if it is in this process
         self._agent: Agent | None = None  # under `debug`
-        self._renewable: dict[str, PreparedStep] = {}
+        self._renewable: list[PreparedStep] = []
         self._preloads = preloads.Preloads()
         self._unproven: dict[str, Preload] = {}  # by key, until the workers have built them
-        self._changed = threading.Condition()
+        self._waiter = Waiter()
         self._adding = threading.Lock()
         self._publishing = asyncio.Lock()
-        self._step_calls: list[Callable[[], None]] = []
-        self._waiters = 0
-        self._start_failure = ""
         self._closed = threading.Event()
         logs = backend.run_dir / "workers"
         self._printer = OutputPrinter(
@@ -95,7 +89,7 @@ class Setup:
         return self._state.refusal
 
     def start(self, prepared_steps: Sequence["PreparedStep"]) -> None:
-        self._bus.subscribe(self._hear)
+        self._bus.subscribe(self._hear, (WorkerEnded, CallStarted, CallEnded))
         preloads.of_owners.append(self._preloads)
         self._await(self._add_plugin())
         self.add(prepared_steps)
@@ -103,17 +97,16 @@ class Setup:
     def add(self, prepared_steps: Sequence["PreparedStep"]) -> None:
         """Return when the workers that are there have run them."""
         self._check_privacy(prepared_steps)
-        with self._adding, self._running_steps_here():
+        with self._adding, self._waiter.running_steps():
             entries = [entry for prepared in prepared_steps for entry in self._upload(prepared)]
             state = self._state
-            with self._changed:
+            with self._waiter.changed:
                 state.begin(entries)
-                self._start_failure = ""
             workers = self._await(self._launch())
             if state.steps:
-                self._wait(lambda: self._is_settled(workers))
+                self._wait(lambda: state.is_settled(workers))
             self._printer.settle(1)
-            if failure := state.refusal or self._start_failure:
+            if failure := state.failure:
                 state.reject()
                 raise SetupError(failure)
             for step in state.steps:
@@ -134,14 +127,15 @@ class Setup:
 
     def close(self) -> None:
         self._bus.unsubscribe(self._hear)
-        with self._changed:
-            self._closed.set()
-            self._changed.notify_all()
+        self._closed.set()
+        self._waiter.wake()
         if self._agent or not (self._backend.owned or self._client.status != "running"):
             # A scheduler that can't be reached now does the same when it finds us gone.
-            with suppress(Exception), self._running_steps_here():
+            with suppress(Exception), self._waiter.running_steps():
                 left = self._submit(self._leave())
-                self._wait(left.done, _LEAVE_SECONDS)
+                for waited in self._waiter.until(left.done):
+                    if waited > _LEAVE_SECONDS:
+                        break
                 left.cancel()
         self._printer.close()
         with suppress(ValueError):
@@ -150,10 +144,6 @@ class Setup:
             self._preloads.close()
         except Exception as error:
             self._bus.emit(Notice(f"A preloaded object failed to close: {type(error).__name__}."))
-
-    def _is_settled(self, workers: list[str]) -> bool:
-        failed = self._state.refusal or self._start_failure
-        return bool(failed) or not any(map(self._state.is_behind, workers))
 
     def _check_privacy(self, prepared_steps: Sequence["PreparedStep"]) -> None:
         secrets = [prepared.label for prepared in prepared_steps if prepared.is_secret]
@@ -171,7 +161,7 @@ class Setup:
         if prepared.notice:
             self._bus.emit(Notice(prepared.notice))
         if prepared.renew:
-            self._renewable[prepared.key] = prepared
+            self._renewable.append(prepared)
         if prepared.preload and self._spec.backend != "debug":  # there, the worker's is ours
             self._unproven[prepared.key] = prepared.preload
         _log.debug("Sending the setup step %s", prepared.label)
@@ -193,12 +183,8 @@ class Setup:
     # Waiting, on the caller's thread.
 
     def _submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
-        def notify(_: object) -> None:
-            with self._changed:
-                self._changed.notify_all()
-
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        future.add_done_callback(notify)
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._client.loop.asyncio_loop)
+        future.add_done_callback(self._waiter.wake)
         return future
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -214,69 +200,19 @@ class Setup:
                 "  Check that it is still running, and see its log."
             ) from error
 
-    def _wait(self, is_over: Callable[[], bool], seconds: float | None = None) -> None:
-        """Without `seconds`, wait for as long as the cluster is open, and say what for."""
-        began = time.monotonic()
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        """Wait for as long as the cluster is open, and say what for."""
         next_notice = _PATIENT_SECONDS
-        while True:
-            with self._changed:
-                if not self._step_calls and not is_over():
-                    self._changed.wait(0.5)
-                step_call = self._step_calls.pop(0) if self._step_calls else None
-                if not step_call and is_over():
-                    return
-            waited = time.monotonic() - began
-            if step_call:
-                step_call()
-                began = time.monotonic()
-            elif seconds is not None:
-                if waited > seconds:
-                    return
-            elif self._closed.is_set() or self._client.status in ("closing", "closed"):
+        for waited in self._waiter.until(is_over):
+            if self._closed.is_set() or self._client.status in ("closing", "closed"):
                 raise DaskrigError(
                     "The cluster was closed before its setup had finished. Make a new `Cluster`."
                 )
-            elif waited > next_notice:
+            if waited > next_notice:
                 next_notice *= 3
-                self._bus.emit(Notice(self._why_waiting(waited), "info"))
-
-    @contextmanager
-    def _running_steps_here(self) -> Iterator[None]:
-        with self._changed:
-            self._waiters += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._waiters -= 1
-                left_over = self._step_calls
-                self._step_calls = []
-            # One may have been queued after the last look, and somebody must run it.
-            for step_call in left_over:
-                self._run_here(step_call)
-
-    def _run_here(self, step_call: Callable[[], None]) -> None:
-        """Under `debug`, steps run on the thread that waits for them, so `breakpoint()` works."""
-        with self._changed:
-            if self._waiters:
-                self._step_calls.append(step_call)
-                self._changed.notify_all()
-            else:
-                threading.Thread(target=step_call, name="daskrig-setup", daemon=True).start()
-
-    def _why_waiting(self, seconds: float) -> str:
-        with self._changed:
-            running = dict(self._state.running)
-        if not running:
-            return (
-                f"Setup has waited {time_text(seconds)} for the scheduler or a worker to answer. "
-                "A task may be holding a worker's GIL."
-            )
-        worker, key = next(iter(running.items()))
-        return (
-            f"Setup is still running on {count_text(len(running), 'worker')} after "
-            f"{time_text(seconds)}. Worker {name_in(worker)} is at {self._state.label(key)}."
-        )
+                with self._waiter.changed:
+                    reason = self._state.why_waiting(waited)
+                self._bus.emit(Notice(reason, "info"))
 
     # On Dask's event loop.
 
@@ -308,7 +244,7 @@ class Setup:
                 )
             workers = await self._publish()
         elif worker := getattr(self._backend, "worker", None):
-            self._agent = Agent(worker, OWNER, self._run_here)
+            self._agent = Agent(worker, OWNER, self._waiter.run)
             await self._agent.follow()
             workers = [self._agent.name]
         else:
@@ -322,7 +258,7 @@ class Setup:
 
     def _next_plan(self) -> bytes:
         state = self._state
-        with self._changed:
+        with self._waiter.changed:
             self._plan = self._plan._replace(
                 revision=self._plan.revision + 1,
                 attempt=state.attempt,
@@ -364,68 +300,66 @@ class Setup:
         news = pickle.loads(message)
         if isinstance(news, list):
             self._printer.add(name_in(worker), news)
-        elif isinstance(news, Progress):
-            step = self._state.label(news.step or "")
-            _log.debug("Worker %s %s", name_in(worker), f"runs {step}" if step else "is set up")
-            self._note(lambda: self._state.progressed(worker, news))
-        elif isinstance(news, Failed):
-            if news.attempt == self._state.attempt and not news.stays:
-                # That worker never registers, so the cluster goes on. Only the caller is told.
-                self._start_failure = news.message
-            self._note(lambda: self._state.failed(worker, news))
-        elif isinstance(news, WorkerEnded):
-            self._note(lambda: self._state.ended(worker, news, attached=True))
+            return
+        with self._changing_state() as state:
+            match news:
+                case StepProgress():
+                    what = f"runs {state.label(news.step)}" if news.step else "is set up"
+                    _log.debug("Worker %s %s", name_in(worker), what)
+                    state.progressed(worker, news)
+                case StepFailed():
+                    _log.debug("Worker %s failed at %s", name_in(worker), state.label(news.step))
+                    state.failed(worker, news)
+                case WorkerEnded():
+                    state.ended(worker, news, attached=True)
 
     # On any thread.
 
     def _hear(self, event: Event) -> None:
         match event:
             case WorkerEnded() if self._backend.owned:
-                self._note(lambda: self._state.ended(event.worker, event, attached=False))
+                with self._changing_state() as state:
+                    state.ended(event.worker, event, attached=False)
             case CallStarted() if not self._plugin and self._have_levels_changed():
                 # Wait, so that the call's first items already log at the new level.
                 wait([self._submit(self._publish())], _LEAVE_SECONDS)
             case CallEnded():
                 self._printer.settle(2)
 
-    def _note(self, change: Callable[[], bool | None]) -> None:
-        """Change the state. If the cluster then refuses tasks, tell the workers and the user."""
-        with self._changed:
-            if change():
+    @contextmanager
+    def _changing_state(self) -> Iterator[SetupState]:
+        """If the cluster then begins to refuse tasks, tell the workers and the user."""
+        with self._waiter.changed:
+            before = self._state.refusal
+            yield self._state
+            if self._state.refusal != before:
                 self._submit(self._publish())
                 # Before the waiter wakes, so that it can mark this failure as reported.
                 self._bus.emit(ClusterFailed("SetupError", self._state.refusal))
-            self._changed.notify_all()
+            self._waiter.wake()
 
     # On the renewal thread.
 
     def _keep_renewing(self) -> None:
-        failures: dict[str, int] = {}
         while not self._closed.wait(_LOOK_SECONDS):
-            for key, prepared in list(self._renewable.items()):
+            for step in self._renewable:
                 try:
-                    self._renew(prepared)
-                    failures.pop(key, None)
+                    self._renew(step)
+                    step.failed_renewals = 0
                 except Exception as error:
-                    failures[key] = failures.get(key, 0) + 1
-                    if failures[key] == 3:  # a file is missing for a moment while it is replaced
-                        label = prepared.label
+                    step.failed_renewals += 1
+                    if step.failed_renewals == 3:  # A file is missing while it is replaced.
                         why = error if isinstance(error, ConfigError) else type(error).__name__
-                        text = f"{label} can't be renewed, so workers keep the last. {why}"
+                        text = f"{step.label} can't be renewed, so workers keep the last. {why}"
                         self._bus.emit(Notice(text))
             if self._have_levels_changed():
                 self._submit(self._publish())
 
-    def _renew(self, prepared: "PreparedStep") -> None:
-        key = prepared.key
-        state = self._state
-        if not prepared.renew or not state.label(key):
-            return
-        if (action := prepared.renew()) != prepared.action:
-            self._submit(self._store(key, pickle.dumps(action))).result(60)
-            prepared.action = action
-            with self._changed:
-                state.steps = [
-                    step._replace(version=step.version + (step.key == key)) for step in state.steps
-                ]
+    def _renew(self, step: "PreparedStep") -> None:
+        is_in_plan = self._state.label(step.key)
+        if is_in_plan and step.renew and (action := step.renew()) != step.action:
+            self._submit(self._store(step.key, pickle.dumps(action))).result(60)
+            step.action = action
+            with self._waiter.changed:
+                self._state.renewed(step.key)
             self._submit(self._publish())

@@ -23,7 +23,7 @@ from pathlib import Path
 from daskrig._errors import ConfigError
 from daskrig._setup import archives
 from daskrig._setup.context import StepContext, StepProblem
-from daskrig._steps.steps import without_logins
+from daskrig._spec.steps import without_logins
 from daskrig._units import time_text
 
 _MOST_SECONDS = 3600

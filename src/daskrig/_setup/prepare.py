@@ -6,7 +6,7 @@ import os
 import re
 import uuid
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,19 +20,17 @@ from daskrig._checkpoint.fingerprint.function import step_facts
 from daskrig._checkpoint.fingerprint.identity import hashed
 from daskrig._errors import ConfigError, SetupError
 from daskrig._setup import actions, archives
-from daskrig._setup.aws import AwsVariables, SetAwsVariables
+from daskrig._setup.aws import AwsLogin
 from daskrig._setup.install import PipInstall
 from daskrig._snapshot.context import CallContext, StepFacts
 from daskrig._snapshot.snapshot import Snapshot, Unsendable
-from daskrig._steps import Aws, Env, Install, Preload, Secret, Upload
-from daskrig._steps.steps import Step, name_of
+from daskrig._spec.steps import Aws, Env, Install, Preload, Secret, Step, Upload, name_of
 from daskrig._system import secrets
 from daskrig._units import size_text
 from daskrig._worker.exceptions import summary
 from daskrig._worker.protocol import own_import_path
 
 MOST_SECRET_BYTES = 2**20
-_ZIPS = (".zip", ".whl", ".egg")
 _DISTRIBUTIONS = (".zip", ".whl", ".tar.gz", ".tgz")
 
 
@@ -49,6 +47,7 @@ class PreparedStep:
     scheduler_plugin: bytes = field(default=b"", repr=False)  # in place of an action
     files: dict[str, bytes] = field(default_factory=dict, repr=False)  # by key
     renew: Callable[[], actions.Action] | None = None
+    failed_renewals: int = 0  # in a row
     preload: Preload | None = None  # for the driver to build its own
     is_secret: bool = False
     notice: str = ""
@@ -60,79 +59,45 @@ class PreparedStep:
 def prepare(step: Any, context: CallContext, in_process: bool) -> PreparedStep:
     """Also tell `context` of it. `in_process`: the worker is in the driver, as under `debug`."""
     label = repr(step) if isinstance(step, Step) else name_of(step)
-    if isinstance(step, Env | Upload | Install | Secret | Aws):
-        prepared = _data(label, step, context)
-        prepared.facts = _facts(step, prepared)
-    else:
-        prepared = _code(label, step, context, in_process)
-    if prepared.facts:
-        context.add(prepared.facts)
-    return prepared
-
-
-def _facts(step: Step, prepared: PreparedStep) -> StepFacts:
-    """What calls and checkpoints need to know of a step that is not code."""
-    action: Any = prepared.action
-    if isinstance(step, Env):
-        return StepFacts(prepared.label, "variables", values=action.values)
-    if isinstance(step, Secret | Aws):
-        names = [step.env] if isinstance(step, Secret) else action.values
-        return StepFacts(prepared.label, "credentials", frozenset(names))
-    if isinstance(step, Install):
-        content = hash_of(b"".join([repr(step.requirements).encode(), *prepared.files.values()]))
-        names = {
-            re.split(r"[^\w-]", line)[0].lower().replace("-", "_") for line in step.requirements
-        }
-        return StepFacts(
-            prepared.label, "install", frozenset(names), parts={"a package": hashed(content)}
-        )
-    assert isinstance(step, Upload)
-    # A zip holds its files' times too, but its index has a checksum of each one's content.
-    with zipfile.ZipFile(io.BytesIO(*prepared.files.values())) as archive:
-        files = sorted((each.filename, each.CRC, each.file_size) for each in archive.infolist())
-    tops = {part for name, *_ in files for part in name.split("/")[:2]}
-    return StepFacts(
-        f"Upload({os.path.basename(step.path)!r})",  # The project's folder may move.
-        "upload",
-        frozenset(tops | {name.partition(".")[0] for name in tops}),
-        parts={"a file": hashed(hash_of(repr(files).encode()))},
-    )
-
-
-def _data(
-    label: str, step: Env | Upload | Install | Secret | Aws, context: CallContext
-) -> PreparedStep:
-    def hide(action: actions.SetVariables | actions.KeepSecret) -> actions.Action:
-        secrets.hide(context, action.hidden())
-        return action
-
     try:
         match step:
             case Env():
-                return _env(label, step, hide)
+                prepared = _env(label, step, context)
             case Upload():
-                return _upload(label, Path(step.path))
+                prepared = _upload(label, Path(step.path))
             case Install():
-                return _install(label, step)
+                prepared = _install(label, step)
             case Secret():
-                return _renewable(label, lambda: hide(_secret(step)))
+                prepared = _credentials(label, partial(_secret, step), context)
             case Aws():
-                variables = AwsVariables(step)
-                return _renewable(label, lambda: hide(SetAwsVariables(variables())))
+                prepared = _credentials(label, AwsLogin(step).read, context)
+            case _:
+                prepared = _code(label, step, context, in_process)
     except OSError as error:
         raise ConfigError(
             f"The setup step {label} can't read {error.filename or 'its file'}: {error.strerror}. "
             "Paths are the driver's, and count from its current folder."
         ) from None
+    if prepared.facts:
+        context.add(prepared.facts)
+    return prepared
 
 
-def _renewable(label: str, read: Callable[[], actions.Action]) -> PreparedStep:
-    return PreparedStep(label, read(), renew=read, is_secret=True)
-
-
-def _env(
-    label: str, step: Env, hide: Callable[[actions.SetVariables], actions.Action]
+def _credentials(
+    label: str, read: Callable[[], actions.SetVariables | actions.KeepSecret], context: CallContext
 ) -> PreparedStep:
+    def renew() -> actions.SetVariables | actions.KeepSecret:
+        action = read()
+        secrets.hide(context, action.hidden())
+        return action
+
+    action = renew()
+    names = [action.variable] if isinstance(action, actions.KeepSecret) else action.values
+    facts = StepFacts(label, "credentials", frozenset(names))
+    return PreparedStep(label, action, renew=renew, is_secret=True, facts=facts)
+
+
+def _env(label: str, step: Env, context: CallContext) -> PreparedStep:
     values: dict[str, str | None] = {}
     unmatched = []
     for name in step.names:
@@ -149,9 +114,10 @@ def _env(
     notice = ""
     if unmatched:
         notice = f"No variable of the driver's matches {', '.join(unmatched)}, in {label}."
-    return PreparedStep(
-        label, hide(actions.SetVariables(values)), is_secret=bool(values), notice=notice
-    )
+    action = actions.SetVariables(values)
+    secrets.hide(context, action.hidden())
+    facts = StepFacts(label, "variables", values=values)
+    return PreparedStep(label, action, is_secret=bool(values), notice=notice, facts=facts)
 
 
 def _secret(step: Secret) -> actions.KeepSecret:
@@ -171,47 +137,22 @@ def _secret(step: Secret) -> actions.KeepSecret:
 
 
 def _upload(label: str, path: Path) -> PreparedStep:
-    key = new_key()
     suffix = path.suffix.lower()
-    if path.is_file() and suffix in _ZIPS:
-        return PreparedStep(label, actions.Unpack(key, True), files={key: _read_archive(path)})
-    files = []
-    size = 0
-    for file in _files_in(path, frozenset()):
-        files.append(file)
-        size += file.stat().st_size
-        archives.check_size(str(path), size, len(files))
-    if not files:
-        raise ConfigError(
-            f"The setup step {label} finds no file to send there. Hidden ones are left "
-            "out, so name such a file itself."
-        )
-    packed = io.BytesIO()
-    with zipfile.ZipFile(packed, "w", strict_timestamps=False) as archive:
-        for file in files:
-            archive.write(file, file.relative_to(path.parent))
-    importable = path.is_dir() or suffix in (".py", ".pyc", ".so")
-    action = actions.Unpack(key, importable)
-    return PreparedStep(label, action, files={key: packed.getvalue()})
-
-
-def _files_in(path: Path, above: frozenset[Path]) -> Iterator[Path]:
-    """Links are followed. Hidden files stay at home, because `.env` and `.git` hold secrets."""
-    if not above:
-        path.stat()  # raises if the path that the user gave is missing
-    if path.is_file():
-        yield path
-    elif path.is_dir() and (real := path.resolve()) not in above:
-        for entry in sorted(path.iterdir()):
-            if not entry.name.startswith(".") and entry.name != "__pycache__":
-                yield from _files_in(entry, above | {real})
-
-
-def _read_archive(path: Path) -> bytes:
-    archives.check_size(str(path), path.stat().st_size)
-    if path.suffix.lower() in _ZIPS:
-        archives.check_file(str(path), path)
-    return path.read_bytes()
+    is_zip = path.is_file() and suffix in archives.ZIPS
+    data = archives.read(path) if is_zip else archives.pack(label, path)
+    # A zip holds its files' times too, but its index has a checksum of each one's content.
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        files = sorted((each.filename, each.CRC, each.file_size) for each in archive.infolist())
+    tops = {part for name, *_ in files for part in name.split("/")[:2]}
+    facts = StepFacts(
+        f"Upload({path.name!r})",  # The project's folder may move.
+        "upload",
+        frozenset(tops | {name.partition(".")[0] for name in tops}),
+        parts={"a file": hashed(hash_of(repr(files).encode()))},
+    )
+    key = new_key()
+    importable = is_zip or path.is_dir() or suffix in (".py", ".pyc", ".so")
+    return PreparedStep(label, actions.Unpack(key, importable), files={key: data}, facts=facts)
 
 
 def _install(label: str, step: Install) -> PreparedStep:
@@ -225,10 +166,15 @@ def _install(label: str, step: Install) -> PreparedStep:
             key = new_key()
             path = Path(line).expanduser()
             names[key] = path.name
-            files[key] = _read_archive(path)
+            files[key] = archives.read(path)
     # The label hides logins, so a line that it does not show whole has one.
     has_login = any(repr(line) not in label for line in lines)
-    return PreparedStep(label, PipInstall(tuple(lines), names), files=files, is_secret=has_login)
+    packages = (re.split(r"[^\w-]", line)[0] for line in step.requirements)
+    modules = frozenset(name.lower().replace("-", "_") for name in packages)
+    content = hash_of(b"".join([repr(step.requirements).encode(), *files.values()]))
+    facts = StepFacts(label, "install", modules, parts={"a package": hashed(content)})
+    action = PipInstall(tuple(lines), names)
+    return PreparedStep(label, action, files=files, is_secret=has_login, facts=facts)
 
 
 def _code(label: str, step: Any, context: CallContext, in_process: bool) -> PreparedStep:

@@ -36,7 +36,7 @@ class PlanStep(NamedTuple):
     pool: str | None = None  # whose `setup` it is from; None if it is for all workers
 
 
-class Plan(NamedTuple):
+class SetupPlan(NamedTuple):
     """All that a driver wants of its workers. Each replaces the one before."""
 
     run: str
@@ -50,19 +50,23 @@ class Plan(NamedTuple):
     levels: Mapping[str, int] = {}  # of loggers; "" is the root
     separate: frozenset[str] = frozenset()  # pools with a `setup` in place of the cluster's
 
-    def for_worker(self, name: str) -> "Plan":
+    def is_home(self) -> bool:
+        """Whether this process is the driver's own."""
+        return self.home == (os.uname().nodename, os.getpid())
+
+    def for_worker(self, name: str) -> "SetupPlan":
         pool = pool_of(name) if pool_of(name) in self.separate else ""
         return self._replace(steps=tuple(step for step in self.steps if step.pool in (pool, None)))
 
 
-class Progress(NamedTuple):
+class StepProgress(NamedTuple):
     """A worker has passed the step that it last began, if any, and begins `step`."""
 
     attempt: int
     step: str | None  # None: it has passed them all
 
 
-class Failed(NamedTuple):
+class StepFailed(NamedTuple):
     attempt: int
     step: str
     message: str

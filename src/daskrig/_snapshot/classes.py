@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from daskrig._snapshot.variables import Variable
+from daskrig._snapshot.state.variables import Variable
 
 _tokens: WeakKeyDictionary[type, str] = WeakKeyDictionary()
 _classes: WeakValueDictionary[str, type] = WeakValueDictionary()
@@ -28,7 +28,7 @@ _from_steps: WeakValueDictionary[str, type] = WeakValueDictionary()
 _ENUMS_OWN = {"_value_", "_name_", "_sort_order_", "__objclass__", "_inverted_"}
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Copies:
     """One call's or step's copies, on a worker."""
 

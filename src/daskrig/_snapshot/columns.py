@@ -6,15 +6,18 @@ in them, are taken apart into a column for each field. A worker makes each item 
 """
 
 import copyreg
+import functools
+import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, repeat
+from dataclasses import replace
+from itertools import chain, cycle, repeat
 from typing import Any
 
+from daskrig._plain_data import PlainData
 from daskrig._snapshot import identities
-from daskrig._snapshot.pickling import ATOMS
-from daskrig._snapshot.user_code import is_users
+from daskrig._snapshot.code.user_code import is_users
+from daskrig._snapshot.state.pickling import ATOMS
 
 Pack = Callable[[tuple[Any, ...]], bytes]
 
@@ -24,33 +27,35 @@ _DEEPEST = 3
 _IMMUTABLE = ATOMS | {str, bytes, complex, tuple}
 _PICKLE_HOOKS = ["__new__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"]
 _PICKLE_HOOKS += ["__getnewargs__", "__getnewargs_ex__", "__getattr__", "__getattribute__"]
+_new: Any = object.__new__
+_set = object.__setattr__  # A class's own may be frozen.
 
 
-@dataclass(frozen=True)
-class Records:
+class Records(PlainData):
     """A mutable argument of all items, as it was when the call was made."""
 
     position: int  # among the arguments
     fields: list[Sequence[Any]]
-    names: list[str] | None  # None for lists
+    names: tuple[str, ...] | None  # None for lists
     cls: bytes | None  # of instances: the pickle of a tuple with their class
-    has_tokens: bool = False  # of `identities`, as the last field
+    tokens: Sequence[int] = ()  # of `identities`, if they need them
+
+    def take(self, indices: Sequence[int]) -> "Records":
+        fields = [_take(field, indices) for field in self.fields]
+        tokens = self.tokens and _take(self.tokens, indices)
+        return Records(self.position, fields, self.names, self.cls, tokens)
 
     def rebuild(self) -> Iterator[Any]:
-        if self.has_tokens:
-            instances = replace(self, fields=self.fields[:-1], has_tokens=False).rebuild()
-            return map(identities.arrived_alone, instances, self.fields[-1])
-        rows = zip(*self.fields, strict=True)
         if self.names is None:
-            return map(list, rows)
-        pairs = map(zip, repeat(self.names), rows)
+            return map(list, zip(*self.fields, strict=True))
+        dicts = map(_dict_maker(self.names), *self.fields)
         if self.cls is None:
-            return map(dict, pairs)
-        return map(make_instance, repeat(*pickle.loads(self.cls)), pairs)
+            return dicts
+        instances = map(make_instance, repeat(*pickle.loads(self.cls)), dicts)
+        return map(identities.arrived_alone, instances, self.tokens) if self.tokens else instances
 
 
-@dataclass(frozen=True)
-class Columns:
+class Columns(PlainData):
     """Items, as one sequence for each argument."""
 
     columns: list[Sequence[Any]]
@@ -73,8 +78,7 @@ class Columns:
         if None in sizes:
             return None
         if records and records.cls and _need_tokens(instances := columns[records.position]):
-            fields = [*records.fields, identities.tokens_for(instances)]
-            records = replace(records, fields=fields, has_tokens=True)
+            records = replace(records, tokens=identities.tokens_for(instances))
         item_bytes = 16 * len(sizes) + sum(filter(None, sizes)) // len(columns[0])
         return Columns(columns, item_bytes, records)
 
@@ -85,13 +89,13 @@ class Columns:
         return tuple([column[index] for column in self.columns])
 
     def originals(self, indices: Sequence[int]) -> Iterator[tuple[Any, ...]]:
-        return zip(*_take(self.columns, indices), strict=True)
+        return zip(*(_take(column, indices) for column in self.columns), strict=True)
 
     def to_send(self, indices: Sequence[int]) -> "Columns":
-        columns = _take(self.columns, indices)
+        columns = [_take(column, indices) for column in self.columns]
         if records := self.records:
             columns[records.position] = range(len(indices))
-            records = replace(records, fields=_take(records.fields, indices))
+            records = records.take(indices)
         return Columns(columns, records=records)
 
     def __iter__(self) -> Iterator[tuple[Any, ...] | bytes]:
@@ -105,10 +109,10 @@ class Columns:
         return zip(*columns, strict=True)
 
 
-def _take(columns: list[Sequence[Any]], indices: Sequence[int]) -> list[Sequence[Any]]:
+def _take(column: Sequence[Any], indices: Sequence[int]) -> Sequence[Any]:
     if isinstance(indices, range):
-        return [column[indices.start : indices.stop] for column in columns]
-    return [list(map(column.__getitem__, indices)) for column in columns]
+        return column[indices.start : indices.stop]
+    return list(map(column.__getitem__, indices))
 
 
 def _records(position: int, column: Any, pack: Pack) -> Records | None:
@@ -119,19 +123,32 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
     width = len(contents[0])
     if not 0 < width <= _MOST_PARTS or set(map(len, contents)) != {width}:
         return None
-    names = None
-    if kind is not list:
-        keys = list(chain.from_iterable(contents))
-        names = keys[:width]
-        if set(map(type, keys)) != {str} or keys != names * len(contents):
-            return None
-        contents = map(dict.values, contents)
-    values = list(chain.from_iterable(contents))
-    try:
+    names = None if kind is list else tuple(contents[0])
+    if names and not _all_have_keys(contents, names):
+        return None
+    keys: Sequence[Any] = names or range(width)
+    try:  # Another thread may remove a key, and the class may not be picklable.
+        fields: list[Sequence[Any]] = [[each[key] for each in contents] for key in keys]
         cls = None if kind in (dict, list) else pack((kind,))
     except Exception:
         return None
-    return Records(position, [values[at::width] for at in range(width)], names, cls)
+    return Records(position, fields, names, cls)
+
+
+def _all_have_keys(dicts: Sequence[dict[Any, Any]], names: tuple[Any, ...]) -> bool:
+    """In this order, and as plain texts. The dicts are all as long as `names`."""
+    if all(map(operator.is_, chain.from_iterable(dicts), cycle(names))):
+        return set(map(type, names)) == {str}
+    keys = tuple(chain.from_iterable(dicts))
+    return set(map(type, keys)) == {str} and keys == names * len(dicts)
+
+
+@functools.lru_cache(64)
+def _dict_maker(names: tuple[str, ...]) -> Callable[..., dict[str, Any]]:
+    """`lambda v0, v1: {"x": v0, "y": v1}`, which is four times as fast as `dict(zip(...))`."""
+    parameters = ", ".join(f"v{at}" for at in range(len(names)))
+    pairs = ", ".join(f"{name!a}: v{at}" for at, name in enumerate(names))
+    return eval(f"lambda {parameters}: {{{pairs}}}", {})  # type: ignore[no-any-return]
 
 
 def _need_tokens(instances: Any) -> bool:
@@ -152,9 +169,9 @@ def is_plain(cls: Any) -> bool:
     )
 
 
-def make_instance(cls: type, attributes: Any) -> Any:
-    instance: Any = object.__new__(cls)
-    instance.__dict__.update(attributes)
+def make_instance(cls: type, attributes: dict[str, Any]) -> Any:
+    instance = _new(cls)
+    _set(instance, "__dict__", attributes)
     return instance
 
 
@@ -167,12 +184,15 @@ def _immutable_bytes(values: Sequence[Any], depth: int = 0) -> int | None:
     for kind in kinds & {str, bytes, tuple}:
         alike: Any = values if len(kinds) == 1 else [each for each in values if type(each) is kind]
         lengths = list(map(len, alike))
-        if max(lengths) > (_MOST_PARTS if kind is tuple else LONGEST_PLAIN):
+        longest = max(lengths)
+        if longest > (_MOST_PARTS if kind is tuple else LONGEST_PLAIN):
             return None
         size += sum(lengths)
         if kind is tuple:
             parts = list(chain.from_iterable(alike))
-            if (within := _immutable_bytes(parts, depth + 1)) is None:
+            # Mostly the parts at one position have one type, which is quicker to go through.
+            within = [_immutable_bytes(parts[at::longest], depth + 1) for at in range(longest)]
+            if None in within:
                 return None
-            size += within + 8 * len(parts)
+            size += sum(filter(None, within)) + 8 * len(parts)
     return size

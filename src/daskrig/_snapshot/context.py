@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import field, replace
+from typing import Any, Literal, NamedTuple
 
 from daskrig._errors import ConfigError
+from daskrig._plain_data import PlainData
 
 # What a batch scheduler, a login or daskrig itself sets for each machine or job.
-_NODE_VARIABLE = re.compile(
+_NODE_VARIABLE = (
     r"(SLURMD?|PBS|LSB|LSF|SGE|_?CONDOR|OMPI|PMIX?|DASK|DASKRIG|SSH|XDG|KMP)_.*"
     r"|.*_(NUM|MAX|MAXIMUM)_THREADS|.*_VISIBLE_DEVICES"
     r"|JOB_ID|JOB_NAME|NSLOTS|NHOSTS|NCPUS|QUEUE|PE_HOSTFILE"
@@ -17,16 +18,15 @@ _NODE_VARIABLE = re.compile(
     r"|PYTHONHASHSEED|PYTEST_CURRENT_TEST|MALLOC_TRIM_THRESHOLD_"
 )
 # These say where things are on one machine. A worker that has its own keeps it.
-_PLACE_VARIABLE = re.compile(r"HOME|USER|SHELL|(LD_LIBRARY_|PYTHON)?PATH|.*SCRATCH.*|CONDA.*")
+_PLACE_VARIABLE = r"HOME|USER|SHELL|(LD_LIBRARY_|PYTHON)?PATH|.*SCRATCH.*|CONDA.*"
 _SHORTEST_AFFIX = 3
 
 
 def belongs_to_node(variable: str) -> bool:
-    return bool(_NODE_VARIABLE.fullmatch(variable))
+    return bool(re.fullmatch(_NODE_VARIABLE, variable))
 
 
-@dataclass(frozen=True)
-class StepFacts:
+class StepFacts(PlainData):
     """What a checkpoint needs to know of one setup step, as it was when the cluster took it."""
 
     label: str
@@ -40,13 +40,15 @@ class StepFacts:
     taken: int = 0  # in nanoseconds since 1970
 
 
-@dataclass(frozen=True)
-class Environment:
+class Environment(NamedTuple):
     """The variables that a call sets on its workers."""
 
-    changed: dict[str, str | None] = field(repr=False)  # since the cluster started
-    wanted: dict[str, str] = field(repr=False)  # read by name; for a worker that has none
+    changed: dict[str, str | None]  # since the cluster started
+    wanted: dict[str, str]  # read by name; for a worker that has none
     insisted: tuple[str, ...] = ()  # those of `wanted` that also replace what a worker began with
+
+    def __repr__(self) -> str:
+        return "Environment(...)"  # Values may be secret.
 
 
 class CallContext:
@@ -83,10 +85,12 @@ class CallContext:
     def environment(self, texts: Collection[str]) -> Environment:
         """`texts` are those of the code, if it reads variables."""
         now, changed = self._look()
-        named = self.named_by(texts, now.keys() | changed.keys()) if texts else set()
+        if not texts:
+            return Environment(changed if self.is_private else {}, {})
+        named = self.named_by(texts, now.keys() | changed.keys())
         if self.is_private:
             wanted = {name: now[name] for name in sorted(named - {*changed, *self.step_values})}
-            insisted = [name for name in wanted if not _PLACE_VARIABLE.fullmatch(name)]
+            insisted = [name for name in wanted if not re.fullmatch(_PLACE_VARIABLE, name)]
             return Environment(changed, wanted, () if self.is_inherited else tuple(insisted))
         if needed := sorted(named & changed.keys()):
             raise ConfigError(

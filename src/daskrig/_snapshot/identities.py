@@ -4,6 +4,10 @@ The function, each item and each result are pickled apart, so each has its own c
 object, which would equal no other. So the object gets a token, which travels beside it. On a
 worker, an argument gives way to the function's copy. In the driver, a result gives way to the
 original, unless the two differ: then the item has changed it, and it stays a copy.
+
+A list, a dict or an array equals its copy. So it is followed only from an argument to the
+function's copy, and only for code that uses `is` or changes an argument. Its token is its position
+in the account's memo.
 """
 
 import copy
@@ -11,27 +15,31 @@ import enum
 import functools
 import gc
 import itertools
+import os
 import pickle
 import sys
 import threading
 import types
-import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
 from typing import Any
 
+from daskrig._plain_data import PlainData
 from daskrig._snapshot import classes
-from daskrig._snapshot.user_code import is_code, is_users
-from daskrig._snapshot.variables import Reference, slots_of
+from daskrig._snapshot.code.user_code import is_code, is_users
+from daskrig._snapshot.state import mapped_arrays
+from daskrig._snapshot.state.pickling import ATOMS
+from daskrig._snapshot.state.variables import Reference
 
-Token = tuple[str, int]
+Token = int
 
-_RUN = uuid.uuid4().hex[:12]
 _MOST_CANDIDATES = 256
 _SCALARS = (int, float, complex, bool, str, bytes, bytearray)
-_numbers = itertools.count()
+# A checkpoint holds the tokens of earlier runs, so each run has a range of its own.
+_FIRST_TOKEN = (1 + int.from_bytes(os.urandom(6))) << 40
+_TOKENS = range(_FIRST_TOKEN, _FIRST_TOKEN + 2**40)
+_unused_tokens = iter(_TOKENS)
 _latest = threading.local()  # `tokens` are those of the item that this thread has pickled last
 
 
@@ -40,8 +48,9 @@ class _Register:
 
     def __init__(self) -> None:
         self.tokens: dict[int, Token] = {}
-        self.objects: dict[Token, Callable[[], Any]] = {}
+        self.ids: dict[Token, int] = {}
         self.carried: set[Token] = set()  # by some function
+        self._references: dict[int, Callable[[], Any]] = {}
         self._held: dict[int, Any] = {}  # those that take no weak reference
         self._sweep_at = 0
 
@@ -49,22 +58,24 @@ class _Register:
         key = id(thing)
         if (known := self.tokens.setdefault(key, token)) is not token:
             return known
+        self.ids[token] = key
         try:
-            self.objects[token] = weakref.ref(thing, functools.partial(self._drop, key))
+            self._references[key] = weakref.ref(thing, functools.partial(self._drop, key))
         except TypeError:
             self._held[key] = thing
-            self.objects[token] = functools.partial(self._held.get, key)
             self._sweep()
         return token
 
     def find(self, token: Token) -> Any:
-        reference = self.objects.get(token)
-        return reference() if reference else None
+        key = self.ids.get(token, 0)
+        reference = self._references.get(key)
+        return reference() if reference else self._held.get(key)
 
     def _drop(self, key: int, _: object = None) -> None:
-        token = self.tokens.pop(key, ("", 0))
-        self.objects.pop(token, None)
+        token = self.tokens.pop(key, 0)
+        self.ids.pop(token, None)
         self.carried.discard(token)
+        self._references.pop(key, None)
         self._held.pop(key, None)
 
     def _sweep(self) -> None:
@@ -76,7 +87,7 @@ class _Register:
 
 
 _originals = _Register()
-_copies = _Register()  # Several may have one token, so each has a number of its own beside it.
+_copies = _Register()  # Several may have one token, so `find` is of no use here.
 originals = _originals.tokens
 copies = _copies.tokens
 
@@ -100,12 +111,16 @@ def goes_by_identity(cls: Any) -> bool:
     return cls.__eq__ is object.__eq__
 
 
+def is_container(thing: Any) -> bool:
+    """Whether it can be changed in place, but gets no token of its own."""
+    return type(thing).__hash__ is None and not can_be_followed(type(thing))
+
+
 def tokens_for(things: list[Any]) -> list[Token]:
-    return [originals.get(id(x)) or _originals.add(x, (_RUN, next(_numbers))) for x in things]
+    return [originals.get(id(x)) or _originals.add(x, next(_unused_tokens)) for x in things]
 
 
-@dataclass(frozen=True)
-class Known:
+class Known(PlainData):
     """The part of an account that gives the tokens of what the function carries."""
 
     things: list[Any]
@@ -126,62 +141,110 @@ class Known:
 
 def _note_copy(thing: Any, token: Token) -> None:
     if goes_by_identity(type(thing)):
-        _copies.add(thing, (f"{token[0]}:{token[1]}", next(_numbers)))
+        _copies.add(thing, token)
 
 
-def _token_of_copy(thing: Any) -> Token:
-    run, _, number = copies[id(thing)][0].partition(":")
-    return run, int(number)
-
-
-def as_arguments(args: Any, things: list[Any]) -> Reference:
-    """What to pickle in place of arguments that hold these."""
+def as_arguments(args: Any, things: list[Any], containers: list[tuple[int, Any]]) -> Reference:
+    """What to pickle in place of arguments that hold these. Containers come with their tokens."""
     _latest.tokens = tokens = tokens_for(things)
+    tokens = tokens + [token for token, _ in containers]
+    things = things + [container for _, container in containers]
     return Reference(_arrived, (args, things, tokens))
 
 
 def arrived_alone(thing: Any, token: Token) -> Any:
-    return _arrived(thing, [thing], [token])
+    """For an argument that holds no other object."""
+    call = classes.current.get()
+    if call and token in call.carried:
+        return _arrived(thing, [thing], [token])
+    _note_copy(thing, token)
+    return thing
 
 
 def _arrived(args: Any, things: list[Any], tokens: list[Token]) -> Any:
     call = classes.current.get()
-    pairs = []
-    for thing, token in zip(things, tokens, strict=True):
-        if call and token in call.carried:
-            pairs.append((thing, call.carried[token]))
-        else:
-            _note_copy(thing, token)
-    if not pairs:
-        return args
-    memo = {id(thing): carried for thing, carried in pairs}
-    # Those that the function doesn't carry keep their tokens through the copy.
-    others = [(x, token) for x, token in zip(things, tokens, strict=True) if id(x) not in memo]
-    changed = _changed(pairs)
-    for thing, carried in pairs:
-        if id(thing) in changed:  # The item must find it as it was when it was read.
-            _set_attributes(carried, copy.deepcopy(_attributes(thing), memo))
-    args = copy.deepcopy(args, memo)
-    for thing, token in others:
-        _note_copy(memo.get(id(thing), thing), token)
+    carried = call.carried if call else {}
+    arrivals = list(zip(things, tokens, strict=True))
+    pairs = [(thing, carried[token]) for thing, token in arrivals if token in carried]
+    memo: dict[int, Any] = {}
+    if pairs:
+        memo = _memo_for(args, pairs)
+        changed = _changed(pairs)
+        for thing, own in pairs:
+            if id(thing) in changed:  # The item must find it as it was when it was read.
+                _overwrite(own, thing, memo)
+        args = copy.deepcopy(args, memo)
+    for thing, token in arrivals:
+        if token not in carried:
+            _note_copy(memo.get(id(thing), thing), token)
     return args
 
 
-def _attributes(thing: Any) -> dict[str, Any]:
-    return {**getattr(thing, "__dict__", {}), **slots_of(thing)}
+def _memo_for(value: Any, pairs: list[tuple[Any, Any]]) -> dict[int, Any]:
+    """With it, `deepcopy` replaces each first by its second, and copies only what holds one.
+
+    A copy of a mapped array, for one, would lose what is written to it.
+    """
+    memo = {id(value): value}
+    holders = defaultdict(list)
+    todo = [value]
+    while todo:
+        each = todo.pop()
+        for part in _referents(each):
+            holders[id(part)].append(id(each))
+            if id(part) not in memo:
+                memo[id(part)] = part
+                todo.append(part)
+    for key in _with_holders([id(first) for first, _ in pairs], holders):
+        memo.pop(key, None)
+    return memo | {id(first): second for first, second in pairs}
 
 
-def _set_attributes(thing: Any, attributes: dict[str, Any]) -> None:
-    for name in _attributes(thing).keys() - attributes.keys():
-        object.__delattr__(thing, name)
+def _referents(thing: Any) -> list[Any]:
+    if _is_array(thing) and thing.dtype == object:
+        return list(thing.flat)
+    return [] if is_code(thing) else [x for x in gc.get_referents(thing) if type(x) not in ATOMS]
+
+
+def _with_holders(ids: list[int], holders: dict[int, list[int]]) -> set[int]:
+    """These, and all that hold one of them, at any depth. It uses up both arguments."""
+    found = set()
+    while ids:
+        found.add(key := ids.pop())
+        ids += holders.pop(key, ())
+    return found
+
+
+def _overwrite(target: Any, source: Any, memo: dict[int, Any]) -> None:
+    if issubclass(type(target), MutableMapping | set):
+        target.clear()
+        target.update(copy.deepcopy(set(source) if isinstance(source, set) else {**source}, memo))
+    elif issubclass(type(target), MutableSequence):
+        MutableSequence.clear(target)
+        target.extend(copy.deepcopy(list(source), memo))
+    elif _is_array(target):
+        target[...] = source
+    attributes = copy.deepcopy(_attributes(source), memo)
+    for name in _attributes(target).keys() - attributes.keys():
+        object.__delattr__(target, name)
     for name, value in attributes.items():
-        object.__setattr__(thing, name, value)
+        object.__setattr__(target, name, value)
+
+
+def _is_array(thing: Any) -> bool:
+    return issubclass(type(thing), getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def _attributes(thing: Any) -> dict[str, Any]:
+    state: Any = object.__getstate__(thing)
+    own, slots = state if type(state) is tuple else (state, {})
+    return {**(own or {}), **slots}
 
 
 def as_result(value: Any, things: list[Any]) -> Reference:
     """What to pickle in place of a result that holds these. The driver pickles parts of a sum."""
     call = classes.current.get()
-    tokens = [_token_of_copy(x) if id(x) in copies else originals[id(x)] for x in things]
+    tokens = [copies.get(id(x)) or originals[id(x)] for x in things]
     are_carried = [bool(call and token in call.carried) for token in tokens]
     return Reference(returned, (value, things, tokens, are_carried))
 
@@ -191,15 +254,28 @@ def is_in(packed: bytes) -> bool:
     return __name__.encode() in packed[:64]
 
 
+def returned_alone(thing: Any, token: Token) -> Any:
+    """For a result whose attributes are all numbers and texts."""
+    original = _originals.find(token)
+    if type(original) is type(thing):
+        ours = vars(original)
+        theirs = vars(thing)
+        # The types come first: 1 equals 1.0, and the script may have put an array there.
+        if [*map(type, ours.values())] == [*map(type, theirs.values())] and ours == theirs:
+            return original
+    return returned(thing, [thing], [token], [False])
+
+
 def returned(value: Any, things: list[Any], tokens: list[Token], are_carried: list[bool]) -> Any:
     """Checkpoints refer to this function by its name."""
     pairs = []
     for thing, token, is_carried in zip(things, tokens, are_carried, strict=True):
-        original = _originals.find(token) if token[0] == _RUN else _like(thing, is_carried)
+        is_this_runs = type(token) is int and token in _TOKENS  # Stored ones may be tuples.
+        original = _originals.find(token) if is_this_runs else _like(thing, is_carried)
         if original is not None:
             pairs.append((thing, original))
     changed = _changed(pairs)
-    memo = {id(thing): original for thing, original in pairs if id(thing) not in changed}
+    same = [pair for pair in pairs if id(pair[0]) not in changed]
     lost = {id(x) for x in itertools.compress(things, are_carried) if id(x) in changed}
     for key in _keys_in(value, lost) if lost else ():
         raise pickle.UnpicklingError(
@@ -207,7 +283,7 @@ def returned(value: Any, things: list[Any], tokens: list[Token], are_carried: li
             "or the script has changed since the call. Such a copy would equal no other key. "
             "Use a name as the key"
         )
-    return copy.deepcopy(value, memo) if memo else value
+    return copy.deepcopy(value, _memo_for(value, same)) if same else value
 
 
 def _like(thing: Any, is_carried: bool) -> Any:
@@ -217,7 +293,7 @@ def _like(thing: Any, is_carried: bool) -> Any:
         groups = [_carried_by_outline().get(outline, [])]
     else:
         is_few = len(originals) <= _MOST_CANDIDATES
-        groups = [getattr(_latest, "tokens", []), list(_originals.objects) if is_few else []]
+        groups = [getattr(_latest, "tokens", []), list(_originals.ids) if is_few else []]
     for tokens in groups if is_carried or len(groups[0]) <= _MOST_CANDIDATES else ():
         candidates = [x for x in map(_originals.find, tokens) if type(x) is type(thing)]
         alike = (x for x in candidates if _outline(x) == outline and not _changed([(thing, x)]))
@@ -250,10 +326,10 @@ def _keys_in(value: Any, wanted: set[int]) -> Iterator[Any]:
     todo = [value]
     while todo:
         each = todo.pop()
-        if id(each) in seen or not gc.is_tracked(each) or is_code(each):
+        if id(each) in seen:
             continue
         seen.add(id(each))
-        todo += gc.get_referents(each)
+        todo += _referents(each)
         for key in each if issubclass(type(each), dict | set | frozenset) else ():
             yield from (x for x in (key if type(key) is tuple else [key]) if id(x) in wanted)
 
@@ -273,11 +349,7 @@ def _changed(pairs: list[tuple[Any, Any]]) -> set[int]:
             todo.append(id(first))
         for key in held:
             holders[key].append(id(first))
-    changed = set()
-    while todo:
-        changed.add(key := todo.pop())
-        todo += holders.pop(key, ())
-    return changed
+    return _with_holders(todo, holders)
 
 
 def _is_alike(first: Any, second: Any, partners: dict[int, Any], held: list[int]) -> bool:
@@ -318,6 +390,8 @@ def _parts(thing: Any) -> Any:
         return list(thing.items())
     if is_code(thing):
         return getattr(thing, "__qualname__", thing.__name__)
+    if _is_array(thing) and (whole := mapped_arrays.mapping_of(thing)) is not None:
+        return whole.filename  # It may be larger than memory, and both show the same file.
     reduced = thing.__reduce_ex__(4)
     if isinstance(reduced, str):
         return reduced

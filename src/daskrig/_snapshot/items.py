@@ -10,17 +10,21 @@ import contextlib
 import functools
 import io
 import pickle
+import sys
 import types
-from collections.abc import Callable, Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
-from daskrig._snapshot import classes, identities, modules
+from daskrig._snapshot import classes, identities
 from daskrig._snapshot.columns import LONGEST_PLAIN, Columns, is_plain, make_instance
-from daskrig._snapshot.pickling import ATOMS, ByValuePickler
+from daskrig._snapshot.state.pickling import ATOMS, ByValuePickler
+from daskrig._snapshot.worker import modules
 
-PLAIN_RESULTS = ATOMS | {str, tuple}  # A packed result of these types is the result itself.
-_CLASS = ""  # the key, among an instance's attributes, of its class's place in the table
+# A packed result of these types is the result itself.
+PLAIN_RESULTS = ATOMS | {str, tuple}
+# A flat instance travels as a dict, which the garbage collector ignores. Beside its attributes,
+# this key has its class's place in the table, or that and its token of `identities`.
+_CLASS = ""
 _MOST_FLAT_PARTS = 32
 _LONGEST_FLAT_PART = 128  # Their sizes are not counted, so they must be small.
 _MOST_IN_TABLE = 32
@@ -28,42 +32,25 @@ _MOST_IN_TABLE = 32
 _FROM_TABLE = pickle.NEXT_BUFFER + pickle.MEMOIZE
 
 
-@dataclass(frozen=True)
-class Pickles:
-    """Items that were pickled one by one, with their `Packer`'s table."""
-
-    pickles: list[bytes]
-    table: Sequence[bytes] = ()
-
-    def __len__(self) -> int:
-        return len(self.pickles)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.pickles)
-
-
-Items = Columns | Pickles
-
-
-def argument_loader(items: Items) -> Callable[[Any], Any]:
-    return loader(items.table if isinstance(items, Pickles) else ())
+Items = Columns | list[bytes]  # The pickles need their `Packer`'s table.
 
 
 def result_loader(table: Sequence[bytes]) -> Callable[[Any], Any]:
     """For what `ResultPacker.pack_result` has made, unless that is among `PLAIN_RESULTS`."""
     load = loader(table)
-    known: dict[int, type] = {}
+    if not table:
+        return lambda packed: packed if type(packed) is dict else load(packed)
+    class_at = functools.cache(lambda at: pickle.loads(table[at]))
 
     def load_result(packed: Any) -> Any:
         if type(packed) is not dict:
             return load(packed)
-        if (at := packed.get(_CLASS)) is None:
+        if _CLASS not in packed:
             return packed
-        if at not in known:
-            known[at] = pickle.loads(table[at])
-        instance = make_instance(known[at], packed)
-        del instance.__dict__[_CLASS]
-        return instance
+        attributes = packed.copy()  # It is loaded again if a neighbour fails.
+        if type(at := attributes.pop(_CLASS)) is int:
+            return make_instance(class_at(at), attributes)
+        return identities.returned_alone(make_instance(class_at(at[0]), attributes), at[1])
 
     return load_result
 
@@ -98,6 +85,18 @@ def is_dtype(kind: type) -> bool:
     return kind.__module__ in ("numpy", "numpy.dtypes") and "dtype" in kind.__name__.lower()
 
 
+def reduce_array(array: Any) -> Any:
+    """For numbers in C's order. NumPy's own way takes a small array twice as long, both ways."""
+    kind = type(array)
+    dtype = array.dtype
+    if kind.__name__ != "ndarray" or dtype.kind not in "biufc" or not array.flags.c_contiguous:
+        return NotImplemented
+    try:
+        return kind, (array.shape, dtype, pickle.PickleBuffer(array))
+    except ValueError:  # Python's buffers have no name for its type.
+        return NotImplemented
+
+
 class Packer(pickle.Pickler):
     """Pickles value after value. A subclass tells `note_constant` of what belongs in the table."""
 
@@ -111,6 +110,7 @@ class Packer(pickle.Pickler):
         self._has_new_constants = False
         self._prefix = b""
         self._first_memo: Any = {}
+        self.last_memo: dict[int, tuple[int, Any]] | None = None  # kept unless it is None
         self.join: Callable[[list[Any]], Any] = b"".join  # for the pieces of a large pickle
 
     def pack(self, value: Any) -> bytes:
@@ -119,6 +119,8 @@ class Packer(pickle.Pickler):
         pieces = self._pieces
         try:
             pickle.Pickler.dump(self, value)
+            if self.last_memo is not None:
+                self.last_memo = self.memo.copy()
             if len(pieces) == 1:
                 return self._prefix + pieces[0]  # type: ignore[no-any-return]
             raw = [each.raw() if type(each) is pickle.PickleBuffer else each for each in pieces]
@@ -161,28 +163,22 @@ class ResultPacker(Packer):
     def __init__(self, is_stored: bool) -> None:
         super().__init__(5, table=None if is_stored else [])
         self._is_stored = is_stored
+        # What is stored keeps NumPy's own format.
+        self._ndarray = None if is_stored else getattr(sys.modules.get("numpy"), "ndarray", None)
         self._plain_classes: dict[type, int] = {}  # with their places in the table
         # Only the driver, as it stores a part of a sum, has the originals.
         is_items = modules.is_worker or classes.current.get()
         self._known = identities.copies if is_items else identities.originals
         self._instances: list[Any] = []  # those of the known that this value holds
 
-    def pack_result(self, value: Any) -> Any:
-        """A small, flat value is only copied. An instance becomes a dict, with `_CLASS`."""
-        kind = type(value)
+    @property
+    def pack_result(self) -> Callable[[Any], Any]:
+        """Ask once for many results. To store it would make a cycle, which keeps files open."""
         if self._is_stored:
-            pass
-        elif kind is str:
-            if len(value) <= LONGEST_PLAIN:
-                return value
-        elif kind is tuple:
-            if _is_flat(value):
-                return value
-        elif kind is dict or (kind in self._plain_classes and id(value) not in self._known):
-            fields = value if kind is dict else value.__dict__
-            is_small = len(fields) <= _MOST_FLAT_PARTS and _CLASS not in fields
-            if is_small and _is_flat([*fields, *fields.values()]):
-                return {**fields} if kind is dict else {**fields, _CLASS: self._plain_classes[kind]}
+            return self._pickled
+        return _flat_copier(self._plain_classes, self._known, self._pickled)
+
+    def _pickled(self, value: Any) -> bytes:
         try:
             packed = self.pack(value)
         except Exception:
@@ -211,6 +207,8 @@ class ResultPacker(Packer):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is self._ndarray:
+            return reduce_array(obj)
         if not _may_be_constant(kind):  # type: ignore[arg-type]
             if self._known and id(obj) in self._known:
                 self._instances.append(obj)
@@ -222,16 +220,49 @@ class ResultPacker(Packer):
         return reduced
 
 
-def _is_flat(parts: Sequence[Any]) -> bool:
+def is_flat(parts: Sequence[Any]) -> bool:
     if len(parts) > _MOST_FLAT_PARTS:
         return False
     for part in parts:
-        if type(part) is str:
-            if len(part) > _LONGEST_FLAT_PART:
-                return False
-        elif type(part) not in ATOMS:
+        if type(part) not in ATOMS and (type(part) is not str or len(part) > _LONGEST_FLAT_PART):
             return False
     return True
+
+
+def _flat_copier(
+    plain_classes: dict[type, int], tokens: dict[int, int], pickled: Callable[[Any], bytes]
+) -> Callable[[Any], Any]:
+    """Make a function that only copies a small, flat value, and leaves any other to `pickled`.
+
+    It is one closure, because each call or attribute would add a tenth to a short item's time.
+    """
+
+    def copy_or_pickle(value: Any) -> Any:
+        kind = type(value)
+        if kind is dict:
+            fields = value
+        elif kind in plain_classes:
+            fields = value.__dict__
+        elif kind is str:
+            return value if len(value) <= LONGEST_PLAIN else pickled(value)
+        else:
+            return value if kind is tuple and is_flat(value) else pickled(value)
+        if len(fields) > _MOST_FLAT_PARTS or _CLASS in fields:
+            return pickled(value)
+        for name, part in fields.items():
+            if type(name) is not str or len(name) > _LONGEST_FLAT_PART:
+                return pickled(value)
+            if type(part) in ATOMS:
+                continue
+            if type(part) is not str or len(part) > _LONGEST_FLAT_PART:
+                return pickled(value)
+        fields = fields.copy()
+        if kind is not dict:
+            at = plain_classes[kind]
+            fields[_CLASS] = (at, tokens[id(value)]) if tokens and id(value) in tokens else at
+        return fields
+
+    return copy_or_pickle
 
 
 @functools.lru_cache(1024)

@@ -1,23 +1,25 @@
 """One call's code and state, as they are when the call is made, and its items' arguments."""
 
 import functools
+import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future
 from typing import Any
 
-from daskrig._snapshot import settings
-from daskrig._snapshot.account import Account, Unsendable
+from daskrig._snapshot.code.script import Script
+from daskrig._snapshot.code.sources import digest_of
 from daskrig._snapshot.context import CallContext
-from daskrig._snapshot.digests import digest_of
-from daskrig._snapshot.findings import Findings
-from daskrig._snapshot.generators import SeenGenerators
-from daskrig._snapshot.header import Header, process_id
-from daskrig._snapshot.ownership import Ownership
-from daskrig._snapshot.picklers import ArgumentPickler, Picklers, Step
-from daskrig._snapshot.recent import Look
-from daskrig._snapshot.script import Script
-from daskrig._snapshot.unnamed import imports_for_effects, seeded_by_script
+from daskrig._snapshot.driver.account import Account, Unsendable
+from daskrig._snapshot.driver.findings import Findings
+from daskrig._snapshot.driver.ownership import Ownership
+from daskrig._snapshot.driver.picklers import ArgumentPickler, Picklers, Step
+from daskrig._snapshot.driver.recent import Look
+from daskrig._snapshot.driver.unnamed import imports_for_effects, seeded_by_script
+from daskrig._snapshot.items import is_flat
+from daskrig._snapshot.state import settings
+from daskrig._snapshot.state.generators import SeenGenerators
+from daskrig._snapshot.state.header import Header, process_id
 
 __all__ = ["READING_VARIABLES", "Snapshot", "Unsendable"]
 
@@ -41,29 +43,48 @@ class Snapshot:
         self.fn = fn
         self.context = context
         self.settings = settings.capture()
-        self.ownership = Ownership(Script(), context.step_values)
-        self._picklers = Picklers(self.ownership, step, seen or SeenGenerators())
-        self.reach = self._picklers.reach
+        self.script = Script()
         self.additions: tuple[tuple[bytes, bytes], ...] = ()  # the parts after the first
         self.table: list[bytes] = []  # see `packer`
+        self._step = step
+        self._seen = seen
         self._account: Account | None = None  # None while a recent one's first part stands in
         self._frames: list[memoryview] = []
         self._digest = b""  # of those
         self._is_released = False
-        look = Look({} if step else context.recent, (fn, self.settings), self.reach.script)
+        self._look: Look | None = None  # kept if it has found a recent account
+        look = Look({} if step else context.recent, (fn, self.settings), self.script)
         if (recent := look.recent) and self._header(recent.findings) == recent.header:
-            recent.findings.copy_to(self.reach)
+            self._look = look
+            self.findings = recent.findings  # shared, until an item brings code
             self._frames = list(recent.frames)
             self._digest = recent.digest
         else:
+            self.findings = Findings()
             header = self._taken().header
-            look.keep(self.reach, header, self._frames)
+            look.keep(self.findings, header, self._frames)
+
+    # A `submit` of an unchanged function with plain arguments needs none of the next two.
+
+    @functools.cached_property
+    def ownership(self) -> Ownership:
+        return Ownership(self.script, self.context.step_values)
+
+    @functools.cached_property
+    def _picklers(self) -> Picklers:
+        self.findings = self.findings.copy()
+        return Picklers(self.findings, self.ownership, self._step, self._seen or SeenGenerators())
 
     def release(self) -> None:
         """No more items will come. Let go of the driver's objects, which the memo holds."""
         self._is_released = True
-        self._account = self.fn = None
-        self.reach.release()
+        self._account = self._look = self.fn = None
+        if "_picklers" in vars(self):
+            self._picklers.reach.release()
+
+    def carries_any(self, arguments: Iterable[Any]) -> bool:
+        """Whether one is a list or a dict of the function's, and has to stay that."""
+        return self.findings.follows_containers and bool(self._positions(set(map(id, arguments))))
 
     def arguments(self, args: tuple[Any, ...]) -> bytes:
         """Pickle one item's."""
@@ -74,7 +95,13 @@ class Snapshot:
         return functools.partial(self._pack, ArgumentPickler(self._picklers, self.table))
 
     def arguments_with_futures(self, args: tuple[Any, ...]) -> tuple[bytes, list[Future[Any]]]:
-        """Also return the futures among them whose values `futures.join` has to add."""
+        """For a `submit`'s positional and keyword arguments.
+
+        Also returns the futures among them whose values `futures.join` has to add.
+        """
+        positional, named = args
+        if is_flat(positional) and is_flat([*named.values()]):
+            return pickle.dumps(args, 5), []
         pickler = ArgumentPickler(self._picklers, None)
         pickler.awaited = []
         return self._pack(pickler, args), pickler.awaited
@@ -104,25 +131,42 @@ class Snapshot:
         return self._account
 
     def _pack(self, pickler: ArgumentPickler, args: tuple[Any, ...]) -> bytes:
+        if self.findings.follows_containers:
+            pickler.last_memo = {}
         try:
             data = pickler.pack(args)
-            if pickler.has_met_code:
-                data = pickler.with_tokens(args, data)
-        except BaseException:
-            pickler.end_item()
-            raise
-        if pickler.has_met_code:
-            pickler.end_item()
-            has_news = pickler.has_news or not self.reach.is_done
+            if not (pickler.has_met_code or self.findings.follows_containers):
+                return data
+            has_news = pickler.has_news or not self._picklers.reach.is_done
             if has_news and (part := self._taken().add_part(pickler.take_news(), self._header)):
                 # A new tuple, because another thread may be sending the old one.
                 self.additions = (*self.additions, part)
+            data = pickler.with_tokens(args, data, self._carried_in(pickler, args))
+        except BaseException:
+            pickler.end_item()
+            raise
+        pickler.end_item()
         return data
 
-    def _header(self, found: Findings | None = None) -> Header:
-        found = found or self.reach
-        script = self.reach.script
-        reads_variables = found.words & READING_VARIABLES and not self._picklers.step
+    def _carried_in(self, pickler: ArgumentPickler, args: tuple[Any, ...]) -> list[tuple[int, Any]]:
+        """The function's lists, dicts and arrays that are in the item too, with their tokens."""
+        if not self.findings.follows_containers:
+            return []
+        memo = pickler.last_memo or pickler.memo_of(args)  # The item may have brought the `is`.
+        return [(at, memo[key][1]) for key, at in self._positions(memo.keys()).items()]
+
+    def _positions(self, ids: Set[int]) -> dict[int, int]:
+        """Where in the account's memo those of these objects are that are its containers."""
+        if self._look and not self._account and self._look.containers().isdisjoint(ids):
+            return {}
+        positions = self._taken().containers()
+        return {key: positions[key] for key in positions.keys() & ids}
+
+    def _header(self, recent: Findings | None = None) -> Header:
+        found = recent or self.findings
+        script = self.script
+        reads_variables = found.words & READING_VARIABLES and not self._step
+        may_change_variable = found.changes_alias and found.hands_on_variable
         return Header(
             driver=process_id(),
             steps_taken=self.context.steps_taken,
@@ -132,9 +176,11 @@ class Snapshot:
             settings=settings.for_code(self.settings, found.words),
             recursion_limit=sys.getrecursionlimit(),
             seeded=tuple(seeded_by_script(found, script)),
-            reseeded=tuple(sorted(found.reseeded)),
-            has_shared_generators=self._picklers.has_shared_generators,
+            reseeded=tuple(sorted(found.seeded)),
+            has_shared_generators=found.has_shared_generators,
             cached_names=tuple(sorted(found.cached_names)),
             caches=tuple(sorted(found.caches)),
             changes_state=found.changes_state,
+            needs_own_variables=found.compares_identity or may_change_variable,
+            follows_containers=found.follows_containers,
         )

@@ -62,7 +62,7 @@ def _from_files() -> Iterator[tuple[str, str, Given]]:
         # Files about other things may use any YAML that Dask takes.
         data = read(file) if b"jobqueue" in file.read_bytes().replace(b"\0", b"") else None
         for name, key, section in _keys(data):
-            origin = printable(f"{file}, line {section.lines[key]} (jobqueue.{name})")
+            origin = printable(f"{section.places[key]} (jobqueue.{name})")
             yield name, key, Given(section[key], origin)
 
 

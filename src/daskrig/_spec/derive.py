@@ -3,14 +3,13 @@
 import copy
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
-
-import platformdirs
 
 from daskrig._errors import ConfigError
 from daskrig._spec.machine import Machine
 from daskrig._spec.messages import prefix
-from daskrig._spec.quantities import Share, Span, Wanted
+from daskrig._spec.quantities import Share, Wanted, WorkerRange
 from daskrig._spec.settings import SETTINGS, Layer, Resolved, kind_of
 from daskrig._units import count_text, size_text
 
@@ -36,7 +35,7 @@ def derive(given: Layer, machine: Machine, mistakes: list[str]) -> Resolved:
     def wrong(name: str, message: object) -> None:
         mistakes.append(f"{prefix(name, origins[name])}{message}")
 
-    values["runs_dir"] = values["runs_dir"] or platformdirs.user_state_path("daskrig") / "runs"
+    values["runs_dir"] = values["runs_dir"] or _default_runs_dir()
     values["cores"] = values["cores"] or values["threads"]
 
     wanted = values["workers"]
@@ -77,6 +76,12 @@ def derive(given: Layer, machine: Machine, mistakes: list[str]) -> Resolved:
     return Resolved(values, dict(given), origins, tuple(notices))
 
 
+def _default_runs_dir() -> Path:
+    import platformdirs  # not above: see the package's docstring
+
+    return platformdirs.user_state_path("daskrig") / "runs"
+
+
 def _default_workers(kind: str, hosts: tuple[str, ...], machine: Machine) -> int | Share:
     if kind == "local" or (kind == "allocation" and machine.allocation):
         return Share(100)
@@ -85,7 +90,7 @@ def _default_workers(kind: str, hosts: tuple[str, ...], machine: Machine) -> int
 
 def count_workers(wanted: Wanted, values: Mapping[str, Any], machine: Machine) -> Workers:
     """Turn shares into numbers, and round up to whole jobs."""
-    if not isinstance(wanted, Span):
+    if not isinstance(wanted, WorkerRange):
         return _count(wanted, values, machine)
     low = _count(wanted.low, values, machine)
     high = _count(wanted.high, values, machine)

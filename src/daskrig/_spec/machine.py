@@ -1,4 +1,8 @@
-"""What this process may use of the machine that it runs on."""
+"""What this process may use of the machine that it runs on.
+
+Dask's own `cpu_count` and `memory_limit` overlook parent control groups and batch schedulers, and
+importing Dask here would hold up the start of the local launcher.
+"""
 
 import math
 import os
@@ -8,7 +12,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from daskrig._spec.resources import granted_gpus, headroom, installed_gpus
+from daskrig._spec.resources import headroom
+from daskrig._system.gpus import granted_gpus, installed_gpus
 
 _SLURM_NODES = r"([0-9]{1,5})(?:\(x([0-9]{1,5})\))?"
 

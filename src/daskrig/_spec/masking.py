@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from daskrig._system.secrets import MASK as MASK
-from daskrig._system.secrets import URL_LOGIN
+from daskrig._system.secrets import MASK, URL_LOGIN
 
 _SECRET = "token(?!ize)|secret|passw|passphrase|pwd|credential|auth|cookie|key|signature"
-_SECRET_NAME = re.compile(rf"{_SECRET}|preload|(?<![a-z])(env|(pass|tls)(?![a-z]))", re.IGNORECASE)
+_SECRET_NAME = re.compile(rf"{_SECRET}|preload|(?<![a-z])(env|(pass|tls)(?![a-z]))")
 # Each match is masked, but for its first group.
 _SECRET_TEXTS = (
     # https://user:password@host
@@ -33,7 +32,7 @@ def masked(value: object, hide: bool = False) -> Any:
     """Copy a value as JSON can hold it, with durations in seconds."""
     if isinstance(value, Mapping):
         return {
-            str(key): masked(inner, hide or bool(_SECRET_NAME.search(str(key))))
+            str(key): masked(inner, hide or bool(_SECRET_NAME.search(str(key).lower())))
             for key, inner in value.items()
         }
     if isinstance(value, list | tuple):

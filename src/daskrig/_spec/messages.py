@@ -30,6 +30,8 @@ def quoted(value: object, width: int = 80) -> str:
 
 def printable(text: str) -> str:
     """Escape whatever a terminal would act on."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 

@@ -4,7 +4,6 @@ import math
 import numbers
 import re
 from datetime import timedelta
-from fractions import Fraction
 from typing import NamedTuple
 
 from daskrig._errors import ConfigError
@@ -37,17 +36,17 @@ class Share(NamedTuple):
         return "all" if self.percent == 100 else f"{self.percent:g}%"
 
 
-class Span(NamedTuple):
+class WorkerRange(NamedTuple):
     """A range of workers to adapt in."""
 
     low: int | Share
     high: int | Share
 
 
-Wanted = int | Share | Span
+Wanted = int | Share | WorkerRange
 
 
-def _as_text(value: object) -> str:
+def _spelling(value: object) -> str:
     """Give a number or a short text in one spelling, and anything else as empty text."""
     if isinstance(value, str):
         return " ".join(value.lower().split()) if len(value) <= 100 else ""
@@ -61,21 +60,21 @@ def _as_text(value: object) -> str:
 
 def parse_number(value: object) -> float:
     """Read a finite number that is not negative."""
-    text = _as_text(value)
+    text = _spelling(value)
     if re.fullmatch(rf"{_NUMBER}(e[+-]?[0-9]+)?", text) and math.isfinite(float(text)):
         return float(text)
     raise ConfigError(f"{quoted(value)} is not a number from 0 up, such as 2 or 0.07.")
 
 
 def parse_count(value: object, least: int = 1) -> int:
-    match = re.fullmatch(r"\+?([0-9]+|[0-9]{1,3}(?:_[0-9]{3})+)(?:\.0{1,2})?", _as_text(value))
+    match = re.fullmatch(r"\+?([0-9]+|[0-9]{1,3}(?:_[0-9]{3})+)(?:\.0{1,2})?", _spelling(value))
     if match and least <= int(match[1]) <= MAX_COUNT:
         return int(match[1])
     raise ConfigError(f"{quoted(value)} is not a whole number from {least} to {MAX_COUNT:,}.")
 
 
 def _share(value: object) -> Share | None:
-    text = _as_text(value)
+    text = _spelling(value)
     if text == "all":
         return Share(100)
     if not text.endswith("%"):
@@ -90,7 +89,7 @@ def parse_wanted(value: object) -> Wanted:
     if isinstance(value, list | tuple):
         ends = list(value)
     else:
-        ends = re.split(r" ?(?:-|–|\.\.|\bto\b) ?", _as_text(value))
+        ends = re.split(r" ?(?:-|–|\.\.|\bto\b) ?", _spelling(value))
     shares = [_share(end) for end in ends[:2]]  # a wrong share has a message of its own
     try:
         counts = [share or parse_count(end, 0) for share, end in zip(shares, ends, strict=True)]
@@ -108,14 +107,14 @@ def parse_wanted(value: object) -> Wanted:
         raise ConfigError(f"the range {quoted(value)} never has a worker. Raise its upper end.")
     if type(low) is type(high) and low > high:  # type: ignore[operator]
         raise ConfigError(f"the range {quoted(value)} runs backwards. Write '{high}-{low}'.")
-    return Span(low, high)
+    return WorkerRange(low, high)
 
 
 def parse_size(value: object) -> int:
     """Read `7GiB`, `7GB` (decimal) or `7G` (binary) as bytes."""
-    text = _as_text(value)
+    text = _spelling(value)
     if re.fullmatch(rf"{_NUMBER}(e\+?[0-9]{{1,2}})?", text) and float(text) > 0:
-        bare = _as_text(float(text))
+        bare = _spelling(float(text))
         units = ("B",) if float(text) >= 2**24 else ("GiB", "MiB")
         units = units[::-1] if float(text) >= 500 else units  # the likelier first
         choices = " or ".join(f"'{bare}{unit}'" for unit in units)
@@ -126,6 +125,8 @@ def parse_size(value: object) -> int:
     match = re.fullmatch(rf"({_NUMBER}) ?(?:([kmgtp])(i?b?)|b|bytes?)", text)
     if not match:
         raise ConfigError(f"{quoted(value)} is not a size. Write '7GiB', '7.5GB' or '500M'.")
+    from fractions import Fraction  # Most local runs give no size.
+
     base = 1000 if match[3] == "b" else 1024
     unit = base ** ("kmgtp".index(match[2]) + 1) if match[2] else 1
     size: int = math.ceil(Fraction(match[1]) * unit)  # a float would make 1.1GB a byte too large
@@ -140,7 +141,7 @@ def parse_memory(value: object) -> int | Share:
 
 def parse_duration(value: object) -> timedelta:
     """Read `90s`, `1h30m`, `12:00:00`, `1-12:00:00`, a `timedelta`, or a number of seconds."""
-    seconds = value.total_seconds() if isinstance(value, timedelta) else _seconds(_as_text(value))
+    seconds = value.total_seconds() if isinstance(value, timedelta) else _seconds(_spelling(value))
     if seconds is None:
         raise ConfigError(
             f"{quoted(value)} is not a duration. "
@@ -152,7 +153,7 @@ def parse_duration(value: object) -> timedelta:
 
 
 def parse_walltime(value: object) -> timedelta:
-    text = _as_text(value)
+    text = _spelling(value)
     if re.fullmatch(_NUMBER, text) and float(text) > 0:
         raise ConfigError(
             f"{quoted(value)} has no unit: it is minutes to Slurm and LSF, and seconds to PBS. "
@@ -202,9 +203,9 @@ def _spelled_seconds(text: str) -> float | None:
 
 def parse_ports(value: object) -> tuple[int, int]:
     if isinstance(value, list | tuple):
-        ends = [_as_text(end) for end in value]
+        ends = [_spelling(end) for end in value]
     else:
-        ends = re.split(r" ?(?:-|–|:|\.\.) ?", _as_text(value))
+        ends = re.split(r" ?(?:-|–|:|\.\.) ?", _spelling(value))
     if len(ends) in (1, 2) and all(re.fullmatch("[0-9]+", end) for end in ends):
         low = int(ends[0])
         high = int(ends[-1])

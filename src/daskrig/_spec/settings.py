@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009 (`_setting` returns a dataclass field)
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from functools import partial
@@ -41,10 +41,13 @@ class Given(NamedTuple):
 Layer = dict[str, Given]  # the settings that one source gives, by name
 
 
-class ProfileInUse(NamedTuple):
+class Profile(NamedTuple):
     name: str
-    parent: str  # what it extends, if anything
-    settings: Layer  # with those that it inherits
+    file: Path | None
+    settings: Layer  # as written; in a `Resolved`, parsed and with those that it inherits
+    parent: Given | None = None  # the name that `extends` gives
+    mistakes: Sequence[str] = ()
+    notices: Sequence[str] = ()
 
 
 class Resolved(NamedTuple):
@@ -54,7 +57,7 @@ class Resolved(NamedTuple):
     given: Layer
     origins: dict[str, str]
     notices: tuple[str, ...]
-    profile: ProfileInUse | None = None
+    profile: Profile | None = None
     pools: Mapping[str, "Resolved"] = {}
 
 

@@ -10,8 +10,8 @@ from daskrig._spec import pools
 from daskrig._spec.derive import derive
 from daskrig._spec.machine import this_machine
 from daskrig._spec.messages import KEYWORD, did_you_mean, nearest, printable, quoted, refuse
-from daskrig._spec.profiles import Profile, Profiles, read_profiles
-from daskrig._spec.settings import SETTINGS, Given, Layer, ProfileInUse, Resolved, kind_of
+from daskrig._spec.profiles import Profiles, read_profiles
+from daskrig._spec.settings import SETTINGS, Given, Layer, Profile, Resolved, kind_of
 from daskrig._spec.validation import canonical, check, nearest_setting
 from daskrig._spec.values import BACKENDS, added_backends, find_backend
 
@@ -69,10 +69,7 @@ def _resolve(target: object, keywords: Layer, mistakes: list[str]) -> Resolved:
     else:
         chosen = _attach("address", _address_of(target), _TARGET)
     resolved = _finish(_merge(profile, variables, chosen, keywords), mistakes, notices)
-    if not found:
-        return resolved
-    parent = str(found.parent.value).strip() if found.parent else ""
-    return resolved._replace(profile=ProfileInUse(found.name, parent, profile))
+    return resolved._replace(profile=found and found._replace(settings=profile))
 
 
 def _merge(*layers: Layer) -> Layer:
@@ -230,20 +227,7 @@ def _finish(given: Layer, mistakes: list[str], notices: list[str]) -> Resolved:
     merged = implied | given
     if not backend and "backend" in implied:
         merged["backend"] = implied["backend"]
-    resolved = _with_pools(derive(merged, this_machine(), mistakes), mistakes)
+    machine = this_machine()
+    resolved = pools.with_pools(derive(merged, machine, mistakes), machine, mistakes)
     refuse(mistakes)
     return resolved._replace(given=given, notices=(*notices, *resolved.notices))
-
-
-def _with_pools(cluster: Resolved, mistakes: list[str]) -> Resolved:
-    layers: pools.Pools = cluster.values["pools"]
-    resolved = {}
-    values = {}
-    notices = list(cluster.notices)
-    for name, own in layers.items():
-        resolved[name] = pool = derive(pools.layer_of(own, cluster), this_machine(), mistakes)
-        values[name] = {key: pool.values[key] for key in own}
-        notices += [f"Pool {name}: {notice}" for notice in pool.notices]
-    return cluster._replace(
-        values=cluster.values | {"pools": values}, notices=tuple(notices), pools=resolved
-    )

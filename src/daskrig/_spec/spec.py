@@ -1,13 +1,13 @@
 """`Spec`, and what the rest of daskrig may ask about one."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from daskrig._errors import ConfigError
 from daskrig._spec import derive, display, sources
 from daskrig._spec.machine import this_machine
 from daskrig._spec.quantities import parse_wanted
-from daskrig._spec.settings import Given, Resolved, Settings
+from daskrig._spec.settings import Resolved, Settings
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -77,41 +77,6 @@ def notices(spec: Spec) -> list[str]:
 def explain(spec: Spec) -> list[display.Row]:
     """Give each setting's value and origin, and whether the back end has a use for it."""
     return display.rows(resolution_of(spec))
-
-
-class Inheritance(NamedTuple):
-    extends: str  # a profile's name, or empty
-    inherited: list[str]  # the settings that come from there, or from the `jobqueue` section
-    unset: list[str]  # those that it gives, and that were taken back to their defaults
-
-
-def inheritance(spec: Spec, name: str) -> Inheritance:
-    """Say what a new profile of this name can leave out, and still give the same settings."""
-    resolved = resolution_of(spec)
-    base, parent, layer = resolved.profile or ("", "", {})
-    if base.lower() == name:  # The new one takes its place, so it extends the same one.
-        mark = f"(profile {base})"
-        base = "" if parent.lower() == name else parent
-        layer = {key: given for key, given in layer.items() if not given.origin.endswith(mark)}
-        layer = layer if base else {}
-    same = [key for key, given in layer.items() if resolved.given.get(key) is given]
-    implied = [
-        key
-        for key, origin in resolved.origins.items()
-        if origin != "default" and key not in ("backend", *resolved.given)
-    ]
-    # A profile that is named for its back end needn't state it, but one that extends it must.
-    inherited = [key for key in same + implied if key != "backend" or base.lower() != spec.backend]
-    if layer.get("pools", Given(None, "")).value and spec.pools:
-        for pool, own in layer["pools"].value.items():
-            given_now = resolved.given["pools"].value.get(pool, {})
-            inherited += [f"pools.{pool}.{key}" for key in own if given_now.get(key) is own[key]]
-    unset = [
-        key
-        for key, given in resolved.given.items()
-        if given.value in (None, {}) and key not in same and (base or spec.jobqueue)
-    ]
-    return Inheritance(base, inherited, unset)
 
 
 def parse_workers(spec: Spec, value: object) -> derive.Workers:

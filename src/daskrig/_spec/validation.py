@@ -1,7 +1,6 @@
 """Check the settings that one source gives: keywords, variables, or a profile."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
 
 from daskrig._errors import ConfigError
 from daskrig._spec import values as v
@@ -49,7 +48,7 @@ def nearest_setting(name: str, cutoff: float = 0.6) -> str | None:
     return _KNOWN_AS.get(name) or nearest(name, SETTINGS, cutoff)
 
 
-def check(layer: Layer, mistakes: list[str]) -> Layer:
+def check(layer: Layer, mistakes: list[str], skip: Collection[str] = ()) -> Layer:
     """Parse the settings that are right, and add the others to `mistakes`."""
     given: Layer = {}
     for written, (value, origin) in layer.items():
@@ -60,19 +59,24 @@ def check(layer: Layer, mistakes: list[str]) -> Layer:
             mistakes.append(_unknown(written, origin))
         elif name in given:
             mistakes.append(f"{prefix(name, origin)}given twice. Keep one.")
-        else:
+        elif name not in skip:
             try:
                 given[name] = Given(_parse(name, value), origin)
             except ConfigError as error:
                 mistakes.append(f"{prefix(name, origin)}{error}")
     if "pools" in given and given["pools"].value:
         pools, origin = given["pools"]
-        checked = {name: _check_pool(name, own, origin, mistakes) for name, own in pools.items()}
+        checked = {
+            name: check(_pool_layer(name, own, origin, mistakes), mistakes, skip)
+            for name, own in pools.items()
+        }
         given["pools"] = Given(checked, origin)
     return given
 
 
-def _check_pool(pool: str, settings: Mapping[str, Any], origin: str, mistakes: list[str]) -> Layer:
+def _pool_layer(
+    pool: str, settings: Mapping[str, object], origin: str, mistakes: list[str]
+) -> Layer:
     origin = f"pool {pool}" if origin == KEYWORD else f"{origin}, pool {pool}"
     layer = {}
     for written, value in settings.items():
@@ -83,7 +87,7 @@ def _check_pool(pool: str, settings: Mapping[str, Any], origin: str, mistakes: l
             )
         else:
             layer[written] = given
-    return check(layer, mistakes)
+    return layer
 
 
 def _parse(name: str, value: object) -> object:

@@ -244,7 +244,7 @@ def parse_setup(value: object) -> tuple[Any, ...]:
         if not isinstance(entry, str | Mapping | list | tuple | numbers.Number | bytes):
             steps.append(entry)
             continue
-        from daskrig._steps import from_data
+        from daskrig._spec.steps_in_profiles import from_data
 
         try:
             steps.append(from_data(_copy(entry, str.__str__)))

@@ -5,13 +5,14 @@ PyYAML parses, and the data is built here. Its own builder would make numbers of
 """
 
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import yaml
 
 from daskrig._errors import ConfigError
-from daskrig._spec.messages import printable
+from daskrig._spec.messages import printable, quoted
 from daskrig._spec.values import MAX_DEPTH, Unquoted
 
 MAX_BYTES = 256 * 1024
@@ -21,22 +22,25 @@ _TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH}. Check the 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-class Table(dict[str, Any]):
-    """A mapping that knows the line of each key."""
+class YamlMapping(dict[str, Any]):
+    """A mapping that knows where each key stands."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.lines: dict[str, int] = {}
-        self.repeats: list[tuple[str, int]] = []  # keys that came again, with their earlier line
+        self.places: dict[str, str] = {}  # "daskrig.yaml, line 3"
+        self.repeats: list[str] = []  # a message for each key that came again, in any letter case
+        self.replaced: list[str] = []  # one for each that came again exactly, and so lost a value
 
 
-class Node(NamedTuple):
-    """Data, with its measures once aliases are expanded."""
-
-    data: Any
-    values: int = 1
-    characters: int = 0
-    depth: int = 0
+def repeat_notices(data: object) -> list[str]:
+    """Tell of each key that lost a value, at any depth. Released profiles may have such keys."""
+    found = []
+    if isinstance(data, YamlMapping):
+        found = [f"{repeat} Only the last value is used. Keep one." for repeat in data.replaced]
+        data = list(data.values())
+    if isinstance(data, list):
+        found += [notice for inner in data for notice in repeat_notices(inner)]
+    return list(dict.fromkeys(found))  # an alias repeats its anchor's
 
 
 def read(path: Path) -> Any:
@@ -99,7 +103,7 @@ class _Builder:
     def __init__(self, events: Iterator[Any], where: str) -> None:
         self._events = events
         self._where = where
-        self._anchors: dict[str, Node] = {}
+        self._anchors: dict[str, Any] = {}
         self._values = 0
         self._characters = 0
 
@@ -108,17 +112,20 @@ class _Builder:
         found = None
         for event in self._events:
             if isinstance(event, yaml.NodeEvent):
-                data = self._node(event, 0).data
+                data = self._build(event, 0)
                 if found is None:
                     found = data
                 elif data is not None:
                     self._refuse(event, "a second YAML document starts. Remove the `---`.")
         return found
 
-    def _refuse(self, event: Any, message: str) -> NoReturn:
-        raise ConfigError(f"{self._where}, line {event.start_mark.line + 1}: {message}")
+    def _place(self, event: Any) -> str:
+        return f"{self._where}, line {event.start_mark.line + 1}"
 
-    def _node(self, event: Any, depth: int) -> Node:
+    def _refuse(self, event: Any, message: str) -> NoReturn:
+        raise ConfigError(f"{self._place(event)}: {message}")
+
+    def _build(self, event: Any, depth: int) -> Any:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 self._refuse(event, "an alias (*) has no finished anchor (&). Quote it, if text.")
@@ -126,62 +133,63 @@ class _Builder:
         if event.tag not in (None, "!", "tag:yaml.org,2002:str"):
             self._refuse(event, "YAML tags (!) are not read. Quote the value, if it is text.")
         if isinstance(event, yaml.ScalarEvent):
-            data: str | None = event.value
+            data = self._count(event, event.value, depth)
             if not event.style and event.tag is None:
-                data = None if event.value in _NULLS else Unquoted(event.value)
-            node = self._count(event, Node(data, 1, len(event.value)), depth)
+                data = None if data in _NULLS else Unquoted(data)
         else:
-            node = self._collection(event, depth)
+            self._count(event, [], depth)
+            inside = takewhile(lambda e: not isinstance(e, yaml.CollectionEndEvent), self._events)
+            children = [(child, self._build(child, depth + 1)) for child in inside]
+            is_list = isinstance(event, yaml.SequenceStartEvent)
+            data = [value for _, value in children] if is_list else self._mapping(children)
         if event.anchor:
-            self._anchors[event.anchor] = node
-        return node
+            self._anchors[event.anchor] = data
+        return data
 
-    def _count(self, event: Any, node: Node, depth: int) -> Node:
-        self._values += node.values
-        self._characters += node.characters
-        if depth + node.depth > MAX_DEPTH:
-            self._refuse(event, _TOO_DEEP)
+    def _count(self, event: Any, data: Any, depth: int) -> Any:
+        """Hold data to the limits, and return it. An alias counts as all that it stands for."""
+        self._values += 1
+        self._characters += len(data) if isinstance(data, str) else 0
         if self._values > MAX_VALUES or self._characters > 4 * MAX_BYTES:
             self._refuse(
                 event,
                 f"with its aliases expanded, this is larger than the limit of {MAX_VALUES:,} "
                 f"values or {4 * MAX_BYTES // 2**20} MiB. Use fewer aliases (*).",
             )
-        return node
+        if isinstance(data, list | dict):
+            if depth >= MAX_DEPTH:
+                self._refuse(event, _TOO_DEEP)
+            for inner in [*data, *data.values()] if isinstance(data, dict) else data:
+                self._count(event, inner, depth + 1)
+        return data
 
-    def _collection(self, start: Any, depth: int) -> Node:
-        self._count(start, Node(None, depth=1), depth)
-        children = []
-        while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
-            children.append((event, self._node(event, depth + 1)))
-        nodes = [node for _, node in children]
-        is_list = isinstance(start, yaml.SequenceStartEvent)
-        return Node(
-            [node.data for node in nodes] if is_list else self._table(children),
-            1 + sum(node.values for node in nodes),
-            sum(node.characters for node in nodes),
-            1 + max((node.depth for node in nodes), default=0),
-        )
-
-    def _table(self, children: list[tuple[Any, Node]]) -> Table:
-        table = Table()
+    def _mapping(self, children: list[tuple[Any, Any]]) -> YamlMapping:
+        mapping = YamlMapping()
+        lines: dict[str, int] = {}
+        exact_lines: dict[str, int] = {}
         merged = []
         for (event, key), (_, value) in zip(children[::2], children[1::2], strict=True):
-            if isinstance(key.data, list | dict):
+            if isinstance(key, list | dict):
                 self._refuse(event, "a key is a list or a mapping. Quote text that holds {{ }}.")
-            name = str(getattr(event, "value", key.data))
-            if name == "<<" and isinstance(key.data, Unquoted):
-                others = value.data if isinstance(value.data, list) else [value.data]
-                if not all(isinstance(other, Table) for other in others):
-                    self._refuse(event, "`<<` merges only mappings. Give it the alias of one.")
+            name = str(getattr(event, "value", key))
+            if name == "<<" and isinstance(key, Unquoted):
+                others = value if isinstance(value, list) else [value]
                 merged += others
+                if not all(isinstance(other, YamlMapping) for other in others):
+                    self._refuse(event, "`<<` merges only mappings. Give it the alias of one.")
                 continue
-            if name in table:
-                table.repeats.append((name, table.lines[name]))
-            table[name] = value.data
-            table.lines[name] = event.start_mark.line + 1
+            place = self._place(event)
+            given = f"{place}: {quoted(name)} is also given on line"
+            if earlier := lines.get(name.lower()):
+                mapping.repeats.append(f"{given} {earlier}. Keep one.")
+            if name in mapping:
+                mapping.replaced.append(f"{given} {exact_lines[name]}.")
+            mapping[name] = value
+            mapping.places[name] = place
+            lines[name.lower()] = exact_lines[name] = event.start_mark.line + 1
         for other in merged:
-            for name in [name for name in other if name not in table]:
-                table[name] = other[name]
-                table.lines[name] = other.lines[name]
-        return table
+            mapping.replaced += other.replaced
+            for name, value in other.items():
+                mapping.setdefault(name, value)
+                mapping.places.setdefault(name, other.places[name])
+        return mapping

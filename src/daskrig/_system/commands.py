@@ -8,16 +8,15 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from daskrig._plain_data import PlainData
 from daskrig._system.files import quotable
 
 _log = logging.getLogger("daskrig.commands")
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(PlainData):
     program: str
     exit_code: int | None  # None: it didn't start, or didn't finish
     output: str

@@ -1,41 +1,38 @@
 """What every kind of `tiles` call needs: its grid, its checkpoint, and a way to run tiles."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from daskrig._dispatch.dispatcher import Dispatcher, name_of
+from daskrig._dispatch.dispatcher import name_of
 from daskrig._dispatch.failures import OTHERS_ARE_KEPT, summarise, to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError, TaskError
-from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Grid, indices_of
-from daskrig._tiles.records import Records
+from daskrig._tiles.assembly.tile_store import TileStore
+from daskrig._tiles.grid import Array, Grid, Shape, indices_of
+from daskrig._tiles.planning.sizing import largest_block, smaller_size
 from daskrig._tiles.results import ResultError
-from daskrig._tiles.seams import Ask
+from daskrig._tiles.seams.region import Question, as_trial
+from daskrig._tiles.seams.trials import Trials
+from daskrig._tiles.seams.windows import Windows
 from daskrig._tiles.sender import Carry, TileSender
-from daskrig._tiles.sizing import smaller_size
-from daskrig._tiles.windows import Windows
-from daskrig._tiles.work import Work
+from daskrig._tiles.worker.work import Work
 
 if TYPE_CHECKING:
-    from daskrig._checkpoint import Checkpoint
+    from daskrig._checkpoint import Store
 
 FAILURES_SHOWN = 10
 
 
 @dataclass
 class Call:
-    dispatcher: Dispatcher
-    options: Options
     sender: TileSender
     work: Work
     kept: Array  # for each tile, in the grid's shape, whether it is to be computed
-    largest: int  # how many positions a block may have
-    checkpoint: "Checkpoint | None"
+    check_seams: bool
+    checkpoint: "Store | None"
     stack: contextlib.ExitStack  # closed when the call ends
 
     @property
@@ -47,22 +44,40 @@ class Call:
         return indices_of(self.kept)
 
     @property
-    def windows(self) -> Windows:
-        return Windows(self.work.grid, None if self.kept.all() else self.kept, self.largest)
+    def trials(self) -> Trials:
+        largest = largest_block(self.sender.footprint, self.sender.capacity)
+        windows = Windows(self.work.grid, None if self.kept.all() else self.kept, largest)
+        return Trials(self.name, self.work, windows, self.ask)
 
-    @property
-    def ask(self) -> Ask:
-        return functools.partial(self.sender.ask, self.work, name=f"{self.name} (seam check)")
+    def set_extent(self, extent: Shape | None) -> None:
+        """Once the result's is known, tiles that give no pixel of it are no longer kept."""
+        self.work = replace(self.work, extent=extent or self.work.extent)
+        self.kept = self.work.grid.giving_pixels(self.kept, extent)
 
-    def records(self, kind: str, folder: str | None = None) -> Records:
-        def name(index: int) -> str:
-            from daskrig._tiles.resume import tile_name
+    def among_kept(self, indices: Sequence[int]) -> Sequence[int]:
+        return indices if self.kept.all() else [n for n in indices if self.kept.flat[n]]
 
-            grid = self.work.grid
-            extent = "x".join(map(str, grid.extent))
-            return f"{kind}:{extent}:{tile_name(grid, index, self.options.key)}"
+    def ask(self, questions: Sequence[Question], carry: Carry | None = None) -> list[Any]:
+        """Put questions to workers. One that fails has the answer None: the real run will tell."""
+        if not questions:
+            return []
+        answers: list[Any] = [None] * len(questions)
 
-        return self.stack.enter_context(contextlib.closing(Records(folder, self.checkpoint, name)))
+        def take(outcome: Outcome[Any]) -> None:
+            answers[outcome.index] = outcome.value if outcome.error is None else None
+
+        work = as_trial(self.work, questions)
+        # While jobs are queued, only a call's progress says what it is waiting for.
+        quiet = bool(self.sender.dispatcher.workers())
+        name = f"{self.name} (seam check)"
+        self.sender.run(work, range(len(questions)), take, carry, name=name, quiet=quiet)
+        return answers
+
+    def tile_store(self, kind: str, folder: str | None = None) -> TileStore:
+        grid = self.work.grid
+        prefix = f"{kind}:{'x'.join(map(str, grid.extent))}"
+        store = TileStore(folder, self.checkpoint, prefix, grid, self.sender.options.key)
+        return self.stack.enter_context(contextlib.closing(store))
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -84,7 +99,7 @@ class Call:
     ) -> None:
         """Run these tiles, and give `take` each one's index and value."""
         grid = work.grid
-        options = self.options
+        options = self.sender.options
         failures: list[TaskError] = []
 
         def take_outcome(outcome: Outcome[Any]) -> None:

@@ -2,13 +2,20 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from daskrig._plain_data import PlainData
+
+Array = NDArray[Any]
 Shape = tuple[int, ...]
 Window = tuple[slice, ...]
+Reader = Callable[[Window], Array]
 Boundary = str | float | None  # what a halo holds beyond the array's edge
 
 SLAB_BYTES = 8 << 20  # how much the driver holds as it goes through a whole array
@@ -42,8 +49,7 @@ class Tile:
         return hash((self.index, *((part.start, part.stop) for part in self.read)))
 
 
-@dataclass(frozen=True, slots=True)
-class Grid:
+class Grid(PlainData):
     """Tiles of one size that cover `extent`. An empty array has one empty tile."""
 
     extent: Shape
@@ -51,6 +57,11 @@ class Grid:
     halo: Shape
     boundary: tuple[Boundary, ...] = ()  # for each axis, or empty
     scale: tuple[Fraction, ...] = ()  # likewise. `size` and `halo` are whole `steps`
+
+    @classmethod
+    def plain(cls, extent: Shape, size: Sequence[int]) -> "Grid":
+        """Cells with no halo, such as a file's chunks."""
+        return cls(extent, tuple(size), (0,) * len(extent))
 
     @property
     def counts(self) -> Shape:
@@ -83,12 +94,15 @@ class Grid:
         return math.prod(self.counts)
 
     def tile(self, index: int) -> Tile:
-        write = []
+        write: Window = ()
         rest = index
-        for n, step in zip(reversed(self.extent), reversed(self.size), strict=True):
-            rest, position = divmod(rest, max(1, -(-n // step)))
-            write.append(slice(position * step, min(n, (position + 1) * step)))
-        return self.around(tuple(reversed(write)), index)
+        for n, step, count in reversed(list(zip(self.extent, self.size, self.counts, strict=True))):
+            rest, position = divmod(rest, count)
+            write = (slice(position * step, min(n, (position + 1) * step)), *write)
+        return self.around(write, index)
+
+    def writes(self) -> Iterator[Window]:
+        return (self.tile(index).write for index in range(len(self)))
 
     def tile_at(self, spot: Shape) -> Tile:
         return self.tile(next(self.touching(tuple(slice(n, n + 1) for n in spot))))
@@ -138,6 +152,13 @@ class Grid:
         halo = tuple(int(n * scale) for n, scale in zip(self.halo, self.scale, strict=True))
         return Grid(result, size, halo, self.boundary)
 
+    def giving_pixels(self, kept: Array, result: Shape | None) -> Array:
+        """A boolean for each tile, made false for those that `of_result` lacks."""
+        giving = np.zeros_like(kept)
+        inside = whole(self.of_result(result).counts if result else kept.shape)
+        giving[inside] = kept[inside]
+        return giving
+
     def after(self, tile: Tile) -> list[Window]:
         """Windows that hold all that is read by the tiles which follow `tile` in C order."""
         windows = []
@@ -153,8 +174,8 @@ class Grid:
         counts = self.counts
         for position in itertools.product(*cells(window, self.size)):
             index = 0
-            for place, count in zip(position, counts, strict=True):
-                index = index * count + place
+            for n, count in zip(position, counts, strict=True):
+                index = index * count + n
             yield index
 
     def aligned_with(self, unit: Shape) -> bool:
@@ -163,11 +184,15 @@ class Grid:
         return all(step >= n or step % chunk == 0 for n, step, chunk in sides)
 
 
+def pick(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(shape[axis] for axis in axes)
+
+
 def round_up(length: int, step: int) -> int:
     return -(-length // step) * step
 
 
-def indices_of(kept: Any) -> Sequence[int]:
+def indices_of(kept: Array) -> Sequence[int]:
     """From a boolean for each tile. A range costs no memory, where there may be millions."""
     return range(kept.size) if kept.all() else list(map(int, kept.ravel().nonzero()[0]))
 
@@ -206,6 +231,11 @@ def overlap(first: Window, second: Window) -> Window:
     )
 
 
+def with_side(window: Window, axis: int, start: int, stop: int) -> Window:
+    """The same window, with another range along one axis."""
+    return (*window[:axis], slice(start, stop), *window[axis + 1 :])
+
+
 def widen(window: Window, axes: Sequence[int], shape: Shape) -> Window:
     """Turn a window on the tiled axes into one on all axes, by taking the others whole."""
     parts = list(whole(shape))
@@ -225,11 +255,10 @@ def slab_grid(shape: Shape, unit: Shape | None, elements: int) -> Grid:
     size = [max(1, min(n, chunk)) for n, chunk in zip(shape, unit or [1] * len(shape), strict=True)]
     for axis in reversed(range(len(shape))):
         size[axis] = max(1, min(shape[axis], size[axis] * max(1, elements // math.prod(size))))
-    return Grid(shape, tuple(size), (0,) * len(shape))
+    return Grid.plain(shape, size)
 
 
 def slabs(shape: Shape, unit: Shape | None, elements: int) -> Iterator[Window]:
     """The windows in which to go through a whole array with little memory."""
     if math.prod(shape):
-        grid = slab_grid(shape, unit, elements)
-        yield from (grid.tile(index).write for index in range(len(grid)))
+        yield from slab_grid(shape, unit, elements).writes()

@@ -1,25 +1,28 @@
 """A call with `labels=True`: the driver's side of the two passes that `labels` describes."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 
 import msgspec
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles import seams, trials
-from daskrig._tiles.assembly import Assembly
+from daskrig._tiles.assembly.assembly import Assembly
+from daskrig._tiles.assembly.tile_store import TileStore
 from daskrig._tiles.call import Call
-from daskrig._tiles.description import Array
-from daskrig._tiles.filling import prepare, writers_for
-from daskrig._tiles.grid import Grid, Shape
+from daskrig._tiles.filling import prepare, with_writers
+from daskrig._tiles.formats.arrays import GivenArray
+from daskrig._tiles.formats.output import Destination
+from daskrig._tiles.grid import Array, Grid, Shape
 from daskrig._tiles.labels.objects import HaloMisleadsError, Objects
 from daskrig._tiles.labels.pieces import Pieces, is_beyond_halo
-from daskrig._tiles.records import Records
+from daskrig._tiles.metadata.gaps import can_hold
 from daskrig._tiles.results import Form, Layout, disagreement
-from daskrig._tiles.work import Numbering, settings_of
+from daskrig._tiles.seams import questions
+from daskrig._tiles.seams.trials import Trials
+from daskrig._tiles.worker.shared_memory import SharedFolder
+from daskrig._tiles.worker.work import cut_labels, store_labels
 
 _decode = msgspec.msgpack.Decoder(Pieces).decode
 
@@ -38,54 +41,83 @@ def refuse_unmatchable(grid: Grid, axes: Sequence[int]) -> None:
             )
 
 
-def label(call: Call, assembly: Assembly, left: Sequence[int], check_seams: bool) -> None:
+def label(call: Call, assembly: Assembly, left: Sequence[int]) -> None:
     """`left` are the tiles that the output still lacks."""
-    records = call.records("labels", assembly.scratch_folder)
+    store = call.tile_store("labels", assembly.scratch_folder)
 
     def load(index: int) -> Pieces:
-        return _decode(records[index])
+        return _decode(store[index])
 
-    missing = records.missing(call.indices)
+    missing = store.missing(call.indices)
     if len(missing) < len(call.indices):
-        restored = min(set(call.indices).difference(missing))
-        call.work = dataclasses.replace(call.work, extent=load(restored).layout.extent)
-    elif spot := prepare(call, assembly, check_seams):
+        call.set_extent(load(min(set(call.indices).difference(missing))).layout.extent)
+    elif spot := prepare(call, assembly):
         with call.checking():
-            _refuse_scattered(call, spot)
-    call.kept = assembly.wanted(call.work.extent)
+            _refuse_scattered(call.trials, spot)
     if not call.kept.any():
         return
-    if any(call.kept.flat[index] for index in missing) and assembly.is_resumed:
+    if call.among_kept(missing):
         left = assembly.start_over()  # New pieces change the numbers in every tile.
     try:
-        objects = _find_objects(call, assembly, records, _needs_care(call))
+        objects = _find_objects(call, assembly, store, _needs_care(call))
     except HaloMisleadsError:
-        left = assembly.start_over() if assembly.is_resumed else left
-        objects = _find_objects(call, assembly, records, careful=True)
-    count, numbers = objects.number(load, functools.partial(_level_at, call))
+        left = assembly.start_over()
+        objects = _find_objects(call, assembly, store, careful=True)
+    count, numbers = objects.number(load, partial(_level_at, call.trials))
     layout = _wide_enough(load(call.indices[0]).layout, count)
-    assembly.start_labels(Form((layout,), False), count)
-    _write(call, assembly, [index for index in left if call.kept.flat[index]], load, numbers)
+    for output in assembly.outputs:
+        _refuse_too_many(output, count)
+    if assembly.form is None:
+        assembly.start(Form((layout,), False))
+
+    def carry(index: int) -> list[Array]:
+        tile = load(index)
+        return [tile.run_lengths.values(), tile.run_pieces.values(), numbers(index)]
+
+    work = replace(
+        with_writers(call, assembly),
+        fn=None,
+        gaps=replace(call.work.gaps, outputs=frozenset()),
+        task=partial(store_labels, layout=layout),
+    )
+    if any(work.writers):
+        call.compute(work, call.among_kept(left), assembly.take, carry, f"{call.name} (numbering)")
+        return
+    # Runs are far smaller than their pixels, which workers would only send back.
+    work = replace(work, shared=SharedFolder())
+    for index in call.among_kept(left):
+        assembly.take(index, work(index, carry(index)))
 
 
-def _level_at(call: Call, point: Shape) -> int:
+def _level_at(trials: Trials, point: Shape) -> int:
     """Ask the function whether it joins at corners, on the data around a point of the result."""
-    scales = call.work.grid.scales
-    spot = tuple(int(place // scale) for place, scale in zip(point, scales, strict=True))
-    return call.ask([(call.windows.at(spot, call.windows.sides()), trials.label_level)])[0] or 1
+    spot = tuple(int(n // scale) for n, scale in zip(point, trials.grid.scales, strict=True))
+    return trials.ask_at(spot, questions.label_level) or 1
 
 
-def _refuse_scattered(call: Call, spot: Shape) -> None:
+def _refuse_scattered(trials: Trials, spot: Shape) -> None:
     """Refuse labels whose parts lie farther apart than the halo spans."""
-    (gaps,) = call.ask([(call.windows.at(spot, call.windows.sides()), trials.label_gaps)])
+    gaps = trials.ask_at(spot, questions.label_gaps)
     if isinstance(gaps, str):
         raise ConfigError(gaps)
-    if gaps and is_beyond_halo(gaps, call.work.grid):
-        raise seams.refusal(
-            call.name,
+    if gaps and is_beyond_halo(gaps, trials.grid):
+        raise trials.refusal(
             f"one label has parts that lie {max(gaps)} pixels apart, so a seam could split it",
             "Give each object a number of its own, as scipy.ndimage.label does. If it is meant "
             "to group them, pass a halo of the largest distance that it bridges.",
+        )
+
+
+def _refuse_too_many(output: Destination, count: int) -> None:
+    if isinstance(output, GivenArray) and not can_hold(output.dtype, count):
+        raise ConfigError(
+            f"There are {count:,} objects, and {output.name} holds {output.dtype}. "
+            "Give it a wider dtype."
+        )
+    if output.nodata is not None and 1 <= output.nodata <= count:
+        raise ConfigError(
+            f"There are {count:,} objects, so the nodata of {output.name}, "
+            f"{output.nodata}, would hide one. Use 0, or a negative number."
         )
 
 
@@ -96,7 +128,7 @@ def _needs_care(call: Call) -> bool:
     return max(grid.halo) > 1 or is_made_up or not call.kept.all()
 
 
-def _find_objects(call: Call, assembly: Assembly, records: Records, careful: bool) -> Objects:
+def _find_objects(call: Call, assembly: Assembly, store: TileStore, careful: bool) -> Objects:
     grid = call.work.grid
     objects = Objects(grid, call.kept)
     forms: list[Form] = []
@@ -110,19 +142,18 @@ def _find_objects(call: Call, assembly: Assembly, records: Records, careful: boo
             raise disagreement(grid.tile(index), form, forms[0])
         objects.add(index, tile)
 
-    def take(index: int, payload: bytes) -> None:
-        add(index, _decode(payload))
-        records.put(index, payload)
+    def take(index: int, tile: Pieces) -> None:
+        add(index, tile)
+        store.put(index, msgspec.msgpack.encode(tile))
 
     left = []
     for index in call.indices:
-        tile = _decode(payload) if (payload := records.get(index)) else None
+        tile = _decode(payload) if (payload := store.get(index)) else None
         if tile is None or (careful and not tile.is_careful):
             left.append(index)
         else:
             add(index, tile)
-    returns: Any = "careful labels" if careful else "labels"
-    call.compute(dataclasses.replace(call.work, returns=returns), left, take)
+    call.compute(replace(call.work, task=partial(cut_labels, careful=careful)), left, take)
     return objects
 
 
@@ -131,28 +162,4 @@ def _wide_enough(layout: Layout, count: int) -> Layout:
     dtype = layout.dtype
     while count > np.iinfo(dtype).max:
         dtype = np.dtype(f"{dtype.kind}{2 * dtype.itemsize}")
-    return dataclasses.replace(layout, dtype=dtype)
-
-
-def _write(
-    call: Call,
-    assembly: Assembly,
-    left: Sequence[int],
-    load: Callable[[int], Pieces],
-    numbers: Callable[[int], Array],
-) -> None:
-    def carry(index: int) -> tuple[Array, ...]:
-        tile = load(index)
-        return tile.run_lengths.values(), tile.run_pieces.values(), numbers(index)
-
-    assert assembly.form is not None
-    settings = settings_of(call.work) | {"fn": None, "writers": writers_for(call, assembly)}
-    settings["survey"] = dataclasses.replace(call.work.survey, outputs=frozenset())
-    work = Numbering(**settings, layout=assembly.form.layouts[0])  # type: ignore[arg-type]
-    if any(work.writers):
-        call.compute(work, left, assembly.take, carry, f"{call.name} (numbering)")
-        return
-    # Runs are far smaller than their pixels, which workers would only send back.
-    work = dataclasses.replace(work, shared_folder=None)
-    for index in left:
-        assembly.take(index, work(index, carry(index)))
+    return replace(layout, dtype=dtype)

@@ -3,25 +3,21 @@
 import importlib
 import os
 import re
-from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import unquote
 
 from daskrig._errors import ConfigError
+from daskrig._plain_data import PlainData
 
 Format = Literal["npy", "zarr", "raster", "hdf5"]
 
-_FORMATS: dict[str, Format] = {
-    "npy": "npy",
-    "zarr": "zarr",
-    "tif": "raster",
-    "tiff": "raster",
-    "vrt": "raster",
-    "jp2": "raster",
-    "h5": "hdf5",
-    "hdf5": "hdf5",
-    "nc": "hdf5",
+_SUFFIXES: dict[Format, tuple[str, ...]] = {
+    "npy": ("npy",),
+    "zarr": ("zarr",),
+    "raster": ("tif", "tiff", "vrt", "jp2"),
+    "hdf5": ("h5", "hdf5", "nc"),
 }
+_FORMATS = {suffix: name for name, suffixes in _SUFFIXES.items() for suffix in suffixes}
 _PATTERNS = (
     r"(?P<path>.*\.(?P<suffix>h5|hdf5|nc|zarr)):(?P<member>.*)",
     rf"(?P<path>.*\.(?P<suffix>{'|'.join(_FORMATS)}))/*",
@@ -42,8 +38,7 @@ _EXTRAS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Location:
+class Location(PlainData):
     format: Format
     path: str  # absolute and without links, or a URL
     link: str  # absolute, with its links: libraries look for a file's companions beside this

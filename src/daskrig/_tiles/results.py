@@ -1,22 +1,21 @@
 """What a function returned for one tile: checking it, cropping it, and describing the whole."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from daskrig._errors import TaskError
+from daskrig._plain_data import PlainData
 from daskrig._tiles.axes import Axes
-from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Shape, Tile, Window, tile_text, widen
+from daskrig._tiles.grid import Array, Shape, Tile, Window, pick, tile_text, widen
 
 
 class ResultError(TaskError, ValueError):
     """A function returned something that can't be part of the result."""
 
 
-@dataclass(frozen=True, slots=True)
-class Layout:
+class Layout(PlainData):
     """One whole result, as any of its tiles reveals it."""
 
     shape: Shape
@@ -25,7 +24,7 @@ class Layout:
 
     @property
     def extent(self) -> Shape:
-        return tuple(self.shape[axis] for axis in self.axes)
+        return pick(self.shape, self.axes)
 
     def window(self, part: Window) -> Window:
         return widen(part, self.axes, self.shape)
@@ -34,8 +33,7 @@ class Layout:
         return f"{self.dtype} of shape {self.shape}"
 
 
-@dataclass(frozen=True, slots=True)
-class Form:
+class Form(PlainData):
     """Everything that a function returns."""
 
     layouts: tuple[Layout | None, ...]
@@ -49,6 +47,10 @@ class Form:
     def __str__(self) -> str:
         text = ", ".join(map(str, self.layouts))
         return f"({text})" if self.is_tuple else text
+
+
+# A worker's way to write a window. It returns False to leave the writing to the driver.
+Writer = Callable[[Layout, Window, Array], bool]
 
 
 def check_results(
@@ -72,8 +74,8 @@ def check_results(
                     "`combine=`."
                 )
         array = _as_array(part, where)
-        places = axes.find(array.shape, wanted)
-        if places is None:
+        positions = axes.find(array.shape, wanted)
+        if positions is None:
             hint = " For a larger or smaller result, pass `scale=`."
             if max(array.ndim, len(block_shape)) > 2:
                 hint += " If the tiled axes come first, as in a colour image, pass axes=(0, 1)."
@@ -82,9 +84,9 @@ def check_results(
                 f"must be {wanted} on the tiled axes, halo included: daskrig crops it.{hint}"
             )
         shape = list(array.shape)
-        for place, length in zip(places, extent, strict=True):
-            shape[place] = length
-        layouts.append(Layout(tuple(shape), native(array.dtype), places))
+        for position, length in zip(positions, extent, strict=True):
+            shape[position] = length
+        layouts.append(Layout(tuple(shape), native(array.dtype), positions))
         arrays.append(array)
     return Form(tuple(layouts), isinstance(value, tuple)), arrays
 
@@ -120,3 +122,8 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def plain(array: Array) -> Array:
     """The same values in C order and native byte order, copied only if they must be."""
     return array.astype(native(array.dtype), order="C", copy=False)
+
+
+def raw_bytes(array: Array) -> memoryview:
+    """The memory of an array in C order, whatever its dtype."""
+    return array.reshape(-1).view(np.uint8).data

@@ -1,4 +1,4 @@
-"""What runs on the workers' machines. It needs only the standard library and Dask's own needs.
+"""What runs on the workers' machines. From `runner.py` down, it needs only what Dask needs.
 
     __main__.py            the entry point of a job
       remote_host.py       under ssh or srun: a parent that gives the launcher a private folder
@@ -10,7 +10,9 @@
           output.py            what subprocesses and C libraries write
           deadline.py          `time_left`
           runner.py            takes batches from drivers, inside Dask tasks
-            batch.py           runs items, and notes each in `marker.py`
+            batch.py           puts a batch's function in place, and answers recalls
+              item_loop.py     runs its items, and notes each in `marker.py`
+              leaks.py         says when what they left behind has filled the worker
               graphs.py        keeps the Dask graphs of items on their own thread
               folding.py       combines a reduction's results
               exceptions.py    carries an item's exception to the driver
@@ -18,5 +20,6 @@
 
 Start with `launcher.py` for processes, or `batch.py` for items. `protocol.py` is what the driver
 tells a launcher, and `batch_protocol.py` what it tells a worker. `node_folder.py` is shared by a
-node's workers, `probe.py` describes a node for the doctor, and `packing.py` keeps a stored name.
+node's workers, `network.py` has addresses and TLS, `probe.py` describes a node for the doctor,
+and `packing.py` keeps a stored name.
 """

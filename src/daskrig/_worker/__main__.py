@@ -55,7 +55,7 @@ def serve_job(launch_file: str, job: str) -> NoReturn:
 
     host_settings = None
     if "host_settings" in launch:
-        from daskrig._spec.resources import gpu_variables
+        from daskrig._system.gpus import gpu_variables
         from daskrig._worker.remote_host import HostSettings
 
         host_settings = HostSettings(**launch["host_settings"])

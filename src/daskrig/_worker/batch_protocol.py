@@ -18,9 +18,10 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from daskrig._plain_data import PlainData
 from daskrig._snapshot.items import Items
-from daskrig._snapshot.opened_files import Opened
-from daskrig._snapshot.restore import Addition, Place
+from daskrig._snapshot.worker.opened_files import Opened
+from daskrig._snapshot.worker.restore import Addition, Place
 from daskrig._worker.exceptions import Failure
 from daskrig._worker.folding import Folding
 from daskrig._worker.payloads import LargePayload
@@ -28,8 +29,7 @@ from daskrig._worker.payloads import LargePayload
 OPERATION = "daskrig-batches"  # the worker's handler
 
 
-@dataclass(frozen=True)
-class Function:
+class Function(PlainData):
     """What the batches of one call have in common."""
 
     id: str
@@ -50,12 +50,12 @@ class Function:
 _load_function = lru_cache(64)(pickle.loads)
 
 
-@dataclass(frozen=True)
-class Batch:
+class Batch(NamedTuple):
     id: int
     function: Function
     additions: Sequence[Addition]  # to the snapshot, for what the items bring
     items: Items
+    table: Sequence[bytes]  # of their pickles
     budget: float  # seconds, after which the rest is handed back
     timeout: float  # per item; 0 for none
     halt: bool  # hand the rest back after a failure
@@ -63,12 +63,12 @@ class Batch:
     driver_ends_at: float = math.inf
 
     def pickled(self) -> bytes:
-        return pickle.dumps(vars(self) | {"function": self.function.pickled}, 5)
+        return pickle.dumps((self.id, self.function.pickled, *self[2:]), 5)
 
     @staticmethod
     def load(pickled: bytes | memoryview) -> "Batch":
-        fields = pickle.loads(pickled)
-        return Batch(**fields | {"function": _load_function(fields["function"])})
+        id, function, *rest = pickle.loads(pickled)
+        return Batch(id, _load_function(function), *rest)
 
 
 @dataclass
@@ -135,11 +135,12 @@ def order_from_wire(data: Any) -> Order:
 def news_to_wire(news: News) -> Any:
     if type(news) is not Reported:
         return news
-    return news.batch, vars(news.report) | {"seconds": news.report.seconds.tobytes()}
+    end, final, values, seconds, *rest = vars(news.report).values()
+    return news.batch, end, final, values, seconds.tobytes(), *rest
 
 
 def news_from_wire(data: Any) -> News:
     if type(data) is not tuple:
         return data  # type: ignore[no-any-return]
-    id, fields = data
-    return Reported(id, Report(**fields | {"seconds": array("d", fields["seconds"])}))
+    id, end, final, values, seconds, *rest = data
+    return Reported(id, Report(end, final, values, array("d", seconds), *rest))

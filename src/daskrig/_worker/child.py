@@ -3,7 +3,6 @@
 import asyncio
 import atexit
 import functools
-import gc
 import logging
 import os
 import random
@@ -14,7 +13,6 @@ import time
 import traceback
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import ForkingPickler
 from os import _exit
@@ -23,19 +21,22 @@ from typing import Any, NoReturn
 
 import cloudpickle
 import dask.config
-import psutil
-from distributed import Security, Worker
+import uvloop
+from distributed import Worker
 from distributed.comm import CommClosedError, get_address_host
 
 from daskrig._dask import handover, internals
 from daskrig._errors import SetupError, StartupError
-from daskrig._snapshot import modules
-from daskrig._snapshot.pickling import pack_whole
-from daskrig._snapshot.user_code import CACHED_FUNCTION
+from daskrig._plain_data import PlainData
+from daskrig._snapshot.code.user_code import CACHED_FUNCTION
+from daskrig._snapshot.state.pickling import pack_whole
+from daskrig._snapshot.worker import modules
 from daskrig._system import processes
-from daskrig._system.network import address_towards, is_routable
+from daskrig._system.network import address_towards
 from daskrig._worker import batch, deadline, node_folder, runner
-from daskrig._worker.marker import DRAINING, FULL, HELD, Marker
+from daskrig._worker.leaks import LeakCheck
+from daskrig._worker.marker import Marker
+from daskrig._worker.network import interface_address, security
 from daskrig._worker.protocol import Configure
 from daskrig._worker.rest import Rest
 
@@ -43,43 +44,12 @@ _FETCH_SECONDS = 120  # for the driver to fetch a draining worker's last results
 _HANDOVER_SECONDS = 120  # for other workers to take over its Dask results
 
 
-@dataclass(frozen=True)
-class WorkerSettings:
+class WorkerSettings(PlainData):
     """What distinguishes one worker from the launcher's others."""
 
     name: str
     memory: int
     scratch: str
-
-
-def security(key_file: str | None) -> Security:
-    """Mutual TLS in which every party shows the cluster's one certificate, and trusts only that."""
-    internals.skip_system_certificates()
-    roles = ("client", "scheduler", "worker")
-    files = {f"tls_{role}_{part}": key_file for role in roles for part in ("cert", "key")}
-    return Security(require_encryption=key_file is not None, tls_ca_file=key_file, **files)
-
-
-def interfaces() -> dict[str, str]:
-    """The IPv4 address of each network interface of this machine, or else its IPv6 address."""
-    return {
-        interface: entry.address
-        for family in ("AF_INET6", "AF_INET")
-        for interface, entries in psutil.net_if_addrs().items()
-        for entry in reversed(entries)
-        if entry.family.name == family and is_routable(entry.address)
-    }
-
-
-def interface_address(name: str, setting: str) -> str:
-    known = interfaces()
-    if name not in known:
-        listed = ", ".join(f"{interface} ({address})" for interface, address in known.items())
-        raise StartupError(
-            f"{os.uname().nodename} has no network interface {name!r}. It has {listed}. "
-            f"Set `{setting}` to one of these."
-        )
-    return known[name]
 
 
 def serve(settings: Configure, own: WorkerSettings, marker: Marker, parent: Connection) -> NoReturn:
@@ -135,7 +105,7 @@ def _let_set_handlers(thread: threading.Thread, main_thread: Executor) -> None:
 def _run_loop(
     settings: Configure, own: WorkerSettings, marker: Marker, parent: Connection, pool: Executor
 ) -> None:
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     try:
         worker = loop.run_until_complete(_register(settings, own, marker, pool))
@@ -157,8 +127,8 @@ async def _register(
         host = interface_address(settings.interface, "worker_interface")
     else:
         host = address_towards(get_address_host(settings.scheduler)) or "127.0.0.1"
-    leaks = _Leaks(own.memory, marker)
-    batch.guard = batch.Guard(marker, leaks.is_full if own.memory else None, follows_driver=True)
+    leaks = LeakCheck(own.memory, marker) if own.memory else None
+    batch.guard = batch.Guard(marker, leaks, follows_driver=True)
     modules.start_from(settings.import_path)
     modules.install()
     ports = [0]
@@ -206,6 +176,7 @@ async def _work(worker: Worker, marker: Marker, parent: Connection) -> None:
         orders.put_nowait("stop")
 
     asyncio.get_running_loop().add_reader(parent.fileno(), read_order)
+    os.set_blocking(parent.fileno(), True)  # The loop has undone that, and `Connection` needs it.
     rest = Rest(worker, marker, parent)
     await internals.add_plugin(worker, "daskrig-rest", rest)
     tasks = [asyncio.create_task(rest.run(_may_rest())), asyncio.create_task(notice_closing())]
@@ -238,33 +209,6 @@ async def _drain(worker: Worker, parent: Connection, orders: asyncio.Queue[str])
         async with asyncio.timeout(_HANDOVER_SECONDS):
             await handover.leave(worker)
     orders.put_nowait("stop")
-
-
-class _Leaks:
-    """Decides, between items, whether what they left behind has filled the worker."""
-
-    def __init__(self, limit: int, marker: Marker) -> None:
-        self._limit = limit
-        self._header = marker.header
-        self._floor = self._last = 0
-
-    def is_full(self) -> bool:
-        used = self._used()
-        # What the first item leaves is usually imports and caches, which a new worker needs too.
-        self._floor = self._floor or used
-        ceiling = self._floor + 0.6 * (self._limit - self._floor)
-        if self._last:
-            ceiling = min(ceiling, self._limit - 1.2 * (used - self._last))
-        if used > ceiling:
-            gc.collect()
-            used = self._used()
-        self._last = used
-        if used > ceiling and not self._header[DRAINING]:
-            self._header[DRAINING] = FULL
-        return used > ceiling
-
-    def _used(self) -> int:
-        return max(1, processes.memory_of(os.getpid()) - int(self._header[HELD]))
 
 
 def _shorten_lost_connections(record: logging.LogRecord) -> bool:

@@ -19,11 +19,10 @@ from distributed.comm import Comm, connect
 
 from daskrig._dask.internals import get_address_host_port
 from daskrig._worker import probe
-from daskrig._worker.child import security
-from daskrig._worker.protocol import UNREACHABLE
+from daskrig._worker.network import security
+from daskrig._worker.protocol import OPERATION, UNREACHABLE
 from daskrig._worker.remote_host import SILENCE_SECONDS, HostSettings
 
-OPERATION = "daskrig_launcher"
 _ROUTE_SECONDS = 5
 _BUSY_DRIVER_SECONDS = 60
 
@@ -116,14 +115,14 @@ async def _relay(
         nonlocal finished
         with suppress(OSError):
             while message := await outgoing.get():
-                await comm.write({"data": message})
+                await comm.write([message])
             finished = True
             await comm.close()
 
     async def downward() -> None:
         with suppress(OSError):
             while True:
-                message = (await comm.read())["data"]
+                message = (await comm.read())[0]
                 launcher.send_bytes(host_settings.adapt(message) if host_settings else message)
 
     loop.add_reader(launcher.fileno(), read_launcher)

@@ -4,10 +4,10 @@ import ast
 import pickle
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
+from daskrig._plain_data import PlainData
 from daskrig._snapshot.items import pack_result
 from daskrig._system.secrets import scrubbed
 
@@ -17,16 +17,17 @@ _MOST_FRAMES = 100
 _CALLERS = {
     "daskrig._worker.batch",
     "daskrig._worker.folding",
-    "daskrig._snapshot.generators",
-    "daskrig._snapshot.opened_files",
-    "daskrig._snapshot.restore",
+    "daskrig._worker.item_loop",
+    "daskrig._snapshot.state.generators",
+    "daskrig._snapshot.worker.opened_files",
+    "daskrig._snapshot.worker.restore",
+    "daskrig._snapshot.worker.sharing",
 }
 
 _Frame = tuple[str, str, str, int, int]  # module, file, function, its first line, the line
 
 
-@dataclass(frozen=True)
-class _Link:
+class _Link(PlainData):
     """One exception in a chain."""
 
     pickled: bytes | None
@@ -35,8 +36,7 @@ class _Link:
     explicit: bool  # the next link is its `__cause__`, not just its `__context__`
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(PlainData):
     """Why an attempt failed."""
 
     kind: str  # as `TaskError.kind`
@@ -46,7 +46,6 @@ class Failure:
     output: str = ""  # the end of what its subprocesses and C libraries wrote
 
 
-@dataclass(frozen=True)
 class Requeued(Failure):
     """The item raised `Requeue`. It travels as a failure, but isn't counted as one."""
 

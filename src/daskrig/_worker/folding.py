@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from daskrig._plain_data import PlainData
 from daskrig._snapshot import identities
 from daskrig._snapshot.items import pack_result
 from daskrig._worker.exceptions import Failure, capture, summary
@@ -41,22 +42,19 @@ class Span(NamedTuple):
         return f"items {self.start} to {self.stop - 1}"
 
 
-@dataclass(frozen=True)
-class Folding:
+class Folding(PlainData):
     """Which results a worker combines."""
 
     least_bytes: int  # Smaller ones cost the driver less than they would cost here.
     shrinks_only: bool  # Stop once a part has under `least_bytes` for each item, for a checkpoint.
 
 
-@dataclass(frozen=True)
-class Broken:
+class Broken(PlainData):
     """Stands for a part that could not be made."""
 
     failure: Failure
 
 
-@dataclass(frozen=True)
 class InCombine(Failure):
     """The worker has died in `combine`. It is counted against the item that came last."""
 

@@ -14,9 +14,9 @@ from multiprocessing.connection import Connection, Pipe
 from os import _exit
 from typing import IO, Any
 
-from daskrig._spec.resources import gpu_variables
 from daskrig._system import processes
 from daskrig._system.files import log_tail
+from daskrig._system.gpus import gpu_variables
 from daskrig._worker import child, output
 from daskrig._worker.marker import Marker
 from daskrig._worker.monitor import WorkerMonitor, record_stacks

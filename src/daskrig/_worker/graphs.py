@@ -5,8 +5,7 @@ would make its neighbours time out.
 """
 
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import dask
@@ -17,19 +16,21 @@ _batches = 0  # that are running; Dask's configuration is the whole process's
 _before: Any = None
 
 
-@contextmanager
-def computed_here() -> Iterator[None]:
+class ComputedHere:
     """Unless the user has chosen a scheduler. Making a client sets "dask.distributed"."""
-    global _batches, _before
-    config = dask.config.config
-    with _lock:
-        _batches += 1
-        if config.get("scheduler") in (None, "dask.distributed"):
-            _before = config.get("scheduler")
-            config["scheduler"] = _compute
-    try:
-        yield
-    finally:
+
+    def __enter__(self) -> None:
+        global _batches, _before
+        config = dask.config.config
+        with _lock:
+            _batches += 1
+            if config.get("scheduler") in (None, "dask.distributed"):
+                _before = config.get("scheduler")
+                config["scheduler"] = _compute
+
+    def __exit__(self, *_: object) -> None:
+        global _batches
+        config = dask.config.config
         with _lock:
             _batches -= 1
             if not _batches and config.get("scheduler") is _compute:

@@ -26,7 +26,7 @@ from multiprocessing.connection import Connection
 import dask.config
 import tornado.platform.asyncio  # noqa: F401  Or each worker would import it for itself.
 
-from daskrig._dask import internals
+from daskrig._dask import internals, versions
 from daskrig._events import WALLTIME_ENDED, Cause, Event, WorkerDraining, WorkerReady, WorkerStarted
 from daskrig._system import processes
 from daskrig._worker import node_folder, protocol
@@ -110,6 +110,7 @@ class Launcher:
     def run(self) -> int:
         """Return the exit status."""
         processes.adopt_orphans()
+        versions.read_versions_quickly()
         internals.get_versions()  # Dask caches them, so that forked workers need not read the disk
         # A signal writes to this socket, so that a worker's death ends the wait at once.
         wakeup, wake = socket.socketpair()

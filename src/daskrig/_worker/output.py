@@ -27,6 +27,7 @@ from typing import Any
 
 from daskrig._system import secrets
 from daskrig._system.files import quotable
+from daskrig._worker.leaks import LOOK_SECONDS
 from daskrig._worker.marker import DOOMED, Marker
 
 _RING_BYTES = 2**20  # What the worker has not read by then is only in the log.
@@ -187,7 +188,7 @@ class Reader:
                 self._busy_until = now + 10
                 self.forward(flush=False)
         self.on_mark()
-        return now if now < self._busy_until else now + 0.001
+        return now if now < self._busy_until else now + LOOK_SECONDS
 
     def quote(self) -> str:
         """The end of what has been written since this thread's last `mark`."""
@@ -245,8 +246,10 @@ class Reader:
 
     def _flush(self) -> None:
         self._flush_c()
-        with suppress(Exception):  # An item may have closed it.
+        try:
             sys.__stdout__.flush()  # type: ignore[union-attr]
+        except Exception:  # An item may have closed it.
+            return
 
 
 class _Printed:

@@ -5,12 +5,13 @@ import os
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import BinaryIO
 
+from daskrig._plain_data import PlainData
 from daskrig._system.files import path_of_open_file
 
 _ALIGN = 64
@@ -26,8 +27,7 @@ _unchanged: dict[str, BinaryIO] = {}  # those of them that were moved to files w
 _held: weakref.WeakValueDictionary[str, BinaryIO] = weakref.WeakValueDictionary()
 
 
-@dataclass(frozen=True)
-class LargePayload:
+class LargePayload(PlainData):
     """Frames laid end to end: in the file `path`, or else sent ahead in pieces."""
 
     name: str

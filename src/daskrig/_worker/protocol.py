@@ -3,16 +3,16 @@
 import os
 import site
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 from daskrig._events import Event
+from daskrig._plain_data import PlainData
 
+OPERATION = "daskrig_launcher"  # the scheduler's handler, which a launcher calls
 UNREACHABLE = 75  # a launcher's exit status when it can't reach the driver
 
 
-@dataclass(frozen=True)
-class Configure:
+class Configure(PlainData):
     """The first order: what all the launcher's workers have in common."""
 
     scheduler: str
@@ -33,43 +33,37 @@ class Configure:
     leftovers: tuple[str, ...] = ()  # folders to remove if the driver dies
 
 
-@dataclass(frozen=True)
-class StartJob:
+class StartJob(PlainData):
     job: str
     workers: int
     memory: int
 
 
-@dataclass(frozen=True)
-class SetDeadline:
+class SetDeadline(PlainData):
     job: str
     seconds_left: float
 
 
-@dataclass(frozen=True)
-class Preempted:
+class Preempted(PlainData):
     """The scheduler has warned that it will take the job away."""
 
     job: str
     seconds_left: float
 
 
-@dataclass(frozen=True)
-class RetireJob:
+class RetireJob(PlainData):
     """Drain the job's workers, and don't replace them."""
 
     job: str
 
 
-@dataclass(frozen=True)
-class Recycle:
+class Recycle(PlainData):
     worker: str
     reason: str
     now: bool
 
 
-@dataclass(frozen=True)
-class Stop:
+class Stop(PlainData):
     """End all workers now, and exit."""
 
 

@@ -16,9 +16,9 @@ import sys
 import tempfile
 import threading
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
+from daskrig._plain_data import PlainData
 from daskrig._system import processes
 from daskrig._system.files import write_private
 from daskrig._worker import node_folder, protocol
@@ -33,8 +33,7 @@ _SEND_SECONDS = 0.2
 _LAST_WORDS_SECONDS = 3.0
 
 
-@dataclass(frozen=True)
-class LaunchRequest:
+class LaunchRequest(PlainData):
     """It travels as JSON, which another version of daskrig can read far enough to be refused."""
 
     job: str
@@ -48,8 +47,7 @@ class LaunchRequest:
     sharers: int  # workers that divide it, unless the `memory` setting is given
 
 
-@dataclass(frozen=True)
-class HostSettings:
+class HostSettings(PlainData):
     """What is different on this host."""
 
     folder: str

@@ -17,7 +17,6 @@ import asyncio
 import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
@@ -188,9 +187,10 @@ class _Runner:
 
     def wait_for_batch(self) -> RunBatch | None:
         while True:
-            # An item may leave a signal's handler behind, which then raises while this waits.
-            with suppress(BaseException):
+            try:
                 return self._orders.get()
+            except BaseException:  # from a signal's handler that an item has left behind
+                continue
 
     def begin(self) -> None:
         self._driver.idle.append(self)
@@ -204,7 +204,11 @@ class _Runner:
         else:
             self._driver.tell(reported)
             self._idle_since = time.monotonic()
-            self.begin()
+            self._driver.idle.append(self)
+            if self._driver.waiting:
+                self.look()
+            else:
+                self._driver.look_later()
 
     def look(self) -> None:
         """While it is idle: take a batch, end the task, or go on waiting."""

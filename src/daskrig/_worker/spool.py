@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from daskrig._plain_data import PlainData
 from daskrig._worker.payloads import LargePayload, Writer
 
 _WORTH_A_FILE_BYTES = 256 * 1024
 _WORTH_A_FRAME_BYTES = 4096
 
 
-@dataclass(frozen=True)
-class Spooled:
+class Spooled(PlainData):
     """Stands for a result's pickle in a report, until the driver has mapped the file."""
 
     frame: int

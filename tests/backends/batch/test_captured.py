@@ -7,11 +7,11 @@ import pytest
 from transcripts import captured, said
 
 from daskrig import StartupError
-from daskrig._backends.batch.dialect import Job, Settings
+from daskrig._backends.batch.dialect import JobRequest, Settings
 from daskrig._backends.batch.dialects import dialect_for
 
-JOB = Job("daskrig-0-1", "a.sh", cores=1, gpus=0, memory=2**30, seconds=60)
-ARRAY = Job("daskrig-0-1", "a.sh", cores=1, gpus=0, memory=2**30, seconds=60, count=2)
+JOB = JobRequest("daskrig-0-1", "a.sh", cores=1, gpus=0, memory=2**30, seconds=60)
+ARRAY = JobRequest("daskrig-0-1", "a.sh", cores=1, gpus=0, memory=2**30, seconds=60, count=2)
 SLURM, PBS, SGE, CONDOR, LSF = (
     dialect_for(Settings(name)) for name in ("slurm", "pbs", "sge", "htcondor", "lsf")
 )

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from transcripts import said
 
 from daskrig import ConfigError, DaskrigError, Spec, StartupError
-from daskrig._backends.batch.dialect import Job, Settings
+from daskrig._backends.batch.dialect import JobRequest, Settings
 from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.scheduler import BatchScheduler, Refused
 from daskrig._backends.batch.watchdog import sweep
@@ -19,7 +19,7 @@ from daskrig._backends.hosts.allocation import Srun, enclosing_job
 from daskrig._backends.supervisor.provider import TryLater
 from daskrig._system import commands
 
-JOB, ARRAY = (Job("n", "a.sh", 1, 0, 2**30, 60, count=count) for count in (1, 2))
+JOB, ARRAY = (JobRequest("n", "a.sh", 1, 0, 2**30, 60, count=count) for count in (1, 2))
 LSF_RECORD = {"JOBID": "7", "JOBINDEX": "2", "JOB_NAME": "n[2]", "STAT": "RUN", "EXIT_CODE": "3"}
 LSF_RECORD |= {"RUN_TIME": "00:01:00", "RUNTIMELIMIT": "01:00:00", "FIRST_HOST": "vm"}
 CONDOR_AD = {"ClusterId": 7, "ProcId": 0, "DaskrigName": "n", "JobStatus": 4, "ExitCode": 3}
@@ -83,6 +83,8 @@ def is_harmless(text):
 
 def scheduler_of(backend, patch, version=""):
     answer(patch, version)
+    patch.setattr(Path, "write_bytes", lambda *_: None)  # the job script
+    patch.setattr(Path, "chmod", lambda *_: None)
     return BatchScheduler(Settings(backend), Path("/"))
 
 

@@ -8,9 +8,9 @@ def test_the_ledger_stays_until_no_pool_has_jobs_and_keeps_each_pools_settings(t
         ledger.begin(Settings("slurm", cancel_args=("-M", server)))
         ledger.settle(f"daskrig-{server}", ["1"])
     own.clear()
-    assert own.read() is None
-    assert gpu.read().submitted == {"daskrig-b": ["1"]}
-    assert list(gpu.read().settings.cancel_args) == ["-M", "b"]
-    for ledger in own.of_all_pools():
-        ledger.clear()
+    [(pool, left)] = own.read().items()
+    assert (pool, left.submitted) == ("gpu", {"daskrig-b": ["1"]})
+    assert list(left.settings.cancel_args) == ["-M", "b"]
+    gpu.clear()
+    own.clear()
     assert not own.path.exists()

@@ -11,7 +11,7 @@ from sites import on
 from waiting import until
 
 from daskrig import Cluster, StartupError, TaskError
-from daskrig._observe.report.report import Report
+from daskrig._observe.report.report import RunReport
 from daskrig._runs import Run
 
 
@@ -95,7 +95,7 @@ def test_the_reports_advice_on_memory_works_when_it_is_followed(desk, mapped):
     work, size = (mapping(desk.folder), 500) if mapped else (hold, 130)
     with Cluster(**desk.settings(memory="4GiB", workers=2)) as cluster:
         cluster.map(work, [size] * 4)
-    advised = yaml.safe_load(Report(Run(cluster.run_dir)).advice.profile)["profiles"]["advised"]
+    advised = yaml.safe_load(RunReport(Run(cluster.run_dir)).advice.profile)["profiles"]["advised"]
     with Cluster(**advised) as cluster:
         assert cluster.spec.memory <= 2**30
         assert cluster.map(work, [size]) == [size]

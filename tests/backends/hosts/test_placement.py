@@ -29,7 +29,7 @@ def test_every_job_gets_its_own_place_and_no_host_more_than_its_part(weights, jo
     assert len({(slot.host, slot.place) for slot in slots}) == jobs
     for host, taken in Counter(slot.host for slot in slots).items():
         assert taken < jobs * host.weight / sum(weights) + 1
-        assert host.places == set(range(taken))
+        assert [slot.place for slot in host.taken] == list(range(taken))
 
 
 def test_a_failed_host_is_tried_by_one_job_ever_less_often_and_keeps_its_part():
@@ -41,7 +41,7 @@ def test_a_failed_host_is_tried_by_one_job_ever_less_often_and_keeps_its_part():
     for now in range(1000):
         if slot := placement.take(now):
             assert placement.take(now) is None
-            placement.leave(slot, logged_in=False)
+            placement.leave(slot)
             placement.failed(bad, "can't be reached", now)
             tries.append(now)
     assert tries == [5, 15, 35, 75, 155, 315, 615, 915]
@@ -50,7 +50,7 @@ def test_a_failed_host_is_tried_by_one_job_ever_less_often_and_keeps_its_part():
 def test_a_host_whose_jobs_all_fail_together_is_tried_again_as_soon_as_after_one():
     placement = Placement([host := Host("a")], 8, 8)
     for slot in fill(placement, 8):
-        placement.leave(slot, logged_in=True)
+        placement.leave(slot)
         placement.failed(host, "can't start a worker", 0)
     assert placement.take(4) is None
     assert placement.take(5)

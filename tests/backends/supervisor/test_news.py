@@ -6,7 +6,7 @@ Each test plays the batch scheduler and the launchers by hand. Job `j1-2` has th
 import pytest
 
 from daskrig._backends.supervisor.commands import LOG, Cancel, Explain, Poll, Rules, Submit, Tell
-from daskrig._backends.supervisor.provider import ENDING, JobStatus
+from daskrig._backends.supervisor.provider import ENDING, PREEMPTED, JobStatus
 from daskrig._backends.supervisor.scaling import ScalingPolicy
 from daskrig._backends.supervisor.state_machine import Supervisor
 from daskrig._events import (
@@ -17,6 +17,8 @@ from daskrig._events import (
     RecycleWanted,
     Running,
     Scaled,
+    Waiting,
+    WorkerDelivered,
     WorkerDraining,
     WorkerEnded,
     WorkerReady,
@@ -195,7 +197,7 @@ def test_a_rejected_job_stops_the_run_with_the_schedulers_words():
     run = Run()
     assert explained(run.tell("rejected", run.ask(), "No.")) == ("StartupError: No.", "")
     assert only(Submit, run.plan(after=600)) == []
-    run.supervisor.resume()
+    run.supervisor.failures.resume()
     assert run.ask().jobs == ["j2-1"]
 
 
@@ -321,7 +323,7 @@ def test_three_jobs_in_a_row_whose_workers_cannot_start_stop_the_run_and_then_on
         text, _ = explained(false_start(run))
         assert "No worker could start" in text
         assert "ImportError" in text
-        run.supervisor.resume()
+        run.supervisor.failures.resume()
 
 
 def test_a_job_that_works_ends_a_row_of_failures():
@@ -348,7 +350,7 @@ def test_jobs_that_drain_before_a_worker_is_ready_ask_for_more_walltime():
 def test_jobs_that_somebody_else_ends_get_more_tries_than_those_that_fail(state, tries):
     run = Run()
     for _ in range(tries):
-        assert not run.supervisor.halted
+        assert not run.supervisor.failures.halted
         (job,) = run.queue(after=600)
         run.now += 1
         commands = run.status(job, state, "why", exit_code=9)
@@ -371,7 +373,151 @@ def test_a_death_is_judged_after_the_other_news_of_the_same_poll():
     run.queue()
     dead = [JobStatus(f"#j1-{number}", "failed", node="bad") for number in (1, 2, 3)]
     run.tell("polled", [*dead, JobStatus("#j1-4", "running", node="good")])
-    assert not run.supervisor.halted
+    assert not run.supervisor.failures.halted
+
+
+def test_a_driver_that_no_job_reaches_is_given_up_only_after_all_that_went_in_together():
+    run = Run(2)
+    run.queue()
+    text, _ = explained(run.status("j1-1", "failed", exit_code=UNREACHABLE), Notice)
+    assert "Another job will take its place" in text
+    text, job = explained(run.status("j1-2", "failed", exit_code=UNREACHABLE))
+    assert ("No job has reached the driver" in text, job) == (True, "j1-2")
+
+
+@pytest.mark.parametrize("node", ["bad", ""])
+def test_a_job_that_is_queued_or_on_the_same_node_is_no_reason_to_go_on(node):
+    run = Run(4)
+    run.queue()
+    run.status("j1-4", "running" if node else "pending", node=node)
+    commands = [run.status(f"j1-{number}", "failed", node="bad") for number in (1, 2, 3)]
+    assert "3 Sim jobs in a row" in explained(commands[-1])[0]
+
+
+def test_jobs_that_were_let_go_are_no_failures_however_they_end():
+    run = Run(3, walltime=600)
+    for job in (jobs := run.queue()):
+        run.connect(job)
+    run.scale(0)
+    assert [only(Explain, run.tell("heard", JobDone(job))) for job in jobs] == [[]] * 3
+
+
+def test_jobs_that_gave_up_while_the_driver_was_suspended_are_no_failures():
+    run = Run(3)
+    jobs = run.queue()
+    run.now += 1000
+    run.tell("woke")
+    commands = [run.status(job, "failed", exit_code=UNREACHABLE) for job in jobs]
+    assert [only(Explain, each) for each in commands] == [[]] * 3
+    assert len(run.queue()) == 3
+
+
+def test_time_for_which_the_driver_was_suspended_counts_against_no_job():
+    run = working(3, start_timeout=100)
+    run.status("j1-2", "running")
+    run.now += 1000
+    run.tell("woke")
+    assert run.status("j1-1", "gone") == []
+    assert states(run.plan(after=100)) == []
+    assert states(run.plan(after=1)) == [("j1-2", "cancelled", "it never connected")]
+
+
+@pytest.mark.parametrize(
+    ("request_", "resumes"),
+    [
+        (Demand("old", 5), False),
+        (Demand("new", 0), False),
+        (Demand("new", 1), True),
+        (Demand("new", 0, {2000: 1}), True),
+        (Waiting(None), False),
+        (Waiting(1), True),
+    ],
+)
+def test_only_a_new_wish_for_workers_ends_a_halt(request_, resumes):
+    run = Run()
+    run.tell("requested", Demand("old", 1))
+    run.tell("rejected", run.ask(), "No.")
+    run.tell("requested", request_)
+    assert bool(only(Submit, run.plan())) == resumes
+
+
+@pytest.mark.parametrize(
+    ("wish", "end"), [(Demand("driver", 3), Demand("driver", 0)), (Waiting(3), Waiting(None))]
+)
+def test_a_range_of_workers_follows_what_drivers_ask_for(wish, end):
+    run = Run(0)
+    run.scaling.high = 9
+    run.tell("requested", wish)
+    assert len(run.queue()) == 3
+    run.tell("requested", end)
+    assert only(Scaled, run.plan(after=31)) == [Scaled(0)]
+
+
+def test_the_second_halt_in_a_row_brings_a_pause_and_says_why():
+    run = Run()
+    for _ in range(2):
+        run.tell("rejected", run.ask(), "No such queue.\n  Check it.")
+        run.tell("requested", Waiting(1))
+    reason = "pausing for 15 s, as the last try failed too: No such queue"
+    assert run.plan(after=14) == [Scaled(1, reason)]
+    run.ask(after=1)
+
+
+def lose(run, job):
+    run.now += 1
+    return run.tell("heard", JobDone(job)) + run.plan()
+
+
+@pytest.mark.parametrize("end", ["delivered", "let go", "out of time"])
+def test_only_jobs_that_were_wanted_and_finished_nothing_slow_their_replacements(end):
+    run = Run()
+    run.tell("requested", Waiting(1))
+    (job,) = run.queue()
+    for _ in range(2):
+        run.work(job)
+        if end == "delivered":
+            run.tell("requested", WorkerDelivered(f"{job}.1"))
+        elif end == "let go":
+            run.scale(0)
+            run.scaling.low = run.scaling.high = 1
+        else:
+            run.tell("requested", RecycleWanted(f"{job}.1", "no time", job=True))
+        commands = lose(run, job)
+        for submit in only(Submit, commands):
+            run.take(submit.submission)
+            (job,) = submit.submission.jobs
+    pausing = Scaled(1, "pausing, as jobs keep ending before they finish an item")
+    assert (pausing in commands) == (end == "out of time") == (not only(Submit, commands))
+
+
+@pytest.mark.parametrize(
+    ("state", "kind"),
+    [({}, Notice), ({"dask_tasks": 1}, Notice), ({"awaited": 2}, ClusterFailed)],
+    ids=["no work", "Dask's tasks", "work that it doesn't do"],
+)
+def test_an_older_job_turns_the_error_about_wasted_jobs_into_a_warning(state, kind):
+    run = working()
+    vars(run.scaling).update(state)
+    for _ in range(8):
+        run.scaling.low = run.scaling.high = 2
+        (job,) = run.queue(after=100)
+        run.work(job)
+        run.scaling.low = run.scaling.high = 1  # so that this plan submits nothing
+        commands = lose(run, job)
+    text, logged = explained(commands, kind)
+    assert ("without finishing an item, 8 times in a row" in text, logged) == (True, job)
+
+
+@pytest.mark.parametrize(("memory", "kind"), [(1000, Explain), (2000, ClusterFailed)])
+def test_a_job_that_can_never_start_is_cancelled_and_not_sent_again_at_once(memory, kind):
+    run = Run(int(memory == 1000))
+    run.tell("requested", Demand("driver", 0, {2000: 1} if memory == 2000 else {}))
+    run.queue()
+    run.status("j1-1", "pending", "PartitionTimeLimit")
+    commands = run.plan()
+    assert "Sim job #j1-1 can never start (PartitionTimeLimit)" in str(only(kind, commands))
+    assert states(commands) == [("j1-1", "cancelled", "PartitionTimeLimit")]
+    assert only(Submit, commands + run.plan(after=14)) == []
 
 
 # Jobs that end.
@@ -435,6 +581,14 @@ def test_a_job_that_is_requeued_is_cancelled_because_its_replacement_is_ours_to_
     assert only(Cancel, run.plan()) == [Cancel(["#j1-1"])]
 
 
+def test_a_silent_job_that_the_site_holds_for_its_memory_has_run_out_of_it():
+    run = working()
+    run.tell("disconnected", "j1-1")
+    commands = run.status("j1-1", "held", "Memory over the limit")
+    assert states(commands) == [("j1-1", "out_of_memory", "Memory over the limit")]
+    assert only(Cancel, run.plan()) == [Cancel(["#j1-1"])]
+
+
 @pytest.mark.parametrize("state", ["pending", "held", "gone"])
 def test_a_launcher_that_is_heard_outweighs_a_stale_queue(state):
     run = working()
@@ -490,16 +644,28 @@ def test_a_walltime_that_the_site_cut_short_holds_when_the_job_connects():
     assert only(Tell, run.connect("j1-1"))[-1].order == protocol.SetDeadline("j1-1", 100)
 
 
+@pytest.mark.parametrize(("left", "told"), [(20.0, 20.0), (None, 0.0)])
+def test_a_job_in_its_grace_time_is_told_so_and_replaced(left, told):
+    run = working()
+    assert only(Tell, run.status("j1-1", "running", PREEMPTED, seconds_left=left)) == [
+        Tell("j1-1", protocol.Preempted("j1-1", told)),
+        Tell("j1-1", protocol.RetireJob("j1-1")),
+    ]
+    assert run.ask().jobs == ["j2-1"]
+    (ended,) = run.tell("heard", WorkerEnded("j1-1.1", "retired"))
+    assert ended.cause == "walltime"
+
+
 def test_a_worker_is_recycled_by_its_launcher():
     run = working()
     order = protocol.Recycle("j1-1.1", "a leak", True)
-    assert run.tell("recycle", RecycleWanted("j1-1.1", "a leak", True)) == [Tell("j1-1", order)]
-    assert run.tell("recycle", RecycleWanted("stranger", "a leak", job=True)) == []
+    assert run.tell("requested", RecycleWanted("j1-1.1", "a leak", True)) == [Tell("j1-1", order)]
+    assert run.tell("requested", RecycleWanted("stranger", "a leak", job=True)) == []
 
 
 def test_a_job_with_too_little_time_for_an_item_is_replaced_and_its_walltime_is_the_cause():
     run = working(walltime=600)
-    commands = run.tell("recycle", RecycleWanted("j1-1.1", "no time", job=True))
+    commands = run.tell("requested", RecycleWanted("j1-1.1", "no time", job=True))
     assert commands == [Tell("j1-1", protocol.RetireJob("j1-1"))]
     assert run.ask().jobs == ["j2-1"]
     assert run.tell("heard", WorkerEnded("j1-1.1", "retired")) == [

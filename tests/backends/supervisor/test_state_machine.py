@@ -66,11 +66,11 @@ def test_whatever_happens_the_count_recovers_and_no_job_is_left(
     site.down, site.loses_replies, site.limit, site.queue_wait = False, False, 100, 2
     site.demand(6)
     for _ in range(2):  # deaths from before may still come to light, and stop the run
-        site.supervisor.resume()
+        site.supervisor.failures.resume()
         site.run(130, check)
         while "the last try failed" in site.seen(Scaled)[-1].reason:
             site.run(60, check)
-    assert not site.supervisor.halted
+    assert not site.supervisor.failures.halted
     assert 6 <= site.workers() <= (12 if walltime else 6)
     assert site.workers(2 * MEMORY) == 0
 
@@ -182,7 +182,7 @@ def test_three_deaths_in_a_row_stop_the_run_until_it_is_asked_again():
     assert "exit code 127" in failure.message
     assert len(site.jobs) == 3
     site.exit_codes = {}
-    site.supervisor.resume()
+    site.supervisor.failures.resume()
     site.run(10)
     assert site.workers() == 1
 

@@ -18,7 +18,7 @@ from daskrig import _events as ev
 from daskrig._observe.observer import Observer
 from daskrig._observe.record import item_lines, reader, recorder, schema
 from daskrig._observe.record.reader import read
-from daskrig._observe.report.report import Report
+from daskrig._observe.report.report import RunReport
 from daskrig._runs import Run
 
 SAMPLES = Path(__file__).parents[1] / "frozen"
@@ -182,20 +182,20 @@ def test_a_closed_run_whose_record_broke_off_is_not_called_killed(tmp_path):
     story = steady(tmp_path, memory="16GiB")
     story.end()
     story.record.write_text(story.record.read_text()[:-10])
-    report = Report(story.run)
+    report = RunReport(story.run)
     assert (report.history.state, report.history.damaged, report.advice.tips) == ("closed", 1, [])
 
 
 def test_a_record_from_a_later_release_is_read_if_its_format_is_ours(tmp_path):
     run = bad_night(tmp_path).end()
-    before, path = Report(run).text(), run.path / _runs.RECORD
+    before, path = RunReport(run).text(), run.path / _runs.RECORD
     lines = [json.loads(line) | {"new": [1]} for line in path.read_text().splitlines()]
     for line in lines:
         for name in ("rows", "settings", "names"):
             for row in line.get(name, ()):
                 row.append("a new column")
     path.write_text("".join(json.dumps(line) + "\n" for line in [*lines, {"type": "novel"}]))
-    assert Report(run).text() == before
+    assert RunReport(run).text() == before
     path.write_text('{"type": "run", "format": 2}\n')
     result = command("report", run.path)
     assert (result.exit_code, "Upgrade daskrig" in result.stderr) == (2, True)
@@ -295,7 +295,7 @@ def test_the_manual_documents_every_line_and_field():
 
 
 def test_a_record_with_pools_keeps_opening():
-    report = Report(Run(SAMPLES / "format-1-pools"))
+    report = RunReport(Run(SAMPLES / "format-1-pools"))
     pools = report.history.pools
     assert {name: [call.done for call in pools[name].calls.values()] for name in pools} == {
         "": [6],
@@ -307,3 +307,20 @@ def test_a_record_with_pools_keeps_opening():
     assert report.advice.changes["pools"] == {"gpu": {"memory": "256MiB", "walltime": "5min"}}
     assert "Pool gpu" in report.page()
     assert report.history.run_status.pools["gpu"].done == 8
+
+
+@pytest.mark.parametrize(
+    ("kind", "event", "own"),
+    [
+        (schema.JobLine, ev.JobChanged, "t"),
+        (schema.WorkerStartLine, ev.WorkerStarted, "t"),
+        (schema.WorkerReadyLine, ev.WorkerReady, "t"),
+        (schema.WorkerEndLine, ev.WorkerEnded, "t resident cpu"),
+        (schema.FailureRow, ev.ItemFailed, "end"),
+        (schema.FailureState, ev.ItemFailed, "name"),
+        (schema.ItemState, ev.SlowItem, "name unusual"),
+        (schema.CallState, ev.CallStarted, "done restored failed seconds rate left outcome"),
+    ],
+)
+def test_renaming_an_events_field_cannot_leave_a_stored_one_empty(kind, event, own):
+    assert set(kind.__struct_fields__) - set(event.__dataclass_fields__) == set(own.split())

@@ -5,7 +5,7 @@ from made_up_runs import START, Story, bad_night, command
 
 from daskrig import Spec
 from daskrig import _events as ev
-from daskrig._observe.observer import run_line
+from daskrig._observe.record.run_line import run_line
 from daskrig._units import cost_text
 
 

@@ -1,7 +1,6 @@
 """The `gateway` back end: start or pick a Dask Gateway cluster, then attach to it."""
 
 import asyncio
-import time
 from contextlib import closing
 from typing import Any
 
@@ -12,6 +11,7 @@ from daskrig._errors import ConfigError, DaskrigError, StartupError
 from daskrig._events import Notice
 from daskrig._spec import Spec
 from daskrig._spec.spec import resolution_of
+from daskrig._system.polling import polls
 from daskrig._units import time_text
 
 _STOP_SECONDS = 60
@@ -63,7 +63,7 @@ class GatewayBackend(AttachBackend):
                 self._server.scale(self._cluster, self._workers)
             raise
         self._workers = workers
-        self._expect(workers)
+        self._tell(self._state.expect, workers)
 
     def _choose(self, options: dict[str, Any]) -> str | None:
         """The running cluster to use, if any."""
@@ -95,23 +95,20 @@ class GatewayBackend(AttachBackend):
         return None
 
     def _wait_for_scheduler(self) -> Any:
-        began = time.monotonic()
-        limit = self.spec.start_timeout.total_seconds()
         remind_at = 15.0
-        while (cluster := self._server.describe(self._cluster)).status.name == "PENDING":
-            waited = time.monotonic() - began
-            if waited > limit:
-                raise StartupError(
-                    f"The gateway has not started the scheduler of cluster {self._cluster} after "
-                    f"{time_text(waited)}. It may be out of machines. To wait longer, raise "
-                    "`start_timeout`."
-                )
+        for waited in polls(self.spec.start_timeout.total_seconds(), 0.1, 0.5):
+            if (cluster := self._server.describe(self._cluster)).status.name != "PENDING":
+                break
             if waited > remind_at:
                 remind_at += 60
-                self.bus.emit(
-                    Notice(f"Waiting for the gateway to start cluster {self._cluster}.", "info")
-                )
-            time.sleep(min(2.0, 0.1 + waited / 20))
+                text = f"Waiting for the gateway to start cluster {self._cluster}."
+                self.bus.emit(Notice(text, "info"))
+        else:
+            raise StartupError(
+                f"The gateway has not started the scheduler of cluster {self._cluster} after "
+                f"{time_text(waited)}. It may be out of machines. To wait longer, raise "
+                "`start_timeout`."
+            )
         if cluster.status.name != "RUNNING":
             raise StartupError(
                 f"Gateway cluster {self._cluster} ended before it could be used "
@@ -123,18 +120,17 @@ class GatewayBackend(AttachBackend):
     def _stop_if_ours(self) -> None:
         if not (name := self._server.submitted()):
             return
-        deadline = time.monotonic() + _STOP_SECONDS
         problem = "the gateway still lists it"
         failures = 0
-        while time.monotonic() < deadline and failures < 3:
+        for _ in polls(_STOP_SECONDS, 0.3):
             try:
                 self._server.stop(name)
                 if self._server.describe(name).status.name in _ENDED:
                     return
             except DaskrigError as error:
                 problem = str(error)
-                failures = failures + 1
-            time.sleep(0.3)
+                if (failures := failures + 1) == 3:
+                    break
         text = (
             f"Gateway cluster {name} may still be running: {problem}\n  Look with `daskrig status "
             f"gateway`, and stop it with `dask_gateway.Gateway().stop_cluster({name!r})`."

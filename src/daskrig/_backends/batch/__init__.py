@@ -6,6 +6,6 @@ scheduler.py            runs a dialect's commands
 provider.py             what the supervisor calls: arrays, submit limits, lost answers
 ledger.py, watchdog.py  cancel the jobs of a driver that has died
 refusals.py             tell which settings a rejection is about
-site.py                 ask a scheduler for its queues, accounts and limits
+site.py                 the queues, accounts and limits that a dialect finds
 backend.py              wires it together
 """

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from daskrig._backends.batch.site import Ask, Site
 from daskrig._events import JobState
 
 # One job as a scheduler lists it: `id`, `name`, and any fields of `JobStatus`.
@@ -31,7 +32,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Job:
+class JobRequest:
     """What one submit command asks for. The command runs in `folder`."""
 
     name: str  # for the scheduler; no other command ever uses it
@@ -62,6 +63,15 @@ class Job:
         """Return our name for the job, given the scheduler's way to write an array index."""
         return f"{self.submission}-{index if self.count > 1 else self.number}"
 
+    def ids(self, found: Sequence[str], spelling: str) -> list[str]:
+        """Return its jobs' ids, from the last of the numbers that the submit command printed."""
+        if not found or self.count == 1:
+            return list(found[-1:])
+        return [spelling.format(found[-1], index) for index in range(1, self.count + 1)]
+
+
+SMALLEST_JOB = JobRequest("daskrig", "job.sh", cores=1, gpus=0, memory=2**28, seconds=60)
+
 
 class Dialect:
     label = "the scheduler"
@@ -76,9 +86,16 @@ class Dialect:
     sizing_options = r"(?!)"  # with their values: those of the user's that a driver can do without
     mail_directives: Sequence[str] = ()  # `{}` stands for the address
     trial_command: Sequence[str] = ()  # judges the script on its input, and submits nothing
+    refuses_long_jobs = False
+    identity: tuple[Sequence[str], str] = ((), "(?!)")  # a command, and what names its cluster
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+
+    def user_gave(self, pattern: str) -> bool:
+        """Tell whether the user's own directives or arguments have a word that starts like this."""
+        words = " ".join([*self.settings.directives, *self.settings.submit_args])
+        return re.search(rf"(?<![^\s,\"']){pattern}", words) is not None
 
     def for_version(self, text: str) -> "Dialect":
         """Return the dialect that suits what `version_command` printed."""
@@ -88,11 +105,11 @@ class Dialect:
         """Return the environment for the scheduler's commands, given the driver's."""
         return dict(variables)
 
-    def directives(self, job: Job) -> list[str]:
+    def directives(self, job: JobRequest) -> list[str]:
         """Return the job's requests, without `prefix`. The user's own are put after them."""
         raise NotImplementedError
 
-    def check_command(self, job: Job) -> list[str]:
+    def check_command(self, job: JobRequest) -> list[str]:
         """Ask, once for a run, whether the job could ever start. It may fail."""
         return []
 
@@ -100,17 +117,17 @@ class Dialect:
         """Return why it could not, if that is certain."""
         return ""
 
-    def submit_command(self, job: Job) -> list[str]:
+    def submit_command(self, job: JobRequest) -> list[str]:
         raise NotImplementedError
 
-    def submit_input(self, job: Job, script: str) -> str:
+    def submit_input(self, job: JobRequest, script: str) -> str:
         return ""
 
     def own_jobs_command(self, limit: str) -> list[str]:
         """List the jobs that count towards this limit. If there is none, waiting won't help."""
         return []
 
-    def parse_submitted(self, job: Job, text: str) -> list[str]:
+    def parse_submitted(self, job: JobRequest, text: str) -> list[str]:
         """Return the id of each of the `job.count` jobs in order, or none if it doesn't say."""
         raise NotImplementedError
 
@@ -162,11 +179,23 @@ class Dialect:
         """Call off a running job's mail."""
         return []
 
+    # For `daskrig init` and `daskrig submit`. These take several commands, so they are given `ask`.
 
-def user_gave(settings: Settings, pattern: str) -> bool:
-    """Tell whether the user's own directives or arguments have a word that starts like this."""
-    words = " ".join([*settings.directives, *settings.submit_args])
-    return re.search(rf"(?<![^\s,\"']){pattern}", words) is not None
+    def survey(self, ask: Ask) -> Site | None:
+        """Find the site's queues and the user's accounts, if this scheduler has such things."""
+        return None
+
+    def time_limits(self, ask: Ask) -> tuple[float, float]:
+        """Return the longest job that is safe to ask for, and the longest that could ever start.
+
+        Any is safe where one that is too long is refused, and doesn't wait for ever.
+        """
+        return math.inf if self.refuses_long_jobs else 0, math.inf
+
+    def cluster_name(self, ask: Ask) -> str:
+        """Tell clusters apart that share a home folder: the same on all login nodes of one."""
+        command, pattern = self.identity
+        return " ".join(re.findall(pattern, ask(command), re.MULTILINE))
 
 
 def name_pattern(names: Sequence[str]) -> str:

@@ -6,94 +6,66 @@ submit command runs, and `{"name", "ids"}` when its outcome is known. A pool's l
 that holds for all.
 """
 
-import contextlib
-import dataclasses
 import json
 import os
 import socket
-from dataclasses import dataclass
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from daskrig._backends.batch.dialect import Settings
-from daskrig._errors import DaskrigError
-
-FILE = "ledger.jsonl"
+from daskrig._runs import LEDGER
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entries:
-    settings: Settings
-    host: str
-    submitted: dict[str, list[str] | None]  # ids by name; None: not known
+    """One pool's."""
+
+    settings: Settings | None = None  # None: that line is damaged
+    host: str = ""
+    submitted: dict[str, list[str] | None] = field(default_factory=dict)  # ids; None: not known
 
 
 class Ledger:
-    """One pool's lines in it."""
-
     def __init__(self, run_dir: Path, pool: str = "") -> None:
-        self.path = run_dir / FILE
+        """It writes the lines of this pool, and reads those of all."""
+        self.path = run_dir / LEDGER
         self._pool = pool
 
-    def of_all_pools(self) -> list["Ledger"]:
-        """The cluster's own comes last, as only that one removes the file."""
-        pools = {pool for line in self._lines() if isinstance(pool := line.get("pool"), str)}
-        return [Ledger(self.path.parent, pool) for pool in sorted(pools | {""}, reverse=True)]
-
     def begin(self, settings: Settings) -> None:
-        self._write(version=1, settings=dataclasses.asdict(settings), host=socket.gethostname())
+        self._write(version=1, settings=asdict(settings), host=socket.gethostname())
 
     def intend(self, name: str) -> None:
         self._write(name=name)
 
     def settle(self, name: str, ids: list[str]) -> None:
-        self._write(name=name, ids=ids)
-
-    def remove(self) -> None:
-        """Remove the file, with the lines of all pools."""
-        with contextlib.suppress(OSError):
-            self.path.unlink()
+        with suppress(OSError):  # Its name is there, and is enough.
+            self._write(name=name, ids=ids)
 
     def clear(self) -> None:
         """Note that the queue has none of this pool's jobs."""
-        with contextlib.suppress(OSError, DaskrigError):
-            if not self._pool and not any(other.read() for other in self.of_all_pools()[:-1]):
-                self.remove()
-            elif self.read():
+        with suppress(OSError):
+            left = self.read()
+            # The cluster's own pool closes last. Until then, the file has settings that it needs.
+            if not self._pool and left.keys() <= {""}:
+                self.path.unlink()
+            elif self._pool in left:
                 self._write(cleared=True)
 
-    def read(self) -> Entries | None:
-        """Return what may still be in the queue, if anything. Raises `DaskrigError`."""
-        settings = None
-        host = ""
-        submitted: dict[str, list[str] | None] = {}
-        for line in self._lines():
-            with contextlib.suppress(TypeError):
-                match line if line.get("pool", "") == self._pool else None:
-                    case {"cleared": True}:
-                        submitted.clear()
-                    case {"settings": dict(given), "host": str(host)}:
-                        settings = _settings(given)
-                    case {"name": str(name), "ids": list(ids)} if _is_texts(ids):
-                        submitted[name] = ids
-                    case {"name": str(name)}:
-                        submitted[name] = None
-        submitted = {name: ids for name, ids in submitted.items() if ids != []}
-        if submitted and not settings:
-            raise DaskrigError(
-                f"{self.path} is damaged, and doesn't say which scheduler had its jobs. Cancel "
-                f"any with a name like {next(iter(submitted))!r} yourself, then delete that file."
-            )
-        return Entries(settings, host, submitted) if settings and submitted else None
-
-    def _lines(self) -> list[dict[str, Any]]:
-        lines = []
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+    def read(self) -> dict[str, Entries]:
+        """Return what may still be in the queue, by pool."""
+        pools = defaultdict[str, Entries](Entries)
+        with suppress(FileNotFoundError, NotADirectoryError):
             for text in self.path.read_bytes().splitlines():
                 # A line may have been cut short by the driver's death.
-                with contextlib.suppress(ValueError, RecursionError):
-                    lines.append(json.loads(text))
-        return [line for line in lines if isinstance(line, dict)]
+                with suppress(ValueError, RecursionError, msgspec.ValidationError):
+                    line = msgspec.convert(json.loads(text), dict[str, Any])
+                    _take_in(line, pools[str(line.get("pool", ""))])
+        return {pool: entries for pool, entries in pools.items() if entries.submitted}
 
     def _write(self, **entry: Any) -> None:
         if self._pool:
@@ -105,13 +77,15 @@ class Ledger:
             os.fsync(file.fileno())
 
 
-def _settings(given: dict[str, Any]) -> Settings | None:
-    """A later release may have written more of them."""
-    known = {field.name for field in dataclasses.fields(Settings)}
-    settings = Settings(**{name: value for name, value in given.items() if name in known})
-    lists = ([settings.backend], settings.directives, settings.submit_args, settings.cancel_args)
-    return settings if all(map(_is_texts, lists)) else None
-
-
-def _is_texts(value: object) -> bool:
-    return isinstance(value, list | tuple) and all(isinstance(text, str) for text in value)
+def _take_in(line: dict[str, Any], entries: Entries) -> None:
+    match line:
+        case {"cleared": True}:
+            entries.submitted.clear()
+        case {"settings": settings, "host": str(host)}:
+            entries.settings = msgspec.convert(settings, Settings)
+            entries.host = host
+        case {"name": str(name), "ids": []}:
+            entries.submitted.pop(name, None)
+        case {"name": str(name)}:
+            entries.submitted[name] = None  # which stays, should its ids be damaged
+            entries.submitted[name] = msgspec.convert(line.get("ids"), list[str] | None)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from daskrig._backends.batch import script
-from daskrig._backends.batch.dialect import Job
+from daskrig._backends.batch.dialect import JobRequest
 from daskrig._backends.batch.ledger import Ledger
 from daskrig._backends.batch.refusals import rejection
 from daskrig._backends.batch.scheduler import (
@@ -20,6 +20,7 @@ from daskrig._backends.batch.scheduler import (
     QueueFull,
     Refused,
     Unconfirmed,
+    ids_in_order,
     to_cancel,
 )
 from daskrig._backends.batch.watchdog import Watchdog
@@ -27,8 +28,10 @@ from daskrig._backends.supervisor.backoff import Backoff
 from daskrig._backends.supervisor.provider import JobStatus, Submission, TryLater, launch_file
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES
+from daskrig._runs import write_whole
 from daskrig._spec import Spec
-from daskrig._system.files import log_tail, write_private
+from daskrig._system.files import log_tail
+from daskrig._system.polling import polls
 
 SINGLES_AT_ONCE = 20  # without arrays; the supervisor asks again for the rest
 MISSING_SECONDS = 4.0  # an ended job may not be in the history yet
@@ -61,7 +64,7 @@ class BatchProvider:
         self._driver_folder = Path.cwd()
         settings = script.settings_of(spec)
         self._scheduler = BatchScheduler(settings, self._folder)
-        self._scheduler.require_commands(script.job_of(spec, 1))
+        self._scheduler.require_commands()
         self.label = self._scheduler.dialect.label
 
         passed_on = self._scheduler.dialect.passes_environment
@@ -71,13 +74,12 @@ class BatchProvider:
         self._new_names = (f"daskrig-{token}-{number}" for number in itertools.count(1))
         self._names: dict[str, str] = {}  # the scheduler's name, by id
         self._ours: dict[str, str] = {}  # our name, by id
-        self._unconfirmed: list[tuple[Job, float]] = []
+        self._unconfirmed: dict[JobRequest, float] = {}  # when each was sent
         self._missing_since: dict[str, float] = {}
         self._ever_listed: set[str] = set()
         self._pending_reason = ""
         self._reason_pace = Backoff(*REASON_SECONDS)
         self._largest_array = sys.maxsize if self._scheduler.dialect.array_index else 1
-        self._checked = False
         self._room = sys.maxsize  # a guess at what submit limits leave
 
         self._ledger = Ledger(self._run_dir, pool)
@@ -93,16 +95,13 @@ class BatchProvider:
         """Try one array, and else single jobs. A refusal halves what is tried next time."""
         one = script.job_of(self._spec, submission.memory)
         one = replace(one, submission=submission.name, folder=str(self._folder))
-        if not self._checked and (never := self._scheduler.check(one)):
-            raise rejection(self._scheduler.dialect, never)
-        self._checked = True
         if found := self._look_for_unconfirmed(submission):
             return found
         count = min(submission.count, self._largest_array, self._room)
         array_refused = False
         if count > 1:
             try:
-                taken = self._send(one, count=count, script=f"{submission.name}.sh")
+                taken = self._send(replace(one, count=count, script=f"{submission.name}.sh"))
             except QueueFull:
                 self._room = count // 2
             except Refused:
@@ -115,7 +114,7 @@ class BatchProvider:
         for number, name in enumerate(submission.jobs[:wanted], 1):
             file = f"{submission.name if number == 1 else name}.sh"
             try:
-                taken |= self._send(one, number=number, script=file)
+                taken |= self._send(replace(one, number=number, script=file))
             except (TryLater, Refused) as error:
                 if isinstance(error, QueueFull):
                     self._room = 1
@@ -130,70 +129,52 @@ class BatchProvider:
             self._largest_array = count // 2
         return taken
 
-    def _send(self, one: Job, *, script: str, count: int = 1, number: int = 1) -> dict[str, str]:
-        """Run one submit command. If its answer is lost, look for its name in the queue."""
-        name = next(self._new_names)
-        job = replace(one, name=name, script=script, count=count, number=number)
-        text = self._write_script(job)
-        try:
-            return self._adopt(job, self._scheduler.submit(job, text))
-        except Unconfirmed:
-            self._unconfirmed.append((job, time.monotonic()))
-            with suppress(TryLater):
-                if ids := _ids_in_order(self._scheduler.find([name])):
-                    self._unconfirmed.pop()
-                    return self._adopt(job, ids)
-            raise
-        except (Refused, QueueFull):
-            with suppress(OSError):
-                self._ledger.settle(name, [])
-            raise
-
-    def _write_script(self, job: Job) -> str:
+    def _send(self, job: JobRequest) -> dict[str, str]:
+        job = replace(job, name=next(self._new_names))
         dialect = self._scheduler.dialect
         text = script.render(dialect, job, self._spec, self._run_dir, self._driver_folder)
-        path = self._folder / job.script
         try:
-            path.write_bytes(os.fsencode(text))
-            path.chmod(0o755)
             if self._exports:
                 variables = self._run_dir / script.VARIABLES_FILE
                 variables.parent.mkdir(mode=0o700, exist_ok=True)
                 # In one move, since a job of another pool may be reading it.
-                new = variables.with_name(f"{job.name}.new")
-                write_private(new, os.fsencode(self._exports))
-                new.replace(variables)
+                write_whole(variables, os.fsencode(self._exports), 0o600)
                 self._exports = ""
             # Before the command runs: the driver may die while it does.
             self._ledger.intend(job.name)
+            return self._adopt(job, self._scheduler.submit(job, text))
+        except Unconfirmed:
+            self._unconfirmed[job] = time.monotonic()
+            raise
+        except (Refused, QueueFull):
+            self._ledger.settle(job.name, [])
+            raise
         except OSError as error:
             raise self._unwritable(error) from error
-        return text
 
-    def _adopt(self, job: Job, ids: list[str]) -> dict[str, str]:
+    def _adopt(self, job: JobRequest, ids: list[str]) -> dict[str, str]:
         taken = {job.stem(str(index)): id for index, id in enumerate(ids, 1)}
         self._names |= dict.fromkeys(ids, job.name)
         self._ours |= {id: name for name, id in taken.items()}
-        with suppress(OSError):  # Its name is there, and is enough.
-            self._ledger.settle(job.name, ids)
+        self._ledger.settle(job.name, ids)
         return taken
 
     def _look_for_unconfirmed(self, retried: Submission | None = None) -> dict[str, str]:
         """Adopt a submission that turned up late if it is the one being retried; cancel others."""
         if not self._unconfirmed:
             return {}
-        found = self._scheduler.find([job.name for job, _ in self._unconfirmed])
+        found = self._scheduler.find([job.name for job in self._unconfirmed])
         taken: dict[str, str] = {}
-        for job, since in list(self._unconfirmed):
+        for job, since in list(self._unconfirmed.items()):
             own = [status for status in found if status.name == job.name]
-            ids = _ids_in_order(own)
+            ids = ids_in_order(own)
             is_retry = retried and retried.name == job.submission and retried.count >= job.count
             if is_retry and len(ids) == job.count and not taken:
                 taken = self._adopt(job, ids)
             elif ids:
                 self._scheduler.cancel([job.name], to_cancel(own))
             if ids or time.monotonic() - since > UNCONFIRMED_SECONDS:
-                self._unconfirmed.remove((job, since))
+                del self._unconfirmed[job]
         return taken
 
     def _unwritable(self, error: OSError) -> StartupError:
@@ -205,7 +186,7 @@ class BatchProvider:
     def poll(self, ids: Sequence[str]) -> list[JobStatus]:
         # One that is still to be retried is left for `submit` to adopt.
         sent = {name.rpartition("-")[0] for name in self._ours.values()}
-        if self._unconfirmed and all(job.submission in sent for job, _ in self._unconfirmed):
+        if self._unconfirmed and all(job.submission in sent for job in self._unconfirmed):
             self._look_for_unconfirmed()
         ids = [id for id in ids if id in self._ours]
         if not ids:
@@ -287,14 +268,11 @@ class BatchProvider:
 
     def _empty_the_queue(self, connected: Collection[str]) -> None:
         """Cancel queued jobs, and give running ones a moment, so that they end as completed."""
-        start = time.monotonic()
-        pause = 0.2
         cancelled: set[str] = set()
         with suppress(TryLater):
             self._look_for_unconfirmed()
         ids = list(self._names)
-        while ids:
-            waited = time.monotonic() - start
+        for waited in polls(CLOSE_SECONDS, 0.2, 1.0) if ids else ():
             names = self._names_of(ids)
             try:
                 live = [s for s in self._scheduler.find(names, ids) if s.state in LIVE_JOB_STATES]
@@ -304,19 +282,10 @@ class BatchProvider:
             due = [job for job in live if waited >= self._grace(job, connected)]
             self._scheduler.cancel(names, [id for id in to_cancel(due) if id not in cancelled])
             cancelled.update(to_cancel(due))
-            if not live or waited > CLOSE_SECONDS:
+            if not (ids := [job.id for job in live]):
                 return
-            ids = [job.id for job in live]
-            time.sleep(pause)
-            pause = min(pause * 1.5, 1.0)
 
     def _grace(self, job: JobStatus, connected: Collection[str]) -> float:
         if job.state != "running":
             return 0.0
         return EXIT_SECONDS if self._ours.get(job.id) in connected else STARTING_EXIT_SECONDS
-
-
-def _ids_in_order(jobs: Iterable[JobStatus]) -> list[str]:
-    """Sort the jobs of an array by index."""
-    ids = {job.id for job in jobs}
-    return sorted(ids, key=lambda id: [int(number) for number in re.findall(r"\d+", id)])

@@ -12,8 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from daskrig._backends.batch.dialect import Job, Row, Settings
+from daskrig._backends.batch.dialect import SMALLEST_JOB, JobRequest, Row, Settings
 from daskrig._backends.batch.dialects import dialect_for
+from daskrig._backends.batch.script import job_script
 from daskrig._backends.supervisor.provider import ENDING, JobStatus, TryLater
 from daskrig._errors import StartupError
 from daskrig._events import LIVE_JOB_STATES, JobState
@@ -39,8 +40,11 @@ class Unconfirmed(TryLater):
 
 
 class BatchScheduler:
-    def __init__(self, settings: Settings, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, settings: Settings, folder: Path | None = None) -> None:
+        """Its commands run in `folder`, by default the current one."""
+        self.settings = settings
+        self._folder = folder or Path.cwd()
+        self._is_checked = False
         self._given_up: set[str] = set()
         self.dialect = dialect_for(settings)
         self._environment = dict(os.environ)
@@ -49,8 +53,9 @@ class BatchScheduler:
             self.dialect = self.dialect.for_version(reply.output + reply.errors)
         self._environment = self.dialect.environment(os.environ)
 
-    def require_commands(self, job: Job) -> None:
+    def require_commands(self) -> None:
         dialect = self.dialect
+        job = SMALLEST_JOB
         for program, *_ in (
             dialect.submit_command(job),
             dialect.queue_command([job.name], []),
@@ -63,27 +68,53 @@ class BatchScheduler:
                     'To work on this machine instead, use the "local" back end.'
                 )
 
-    def check(self, job: Job) -> str:
+    def check(self, job: JobRequest) -> str:
         """Return why such a job could never start, if the scheduler takes it all the same."""
         command = self.dialect.check_command(job)
         return self.dialect.parse_check(self._run(command, EXTRA_SECONDS).words) if command else ""
 
-    def try_out(self, job: Job, script: str, arguments: Sequence[str]) -> str:
+    def try_out(self, job: JobRequest) -> str:
         """Return the scheduler's words if it would refuse this job. Nothing is submitted."""
         dialect = self.dialect
         if not dialect.trial_command:
             return self.check(job)
-        reply = self._run([*dialect.trial_command, *arguments], COMMAND_SECONDS, script)
+        script = job_script(dialect, job, self.settings, self._folder, "/", [])
+        reply = self._run(
+            [*dialect.trial_command, *self.settings.submit_args], COMMAND_SECONDS, script
+        )
         is_passing = _line_with(dialect.outage_words, reply.words)
         return reply.words if reply.exit_code and not is_passing else ""
 
-    def ask(self, command: Sequence[str]) -> str | None:
-        """Return the output of a command that a run can do without, or None if it failed."""
+    def ask(self, command: Sequence[str]) -> str:
+        """Return the output of a command that a run can do without, or nothing if it failed."""
         reply = self._run(command, EXTRA_SECONDS) if command else None
-        return reply.output if reply and reply.exit_code == 0 else None
+        return reply.output if reply and reply.exit_code == 0 else ""
 
-    def submit(self, job: Job, script: str) -> list[str]:
-        """Return the ids. Raises `Refused`, `QueueFull` or `Unconfirmed`."""
+    def requeue(self, id: str) -> bool:
+        command = self.dialect.requeue_command(id)
+        return bool(command) and self._run(command, EXTRA_SECONDS).exit_code == 0
+
+    def submit(self, job: JobRequest, script: str) -> list[str]:
+        """Write the script, send it, and return the jobs' ids.
+
+        Raises `Refused`, `QueueFull`, `Unconfirmed` or `OSError`.
+        """
+        if not self._is_checked and (never := self.check(job)):
+            raise Refused(never)
+        self._is_checked = True
+        path = self._folder / job.script
+        path.write_bytes(os.fsencode(script))
+        path.chmod(0o755)
+        try:
+            return self._send(job, script)
+        except Unconfirmed:  # Only the answer may have been lost.
+            with suppress(TryLater):
+                # Of an array that is listed in part, we can't tell which job is which.
+                if len(ids := ids_in_order(self.find([job.name]))) == job.count:
+                    return ids
+            raise
+
+    def _send(self, job: JobRequest, script: str) -> list[str]:
         dialect = self.dialect
         command = dialect.submit_command(job)
         reply = self._run(command, COMMAND_SECONDS, dialect.submit_input(job, script))
@@ -182,6 +213,12 @@ class BatchScheduler:
 
 def to_cancel(jobs: Iterable[JobStatus]) -> list[str]:
     return [job.id for job in jobs if job.state in LIVE_JOB_STATES and job.reason != ENDING]
+
+
+def ids_in_order(jobs: Iterable[JobStatus]) -> list[str]:
+    """Sort the jobs of an array by index."""
+    ids = {job.id for job in jobs}
+    return sorted(ids, key=lambda id: [int(number) for number in re.findall(r"\d+", id)])
 
 
 def _statuses(rows: Iterable[Row], names: Collection[str]) -> list[JobStatus]:

@@ -2,13 +2,15 @@
 
 import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from daskrig._backends.batch.dialect import Dialect, Job, Settings
+from daskrig._backends.batch.dialect import Dialect, JobRequest, Settings
 from daskrig._backends.shell import launch_lines, quote
 from daskrig._backends.supervisor.provider import launch_file
 from daskrig._events import pool_of
+from daskrig._runs import DRIVER, Run
 from daskrig._snapshot.context import belongs_to_node
 from daskrig._spec import Spec
 from daskrig._spec.masking import masked
@@ -42,10 +44,10 @@ def settings_of(spec: Spec) -> Settings:
     )
 
 
-def job_of(spec: Spec, memory: int) -> Job:
+def job_of(spec: Spec, memory: int) -> JobRequest:
     """Return one job for workers with this much memory each."""
     workers = spec.workers_per_job
-    return Job(
+    return JobRequest(
         name="daskrig",
         script="job.sh",
         cores=workers * spec.cores,
@@ -73,15 +75,37 @@ def exports(variables: Mapping[str, str], *, for_driver: bool = False) -> str:
     return "".join(f"export {name}={quote(variables[name])}\n" for name in names)
 
 
-def render(dialect: Dialect, job: Job, spec: Spec, run_dir: Path, folder: Path) -> str:
+def render(dialect: Dialect, job: JobRequest, spec: Spec, run_dir: Path, folder: Path) -> str:
     """Return a worker job's script. `folder` is where the prologue runs, if the node can see it."""
     launch = f'"$daskrig_run/{launch_file(pool_of(job.submission))}"'
     body = launch_lines(spec, str(folder), f'{launch} "$daskrig_job"')
+    if submitted := Run(run_dir).parent():
+        body[:0] = _check_on_driver(submitted, launch)
     return job_script(dialect, job, settings_of(spec), run_dir, launch, body)
 
 
+def _check_on_driver(run: Run, launch: str) -> list[str]:
+    """When a submitted driver's whole job dies, so does the watchdog that would cancel this one.
+
+    So a job that finds the driver silent asks for the run's status. That asks the scheduler, and
+    if the driver is indeed dead, it cancels all jobs of the run and removes its private files.
+    """
+    status = [sys.executable, "-P", "-m", "daskrig", "status", str(run.path)]
+    return [
+        f'if [ -n "$(find {quote(str(run.path / DRIVER))} -mmin +1 2>/dev/null)" ]; then',
+        f"    {' '.join(map(quote, status))}",
+        f"    [ -e {launch} ] || exit 0",
+        "fi",
+    ]
+
+
 def job_script(
-    dialect: Dialect, job: Job, settings: Settings, run_dir: Path, needed: str, body: Sequence[str]
+    dialect: Dialect,
+    job: JobRequest,
+    settings: Settings,
+    run_dir: Path,
+    needed: str,
+    body: Sequence[str],
 ) -> str:
     """The job ends at once if the file `needed`, a word of bash, is gone."""
     mail = (line.format(job.notify) for line in dialect.mail_directives if job.notify)

@@ -2,45 +2,47 @@
 
 import contextlib
 import os
-import shutil
 import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from daskrig._backends.batch.ledger import Ledger
+from daskrig._backends.batch.ledger import Entries, Ledger
 from daskrig._backends.batch.scheduler import BatchScheduler, to_cancel
 from daskrig._backends.supervisor.provider import TryLater
 from daskrig._errors import DaskrigError
+from daskrig._runs import Run
 
 RETRY_SECONDS = (1, 2, 4, 8, 15, 30, 60, 120, 300)
 
 
 def sweep(run_dir: Path, *, final: bool = True) -> list[str]:
-    """Cancel the jobs of a run that is over, and return their ids. Raises `TryLater`.
+    """Remove what a run that is over has left, and return its jobs' ids. Raises `DaskrigError`.
 
     Unless `final`, a submission that was never confirmed stays on the ledger, as it may turn up.
     """
-    # Without it, a job that starts after all exits at once.
-    shutil.rmtree(run_dir / "private", ignore_errors=True)
+    Run(run_dir).remove_leftovers()
     ids = []
     trouble = None
-    for ledger in Ledger(run_dir).of_all_pools():
+    for pool, entries in Ledger(run_dir).read().items():
         try:
-            ids += _sweep_pool(ledger, final)
-        except (DaskrigError, TryLater) as error:  # Another pool's server may still answer.
+            ids += _sweep_pool(Ledger(run_dir, pool), entries, final)
+        except DaskrigError as error:  # Another pool's server may still answer.
             trouble = error
     if trouble:
         raise trouble
+    if not Ledger(run_dir).read():
+        Ledger(run_dir).clear()
     return ids
 
 
-def _sweep_pool(ledger: Ledger, final: bool) -> list[str]:
-    entries = ledger.read()
-    if entries is None:
-        ledger.clear()
-        return []
+def _sweep_pool(ledger: Ledger, entries: Entries, final: bool) -> list[str]:
+    if not entries.settings:
+        raise DaskrigError(
+            f"{ledger.path} is damaged, and doesn't say which scheduler had its jobs. Cancel any "
+            f"with a name like {next(iter(entries.submitted))!r} yourself, then delete that file."
+        )
     scheduler = BatchScheduler(entries.settings, ledger.path.parent / "jobs")
     unconfirmed = {name for name, ids in entries.submitted.items() if ids is None}
     known = [] if unconfirmed else [id for ids in entries.submitted.values() for id in ids or ()]
@@ -97,7 +99,7 @@ def _keep_sweeping(run_dir: Path) -> None:
     for pause in RETRY_SECONDS:
         with contextlib.suppress(TryLater):
             sweep(run_dir, final=pause >= 60)
-        if not any(ledger.read() for ledger in Ledger(run_dir).of_all_pools()):
+        if not Ledger(run_dir).read():
             return
         time.sleep(pause)
 

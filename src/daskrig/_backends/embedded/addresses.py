@@ -6,7 +6,7 @@ from pathlib import Path
 
 from daskrig._errors import ConfigError, StartupError
 from daskrig._spec import Spec
-from daskrig._worker.child import interface_address
+from daskrig._worker.network import interface_address
 
 
 def scheduler_host(spec: Spec) -> str:
@@ -15,9 +15,10 @@ def scheduler_host(spec: Spec) -> str:
         try:
             return interface_address(spec.interface, "interface")
         except StartupError as error:
-            raise ConfigError(
-                f"{error} If only the workers have it, use `worker_interface`."
-            ) from None
+            hint = "If only the compute nodes have it, use `worker_interface`."
+            if spec.interface == spec.worker_interface:  # as it is for a submitted driver
+                hint = "Correct `worker_interface` too."
+            raise ConfigError(f"{error} {hint}") from None
     with suppress(OSError):
         # On a login node, the host's name is usually its address on the cluster's own network.
         host = socket.gethostbyname(socket.gethostname())

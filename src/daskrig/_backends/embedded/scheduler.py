@@ -19,10 +19,10 @@ from daskrig._dask.check import check_object
 from daskrig._dask.clients import LoopThread, close_client, open_client
 from daskrig._dask.config import flatten
 from daskrig._errors import ConfigError, StartupError
-from daskrig._events import Bus, Event, Notice, Scaled
+from daskrig._events import Bus, Notice, Scaled
 from daskrig._spec import Spec
 from daskrig._system.processes import allow_open_files
-from daskrig._worker.child import security
+from daskrig._worker.network import security
 
 _FILES_PER_WORKER = 8  # connections: its launcher's, its own to the scheduler, and ours to it
 
@@ -89,13 +89,16 @@ class EmbeddedScheduler:
             raise StartupError(
                 f"The cluster's key can't be written: {error}. Free some space, or set `runs_dir`."
             ) from None
-        self._bus.subscribe(self._allow_enough_files)
+        self._bus.subscribe(self._allow_enough_files, Scaled)
         self.thread.run(self._start_scheduler(host, free_port(host, ports)))
+
+    def open_client(self) -> Client:
         self.client = open_client(
             self.scheduler.address, self.thread, security=security(self.key_file)
         )
         self.thread.call(internals.send_at_once, self.scheduler)
         internals.set_dashboard_link(self.client, self.dashboard)
+        return self.client
 
     def close_client(self) -> None:
         if client := vars(self).pop("client", None):
@@ -110,10 +113,8 @@ class EmbeddedScheduler:
         self.thread.close()
         shutil.rmtree(self.private, ignore_errors=True)
 
-    def _allow_enough_files(self, event: Event) -> None:
+    def _allow_enough_files(self, event: Scaled) -> None:
         """Login nodes often allow 1,024 open files, and macOS 256, unless asked for more."""
-        if not isinstance(event, Scaled):
-            return
         self._wanted[event.pool] = event.workers
         if (workers := sum(self._wanted.values())) > self._room:
             self._room = workers
@@ -143,8 +144,10 @@ class EmbeddedScheduler:
                 local_directory=str(self.private / "scheduler"),
             )
             check_object(self.scheduler)
+            internals.drop_unused_timers(self.scheduler)
             await self.scheduler
         self.proxy = EmbeddedProxy(self.scheduler, self._bus, self._spec)
+        versions.read_versions_quickly()
         versions.compare_distinct_versions_only()
         handover.serve(self.scheduler)
         internals.stop_watching_garbage_collection()

@@ -122,10 +122,9 @@ def require_commands() -> None:
             )
 
 
-class Srun:
+class Srun(RemoteShell):
     label = "Slurm step"
     logins_at_once = 32
-    lost_code: int | None = None
     login_fix = "Check `submit_args`, and that `srun hostname` works in this job"
 
     def __init__(self, job: str, arguments: tuple[str, ...]) -> None:

@@ -31,7 +31,7 @@ class HostsBackend(SupervisedBackend):
             shell,
             self._placement,
             self._input_for,
-            self._give_up,
+            lambda job, message: self.controller.give_up(job, message),  # It is made later.
             self.spec.memory or 0,
             self.workers_per_job,
             self.run_dir,
@@ -48,9 +48,6 @@ class HostsBackend(SupervisedBackend):
 
     def _jobs(self, workers: int | tuple[int, int]) -> int:
         return -(-bounds(workers)[1] // self.workers_per_job)
-
-    def _give_up(self, job: str, message: str) -> None:
-        self.controller.give_up(job, message)
 
     def _input_for(self, job: str, slot: Slot) -> bytes:
         """What the host's bash reads: the script, then the key and settings as one line."""

@@ -12,21 +12,24 @@ class Host:
     name: str
     weight: int = 1  # its part of the workers
     memory: int = 0  # for all its workers; 0 if only the host itself can tell
-    places: set[int] = field(default_factory=set)  # one for each job; it picks the job's GPUs
-    ordinary_jobs: int = 0  # jobs of the ordinary size
-    logging_in: int = 0  # jobs that have not logged in yet
+    taken: list["Slot"] = field(default_factory=list)
     answers: bool = False
     trouble: str = ""  # why its last job failed, until another connects
     lost: bool = False  # that job had connected
     retry_at: float = 0.0
     pause: float = 0.0
 
+    @property
+    def logging_in(self) -> int:
+        return sum(not slot.logged_in for slot in self.taken)
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
 class Slot:
     host: Host
-    place: int
+    place: int  # among its host's jobs; it picks the job's GPUs
     extra: bool  # for a larger worker, which comes on top of the host's part
+    logged_in: bool = False
 
 
 class Placement:
@@ -51,7 +54,7 @@ class Placement:
         """A slot on the emptiest host that works, or else on one that is due another try."""
         if sum(host.logging_in for host in self.hosts) >= self._logins_at_once:
             return None
-        free = [host for host in self.hosts if extra or host.ordinary_jobs < self.slots(host)]
+        free = [host for host in self.hosts if extra or self._has_room(host)]
         # One job tries a host for all: repeated failures to log in get a user banned.
         ready = [
             host for host in free if not host.trouble and (host.answers or not host.logging_in)
@@ -61,28 +64,28 @@ class Placement:
         ]
         if not ready:
             return None
-        host = min(ready, key=lambda host: len(host.places) / host.weight)
+        host = min(ready, key=lambda host: len(host.taken) / host.weight)
         if host.trouble:
             host.pause = min(2 * host.pause, RETRY_SECONDS[1])
             host.retry_at = now + host.pause
-        slot = Slot(host, next(place for place in count() if place not in host.places), extra)
-        host.places.add(slot.place)
-        host.ordinary_jobs += not extra
-        host.logging_in += 1
+        places = {slot.place for slot in host.taken}
+        slot = Slot(host, next(place for place in count() if place not in places), extra)
+        host.taken.append(slot)
         return slot
 
+    def _has_room(self, host: Host) -> bool:
+        return sum(not slot.extra for slot in host.taken) < self.slots(host)
+
     def logged_in(self, slot: Slot) -> None:
-        slot.host.logging_in -= 1
+        slot.logged_in = True
         slot.host.answers = True
 
     def connected(self, slot: Slot) -> None:
         slot.host.trouble = ""
         slot.host.pause = 0.0
 
-    def leave(self, slot: Slot, logged_in: bool) -> None:
-        slot.host.places.remove(slot.place)
-        slot.host.ordinary_jobs -= not slot.extra
-        slot.host.logging_in -= not logged_in
+    def leave(self, slot: Slot) -> None:
+        slot.host.taken.remove(slot)
 
     def failed(self, host: Host, trouble: str, now: float, lost: bool = False) -> None:
         host.pause = host.pause or RETRY_SECONDS[0]  # it grows with each try, not with each job
@@ -96,4 +99,4 @@ class Placement:
             host.retry_at = 0.0
 
     def is_hopeless(self, now: float) -> bool:
-        return all(host.trouble and not host.places and now < host.retry_at for host in self.hosts)
+        return all(host.trouble and not host.taken and now < host.retry_at for host in self.hosts)

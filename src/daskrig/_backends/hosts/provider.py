@@ -8,10 +8,10 @@ import math
 import signal
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from daskrig._backends.hosts import messages
 from daskrig._backends.hosts.placement import Host, Placement, Slot
@@ -37,23 +37,26 @@ _EXIT_SECONDS = 5.0  # for a host to end a job, before its command is killed
 HEADING = "daskrig: starting on"  # in a job's log, before each attempt
 
 
-class RemoteShell(Protocol):
+class RemoteShell(ABC):
     """What differs between `ssh` and `srun`."""
 
     label: str
     logins_at_once: int
-    lost_code: int | None  # its exit code when the connection breaks
+    lost_code: int | None = None  # its exit code when the connection breaks
     login_fix: str  # what to do when it can't run anything on a host
     environment: dict[str, str]
 
+    @abstractmethod
     def command(self, host: str) -> list[str]:
         """The words to put before a command to run it on a host."""
 
     def seconds_left(self) -> float | None:
         """Until the hosts are taken away. It may block."""
+        return None
 
     def ending(self) -> str:
         """Why no job can start any more, if so."""
+        return ""
 
 
 @dataclass(eq=False)
@@ -71,7 +74,6 @@ class _Attempt:
     job: _Job
     slot: Slot
     session: Session
-    logged_in: bool = False
     connected: bool = False
     kill_at: float | None = None  # set once we have hung up
 
@@ -203,8 +205,7 @@ class HostProvider:
         job = attempt.job
         host = attempt.slot.host
         code = attempt.session.exit_code
-        if attempt.session.logged_in and not attempt.logged_in:
-            attempt.logged_in = True
+        if attempt.session.logged_in and not attempt.slot.logged_in:
             self._placement.logged_in(attempt.slot)
         if code is None:
             if attempt.kill_at and now > attempt.kill_at:
@@ -212,7 +213,7 @@ class HostProvider:
                 attempt.session.signal(signal.SIGKILL if overdue else signal.SIGTERM)
             return False
         self._attempts.remove(attempt)
-        self._placement.leave(attempt.slot, attempt.logged_in)
+        self._placement.leave(attempt.slot)
         job.attempt = None
         if attempt.kill_at:
             return False
@@ -220,11 +221,11 @@ class HostProvider:
         if attempt.connected and code in (protocol.UNREACHABLE, self._shell.lost_code):
             job.ended = JobStatus(job.name, "node_failed", f"{host.name} was lost", node=host.name)
             self._placement.failed(host, messages.lost(host, log), now, lost=True)
-        elif attempt.connected or (code == 0 and attempt.logged_in):
+        elif attempt.connected or (code == 0 and attempt.slot.logged_in):
             state: JobState = "cancelled" if code > 128 else "failed" if code else "completed"
             job.ended = JobStatus(job.name, state, exit_code=code, node=host.name)
             return False
-        elif not attempt.logged_in:
+        elif not attempt.slot.logged_in:
             fix = self._shell.login_fix
             self._placement.failed(host, messages.not_reached(host, log, fix), now)
         elif code == protocol.UNREACHABLE:
@@ -252,7 +253,7 @@ class HostProvider:
                     given = self._input_for(job.name, slot)
                     session = Session(command, self._shell.environment, given, log, self._advance)
                 except OSError as error:
-                    self._placement.leave(slot, logged_in=False)
+                    self._placement.leave(slot)
                     fix = "Check this machine's limits on processes and open files"
                     self._placement.failed(host, messages.not_reached(host, str(error), fix), now)
                     failed = True

@@ -33,10 +33,10 @@ _MOST_JUMPS = 6
 _SESSIONS = 8  # of the ten that sshd allows on one connection, so that the user keeps some
 
 
-class Ssh:
+class Ssh(RemoteShell):
     label = "SSH"
     logins_at_once = 8  # sshd starts to drop logins at ten, and a jump host sees them all
-    lost_code: int | None = 255
+    lost_code = 255
     login_fix = "Make `ssh HOST bash --version` work with no password or question"
 
     def __init__(self, arguments: Sequence[str], options: Mapping[str, str] = _OPTIONS) -> None:
@@ -50,12 +50,6 @@ class Ssh:
 
     def command(self, host: str) -> list[str]:
         return [*self._start(host, _MOST_JUMPS), "-T", "--", _bare(host)]
-
-    def seconds_left(self) -> None:
-        return None
-
-    def ending(self) -> str:
-        return ""
 
     def destination(self, host: str) -> str | None:
         """The machine that a name stands for, unless it is reached through another."""

@@ -17,7 +17,7 @@ from daskrig._events import Bus, pool_of
 from daskrig._spec import Spec, pool_specs
 from daskrig._system import clock
 from daskrig._system.files import write_private
-from daskrig._worker.protocol import Configure, own_import_path
+from daskrig._worker.protocol import OPERATION, Configure, own_import_path
 
 if TYPE_CHECKING:
     from distributed.comm import Comm
@@ -140,6 +140,7 @@ class SupervisedBackend(Backend):
             backend.controller.start()
             if name:
                 self.pools[name] = PoolWorkers(backend.spec, backend.scale, backend.shared_folder)
+        self.client = self.embedded.open_client()  # last, so that the workers start meanwhile
 
     def dask_config(self) -> Mapping[str, Any]:
         return self.embedded.config
@@ -161,7 +162,6 @@ class SupervisedBackend(Backend):
     def _start_scheduler(self, backends: Mapping[str, "SupervisedBackend"]) -> None:
         from daskrig._backends.embedded.scheduler import EmbeddedScheduler
         from daskrig._dask import internals
-        from daskrig._worker.driver_connection import OPERATION
 
         async def serve(comm: "Comm", job: str, **hello: Any) -> None:
             await backends.get(pool_of(job), self).controller.serve(comm, job, **hello)
@@ -176,7 +176,6 @@ class SupervisedBackend(Backend):
         else:
             embedded.start("127.0.0.1")
         internals.add_operation(embedded.scheduler, OPERATION, serve)
-        self.client = embedded.client
         self.dashboard = embedded.dashboard
 
     def _make_controller(
@@ -206,5 +205,5 @@ class SupervisedBackend(Backend):
         supervisor = Supervisor(self.rules(provider), scaling)
         tasks = DaskTasks(embedded.scheduler, self.pool, resources)
         self.controller = JobController(
-            embedded, self.pool_bus, supervisor, provider, self.settings, tasks
+            embedded.thread, self.pool_bus, supervisor, provider, self.settings, tasks
         )

@@ -2,17 +2,16 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from daskrig._backends.supervisor.provider import Submission
 from daskrig._events import ClusterFailed, Event, Notice
+from daskrig._plain_data import PlainData
 from daskrig._worker.protocol import Order
 
 LOG = "\0"  # in a message: the end of the job's log goes here
 
 
-@dataclass(frozen=True)
-class Rules:
+class Rules(PlainData):
     label: str  # "Slurm"
     memory: int  # per worker
     cores: int = 1  # per worker
@@ -26,29 +25,24 @@ class Rules:
     booked: Callable[[int, int], int] = operator.mul  # a job's memory, from its workers and theirs
 
 
-@dataclass(frozen=True)
-class Submit:
+class Submit(PlainData):
     submission: Submission
 
 
-@dataclass(frozen=True)
-class Poll:
+class Poll(PlainData):
     ids: list[str]
 
 
-@dataclass(frozen=True)
-class Cancel:
+class Cancel(PlainData):
     ids: list[str]
 
 
-@dataclass(frozen=True)
-class Tell:
+class Tell(PlainData):
     job: str
     order: Order
 
 
-@dataclass(frozen=True)
-class Explain:
+class Explain(PlainData):
     """Emit the event, after putting the end of the job's log in place of `LOG` in its text."""
 
     event: ClusterFailed | Notice

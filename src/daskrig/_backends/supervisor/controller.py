@@ -11,13 +11,12 @@ from typing import Any
 
 from distributed.comm import Comm
 
-from daskrig._backends.embedded.scheduler import EmbeddedScheduler
 from daskrig._backends.supervisor import messages
 from daskrig._backends.supervisor.commands import LOG, Cancel, Explain, Poll, Submit, Tell
 from daskrig._backends.supervisor.dask_tasks import DaskTasks
 from daskrig._backends.supervisor.provider import Provider, Submission, TryLater
 from daskrig._backends.supervisor.state_machine import Supervisor
-from daskrig._dask import internals
+from daskrig._dask.clients import LoopThread
 from daskrig._dask.messages import keep_sending, received
 from daskrig._errors import DaskrigError
 from daskrig._events import (
@@ -25,17 +24,12 @@ from daskrig._events import (
     ClusterFailed,
     DaskTaskFinished,
     DaskTasksWaiting,
-    Demand,
     Event,
     Notice,
-    RecycleWanted,
     Request,
-    Waiting,
-    WorkerDelivered,
 )
 from daskrig._system import clock
 from daskrig._worker import driver_connection, protocol
-from daskrig._worker.batch import KEY_PREFIX
 
 Send = Callable[[protocol.Order], None]
 
@@ -58,15 +52,14 @@ class JobController:
 
     def __init__(
         self,
-        embedded: EmbeddedScheduler,
+        loop: LoopThread,
         bus: Bus,
         supervisor: Supervisor,
         provider: Provider,
         settings: Callable[[], protocol.Configure],
         dask_tasks: DaskTasks,
     ) -> None:
-        self._embedded = embedded
-        self._loop = embedded.thread
+        self._loop = loop
         self._bus = bus
         self._supervisor = supervisor
         self._provider = provider
@@ -88,7 +81,7 @@ class JobController:
     def start(self) -> None:
         """Returns when the first jobs have been taken or rejected."""
         self._thread.start()
-        self._bus.subscribe(self._hear)
+        self._bus.subscribe(self._hear, Request | DaskTaskFinished)
         self._loop.call(self._begin)
         if not self._answered.wait(10):
             self._bus.emit(
@@ -98,7 +91,7 @@ class JobController:
     def scale(self, low: int, high: int) -> None:
         def scale() -> None:
             self._supervisor.scaling.scale(low, high, clock.now())
-            self._supervisor.resume()
+            self._supervisor.failures.resume()
             self._plan()
 
         self._loop.call(scale)
@@ -172,7 +165,7 @@ class JobController:
         if tasks != scaling.dask_tasks:
             self._bus.emit(DaskTasksWaiting(tasks))
         if tasks and not scaling.dask_tasks:
-            self._supervisor.resume()
+            self._supervisor.failures.resume()
         scaling.dask_tasks = tasks
         return tasks
 
@@ -182,10 +175,7 @@ class JobController:
             if job.deadline and job.connected and job.deadline - now < _LAST_SECONDS:
                 most = 0.8 * (now - job.connected) - 1  # Its workers also took time to start.
                 for worker in filter(None, job.workers.values()):
-                    scheduler = self._embedded.scheduler
-                    for key in internals.allow_no_retry(
-                        scheduler, worker.address, most, KEY_PREFIX
-                    ):
+                    for key in self._dask_tasks.allow_no_retry(worker.address, most):
                         self._bus.emit(Notice(messages.task_too_long(key)))
 
     def _hear(self, event: Event) -> None:
@@ -195,23 +185,7 @@ class JobController:
             self._loop.soon(self._supervisor.delivered, event.worker)
 
     def _request(self, event: Request) -> None:
-        supervisor = self._supervisor
-        scaling = self._supervisor.scaling
-        match event:
-            case Demand():
-                before = scaling.demands.pop(event.driver, None)
-                if event.slots or event.larger:
-                    scaling.demands[event.driver] = event
-                    if before is None:
-                        supervisor.resume()
-            case Waiting():
-                scaling.awaited = event.workers or 0
-                if event.workers:
-                    supervisor.resume()
-            case WorkerDelivered():
-                supervisor.delivered(event.worker)
-            case RecycleWanted():
-                supervisor.recycle(event, clock.now())
+        self._supervisor.requested(event, clock.now())
         self._plan_soon()
 
     async def serve(
@@ -219,12 +193,9 @@ class JobController:
     ) -> Any:
         """Talk to one batch job's launcher, for as long as it lives."""
         outgoing: asyncio.Queue[protocol.Order] = asyncio.Queue()
-        refusal = ""
-        status = 0
         fatal, lesser = messages.other_versions(versions, _our_versions(), host)
+        refusal = fatal
         if fatal:
-            refusal = fatal
-            status = 1
             self._tell(self._supervisor.refused, job, fatal)
         else:
             outgoing.put_nowait(self._settings())
@@ -237,7 +208,7 @@ class JobController:
         try:
             with suppress(OSError):
                 # Not pickled, so that a launcher of any version can read it.
-                await comm.write({"refusal": refusal, "status": status})
+                await comm.write({"refusal": refusal, "status": 1 if fatal else 0})
             if not refusal:
                 writer = asyncio.create_task(keep_sending(comm, outgoing))
                 try:

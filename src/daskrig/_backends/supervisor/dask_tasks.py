@@ -46,6 +46,10 @@ class DaskTasks:
         # Dask's own estimate knows how long tasks take, but counts every pool and our batches too.
         return most and min(most, int(self._scheduler.adaptive_target(target_duration=1)))
 
+    def allow_no_retry(self, worker: str, seconds: float) -> list[str]:
+        """Make those that have run there for so long fail with their worker, and name them."""
+        return internals.allow_no_retry(self._scheduler, worker, seconds, KEY_PREFIX)
+
     def fail_homeless(self) -> None:
         """Make the futures raise that need resources which no worker has, and no pool's will."""
         present = [worker.resources for worker in self._scheduler.workers.values()]

@@ -29,6 +29,7 @@ _AT_THE_DEADLINE_SECONDS = 5.0
 @dataclass(eq=False)
 class Job:
     name: str
+    label: str  # its scheduler's
     memory: int
     submitted: float
     id: str = ""  # until the scheduler has answered
@@ -56,6 +57,11 @@ class Job:
     resident: dict[str, int] = field(default_factory=dict)  # bytes, by worker
     in_setup: set[str] = field(default_factory=set)  # ready workers that are running a later step
 
+    def __str__(self) -> str:
+        return f"{self.label} job {self.id or self.name}" + (
+            f" on {self.node}" if self.node else ""
+        )
+
     @property
     def leaving(self) -> bool:
         return self.retired or self.silent_since is not None
@@ -66,6 +72,14 @@ class Job:
             return self.for_walltime
         # Its launcher drains them by itself.
         return self.deadline - now < protocol.drain_margin(self.deadline - self.connected) + 1
+
+    def is_expiring(self, queue_wait: float, now: float) -> bool:
+        """Whether a replacement that is submitted now would be in time, and no sooner."""
+        if self.deadline is None or self.connected is None or not self.worked:
+            return False
+        span = self.deadline - self.connected
+        lead = protocol.drain_margin(span) + 1.2 * queue_wait + 3
+        return self.deadline - now < min(0.9 * span, lead)
 
 
 class JobTable:
@@ -79,9 +93,10 @@ class JobTable:
         self.to_cancel: list[str] = []
         self.ended: list[Job] = []  # since the supervisor last planned
         self.out: list[Command] = []
+        self.queue_wait = 0.0  # about as long as recent jobs waited
 
-    def is_working(self) -> bool:
-        return any(job.worked and not job.leaving for job in self.jobs.values())
+    def working(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.worked and not job.leaving]
 
     def follow_worker(self, event: Event, now: float) -> None:
         """Pass on a launcher's event, unless it is of a job that we have given up on."""
@@ -124,6 +139,27 @@ class JobTable:
             self.out += [
                 replace(ready, deadline=deadline) for ready in job.workers.values() if ready
             ]
+
+    def trim(self, jobs: list[Job], wanted: int, now: float) -> int:
+        """Retire the jobs of one size that are too many, and return how many are lacking."""
+        lasting = list[Job]()
+        expiring = list[Job]()
+        for job in jobs:
+            # It stays so. A replacement that comes quickly shortens the lead, and would otherwise
+            # be retired itself, as one too many.
+            job.expiring = job.expiring or job.is_expiring(self.queue_wait, now)
+            (expiring if job.expiring else lasting).append(job)
+        if len(lasting) > wanted:
+            for job in sorted(lasting, key=_keep_priority)[: len(lasting) - wanted]:
+                self.retire(job, now)
+        # One that is about to expire makes way as soon as its replacement works.
+        working = min(wanted, sum(job.worked for job in lasting))
+        overlap = max(0, len(expiring) + working - wanted)
+        for job in sorted(expiring, key=lambda job: job.deadline or 0)[:overlap]:
+            # After a long queue, a replacement is asked for early, and may come at once.
+            is_old = now - (job.connected or now) > (job.deadline or now) - now
+            self.retire(job, now, for_walltime=working > 0 and is_old)
+        return max(0, wanted - len(lasting))
 
     def retire(self, job: Job, now: float, for_walltime: bool = False) -> None:
         """Let a job go: a connected one drains, and any other is cancelled once it has an id."""
@@ -171,3 +207,9 @@ class JobTable:
             self.out.append(
                 JobChanged(job.name, job.id, job.state, job.reason, *booked, job.exit_code)
             )
+
+
+def _keep_priority(job: Job) -> tuple[bool, bool, bool, bool, float]:
+    """Order jobs so that the one to do without comes first."""
+    busy = bool(job.in_setup) or any(job.running.values())
+    return bool(job.connected), job.state == "running", bool(job.id), busy, -job.submitted

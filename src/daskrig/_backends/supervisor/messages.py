@@ -3,9 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from daskrig._backends.supervisor.commands import LOG, Rules
+from daskrig._backends.supervisor.commands import LOG
 from daskrig._backends.supervisor.job_table import Job
-from daskrig._backends.supervisor.provider import JobStatus
 from daskrig._spec.messages import did_you_mean
 from daskrig._system.secrets import scrubbed
 from daskrig._units import count_text, size_text, time_text
@@ -38,30 +37,30 @@ def fix_if_final(reason: str) -> str:
     return ""
 
 
-def never_starts(rules: Rules, job: Job) -> str:
-    return f"{_call(rules, job)} can never start{_why(job.reason)}.\n  {fix_if_final(job.reason)}"
+def never_starts(job: Job) -> str:
+    return f"{job} can never start{_why(job.reason)}.\n  {fix_if_final(job.reason)}"
 
 
-def died_in_a_row(rules: Rules, job: Job, status: JobStatus) -> str:
-    if status.exit_code == UNREACHABLE:
+def died_in_a_row(job: Job) -> str:
+    if job.exit_code == UNREACHABLE:
         fix = _NO_ROUTE_FIX
-    elif status.state == "expired":
+    elif job.state == "expired":
         fix = "Raise `walltime`, or shorten `prologue` and `setup`"
-    elif status.state == "out_of_memory":
+    elif job.state == "out_of_memory":
         fix = "Raise `memory`"
     else:
         fix = "Check `python`, `prologue` and `runs_dir`, which the nodes must be able to use"
-    jobs = count_text(FAILURES_IN_A_ROW, f"{rules.label} job")
+    jobs = count_text(FAILURES_IN_A_ROW, f"{job.label} job")
     return (
         f"{jobs} in a row ended before a worker connected.\n"
-        f"  {_ending(rules, job, status)}\n  {fix}, then try `daskrig doctor`."
+        f"  {_ending(job)}\n  {fix}, then try `daskrig doctor`."
     )
 
 
-def wasted(rules: Rules, job: Job, status: JobStatus, rounds: int) -> str:
+def wasted(job: Job, rounds: int) -> str:
     return (
-        f"{rules.label} jobs ended without finishing an item, {rounds} times in a row.\n"
-        f"  {_ending(rules, job, status)}\n"
+        f"{job.label} jobs ended without finishing an item, {rounds} times in a row.\n"
+        f"  {_ending(job)}\n"
         "  If they pass a limit, raise `memory` or `walltime`. If they are pre-empted, choose "
         "another `queue`, or make the items shorter."
     )
@@ -84,15 +83,15 @@ def no_workers_allowed(pool: str) -> str:
     )
 
 
-def no_route(rules: Rules, job: Job, status: JobStatus) -> str:
+def no_route(job: Job) -> str:
     return (
-        f"No job has reached the driver.\n  {_ending(rules, job, status)}\n"
+        f"No job has reached the driver.\n  {_ending(job)}\n"
         f"  {_NO_ROUTE_FIX}, then try `daskrig doctor`."
     )
 
 
-def no_route_from_one(rules: Rules, job: Job, status: JobStatus) -> str:
-    return f"{_ending(rules, job, status)}\n  Another job will take its place."
+def no_route_from_one(job: Job) -> str:
+    return f"{_ending(job)}\n  Another job will take its place."
 
 
 def no_worker_started(job: Job, problem: str) -> str:
@@ -107,33 +106,32 @@ def not_submitted(error: Exception) -> str:
     return f"Jobs can't be submitted: {error!r}\n  Correct that, then try `daskrig doctor`."
 
 
-def held(rules: Rules, job: Job, reason: str) -> str:
+def held(job: Job, reason: str) -> str:
     return (
-        f"{_call(rules, job)} is held, and will not start: "
+        f"{job} is held, and will not start: "
         f"{reason.rstrip('.') or 'no reason is given'}.\n"
         "  Correct what the reason names, or what holds it, then try `daskrig doctor`."
     )
 
 
-def never_connected(rules: Rules, job: Job) -> str:
+def never_connected(job: Job, seconds: float) -> str:
     return (
-        f"{_call(rules, job)} has run for {time_text(rules.start_timeout)} without connecting.{LOG}"
+        f"{job} has run for {time_text(seconds)} without connecting.{LOG}"
         "\n  If it is only slow, raise `start_timeout`. Otherwise try `daskrig doctor`."
     )
 
 
-def slow_to_set_up(rules: Rules, job: Job) -> str:
+def slow_to_set_up(job: Job, seconds: float) -> str:
     return (
-        f"{_call(rules, job)} connected {time_text(rules.start_timeout)} ago, and none of its "
+        f"{job} connected {time_text(seconds)} ago, and none of its "
         "workers is ready yet.\n  Still waiting. If `setup` should be done by now, see "
         "`daskrig logs`."
     )
 
 
-def still_pending(rules: Rules, job: Job, reason: str) -> str:
-    waited = time_text(rules.queue_timeout or 0)
+def still_pending(job: Job, seconds: float, reason: str) -> str:
     return (
-        f"{_call(rules, job)} is still pending after {waited}{_why(reason)}.\n"
+        f"{job} is still pending after {time_text(seconds)}{_why(reason)}.\n"
         "  Ask for less, choose another `queue`, or raise `queue_timeout`."
     )
 
@@ -158,25 +156,17 @@ def other_versions(
             (fatal if minor or name in _MUST_MATCH else lesser).append(
                 f"{name} {other} (the driver has {version})"
             )
-    error = _incompatible(host, ", ".join(fatal)) if fatal else ""
-    return error, f"Workers on {host} have {', '.join(lesser)}." if lesser else ""
-
-
-def _incompatible(host: str, versions: str) -> str:
-    return (
-        f"Workers on {host} can't work with this driver: they have {versions}.\n"
+    error = (
+        f"Workers on {host} can't work with this driver: they have {', '.join(fatal)}.\n"
         "  Set `python` to an interpreter with the driver's versions."
     )
+    return error if fatal else "", f"Workers on {host} have {', '.join(lesser)}." if lesser else ""
 
 
-def _ending(rules: Rules, job: Job, status: JobStatus) -> str:
-    how = "" if status.state == "gone" else f" as {status.state.replace('_', ' ')}"
-    code = "" if status.exit_code is None else f" with exit code {status.exit_code}"
-    return f"{_call(rules, job)} ended{how}{code}{_why(status.reason)}.{LOG}"
-
-
-def _call(rules: Rules, job: Job) -> str:
-    return f"{rules.label} job {job.id or job.name}" + (f" on {job.node}" if job.node else "")
+def _ending(job: Job) -> str:
+    how = "" if job.state == "gone" else f" as {job.state.replace('_', ' ')}"
+    code = "" if job.exit_code is None else f" with exit code {job.exit_code}"
+    return f"{job} ended{how}{code}{_why(job.reason)}.{LOG}"
 
 
 def _why(reason: str) -> str:

@@ -1,10 +1,11 @@
 """What the supervisor needs from anything that runs launchers."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
+from daskrig._errors import DaskrigError
 from daskrig._events import JobState
+from daskrig._plain_data import PlainData
 
 ENDING = "ending"  # the reason of a running job that the scheduler is taking down
 PREEMPTED = "pre-empted"  # that of one that runs on for a grace time, which is `seconds_left`
@@ -15,8 +16,7 @@ def launch_file(pool: str) -> str:
     return f"private/launch-{pool}.json" if pool else "private/launch.json"
 
 
-@dataclass(frozen=True)
-class Submission:
+class Submission(PlainData):
     """Identical jobs to start."""
 
     name: str  # unique within the run
@@ -29,8 +29,7 @@ class Submission:
         return [f"{self.name}-{number}" for number in range(1, self.count + 1)]
 
 
-@dataclass(frozen=True)
-class JobStatus:
+class JobStatus(PlainData):
     """What a scheduler says about one job."""
 
     id: str
@@ -42,7 +41,7 @@ class JobStatus:
     name: str = ""  # a batch scheduler's for the submission that it came with
 
 
-class TryLater(Exception):
+class TryLater(DaskrigError):
     """The scheduler is down, slow or at a limit. The message says which."""
 
 

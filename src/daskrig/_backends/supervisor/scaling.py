@@ -1,6 +1,6 @@
 """How many workers a cluster should have now."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from daskrig._events import Demand
@@ -42,12 +42,8 @@ class ScalingPolicy:
 
     @property
     def busy(self) -> bool:
-        return bool(
-            self.awaited
-            or self.in_setup
-            or self.dask_tasks
-            or any(d.slots or d.larger for d in self.demands.values())
-        )
+        has_items = any(demand.slots or demand.larger for demand in self.demands.values())
+        return has_items or bool(self.awaited or self.in_setup or self.dask_tasks)
 
     def wanted(self, now: float) -> int:
         """Ordinary workers. The number rises at once, and falls only after `shrink_delay`."""
@@ -81,10 +77,7 @@ class ScalingPolicy:
 
     def larger(self, memory: int) -> dict[int, int]:
         """Workers of each larger size. A size books no more memory than the ordinary workers do."""
-        items: dict[int, int] = {}
-        for demand in self.demands.values():
-            for size, count in demand.larger.items():
-                items[size] = items.get(size, 0) + count
+        items = sum((Counter(demand.larger) for demand in self.demands.values()), Counter[int]())
         return {
             size: min(count, max(1, self.high * memory // size)) for size, count in items.items()
         }

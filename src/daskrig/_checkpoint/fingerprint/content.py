@@ -24,8 +24,8 @@ from pathlib import PurePath
 from typing import Any
 
 from daskrig._checkpoint.fingerprint import arrays
-from daskrig._snapshot.sources import users_modules
-from daskrig._snapshot.user_code import is_code, is_users
+from daskrig._snapshot.code.sources import users_modules
+from daskrig._snapshot.code.user_code import is_code, is_users
 
 _FLOAT = struct.Struct("<cd")
 _LONG = 256

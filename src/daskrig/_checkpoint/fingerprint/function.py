@@ -12,12 +12,12 @@ from daskrig._checkpoint.fingerprint.content import Speller, hash_of
 from daskrig._checkpoint.fingerprint.identity import hashed
 from daskrig._checkpoint.fingerprint.names import Names
 from daskrig._checkpoint.fingerprint.parts import Parts
-from daskrig._snapshot import settings
+from daskrig._snapshot.code.sources import locate
+from daskrig._snapshot.code.user_code import is_users_file
 from daskrig._snapshot.context import StepFacts
+from daskrig._snapshot.driver.unnamed import patches
 from daskrig._snapshot.snapshot import READING_VARIABLES, Snapshot
-from daskrig._snapshot.sources import locate
-from daskrig._snapshot.unnamed import patches
-from daskrig._snapshot.user_code import is_users_file
+from daskrig._snapshot.state import settings
 
 _NOT_COMPARED = {"daskrig", "dask", "distributed", "__main__", "None", *sys.stdlib_module_names}
 
@@ -35,10 +35,10 @@ class Fingerprint:
 
 def fingerprint(snapshot: Snapshot, fn: Any = None) -> Fingerprint:
     """Of the snapshot's function, or of `fn`: a part of that, or code that an item brings."""
-    own = Parts(fn or snapshot.fn, snapshot.ownership, snapshot.reach.iterates_argument)
+    own = Parts(fn or snapshot.fn, snapshot.ownership, snapshot.findings.iterates_argument)
     found = Fingerprint(own.parts | own.details, own.names, own.words)
     libraries = {name.partition(".")[0] for name in own.libraries}
-    for owner, name in patches(snapshot.reach, snapshot.reach.script):
+    for owner, name in patches(snapshot.findings, snapshot.script):
         added = vars(owner).get(name)
         patch = Parts(functools.partial(id, added), snapshot.ownership)
         libraries |= {name.partition(".")[0] for name in patch.libraries}
@@ -79,7 +79,7 @@ def step_facts(
     label: str, kind: Literal["preload", "code"], names: frozenset[str], snapshot: Snapshot, fn: Any
 ) -> StepFacts:
     """Taken with the step, since workers get its arguments and globals as they are now."""
-    own = Parts(fn, snapshot.ownership, snapshot.reach.iterates_argument)
+    own = Parts(fn, snapshot.ownership, snapshot.findings.iterates_argument)
     return StepFacts(
         label,
         kind,

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 _SHOWN = 8
+INSIDE = "something inside "  # starts the name of a part that adds details to another
 OPTIONAL = "?"  # ends a part that a run may lack and still be the same, such as a filled cache
 
 
@@ -27,7 +28,8 @@ def changes(old: Mapping[str, str], new: Mapping[str, str], old_format: int = 2)
         now = now.removesuffix(OPTIONAL)
         was = old.get(name, now).removesuffix(OPTIONAL)
         if "#" in was or "#" in now:
-            if set(was.split()).isdisjoint(now.split()):
+            is_said = name.startswith(INSIDE) and f"{name.removeprefix(INSIDE)} changed" in lines
+            if set(was.split()).isdisjoint(now.split()) and not is_said:
                 lines.append(f"{name} changed")
         elif was != now:
             lines.append(f"{name} changed from {was} to {now}")

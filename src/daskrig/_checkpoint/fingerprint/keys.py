@@ -8,8 +8,8 @@ from daskrig._checkpoint.fingerprint.content import ATOMS, Speller, Unnameable, 
 from daskrig._checkpoint.fingerprint.identity import first_forms
 from daskrig._checkpoint.fingerprint.parts import Parts
 from daskrig._errors import ConfigError
-from daskrig._snapshot.ownership import Ownership
-from daskrig._snapshot.script import Script
+from daskrig._snapshot.code.script import Script
+from daskrig._snapshot.driver.ownership import Ownership
 
 _MOST_FUNCTIONS = 256
 

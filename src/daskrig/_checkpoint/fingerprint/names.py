@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from daskrig._snapshot import mapped_arrays
-from daskrig._snapshot.user_code import is_users, wrapped_by
-from daskrig._snapshot.variables import slots_of
+from daskrig._snapshot.code.user_code import is_users, wrapped_by
+from daskrig._snapshot.state import mapped_arrays
+from daskrig._snapshot.state.variables import slots_of
 
 # Objects from these packages differ from run to run, and are no input.
 PLUMBING = {

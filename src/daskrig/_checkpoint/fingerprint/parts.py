@@ -3,19 +3,18 @@
 import argparse
 import contextlib
 import copy
-import dataclasses
 import enum
 import functools
 import inspect
 import itertools
 import sys
 import types
-from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+from daskrig._checkpoint.fingerprint import classes
 from daskrig._checkpoint.fingerprint.content import Unnameable, hash_of, is_module_function
-from daskrig._checkpoint.fingerprint.identity import OPTIONAL, hashed
+from daskrig._checkpoint.fingerprint.identity import INSIDE, OPTIONAL, hashed
 from daskrig._checkpoint.fingerprint.names import Names
 from daskrig._checkpoint.fingerprint.syntax import (
     code_digest,
@@ -23,16 +22,14 @@ from daskrig._checkpoint.fingerprint.syntax import (
     source_digest,
     tree_digest,
 )
+from daskrig._checkpoint.fingerprint.table import PartTable
 from daskrig._checkpoint.fingerprint.values import ValueSpeller, pickle_digest, shows_its_content
-from daskrig._snapshot.bytecode import Reads, reads
-from daskrig._snapshot.cache_uses import is_write_only
 from daskrig._snapshot.classes import own_attributes
-from daskrig._snapshot.generators import is_generator_type
-from daskrig._snapshot.ownership import Depends, Ownership
-from daskrig._snapshot.sources import imported, source_of
-from daskrig._snapshot.steps import Does, Use
-from daskrig._snapshot.unnamed import NAMING_GLOBALS, dynamic_globals
-from daskrig._snapshot.user_code import (
+from daskrig._snapshot.code.bytecode import Reads, reads
+from daskrig._snapshot.code.cache_uses import is_write_only
+from daskrig._snapshot.code.instructions import Does, Use
+from daskrig._snapshot.code.sources import imported, source_of
+from daskrig._snapshot.code.user_code import (
     cells_of,
     defaults_of,
     functions_in,
@@ -42,7 +39,10 @@ from daskrig._snapshot.user_code import (
     is_users_module,
     module_of,
 )
-from daskrig._snapshot.variables import is_blank, is_immutable
+from daskrig._snapshot.driver.ownership import Depends, Ownership
+from daskrig._snapshot.driver.unnamed import NAMING_GLOBALS, dynamic_globals
+from daskrig._snapshot.state.generators import is_generator_type
+from daskrig._snapshot.state.variables import is_blank, is_immutable
 
 _BY_KEY = Does.PROBE | Does.LOOK_UP | Does.READ_FIELD | Does.MEASURE | Does.COUNT | Does.CHANGE
 _BY_KEY |= Does.SUM_UP | Does.STORE
@@ -50,38 +50,26 @@ _ANY_USE = Use(Does.PASS_ON, {()})
 
 
 class Parts:
-    """The named parts of one function or class.
-
-    The names are stored. An item that is a function is known by its `parts`, so whatever is added
-    to the comparison in future belongs in `details`.
-    """
+    """The named parts of one function or class. The names are stored."""
 
     def __init__(self, fn: Any, ownership: Ownership, is_ordered: bool = False) -> None:
-        self.parts: dict[str, str] = {}
-        self.details: dict[str, str] = {}
+        self._table = PartTable()
+        self.parts = self._table.parts
+        self.details = self._table.details
         self.names = Names()
         self.words: set[str] = set()
         self.libraries: set[str] = set()  # and imports that the driver can't find
         self.ownership = ownership
         self._is_ordered = is_ordered  # Some function goes through a dict that it is given.
         self._constants: set[str] = set()
-        self._found = self.parts
-        self._suffix = ""
         self._labels: dict[int, tuple[str, object]] = {}
-        self._taken: Counter[str] = Counter()
         self._seen: set[Hashable] = set()
         self._classes: list[type] = []
-        self._todo: deque[Callable[[], object]] = deque()
-        self._for_details: deque[Callable[[], object]] = deque()
-        self._optional: deque[Callable[[], object]] = deque()
         self._root(fn)
-        self._work_off(deque())
-        self._found = self.details
-        self._work_off(self._for_details)
-        self._suffix = f" {OPTIONAL}"
+        self._table.find_certain()
         # What only some runs see must add no part that isn't optional, and name no input.
         certain = copy.deepcopy((self.libraries, self.words, self.names.texts, self.names.words))
-        self._work_off(self._optional)
+        self._table.find_optional()
         self.libraries, self.words, self.names.texts, self.names.words = certain
         self.names.resolve_outputs(self.words | self._constants)
 
@@ -90,10 +78,10 @@ class Parts:
         if id(thing) not in self._labels:
             is_class = isinstance(thing, type)
             name = thing.__qualname__ if is_class else thing.__code__.co_qualname
-            label = self._unique(name.rpartition("<locals>.")[2])
+            label = self._table.unique(name.rpartition("<locals>.")[2])
             self._labels[id(thing)] = (label, thing)
             visit = self._class if is_class else self._function
-            self._todo.append(functools.partial(visit, thing, label))
+            self._table.soon(visit, thing, label)
         return self._labels[id(thing)][0]
 
     def module(self, name: str) -> None:
@@ -106,29 +94,12 @@ class Parts:
             self.libraries.add(name)
             return
         with contextlib.suppress(SyntaxError, ValueError):
-            self._put(f"the module {name}", hashed(tree_digest(source.tree)))
+            self._table.put(f"the module {name}", hashed(tree_digest(source.tree)))
             self._note_words(reads(source.code))
-            self._todo.extend(functools.partial(self.module, other) for other in source.imports())
+            for other in source.imports():
+                self._table.soon(self.module, other)
         if name in sys.modules:
-            self._later(self._module_variables, sys.modules[name])
-
-    def _work_off(self, queue: deque[Callable[[], object]]) -> None:
-        while self._todo or queue:
-            (self._todo or queue).popleft()()
-            if self._suffix:
-                queue += self._for_details
-                self._for_details.clear()
-
-    def _later(self, add: Callable[..., object], *arguments: Any) -> None:
-        """What it adds is a detail."""
-        self._for_details.append(functools.partial(add, *arguments))
-
-    def _unique(self, name: str) -> str:
-        self._taken[name] += 1
-        return name if self._taken[name] == 1 else f"{name} ({self._taken[name]})"
-
-    def _put(self, name: str, text: str) -> None:
-        self._found[name] = text + self._suffix
+            self._table.later(self._module_variables, sys.modules[name])
 
     def _note_words(self, found: Reads) -> None:
         self.words |= found.words
@@ -137,11 +108,11 @@ class Parts:
 
     def _add(self, name: str, value: Any, use: Use = _ANY_USE, also: str = "") -> None:
         """`also` is another form of the part, which shows that it is unchanged just as well."""
-        name = self._unique(name)
+        name = self._table.unique(name)
         # Only numbers are shown: a string may be a password.
         is_number = type(value) in (bool, float) or (type(value) is int and abs(value) < 1e15)
         if value is None or is_number:
-            self._put(name, f"{value!r} {also}".strip())
+            self._table.put(name, f"{value!r} {also}".strip())
             return
         speller = ValueSpeller(self)
         is_passed_on = use is not _ANY_USE and use.does & Does.PASS_ON  # perhaps to a library
@@ -153,26 +124,22 @@ class Parts:
                 speller.without_bookkeeping = True
                 digests.append(hash_of(speller.spell(value)))
         except (RecursionError, Unnameable):
-            self._put(name, self._by_pickle(value))
+            self._table.put(name, f"a {type(value).__name__} too intricate to compare")
+            self._table.later(self._by_pickle, value)
             return
-        self._put(name, f"{hashed(*digests)} {also}".strip())
+        self._table.put(name, f"{hashed(*digests)} {also}".strip())
         if use.only(_BY_KEY) and type(value) is dict and speller.is_ordered and len(value) > 1:
             speller.details.pop()  # Only the order of the dicts within it can matter.
         if speller.details and not also:
-            self._later(
-                lambda: self._put(
-                    f"something inside {name}", hashed(hash_of(speller.spell_details()))
-                )
-            )
+            self._table.later(self._put_digest, INSIDE + name, speller.spell_details)
 
-    def _by_pickle(self, value: Any) -> str:
+    def _put_digest(self, name: str, spell: Callable[[], bytes]) -> None:
+        self._table.put(name, hashed(hash_of(spell())))
+
+    def _by_pickle(self, value: Any) -> None:
         """It is too intricate to spell. Its pickle may differ between runs: the safe side."""
-        self._later(
-            lambda: self._put(
-                self._unique(f"a large {type(value).__name__}"), hashed(pickle_digest(value))
-            )
-        )
-        return f"a {type(value).__name__} too intricate to compare"
+        name = self._table.unique(f"a large {type(value).__name__}")
+        self._table.put(name, hashed(pickle_digest(value)))
 
     def _value(self, name: str, value: Any, use: Use = _ANY_USE, also: str = "") -> None:
         self.names.collect(value)
@@ -201,17 +168,16 @@ class Parts:
     def _function(self, fn: types.FunctionType, label: str) -> None:
         code = fn.__code__
         digests = filter(None, (source_digest(code), code_digest(code)))
-        self._put(f"the code of {label}", hashed(*digests))
+        self._table.put(f"the code of {label}", hashed(*digests))
         if decoration := decoration_digest(code):  # It is known only where the source is at hand.
             self.details[f"the decorators of {label}"] = f"{hashed(decoration)} {OPTIONAL}"
         for name, value in sorted(defaults_of(fn).items()):
             self._value(f"the default {name} of {label}", value)
         for name, value in sorted(vars(fn).items()):
-            add = functools.partial(self._value, f"the attribute {label}.{name}", value)
             if not name.startswith("_"):
-                add()
+                self._value(f"the attribute {label}.{name}", value)
             elif not name.startswith("__"):
-                self._later(add)
+                self._table.later(self._value, f"the attribute {label}.{name}", value)
         found = reads(code)
         values = cells_of(fn)
         cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
@@ -221,25 +187,25 @@ class Parts:
                 self._variable(title, name, id(cells[name]), values[name], use, None)
         self._code(fn.__globals__, found)
         for name in dynamic_globals(fn) if module_of(fn.__globals__) is None else ():
-            self._later(self._global, fn.__globals__, name, _ANY_USE)
+            self._table.later(self._global, fn.__globals__, name, _ANY_USE)
 
     def _code(self, namespace: dict[str, Any], found: Reads) -> None:
         self._note_words(found)
         for name, use in sorted(found.globals.items()):
-            visit = functools.partial(self._global, namespace, name, use)
             if not self.ownership.is_cache(namespace, name):
-                visit()
+                self._global(namespace, name, use)
             elif not is_blank(namespace.get(name)) and use.does & (Does.ASSIGN | Does.READ):
-                self._optional.append(visit)  # loaded on first use, which has been
+                # It is loaded on first use, which has been.
+                self._table.optionally(self._global, namespace, name, use)
         for statement in sorted(found.imports):
             for name in imported(namespace.get("__package__") or "", *statement):
                 self.module(name)
         whole = self.ownership.script.modules_for(found.words, found.texts)
         for module in [*whole, module_of(namespace) if found.words & NAMING_GLOBALS else None]:
             if module:
-                self._later(self.module, module.__name__)
+                self._table.later(self.module, module.__name__)
         if "__subclasses__" in found.words:
-            self._later(self._subclasses)
+            self._table.later(self._subclasses)
 
     def _global(self, namespace: dict[str, Any], name: str, use: Use) -> None:
         if name in namespace and not is_dunder(name):
@@ -258,7 +224,7 @@ class Parts:
             read_back = use.fields_written & use.fields_read if is_by_field else use.fields_written
             if written := {key: entries[key] for key in read_back if key in entries}:
                 what = f"what is assigned in {title.format(name)}"
-                self._later(self._value, what, written)
+                self._table.later(self._value, what, written)
         for path in sorted(use.paths):
             followed, owner, target = _follow(value, path, module)
             names = (name, *followed)
@@ -268,7 +234,7 @@ class Parts:
                     self._seen.add((seen, "order"))
                     what = f"the order of {title.format('.'.join(names))}"
                     if type(target) is dict:
-                        self._later(self._add, what, list(target))
+                        self._table.later(self._add, what, list(target))
                 continue
             # The first use has the part's name. One that sees more of the value adds a detail.
             is_first = (place, followed) not in self._seen
@@ -276,13 +242,11 @@ class Parts:
             # A function under its own name needs no second mention.
             if is_users(target) and self.label(target) == names[-1]:
                 continue
-            add = functools.partial(
-                self._owned, title.format(".".join(names)), owner, names[-1], target, use
-            )
+            variable = (title.format(".".join(names)), owner, names[-1], target, use)
             if is_first:
-                add()
+                self._owned(*variable)
             else:
-                self._later(add)
+                self._table.later(self._owned, *variable)
 
     def _owned(self, title: str, module: Any, name: str, value: Any, use: Use) -> None:
         """Add a variable, which is `module`'s if that is not `None`."""
@@ -305,21 +269,19 @@ class Parts:
         is_made_by_library = not is_users(value) and not is_users(type(value))
         if varies or (is_made_by_library and not shows_its_content(value)):
             for code in map(source.code_of, statements):
-                self._later(self._code, vars(module), reads(code))
-            self._later(self._put, f"what makes {title}", made)
+                self._table.later(self._code, vars(module), reads(code))
+            self._table.later(self._table.put, f"what makes {title}", made)
 
     def _module_variables(self, module: types.ModuleType) -> None:
         """The text shows the others, but a run that has not imported the module has only that."""
         for name, value in sorted(vars(module).items()):
             if name.startswith("__") or isinstance(value, types.ModuleType):
                 continue
-            add = functools.partial(
-                self._owned, f"the global {module.__name__}.{name}", module, name, value, _ANY_USE
-            )
+            variable = (f"the global {module.__name__}.{name}", module, name, value, _ANY_USE)
             if self.ownership.script.assigns(module, name):
-                add()
+                self._owned(*variable)
             elif not self.ownership.is_cache(vars(module), name):
-                self._optional.append(add)
+                self._table.optionally(self._owned, *variable)
 
     def _subclasses(self) -> None:
         for cls in self._classes:  # Labelling one adds it, in time.
@@ -327,57 +289,34 @@ class Parts:
                 self._add(f"the subclasses of {self.label(cls)}", type.__subclasses__(cls))
 
     def _field_types(self, label: str, fields: dict[str, Any]) -> None:
-        """pydantic acts on type hints, and so may code that goes through a dataclass's fields."""
-        found = [
-            (each.annotation, each.metadata)
-            for each in fields.values()
-            if hasattr(each, "annotation")
-        ]
-        if self.words & {"fields", "__annotations__", "get_type_hints"}:
-            found += [each.type for each in fields.values() if hasattr(each, "type")]
-        if found:
+        if found := classes.types_of_fields(fields, self.words):
             self._add(f"the types of the fields of {label}", found, Use())
 
     def _class(self, cls: type, label: str) -> None:
         self._classes.append(cls)
-        fields: dict[str, Any] = dict(getattr(cls, "__pydantic_fields__", {}))
-        if dataclasses.is_dataclass(cls):
-            fields = {field.name: field for field in dataclasses.fields(cls)}
+        fields = classes.fields_of(cls)
         outline: list[Any] = [cls.__bases__, type(cls)]
         for name, field in fields.items():
-            given = (field.default, field.default_factory)
-            # cloudpickle replaces MISSING with a copy when a class comes back from a worker.
-            missing = type(dataclasses.MISSING)
-            outline.append((name, [part for part in given if type(part) is not missing]))
+            outline.append((name, classes.defaults_of_field(field)))
             self.names.collect(field.default)
         if issubclass(cls, enum.Enum):
             outline.append({name: member.value for name, member in cls.__members__.items()})
             self.names.collect(outline[-1])
             if any(attributes := [own_attributes(member) for member in cls]):
-                self._later(self._value, f"the members of {label}", attributes)
-        self._later(self._field_types, label, fields)
+                self._table.later(self._value, f"the members of {label}", attributes)
+        self._table.later(self._field_types, label, fields)
         module = module_of(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
         methods = {}
         for name, value in sorted(vars(cls).items()):
-            title = f"the attribute {label}.{name}"
-            add = functools.partial(
-                self._owned, title, module, f"{cls.__qualname__}.{name}", value, _ANY_USE
-            )
-            if name.startswith(("__annotate", "_abc_")):
-                continue
-            if name in fields:
-                if value is not fields[name].default and not inspect.isdatadescriptor(value):
-                    self._later(add)  # The script has assigned to it.
-            elif functions := functions_in(value):
-                if written := [fn for fn in functions if not is_generated(fn)]:
-                    methods[name] = written
-            elif cls in type(value).__mro__:  # A Protocol refuses `isinstance`.
-                if not issubclass(cls, enum.Enum) or name not in cls.__members__:
-                    self._later(add)
-            elif not (name.startswith("_") and name.endswith("_")) and (
-                is_users(type(value)) or not inspect.isdatadescriptor(value)
-            ):
-                add()
+            attribute = (f"the attribute {label}.{name}", module, f"{cls.__qualname__}.{name}")
+            match classes.role_of(cls, name, value, fields):
+                case "part":
+                    self._owned(*attribute, value, _ANY_USE)
+                case "detail":
+                    self._table.later(self._owned, *attribute, value, _ANY_USE)
+                case "method":
+                    if written := [fn for fn in functions_in(value) if not is_generated(fn)]:
+                        methods[name] = written
         self._add(f"the class {label}", (outline, methods), Use())
 
 

@@ -12,8 +12,8 @@ from collections import defaultdict
 from typing import Any
 
 from daskrig._checkpoint.fingerprint.content import Speller, hash_of
-from daskrig._snapshot.bytecode import nested, once_for_each
-from daskrig._snapshot.steps import ATTRIBUTE_STEPS, steps_of
+from daskrig._snapshot.code.bytecode import nested, once_for_each
+from daskrig._snapshot.code.instructions import ATTRIBUTE_LOADS, instructions_of
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -30,23 +30,23 @@ def tree_digest(tree: Any) -> bytes:
 @once_for_each
 def code_digest(code: types.CodeType) -> bytes:
     """Holds for one minor version of Python."""
-    steps = steps_of(code)
-    position = functools.partial(bisect.bisect_left, [step.offset for step in steps])
+    ops = instructions_of(code)
+    position = functools.partial(bisect.bisect_left, [op.offset for op in ops])
     lines: list[Any] = []
-    for step in steps:
-        argument = step.argval
-        if step.opcode in _JUMPS:
+    for op in ops:
+        argument = op.argval
+        if op.opcode in _JUMPS:
             argument = position(argument)
-        elif step.opcode in dis.hasconst and step.arg is not None:
-            argument = code.co_consts[step.arg]
+        elif op.opcode in dis.hasconst and op.arg is not None:
+            argument = code.co_consts[op.arg]
             if isinstance(argument, types.CodeType):
                 argument = code_digest(argument)
-        elif step.opname == "STORE_NAME" and argument in ("__firstlineno__", "__doc__"):
+        elif op.opname == "STORE_NAME" and argument in ("__firstlineno__", "__doc__"):
             lines.pop()
             continue
         elif callable(argument) or isinstance(argument, tuple):
-            argument = step.argrepr
-        lines.append(("LOAD_ATTR" if step.opname in ATTRIBUTE_STEPS else step.opname, argument))
+            argument = op.argrepr
+        lines.append(("LOAD_ATTR" if op.opname in ATTRIBUTE_LOADS else op.opname, argument))
     handlers = {
         (position(entry.start), position(entry.end), position(entry.target))
         for entry in dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]

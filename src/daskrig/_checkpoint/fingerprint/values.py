@@ -19,11 +19,11 @@ from daskrig._checkpoint.fingerprint.content import (
     public_name,
 )
 from daskrig._checkpoint.fingerprint.names import PLUMBING
-from daskrig._snapshot import mapped_arrays
-from daskrig._snapshot.digests import NullFile
-from daskrig._snapshot.ownership import Ownership
-from daskrig._snapshot.user_code import cells_of, is_library_function, is_users
-from daskrig._snapshot.variables import file_of, is_immutable, slots_of
+from daskrig._snapshot.code.user_code import cells_of, is_library_function, is_users
+from daskrig._snapshot.driver.ownership import Ownership
+from daskrig._snapshot.state import mapped_arrays
+from daskrig._snapshot.state.digests import NullFile
+from daskrig._snapshot.state.variables import file_of, is_immutable, slots_of
 
 
 class Follower(Protocol):

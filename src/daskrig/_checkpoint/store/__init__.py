@@ -1,6 +1,11 @@
-"""A checkpoint's folder on disk. Start at `folder`, which ties the others together.
+"""A checkpoint's folder on disk.
 
-`records` is the file of results, `manifest` says what they came from, and `lock` keeps a second
-call out. `parts` are a reduction's combined results.
-`growth` tells `daskrig submit` whether a driver got any further.
+Start at `Store` in `folder`, which ties the others together.
+
+    records    the file of results
+    manifest   what those came from
+    lock       keeps a second call out
+    files      the files' names, and who may write to them
+    parts      a reduction's combined results
+    growth     tells `daskrig submit` whether a driver got any further
 """

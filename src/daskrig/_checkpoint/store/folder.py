@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO, Self
 
 from daskrig._checkpoint.fingerprint.identity import changes
-from daskrig._checkpoint.store import manifest, records
+from daskrig._checkpoint.store import files, manifest, records
 from daskrig._checkpoint.store.growth import GrowthLog
 from daskrig._checkpoint.store.lock import Lock
 from daskrig._checkpoint.store.manifest import Manifest
@@ -28,13 +28,13 @@ _SPAN = struct.Struct("<QQ")
 def stored_identity(folder: Path) -> dict[str, str] | None:
     """What the checkpoint in `folder` came from, or `None` if there is none that can say."""
     try:
-        stored = next(filter(None, manifest.read(Path(folder).expanduser())), None)
+        stored = manifest.stored(Path(folder).expanduser())
     except OSError:
         return None
     return stored.identity if stored else None
 
 
-class Checkpoint:
+class Store:
     """An open, locked checkpoint. `get` and `kept` know only what was there at opening.
 
     One thread may `get` while another `add`s.
@@ -62,12 +62,12 @@ class Checkpoint:
             with contextlib.ExitStack() as undo:
                 with contextlib.suppress(FileExistsError):
                     self.folder.mkdir(0o700, parents=True)
-                manifest.check_folder(self.folder)
+                files.check_folder(self.folder)
                 self._lock = Lock(self.folder, notify)
                 undo.callback(self._lock.release)
                 copies = manifest.read(self.folder)
                 flags = os.O_RDWR | os.O_CREAT | os.O_APPEND
-                self._fd = manifest.open_private(self.folder / manifest.RESULTS, flags)
+                self._fd = files.open_private(self.folder / files.RESULTS, flags)
                 undo.callback(os.close, self._fd)
                 self._reader = records.Reader(self._fd)
                 self._resume(copies, dict(identity), if_changed)
@@ -108,9 +108,9 @@ class Checkpoint:
                     )
                     continue
                 found.append(payload)
-                self._growth.found(key)
                 if len(found) == most:
                     break
+            self._growth.looked_up(key, bool(found))
         return found
 
     def add(self, keys: Sequence[bytes], payloads: Sequence[bytes]) -> None:
@@ -132,6 +132,7 @@ class Checkpoint:
             if self._closed.is_set():
                 return
             self._closed.set()
+            self._growth.close()
             self._index = records.Index()
         try:
             with self._undo:
@@ -153,11 +154,11 @@ class Checkpoint:
                 differences = changes(stored.identity, identity, stored.format)
             else:
                 self._marker = os.pread(self._fd, records.MARKER_SIZE, 0)
-                differences = [f"{manifest.COPIES[0]} and its copy are damaged or missing"]
+                differences = [f"{files.MANIFESTS[0]} and its copy are damaged or missing"]
             if differences:
-                self._settle(differences, if_changed)
+                self._handle_changes(differences, if_changed)
             elif None in copies:
-                name = manifest.COPIES[copies.index(None)]
+                name = files.MANIFESTS[copies.index(None)]
                 self._notify(f"{self.folder / name} was damaged or missing. Its copy was used.")
             self._load()
         if not os.fstat(self._fd).st_size:
@@ -168,7 +169,7 @@ class Checkpoint:
         if any(copy != current for copy in copies):
             manifest.write(self.folder, current)
 
-    def _settle(self, differences: list[str], if_changed: str) -> None:
+    def _handle_changes(self, differences: list[str], if_changed: str) -> None:
         if if_changed == "error":
             raise ConfigError(
                 f"The results in the checkpoint {self.folder} may not be what this call computes:\n"
@@ -197,7 +198,7 @@ class Checkpoint:
         if damage:
             self._notify(
                 f"The checkpoint {self.folder} is damaged in {count_text(len(damage), 'place')}, "
-                f"from byte {damage[0].start:,} of {manifest.RESULTS} "
+                f"from byte {damage[0].start:,} of {files.RESULTS} "
                 f"({size_text(sum(span.end - span.start for span in damage))} in all). "
                 f"The items there will be run again; {self._index.count:,} others are intact."
             )

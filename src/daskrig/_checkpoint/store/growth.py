@@ -4,12 +4,17 @@ Their size can't tell: a script that discards its results, or rewrites its input
 every start and never ends. So each checkpoint lists its first new keys in the file that `VARIABLE`
 names, and a start counts only if it kept a result that no earlier start did, and used
 what they had kept there. An item that raises `Requeue` has saved state of its own, which counts.
+
+A script that skips its finished items by itself uses nothing that was kept, and neither does one
+that draws new items in each start. Only the first goes on with the items that were left unfinished,
+so those are listed too.
 """
 
 import functools
 import os
 import zlib
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from daskrig._checkpoint.store.records import NOTE
@@ -20,6 +25,7 @@ _MOST_KEYS = 5000  # for each call
 _START = b"start\n"
 _FOLDER_DIGITS = 8
 _REUSED = b"reused:"
+_UNFINISHED = b"unfinished:"
 _REQUEUED = b"requeued"
 _DECLINED = b"declined"  # an item raised `Requeue` at once
 _MOST_DECLINED = 3  # starts in a row
@@ -28,8 +34,9 @@ _NOTHING_NEW = (
     "the same, or raise --driver-walltime"
 )
 _NOTHING_REUSED = (
-    "It used none of the results that the job before it had kept, and began again. Give the calls "
-    "the same items and the same `checkpoint=` in each start: seed any random numbers"
+    "It used none of the results that the job before it had kept, and took up none of its "
+    "unfinished items. Give the calls the same items and the same `checkpoint=` in each start: "
+    "seed any random numbers, and leave the skipping of finished items to the checkpoint"
 )
 _ALWAYS_DECLINED = (
     f"An item raised Requeue at once in {_MOST_DECLINED} of the driver's jobs in a row. Raise "
@@ -45,18 +52,32 @@ class GrowthLog:
         self._room = _MOST_KEYS if self._path.name else 0
         self._folder = zlib.crc32(os.fsencode(folder))
         self._awaits_reuse = bool(self._room)
+        self._unfinished: dict[bytes, None] = {}  # keys, in the order in which they were asked for
 
-    def found(self, key: bytes) -> None:
-        if self._awaits_reuse and not key.startswith(NOTE):
+    def looked_up(self, key: bytes, is_found: bool) -> None:
+        if not self._path.name or key.startswith(NOTE):
+            return
+        if not is_found:
+            self._unfinished[key] = None
+        elif self._awaits_reuse:
             self._awaits_reuse = False
             append_to_log(self._path, _REUSED + f"{self._folder:08x}\n".encode())
 
     def add(self, keys: Sequence[bytes]) -> None:
+        for key in keys if self._unfinished else ():
+            self._unfinished.pop(key, None)
         if self._room:
             results = [key for key in keys if not key.startswith(NOTE)][: self._room]
             self._room -= len(results)
-            lines = (f"{self._folder:08x}{key[:6].hex()}\n" for key in results)
-            append_to_log(self._path, "".join(lines).encode())
+            self._list(b"", results)
+
+    def close(self) -> None:
+        self._list(_UNFINISHED, list(islice(self._unfinished, _MOST_KEYS)))
+
+    def _list(self, prefix: bytes, keys: Sequence[bytes]) -> None:
+        if keys:
+            lines = (prefix + f"{self._folder:08x}{key[:6].hex()}\n".encode() for key in keys)
+            append_to_log(self._path, b"".join(lines))
 
 
 def note_start(path: Path) -> None:
@@ -76,12 +97,15 @@ def count_starts(path: Path) -> int:
 def lack_of_progress(path: Path) -> str:
     """Say why the latest start got no further than the earlier ones, or nothing if it did."""
     *earlier, latest = _starts(path) or [set()]
-    old = _results(set().union(*earlier))
+    before = set().union(*earlier)
+    old = _results(before)
     new = _results(latest) - old
-    reused = {line.removeprefix(_REUSED) for line in latest if line.startswith(_REUSED)}
-    ignored = {line[:_FOLDER_DIGITS] for line in old} - reused
+    repeated = _results(latest) & old
+    continued = _folders(new & _marked(_UNFINISHED, before)) - _folders(repeated)
+    reused = _marked(_REUSED, latest) | continued
+    ignored = _folders(old) - reused
     builds_on = bool(reused) or not old
-    if builds_on and any(line[:_FOLDER_DIGITS] not in ignored for line in new):
+    if builds_on and _folders(new) - ignored:
         return ""
     if new:
         return _NOTHING_REUSED
@@ -96,7 +120,15 @@ def lack_of_progress(path: Path) -> str:
 
 
 def _results(lines: set[bytes]) -> set[bytes]:
-    return {line for line in lines - {_REQUEUED, _DECLINED} if not line.startswith(_REUSED)}
+    return {line for line in lines - {_REQUEUED, _DECLINED} if b":" not in line}
+
+
+def _marked(prefix: bytes, lines: set[bytes]) -> set[bytes]:
+    return {line.removeprefix(prefix) for line in lines if line.startswith(prefix)}
+
+
+def _folders(results: set[bytes]) -> set[bytes]:
+    return {line[:_FOLDER_DIGITS] for line in results}
 
 
 def _starts(path: Path) -> list[set[bytes]]:

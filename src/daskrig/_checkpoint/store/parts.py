@@ -18,11 +18,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from daskrig._checkpoint.store.manifest import open_private
+from daskrig._checkpoint.store import files
 from daskrig._errors import DaskrigError
 
 _NAME = re.compile(r"daskrig-part-(\d+)-(\d+)-([0-9a-f]+)\.bin")
-_DRAFT = "daskrig-part.tmp"
 _reducing = threading.local()
 
 
@@ -86,8 +85,7 @@ class PartFiles:
     def read(self, start: int, items: int, total: int) -> memoryview | None:
         """`None` if the file is for other items, or damaged."""
         try:
-            with open(open_private(self._path(start, items, total), os.O_RDONLY), "rb") as file:
-                data = memoryview(file.read())
+            data = memoryview(files.read(self._path(start, items, total)))
         except FileNotFoundError:
             return None
         return data[4:] if data[:4] == _checksum(data[4:]) and len(data) > 4 else None
@@ -96,27 +94,15 @@ class PartFiles:
         self, start: int, items: int, total: int, packed: bytes | memoryview, sync: bool
     ) -> None:
         """`sync` is for one that replaces good files, which a power cut must not cost."""
-        draft = self._folder / _DRAFT
         with self._lock:
             at = bisect_left(self._starts, start)
             for other in self._starts[max(0, at - 1) : at + 1]:
                 # One that covers these items is outdated, and would hide this one after a kill.
                 if other <= start and other + self.items_from(other) >= start + items:
                     self._remove(other)
-            try:
-                with open(open_private(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), "wb") as file:
-                    file.write(_checksum(packed))
-                    file.write(packed)
-                    if sync:
-                        file.flush()
-                        os.fsync(file.fileno())
-                draft.replace(self._path(start, items, total))
-            finally:
-                draft.unlink(missing_ok=True)
-            inside = slice(
-                bisect_left(self._starts, start), bisect_left(self._starts, start + items)
-            )
-            for other in self._starts[inside]:
+            files.replace(self._path(start, items, total), [_checksum(packed), packed], sync)
+            first = bisect_left(self._starts, start)
+            for other in self._starts[first : bisect_left(self._starts, start + items)]:
                 self._remove(other)
             self._parts[start] = (items, total)
             insort(self._starts, start)

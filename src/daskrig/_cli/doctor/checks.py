@@ -4,11 +4,10 @@ import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from pathlib import Path
 
-from daskrig._backends.batch import site
+from daskrig._backends.batch import dialects
 from daskrig._backends.batch.scheduler import BatchScheduler
-from daskrig._backends.batch.script import job_of, render, settings_of
+from daskrig._backends.batch.script import job_of, settings_of
 from daskrig._backends.hosts import allocation, ssh
 from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.doctor.diagnosis import Check, diagnose, failure, is_probed, trial_checks
@@ -46,8 +45,8 @@ def _unchecked_scheduler(spec: Spec) -> Iterator[Check]:
     """Only name it: a job costs the user's allowance, and nobody asked for one."""
     if any(row.name == "backend" and row.origin != "default" for row in explain(spec)):
         return
-    for backend in site.installed()[:1]:
-        command = site.COMMANDS[backend]
+    for backend in dialects.installed()[:1]:
+        command = dialects.COMMANDS[backend]
         detail = f"`{command}` is here, but no back end is chosen: work runs on this machine."
         fix = f"Run `daskrig doctor {backend}` to try a job, or `daskrig init` to write a profile."
         yield Check("scheduler", "warning", detail, fix)
@@ -82,14 +81,13 @@ def _commands(spec: Spec) -> Check:
         if spec.backend == "allocation":
             allocation.require_commands()
             return Check("commands", "ok", "srun, scontrol")
-        scheduler = BatchScheduler(settings_of(spec), Path.cwd())
-        job = job_of(spec, 1)
-        scheduler.require_commands(job)
+        scheduler = BatchScheduler(settings_of(spec))
+        scheduler.require_commands()
         scheduler.find(["daskrig-doctor"])
-    except DaskrigError as error:
-        return failure("commands", str(error))
     except TryLater as error:
         return failure("commands", str(error), "Try again later, or ask the site.")
+    except DaskrigError as error:
+        return failure("commands", str(error))
     return Check("commands", "ok", f"{scheduler.dialect.label} answers")
 
 
@@ -101,15 +99,8 @@ def _smallest(spec: Spec) -> Spec:
     small = Spec.load(small, workers=1)
     if is_probed(spec) and (interface := listen_interface(spec)):
         small = Spec.load(small, interface=interface)
-    if spec.backend == "slurm" and _slurm_would_accept(spec):
+    job = job_of(spec, spec.memory or 0)
+    if spec.backend == "slurm" and not BatchScheduler(settings_of(spec)).try_out(job):
         short = f"{min(spec.walltime, _SHORT).total_seconds():.0f}s"
         small = Spec.load(small, workers_per_job=1, walltime=short)
     return small
-
-
-def _slurm_would_accept(spec: Spec) -> bool:
-    here = Path.cwd()
-    scheduler = BatchScheduler(settings_of(spec), here)
-    job = job_of(spec, spec.memory or 0)
-    script = render(scheduler.dialect, job, spec, here, here)
-    return not scheduler.try_out(job, script, spec.submit_args)

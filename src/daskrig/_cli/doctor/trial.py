@@ -31,9 +31,10 @@ from daskrig._events import (
     WorkerStarted,
 )
 from daskrig._spec import Spec
+from daskrig._system.polling import polls
 from daskrig._units import time_text
 from daskrig._worker import driver_connection, probe
-from daskrig._worker.child import interfaces
+from daskrig._worker.network import interfaces
 
 _STARTED = "daskrig-probe started"
 _PROLOGUE_PASSED = "daskrig-probe passed the prologue"
@@ -76,7 +77,7 @@ def run_trial(spec: Spec, say: Callable[[str], None]) -> Evidence:
     events: SimpleQueue[Event] = SimpleQueue()
     probed = is_probed(spec)
     with ExitStack() as stack:
-        tried = _with_probe(spec, seen, stack) if probed else spec
+        tried = _add_probe(spec, seen, stack) if probed else spec
         try:
             cluster = stack.enter_context(_TrialCluster(tried, seen, events.put))
             if probed:
@@ -104,7 +105,7 @@ def run_trial(spec: Spec, say: Callable[[str], None]) -> Evidence:
     return seen
 
 
-def _with_probe(spec: Spec, seen: Evidence, stack: ExitStack) -> Spec:
+def _add_probe(spec: Spec, seen: Evidence, stack: ExitStack) -> Spec:
     chosen = listen_interface(spec)
     seen.interface = chosen
     seen.addresses = {
@@ -200,15 +201,12 @@ def _note(seen: Evidence, event: Event) -> None:
 
 
 def _wait_for_log(seen: Evidence) -> None:
-    deadline = time.monotonic() + _LOG_SECONDS
-    _read_log(seen)
-    while seen.state in ("failed", "gone") and not (seen.started or seen.error):
-        if time.monotonic() > deadline:
-            return
-        time.sleep(0.5)
+    for _ in polls(_LOG_SECONDS, 0.5):
         with suppress(OSError):
             os.listdir(Path(seen.run_dir, "jobs"))  # NFS remembers that a file was missing
         _read_log(seen)
+        if seen.started or seen.error or seen.state not in ("failed", "gone"):
+            return
 
 
 def _read_log(seen: Evidence) -> None:

@@ -29,7 +29,7 @@ from daskrig._backends.shell import prologue_lines, quote
 from daskrig._backends.supervisor.provider import TryLater
 from daskrig._cli.arguments import Assignments, load_spec, set_option, target_argument
 from daskrig._cli.submit import record
-from daskrig._cli.submit.plan import Plan, Wishes, make_plan
+from daskrig._cli.submit.plan import Plan, SubmitOptions, make_plan
 from daskrig._cli.user_command import WithCommand, check_command
 from daskrig._errors import ConfigError, StartupError
 from daskrig._observe.messages import plain, say
@@ -58,7 +58,7 @@ from daskrig._units import count_text, size_text, time_text
 )
 @click.pass_context
 def command(
-    ctx: click.Context, /, target: str | None, assignments: Assignments, **wishes: Any
+    ctx: click.Context, /, target: str | None, assignments: Assignments, **options: Any
 ) -> None:
     """Run a command as a small job of its own, print the run's name, and return.
 
@@ -68,7 +68,7 @@ def command(
     """
     words: list[str] = ctx.meta["command"]
     check_command(words)
-    plan = make_plan(target, assignments, Wishes(**wishes))
+    plan = make_plan(target, assignments, SubmitOptions(**options))
     run = None
     try:
         run = _runs.create(plan.spec.runs_dir, is_cluster=False)
@@ -125,8 +125,8 @@ def _write_command(run: _runs.Run, plan: Plan, words: list[str]) -> None:
     write_private(run.path / record.COMMAND, os.fsencode("\n".join(lines) + "\n"))
 
 
-def _request(plan: Plan, words: list[str]) -> record.Request:
-    return record.Request(
+def _request(plan: Plan, words: list[str]) -> record.SubmitRequest:
+    return record.SubmitRequest(
         command=masked(shlex.join(words)),
         folder=os.getcwd(),
         python=sys.executable,
@@ -141,7 +141,9 @@ def _request(plan: Plan, words: list[str]) -> record.Request:
 def _submit(run: _runs.Run, plan: Plan, words: list[str]) -> str:
     refusal = ""
     for job in plan.jobs:
-        submitted = record.Submitted.begin(run, dataclasses.replace(_request(plan, words), job=job))
+        submitted = record.SubmittedRun.begin(
+            run, dataclasses.replace(_request(plan, words), job=job)
+        )
         dialect = submitted.scheduler.dialect
         if not dialect.passes_environment:
             variables = script.exports(os.environ, for_driver=True)
@@ -163,7 +165,7 @@ def _submit(run: _runs.Run, plan: Plan, words: list[str]) -> str:
 
 
 def _detach(run: _runs.Run, plan: Plan, words: list[str]) -> str:
-    submitted = record.Submitted.begin(run, _request(plan, words))
+    submitted = record.SubmittedRun.begin(run, _request(plan, words))
     with open(submitted.log(1), "ab") as log:
         # Nobody's child, so that it outlives whatever kills this shell's process tree.
         started = subprocess.run(

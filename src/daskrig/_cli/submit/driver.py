@@ -23,18 +23,20 @@ from pathlib import Path
 
 import psutil
 
+from daskrig._backends.batch.provider import MEMORY_KILL
 from daskrig._backends.batch.scheduler import Refused
 from daskrig._backends.supervisor.provider import ENDING, PREEMPTED, JobStatus, TryLater
 from daskrig._checkpoint.store import growth
 from daskrig._cli.submit import record, state
 from daskrig._cli.submit.output import MaskedOutput
-from daskrig._cli.submit.record import BY_CANCEL, STOPPED, Ending, Submitted
+from daskrig._cli.submit.record import BY_CANCEL, STOPPED, Ending, SubmittedRun
 from daskrig._cli.user_command import Signals
 from daskrig._errors import DaskrigError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._observe.messages import say
 from daskrig._runs import Run
 from daskrig._system import driver_job, processes, secrets
+from daskrig._system.polling import polls
 from daskrig._worker.protocol import drain_margin
 
 MOST_STARTS = 200  # should a script find a way to look busy for ever
@@ -57,7 +59,7 @@ class DriverJob:
     def __init__(self, run: Run, number: int) -> None:
         self._run = run
         self._number = number
-        self._submitted = Submitted(run)
+        self._submitted = SubmittedRun(run)
         self._job = self._submitted.request.job
         self._growth = run.path / record.GROWTH
         self._next = run.path / record.NEXT
@@ -78,9 +80,9 @@ class DriverJob:
         ending = self._before() or self._run_command()
         if ending:
             ending.write(self._run)
-            self._submitted.remove_private()
+            self._run.remove_leftovers()
         self._stop_command()
-        with suppress(TryLater, DaskrigError, OSError):  # `daskrig status` tries again
+        with suppress(DaskrigError, OSError):  # `daskrig status` tries again
             self._submitted.sweep_clusters()
             if ending:
                 self._submitted.cancel_jobs(but=self._number)
@@ -108,24 +110,22 @@ class DriverJob:
             self._wait_for_predecessor()
             if ending := self._unless_worth_another_start("pending"):
                 return ending
-            with suppress(TryLater, DaskrigError, OSError):
+            with suppress(DaskrigError, OSError):
                 self._submitted.sweep_clusters()
             say(f"Resuming on {socket.gethostname()}, at {time.strftime('%Y-%m-%d %H:%M:%S')}.")
         return BY_CANCEL if self._run.is_cancelled() else None
 
     def _wait_for_predecessor(self) -> None:
         """It submitted this job before it stopped its command, which may hold the checkpoints."""
-        deadline = time.monotonic() + _PREDECESSOR_SECONDS
-        pause = 0.5
-        while time.monotonic() < deadline and not self._run.is_cancelled():
+        for _ in polls(_PREDECESSOR_SECONDS, 0.5, _BEAT_SECONDS):
+            if self._run.is_cancelled():
+                return
             self._run.beat()
             with suppress(TryLater):
                 jobs = [job for n, job in self._submitted.listed().items() if n < self._number]
                 if not any(job.state == "running" for job in jobs):
                     self._submitted.cancel_jobs(but=self._number)  # one that was requeued
                     return
-            time.sleep(pause)
-            pause = min(1.5 * pause, _BEAT_SECONDS)
 
     def _run_command(self) -> Ending | None:
         """Return how the run has ended, or None if it goes on in another start."""
@@ -235,13 +235,13 @@ class DriverJob:
         with suppress(OSError), open(self._submitted.log(self._number), "rb") as file:
             file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - 2**20))
             log = file.read().decode(errors="replace")
-        if state.MEMORY_KILL.search(log):
+        if MEMORY_KILL.search(log):
             return "out_of_memory"
         is_ending = not own or own.reason == ENDING or own.state not in LIVE_JOB_STATES
         return self._submitted.scheduler.dialect.parse_interruption(log, is_ending)
 
     def _own_status(self) -> JobStatus | None:
-        with suppress(TryLater, DaskrigError):
+        with suppress(DaskrigError):
             return self._submitted.listed().get(self._number)
         return None
 
@@ -259,13 +259,12 @@ class DriverJob:
         return None
 
     def _hand_over(self, cause: str) -> Ending | None:
-        submitted = self._submitted
-        scheduler = submitted.scheduler
+        scheduler = self._submitted.scheduler
         what = f"driver's job {_INTERRUPTIONS[cause]}"
         try:
             id = self._send()
-        except (Refused, TryLater, DaskrigError, OSError) as error:
-            if scheduler.ask(scheduler.dialect.requeue_command(self._own_id())) is not None:
+        except (Refused, DaskrigError, OSError) as error:
+            if scheduler.requeue(self._own_id()):
                 say(f"The {what}. It is queued again.")
                 return None
             text = f"the {what}, and the next can't be submitted from its node:\n{error}\n"
@@ -309,14 +308,12 @@ class DriverJob:
         if not (self._signal and self._signals.hit_everybody(self._signal)):
             for process in family:
                 processes.send_signal(process.pid, signal.SIGTERM)
-        deadline = time.monotonic() + _STOP_SECONDS
-        while family := [process for process in family if _is_running(process)]:
-            self._run.beat()
-            if time.monotonic() > deadline:
-                for process in family:
-                    processes.kill_family(process.pid)
+        for _ in polls(_STOP_SECONDS, 0.1):
+            if not (family := [process for process in family if _is_running(process)]):
                 break
-            time.sleep(0.1)
+            self._run.beat()
+        for process in family:
+            processes.kill_family(process.pid)
         command.poll()
         if self._output:
             self._output.close()

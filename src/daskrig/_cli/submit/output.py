@@ -40,7 +40,7 @@ class MaskedOutput:
         self._lock = threading.Lock()
 
     def start(self) -> None:
-        threading.Thread(target=self._run, daemon=True).start()
+        threading.Thread(target=self._run, name="daskrig-command-output", daemon=True).start()
 
     def flush(self) -> None:
         """Log what has been written so far."""

@@ -7,14 +7,12 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TypeVar
 
-from daskrig._backends.batch import site
-from daskrig._backends.batch.dialect import Dialect, Job, Settings
+from daskrig._backends.batch.dialect import Dialect, JobRequest, Settings
 from daskrig._backends.batch.refusals import rejection
 from daskrig._backends.batch.scheduler import BatchScheduler
-from daskrig._backends.batch.script import job_of, job_script, settings_of
+from daskrig._backends.batch.script import job_of, settings_of
 from daskrig._backends.supervisor.backend import bounds
 from daskrig._cli.arguments import Assignments, load_spec, read_assignments
 from daskrig._errors import ConfigError, StartupError
@@ -35,7 +33,7 @@ _SECONDS = (24 * 3600, 12 * 3600, 4 * 3600)  # tried in turn, since a refusal co
 
 
 @dataclass(frozen=True)
-class Wishes:
+class SubmitOptions:
     """The command's options, as typed."""
 
     driver_memory: str | None = None
@@ -50,7 +48,8 @@ class Plan:
     target: str | None
     overrides: dict[str, str]  # for the command's `Cluster()`, as for `--set`
     settings: Settings | None = None
-    jobs: list[Job] = field(default_factory=list)  # the first that is taken counts; none: run here
+    # The first that is taken counts. With none, the command runs here.
+    jobs: list[JobRequest] = field(default_factory=list)
     holds_workers: bool = False
     cluster: str = ""
     remarks: list[str] = field(default_factory=list)
@@ -62,21 +61,22 @@ class Plan:
         return error
 
 
-def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> Plan:
-    memory = _parse("--driver-memory", parse_size, wishes.driver_memory)
-    walltime = _parse("--driver-walltime", parse_walltime, wishes.driver_walltime)
+def make_plan(target: str | None, assignments: Assignments, options: SubmitOptions) -> Plan:
+    memory = _parse("--driver-memory", parse_size, options.driver_memory)
+    walltime = _parse("--driver-walltime", parse_walltime, options.driver_walltime)
     seconds = math.ceil(walltime.total_seconds()) if walltime else None
     if memory is not None and memory < _LEAST_MEMORY:
         raise ConfigError(f"--driver-memory: {size_text(memory)} is too little. Write '4GiB'.")
-    if wishes.notify is not None and not re.fullmatch(r"\w[\w.+@,=-]*", wishes.notify, re.ASCII):
-        raise ConfigError(f"--notify {wishes.notify!r} is no address. Write name@example.org.")
+    if options.notify is not None and not re.fullmatch(r"\w[\w.+@,=-]*", options.notify, re.ASCII):
+        raise ConfigError(f"--notify {options.notify!r} is no address. Write name@example.org.")
 
     spec = load_spec(target, assignments)
-    if spec.backend == "allocation" and not wishes.nodes:
+    if spec.backend == "allocation" and not options.nodes:
         raise ConfigError("The allocation back end needs a job to run in. Add --nodes N.")
+    _check_interface(spec)
     if spec.backend == "allocation":
         spec = load_spec(target, (*assignments, "backend=slurm"))
-    if wishes.nodes and spec.backend != "slurm":
+    if options.nodes and spec.backend != "slurm":
         raise ConfigError(
             f"--nodes works on Slurm only, and the back end is {spec.backend}. Leave it out."
         )
@@ -84,7 +84,7 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
     overrides = read_assignments(assignments)
     plan = Plan(spec, target or (profile[0] if profile else None), overrides)
     if kind_of(spec.backend) != "batch":
-        if wishes != Wishes():
+        if options != SubmitOptions():
             plan.remarks.append(f"There is no job on {spec.backend}, so its options are unused.")
         if not plan.target and (name := _batch_profile()):
             plan.remarks.append(
@@ -94,23 +94,23 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
         return plan
 
     settings = settings_of(spec)
-    scheduler = BatchScheduler(settings, Path.cwd())
-    scheduler.require_commands(job_of(spec, 1))
-    plan.cluster = site.cluster_name(spec.backend, scheduler)
-    if wishes.notify and not scheduler.dialect.mail_directives:
+    scheduler = BatchScheduler(settings)
+    scheduler.require_commands()
+    plan.cluster = scheduler.dialect.cluster_name(scheduler.ask)
+    if options.notify and not scheduler.dialect.mail_directives:
         raise ConfigError(
             f"daskrig can't ask {scheduler.dialect.label} for mail. Leave out --notify."
         )
     if spec.worker_interface:  # The driver is on a compute node too.
         overrides["interface"] = spec.worker_interface
     usual = math.ceil(spec.walltime.total_seconds())
-    certain, most = site.time_limits(settings, scheduler)
+    certain, most = scheduler.dialect.time_limits(scheduler.ask)
     if seconds and seconds > most:
         raise _too_long("--driver-walltime", seconds, most)
-    if usual > most and not (wishes.nodes and seconds):
+    if usual > most and not (options.nodes and seconds):
         raise _too_long("`walltime`", usual, most)
 
-    job = Job(
+    job = JobRequest(
         name=f"daskrig-{os.urandom(4).hex()}-",
         script="",
         cores=1,
@@ -119,11 +119,11 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
         seconds=seconds or usual,
         submission="driver",
         is_driver=True,
-        notify=wishes.notify or "",
+        notify=options.notify or "",
     )
-    if wishes.nodes:
+    if options.nodes:
         plan.settings = settings
-        plan.jobs = [_with_workers(plan, job, wishes.nodes, memory or _MEMORY_BESIDE_WORKERS)]
+        plan.jobs = [_with_workers(plan, job, options.nodes, memory or _MEMORY_BESIDE_WORKERS)]
         if words := _refusal(settings, plan.jobs[0]):
             raise plan.rejection(scheduler.dialect, words)
         return plan
@@ -136,6 +136,19 @@ def make_plan(target: str | None, assignments: Assignments, wishes: Wishes) -> P
     lengths = sorted({job.seconds, *(each for each in longer if each > usual)}, reverse=True)
     plan.jobs = [replace(job, seconds=each) for each in lengths]
     return plan
+
+
+def _check_interface(spec: Spec) -> None:
+    """Only this machine's interfaces can be known, and `interface` is this machine's setting.
+
+    A driver in a job listens on `worker_interface` if that is set, and `allocation` is for compute
+    nodes alone. A name that is wrong there fails the command's first `Cluster` at once.
+    """
+    kind = kind_of(spec.backend)
+    if spec.interface and (kind == "ssh" or (kind == "batch" and not spec.worker_interface)):
+        from daskrig._backends.embedded.addresses import scheduler_host  # It imports Dask.
+
+        scheduler_host(spec)
 
 
 def _batch_profile() -> str:
@@ -161,7 +174,7 @@ def _too_long(what: str, seconds: int, most: float) -> ConfigError:
     )
 
 
-def _with_workers(plan: Plan, job: Job, nodes: int, own_memory: int) -> Job:
+def _with_workers(plan: Plan, job: JobRequest, nodes: int, own_memory: int) -> JobRequest:
     """Size the job for the workers that were asked for. If none were, take whole nodes."""
     spec = plan.spec
     pools = pool_specs(spec).values()
@@ -195,19 +208,13 @@ def _with_workers(plan: Plan, job: Job, nodes: int, own_memory: int) -> Job:
     return job
 
 
-def _refusal(settings: Settings, job: Job) -> str:
+def _refusal(settings: Settings, job: JobRequest) -> str:
     """Return the scheduler's words, if it says already that it would never run such a job."""
-    here = Path.cwd()
-    scheduler = BatchScheduler(settings, here)
-
-    def try_out(job: Job) -> str:
-        script = job_script(scheduler.dialect, job, settings, here, "/", [])
-        return scheduler.try_out(job, script, settings.submit_args)
-
-    words = try_out(job)
+    scheduler = BatchScheduler(settings)
+    words = scheduler.try_out(job)
     # Slurm's trial also fails while the nodes are down, and then so does the smallest job's.
     smallest = replace(job, cores=1, gpus=0, memory=_LEAST_MEMORY, nodes=1, whole_nodes=False)
-    if "not available" in words and try_out(smallest):
+    if "not available" in words and scheduler.try_out(smallest):
         return ""
     return "" if re.search(scheduler.dialect.limit_words, words, re.IGNORECASE) else words
 

@@ -8,7 +8,6 @@ import dataclasses
 import json
 import os
 import re
-import shutil
 import signal
 import socket
 import time
@@ -21,17 +20,14 @@ from typing import Self
 import msgspec
 
 from daskrig import _runs
-from daskrig._backends.batch.dialect import Job, Settings
-from daskrig._backends.batch.ledger import Ledger
+from daskrig._backends.batch.dialect import JobRequest, Settings
 from daskrig._backends.batch.scheduler import (
     BatchScheduler,
     QueueFull,
     Refused,
-    Unconfirmed,
     to_cancel,
 )
 from daskrig._backends.batch.script import job_script
-from daskrig._backends.batch.site import cluster_name
 from daskrig._backends.batch.watchdog import sweep
 from daskrig._backends.shell import quote
 from daskrig._backends.supervisor.provider import JobStatus, TryLater
@@ -56,14 +52,14 @@ def this_site() -> list[str]:
 
 
 @dataclass(frozen=True)
-class Request:
+class SubmitRequest:
     command: str  # to show
     folder: str
     python: str
     backend: str
     site: list[str]
     settings: Settings | None = None
-    job: Job | None = None  # Its name lacks the number. None: the command runs where it was given.
+    job: JobRequest | None = None  # Its name lacks the number. None: there is no scheduler.
     holds_workers: bool = False
     cluster: str = ""
     format: int = FORMAT
@@ -96,7 +92,7 @@ class Ending:
         """The first account stands. On a full disk, the scheduler's will do later."""
         if not Ending.read(run):
             with suppress(OSError):
-                write_whole(run.path / _runs.ENDED, json.dumps(dataclasses.asdict(self)))
+                _write(run.path / _runs.ENDED, self)
 
 
 BY_CANCEL = Ending("cancelled", CANCELLED, "`daskrig cancel` stopped it")
@@ -110,12 +106,12 @@ class Receipt:
     was_listed: bool = False
 
 
-class Submitted:
+class SubmittedRun:
     def __init__(self, run: Run) -> None:
         self.run = run
         path = run.path / _runs.SUBMITTED
         try:
-            self.request = msgspec.convert(json.loads(path.read_bytes()), Request)
+            self.request = msgspec.convert(json.loads(path.read_bytes()), SubmitRequest)
             if self.request.format > FORMAT:
                 raise ValueError("a newer daskrig wrote it")
         except (OSError, *_DAMAGE) as error:
@@ -125,8 +121,8 @@ class Submitted:
             ) from None
 
     @classmethod
-    def begin(cls, run: Run, request: Request) -> Self:
-        write_whole(run.path / _runs.SUBMITTED, json.dumps(dataclasses.asdict(request)))
+    def begin(cls, run: Run, request: SubmitRequest) -> Self:
+        _write(run.path / _runs.SUBMITTED, request)
         return cls(run)
 
     @cached_property
@@ -173,15 +169,14 @@ class Submitted:
 
     def is_in_queue(self) -> bool:
         """Raises `TryLater`."""
-        jobs = self.listed().values() if self.request.job else ()
-        return any(job.state in LIVE_JOB_STATES for job in jobs)
+        return any(job.state in LIVE_JOB_STATES for job in self.listed().values())
 
     def is_same_cluster(self) -> bool:
         """Clusters may share a home folder, and one's queue says nothing of the other's."""
         request = self.request
         if request.site == this_site():
             return True
-        here = cluster_name(request.backend, self.scheduler)
+        here = self.scheduler.dialect.cluster_name(self.scheduler.ask)
         return bool(here) and here == request.cluster
 
     def send(self) -> str:
@@ -189,63 +184,48 @@ class Submitted:
         request = self.request
         scheduler = self.scheduler
         assert request.job
-        assert request.settings
         number = max(self.receipts(), default=0) + 1
         path = self._file(number, "sh")
         job = replace(request.job, name=self.name(number), number=number, script=path.name)
         job = replace(job, folder=str(path.parent))
-        if never := scheduler.check(job):
-            raise Refused(never)
         body = [
             f"cd {quote(request.folder)} 2>/dev/null",
             f"exec {' '.join(map(quote, self.driver_command(number)))}",
         ]
         needed = f'"$daskrig_run/{COMMAND}"'
-        text = job_script(scheduler.dialect, job, request.settings, self.run.path, needed, body)
-        path.write_bytes(os.fsencode(text))
-        path.chmod(0o755)
+        text = job_script(scheduler.dialect, job, scheduler.settings, self.run.path, needed, body)
         try:
-            [id] = scheduler.submit(job, text)
+            id = scheduler.submit(job, text)[0]
         except (Refused, QueueFull):
-            path.unlink()
+            path.unlink(missing_ok=True)
             raise
-        except Unconfirmed:
-            if not (found := scheduler.find([job.name])):
-                raise
-            id = found[0].id
         self._note(number, Receipt(id))
         with suppress(TryLater):
             # If the queue has listed it once, its absence later is no mere delay.
             self._note(number, Receipt(id, bool(scheduler.find([job.name], [id]))))
         return id
 
-    def cancel_jobs(self, but: int = 0) -> list[str]:
-        """Cancel the driver's jobs, and return their ids. Raises `TryLater`."""
-        if not self.request.job:
-            return []
-        jobs = [job for number, job in self.listed().items() if number != but]
-        ids = to_cancel(jobs)
-        self.scheduler.cancel([job.name for job in jobs], ids)
-        return ids
+    def cancel_jobs(self, but: int = 0) -> None:
+        """Cancel the driver's jobs. Raises `TryLater`."""
+        if jobs := [job for number, job in self.listed().items() if number != but]:
+            self.scheduler.cancel([job.name for job in jobs], to_cancel(jobs))
 
-    def sweep_clusters(self) -> list[str]:
+    def sweep_clusters(self) -> None:
         """Once the command is dead, cancel its clusters' jobs. Raises `TryLater`."""
-        ids = []
         for cluster in self.run.clusters():
             if not cluster.local_driver():
                 cluster.forget_driver()  # or other machines take it for live for ten minutes
-                cluster.remove_leftovers()
-                ids += sweep(cluster.path)
-                Ledger(cluster.path).remove()  # `sweep` trusts only the driver's own machine
-        return ids
-
-    def remove_private(self) -> None:
-        """Without its command, a job that starts after all ends at once."""
-        shutil.rmtree(self.run.path / "private", ignore_errors=True)
+                sweep(cluster.path)
+                with suppress(OSError):  # `sweep` trusts only the driver's own machine
+                    (cluster.path / _runs.LEDGER).unlink()
 
     def _file(self, number: int, suffix: str) -> Path:
         return self.run.path / "jobs" / f"driver-{number}.{suffix}"
 
     def _note(self, number: int, receipt: Receipt) -> None:
         with suppress(OSError):  # Its name is enough.
-            write_whole(self._file(number, "id"), json.dumps(dataclasses.asdict(receipt)))
+            _write(self._file(number, "id"), receipt)
+
+
+def _write(path: Path, record: SubmitRequest | Ending | Receipt) -> None:
+    write_whole(path, json.dumps(dataclasses.asdict(record)).encode())

@@ -6,18 +6,17 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from daskrig._backends.batch.provider import MEMORY_KILL as MEMORY_KILL
-from daskrig._backends.batch.provider import UNLISTED_SECONDS
+from daskrig._backends.batch.provider import MEMORY_KILL, UNLISTED_SECONDS
 from daskrig._backends.supervisor.backoff import Backoff
 from daskrig._backends.supervisor.messages import fix_if_final
-from daskrig._backends.supervisor.provider import JobStatus, TryLater
+from daskrig._backends.supervisor.provider import JobStatus
 from daskrig._cli.submit.record import (
     BY_CANCEL,
     CANCELLED,
     STOPPED,
     Ending,
     Receipt,
-    Submitted,
+    SubmittedRun,
 )
 from daskrig._errors import DaskrigError
 from daskrig._events import LIVE_JOB_STATES
@@ -38,38 +37,36 @@ _ENDINGS = {
 
 
 @dataclass(frozen=True)
-class Standing:
+class DriverState:
     state: str  # pending, held, running, unknown, or that of an `Ending`
     text: str
     exit_status: int | None = None  # once it has ended
 
 
-def look(run: Run, *, tidy: bool = True) -> Standing:
+def driver_state(run: Run, *, tidy: bool = True) -> DriverState:
     """Ask the scheduler. If the run turns out to be dead, write that down and cancel its jobs."""
     if not (ending := Ending.read(run)):
-        submitted = Submitted(run)
+        submitted = SubmittedRun(run)
         found = _find(submitted)
-        if isinstance(found, Standing):
+        if isinstance(found, DriverState):
             return found
         (BY_CANCEL if run.is_cancelled() else found).write(run)
         ending = Ending.read(run) or found
-        submitted.remove_private()
+        run.remove_leftovers()
         for cluster in run.clusters():
             if not cluster.local_driver():
                 cluster.forget_driver()  # or other machines take it for live for ten minutes
     if tidy and any(not cluster.has_driver() and cluster.has_jobs for cluster in run.clusters()):
-        with suppress(
-            TryLater, DaskrigError, OSError
-        ):  # `daskrig clean` says what stands in the way
-            Submitted(run).sweep_clusters()
-    return Standing(ending.state, ending.text, ending.exit_status)
+        with suppress(DaskrigError, OSError):  # `daskrig clean` says what stands in the way
+            SubmittedRun(run).sweep_clusters()
+    return DriverState(ending.state, ending.text, ending.exit_status)
 
 
-class Watch:
+class RunWatcher:
     """Tells whether any run is still going. Ask as often as you like: it seldom asks the queue."""
 
     def __init__(self, run: Run) -> None:
-        self.standing: Standing | None = None
+        self.driver: DriverState | None = None
         self._run = run
         self._files = (True, False)  # a change in what they say is worth a question
         self._pace = Backoff(1.0, 30.0)
@@ -85,25 +82,25 @@ class Watch:
             self._pace.reset()
         if now >= self._pace.until:
             self._pace.setback(now)
-            self.standing = look(run)
-        return not self.standing or self.standing.exit_status is None
+            self.driver = driver_state(run)
+        return not self.driver or self.driver.exit_status is None
 
 
-def _find(submitted: Submitted) -> Standing | Ending:
+def _find(submitted: SubmittedRun) -> DriverState | Ending:
     run = submitted.run
     if not submitted.request.job:
         if run.has_driver():
-            return Standing("running", f"on {submitted.request.site[0]}")
+            return DriverState("running", f"on {submitted.request.site[0]}")
         return ending_of(submitted, 1, "gone")
     receipts = submitted.receipts()
     number = max(receipts, default=1)
     receipt = receipts.get(number, Receipt())
     try:
         jobs = submitted.listed()
-    except (TryLater, DaskrigError) as error:
+    except DaskrigError as error:
         if run.has_driver(_SILENCE_SECONDS):
-            return Standing("running", f"job {receipt.id}, by its own account ({error})")
-        return Standing("unknown", str(error))
+            return DriverState("running", f"job {receipt.id}, by its own account ({error})")
+        return DriverState("unknown", str(error))
     label = submitted.scheduler.dialect.label
     if live := [job for _, job in sorted(jobs.items()) if job.state in LIVE_JOB_STATES]:
         return _live(label, live[-1])
@@ -121,20 +118,22 @@ def _find(submitted: Submitted) -> Standing | Ending:
     if last:
         return ending_of(submitted, number, last.state, last.exit_code)
     if run.has_driver(_SILENCE_SECONDS):
-        return Standing("running" if receipt.id else "pending", f"{label} doesn't list its job yet")
+        return DriverState(
+            "running" if receipt.id else "pending", f"{label} doesn't list its job yet"
+        )
     keeps_history = submitted.scheduler.dialect.history_command([submitted.name(number)], ["0"])
-    if keeps_history and run.silence() < _ACCOUNTING_SECONDS and not run.is_cancelled():
-        return Standing("unknown", f"job {receipt.id} has ended, and {label} has yet to say why")
+    if keeps_history and run.has_beaten(_ACCOUNTING_SECONDS) and not run.is_cancelled():
+        return DriverState("unknown", f"job {receipt.id} has ended, and {label} has yet to say why")
     if not submitted.is_same_cluster():
         host = submitted.request.site[0]
         text = f"{label} here doesn't know job {receipt.id}. Ask where it was submitted, on {host}"
-        return Standing("unknown", text)
+        return DriverState("unknown", text)
     if not receipt.was_listed and submitted.age(number) < UNLISTED_SECONDS:
-        return Standing("pending", f"{label} doesn't list its job yet")
+        return DriverState("pending", f"{label} doesn't list its job yet")
     return ending_of(submitted, number, "gone")
 
 
-def _live(label: str, job: JobStatus) -> Standing:
+def _live(label: str, job: JobStatus) -> DriverState:
     parts = [f"{label} job {job.id}"]
     if job.state == "running" and job.node:
         parts.append(f" on {job.node}")
@@ -144,10 +143,10 @@ def _live(label: str, job: JobStatus) -> Standing:
         parts.append(f", with {time_text(job.seconds_left)} left")
     if job.state == "pending" and (fix := fix_if_final(job.reason)):
         parts.append(f". {fix}".replace("`walltime`", "--driver-walltime").rstrip("."))
-    return Standing(job.state, "".join(parts))
+    return DriverState(job.state, "".join(parts))
 
 
-def ending_of(submitted: Submitted, number: int, state: str, code: int | None = None) -> Ending:
+def ending_of(submitted: SubmittedRun, number: int, state: str, code: int | None = None) -> Ending:
     """Explain a driver that ended before its command did."""
     log = submitted.log(number)
     tail = log_tail(log) or log_tail(log.with_suffix(".out"))

@@ -17,6 +17,11 @@ from daskrig._units import count_text, time_text
 _TOO_QUICK_TO_SHOW = 0.2  # seconds
 
 
+def refresh_seconds() -> float:
+    """A log gets a line now and then, so it needs fewer looks than a bar."""
+    return 0.2 if terminal.is_terminal() or notebook.shell() else 1.0
+
+
 def call_panel(call: CallState, state: RunStatus) -> Panel:
     state = state.of_pool(call.pool)
     title = messages.one_line(call.name, 30)
@@ -79,7 +84,7 @@ def _is_debugging() -> bool:
     return False
 
 
-class _Shown(NamedTuple):
+class _Bar(NamedTuple):
     view: View
     since: float
     workers: int = 0  # for a wait
@@ -96,56 +101,56 @@ class ProgressDisplay:
     def __init__(self, run_status: Callable[[], RunStatus], always: bool) -> None:
         self._run_status = run_status
         self._always = always
-        self._calls: dict[int, _Shown] = {}
-        self._waits: list[_Shown] = []
-        self._background: _Shown | None = None
+        self._calls: dict[int, _Bar] = {}
+        self._waits: list[_Bar] = []
+        self._background: _Bar | None = None
         self._lock = threading.RLock()  # a signal handler may close the cluster
         self._closed = False
 
-    def hear(self, event: events.Event) -> None:
+    def hear(self, event: events.CallStarted | events.CallEnded | events.Waiting) -> None:
         match event:
             case events.CallStarted() if event.kind != "submit":
                 with self._lock:
                     self._calls[event.call] = self._open()
             case events.CallEnded() if event.call in self._calls:
                 with self._lock:
-                    self._end(event.call, self._run_status())
+                    self._close(self._calls.pop(event.call, None), event.call)
             case events.Waiting():
+                pool = event.pool or ""
                 with self._lock:
-                    pool = event.pool or ""
                     if event.workers is not None:
                         self._waits.append(self._open(event.workers, pool))
                     elif ended := next((w for w in self._waits if w.pool == pool), None):
                         self._waits.remove(ended)
-                        ended.view.close(None)
+                        self._close(ended)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for shown in [*self._calls.values(), *self._waits, self._background]:
-                if shown:
-                    shown.view.close(None)
+            for bar in [*self._calls.values(), *self._waits, self._background]:
+                self._close(bar)
             self._calls.clear()
             self._waits.clear()
-            self._background = None
-
-    def _open(self, workers: int = 0, pool: str = "") -> _Shown:
-        view: Callable[[bool], View] = LogView
-        if notebook.shell():
-            view = notebook.NotebookView
-        elif terminal.is_terminal():
-            view = terminal.TerminalView
-        return _Shown(view(self._always), time.monotonic(), workers, pool)
-
-    def _end(self, number: int, state: RunStatus) -> None:
-        if shown := self._calls.pop(number, None):  # `close` may have come first
-            call = next((call for call in state.calls if call.call == number), None)
-            shown.view.close(call_panel(call, state) if call else None)
 
     def refresh(self) -> None:
         with self._lock:
             if not self._closed:  # or a late refresh would draw a bar that nobody removes
                 self._refresh(self._run_status(), time.monotonic())
+
+    def _open(self, workers: int = 0, pool: str = "") -> _Bar:
+        view: Callable[[bool], View] = LogView
+        if notebook.shell():
+            view = notebook.NotebookView
+        elif terminal.is_terminal():
+            view = terminal.TerminalView
+        return _Bar(view(self._always), time.monotonic(), workers, pool)
+
+    def _close(self, bar: _Bar | None, call: int | None = None) -> None:
+        """A call's bar leaves its last figures behind."""
+        if bar and bar.view.is_visible:
+            state = self._run_status()
+            panels = (call_panel(each, state) for each in state.calls if each.call == call)
+            bar.view.close(next(panels, None))
 
     def _refresh(self, state: RunStatus, now: float) -> None:
         panels = [
@@ -157,10 +162,10 @@ class ProgressDisplay:
         if not panels and (panel := background_panel(state)):
             self._background = self._background or self._open()
             panels.append((self._background, panel))
-        elif self._background:
-            self._background.view.close(None)
+        else:
+            self._close(self._background)
             self._background = None
         if panels and not _is_debugging():
-            for shown, panel in panels:
-                if now - shown.since >= _TOO_QUICK_TO_SHOW:
-                    shown.view.update(panel, now - shown.since)
+            for bar, panel in panels:
+                if now - bar.since >= _TOO_QUICK_TO_SHOW:
+                    bar.view.update(panel, now - bar.since)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from html import escape
 from typing import Any
 
-from daskrig._observe.progress.views import Panel
+from daskrig._observe.progress.views import Panel, View
 
 _SECONDS_BETWEEN_UPDATES = 0.25
 
@@ -67,9 +67,9 @@ def _bundle(panel: Panel | None) -> dict[str, str]:
     }
 
 
-class NotebookView:
+class NotebookView(View):
     def __init__(self, always: bool) -> None:
-        self._always = always
+        super().__init__(always)
         # ipykernel keeps the current cell in a context variable. A thread that the user started
         # has none, and its bar would land in whichever cell runs when it is first shown.
         self._context = contextvars.copy_context()
@@ -86,10 +86,11 @@ class NotebookView:
             self._show(panel)
 
     def close(self, last: Panel | None) -> None:
-        if self._handle or (last and self._always):
+        if self._handle or last:
             self._show(last)
 
     def _show(self, panel: Panel | None) -> None:
+        self.is_visible = True
         self._panel = panel
         if self._handle:
             self._context.run(self._handle.update, _bundle(panel), raw=True)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TextIO
 
-from daskrig._observe.progress.views import Panel
+from daskrig._observe.progress.views import Panel, View
 
 _CLEAR_BELOW = "\x1b[J"
 _DOWN_KEEPING_COLUMN = "\x1bD"
@@ -146,14 +146,10 @@ def _is_in_foreground(terminal: int) -> bool:
 _screen = _Screen()
 
 
-class TerminalView:
-    def __init__(self, always: bool) -> None:
-        self._shown = always
-
+class TerminalView(View):
     def update(self, panel: Panel, age: float) -> None:
-        self._shown = True
+        self.is_visible = True
         _screen.show(self, panel)
 
     def close(self, last: Panel | None) -> None:
-        if self._shown:
-            _screen.remove(self, last)
+        _screen.remove(self, last)

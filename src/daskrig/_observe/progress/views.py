@@ -1,6 +1,7 @@
 """What one piece of progress looks like, and its plainest form: lines in a log."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from daskrig._observe.messages import say
 
@@ -21,35 +22,40 @@ class Panel(NamedTuple):
         return "; ".join([f"{self.title}: {self.figures}", *self.notes])
 
 
-class View(Protocol):
+class View(ABC):
     """Shows one panel. It is made on the thread of the call, and updated from another.
 
-    Each is made with `always`, which is `progress=True`: even the shortest call leaves a line.
+    `always` is `progress=True`: even the shortest call leaves a line.
     """
 
+    def __init__(self, always: bool) -> None:
+        self.is_visible = always  # If not, it needs no closing.
+
+    @abstractmethod
     def update(self, panel: Panel, age: float) -> None: ...
 
+    @abstractmethod
     def close(self, last: Panel | None) -> None:
         """Leave `last` behind, or nothing."""
 
 
-class LogView:
+class LogView(View):
     """Prints a line when there is news, and otherwise less and less often."""
 
     def __init__(self, always: bool) -> None:
+        super().__init__(always)
         self._due = _FIRST_NEWS if always else 10.0
-        self._spoke = always
         self._quiet_until = _FIRST_NEWS
         self._told: set[str] = set()
 
     def update(self, panel: Panel, age: float) -> None:
         if age >= self._due or (age >= self._quiet_until and panel.news - self._told):
             say(str(panel))
-            self._spoke = True
+            self.is_visible = True
             self._told |= panel.news
             self._due = age + min(max(age, 10), _LONGEST_SILENCE)
             self._quiet_until = age + min(max(age / 4, 3), 60)
 
     def close(self, last: Panel | None) -> None:
-        if last and self._spoke:
+        if last:
             say(str(last))

@@ -12,7 +12,7 @@ from daskrig._observe.record.tables import ITEM, SAMPLE, SPAN, Table, spans_of
 
 
 @dataclass
-class Job:
+class RecordedJob:
     name: str
     latest: schema.JobLine
     submitted: float
@@ -22,7 +22,7 @@ class Job:
 
 
 @dataclass
-class Worker:
+class RecordedWorker:
     name: str
     number: int  # as tables refer to it
     started: float
@@ -41,7 +41,7 @@ class Worker:
 
 
 @dataclass
-class Call:
+class RecordedCall:
     number: int
     kind: str = "map"
     name: str = "?"
@@ -64,16 +64,16 @@ class Call:
 
 
 @dataclass
-class History:
+class RunHistory:
     name: str
     state: Literal["running", "closed", "killed"]
     run_status: schema.RunStatus | None
     run: schema.RunLine = field(default_factory=schema.RunLine)
     dask: schema.DaskLine | None = None
     seconds: float = 0.0
-    jobs: dict[str, Job] = field(default_factory=dict)
-    workers: dict[str, Worker] = field(default_factory=dict)
-    calls: dict[int, Call] = field(default_factory=dict)
+    jobs: dict[str, RecordedJob] = field(default_factory=dict)
+    workers: dict[str, RecordedWorker] = field(default_factory=dict)
+    calls: dict[int, RecordedCall] = field(default_factory=dict)
     failures: list[schema.FailureRow] = field(default_factory=list)
     tracebacks: dict[int, str] = field(default_factory=dict)
     spans: Table = field(default_factory=lambda: np.zeros(0, SPAN))  # when workers had items
@@ -81,17 +81,17 @@ class History:
     errors: list[schema.ErrorLine] = field(default_factory=list)
     damaged: int = 0  # lines that could not be read
 
-    def end_of(self, part: Job | Worker | Call) -> float:
+    def end_of(self, part: RecordedJob | RecordedWorker | RecordedCall) -> float:
         return self.seconds if part.ended is None else part.ended
 
-    def left_queue(self, job: Job) -> float:
+    def left_queue(self, job: RecordedJob) -> float:
         """When a job started, or else stopped waiting."""
         return self.end_of(job) if job.started is None else job.started
 
-    def run_time(self, job: Job) -> float:
+    def run_time(self, job: RecordedJob) -> float:
         return max(self.end_of(job) - self.left_queue(job), 0)
 
-    def queue_time(self, job: Job) -> float:
+    def queue_time(self, job: RecordedJob) -> float:
         return max(self.left_queue(job) - job.submitted, 0)
 
     def ready_spans(self) -> Table:
@@ -99,14 +99,14 @@ class History:
         workers = self.workers.values()
         return spans_of([(w.ready, self.end_of(w)) for w in workers if w.ready is not None])
 
-    def ended_by(self, cause: str) -> list[Worker]:
+    def ended_by(self, cause: str) -> list[RecordedWorker]:
         return [worker for worker in self.workers.values() if worker.end.cause == cause]
 
     def blamed_workers(self) -> set[str]:
         """Name the workers whose end is told as an item's failure."""
         return {f.worker for f in self.failures if f.kind not in ("exception", "pickle")}
 
-    def expired_jobs(self) -> list[Job]:
+    def expired_jobs(self) -> list[RecordedJob]:
         """Workers leave just before the limit, so the scheduler calls most such jobs completed."""
         names = {worker.job for worker in self.ended_by("walltime")}
         return [j for j in self.jobs.values() if j.latest.state == "expired" or j.name in names]
@@ -130,13 +130,13 @@ class History:
         return self.uses("walltime")
 
     @cached_property
-    def pools(self) -> dict[str, "History"]:
+    def pools(self) -> dict[str, "RunHistory"]:
         """Each pool as if it were a run of its own. The cluster's own workers are the pool `""`."""
         named = (worker.pool for worker in self.workers.values())  # An attached run has only these.
         names = dict.fromkeys(["", *self.run.pools, *named])
         return {name: self._of_pool(name) if len(names) > 1 else self for name in names}
 
-    def _of_pool(self, pool: str) -> "History":
+    def _of_pool(self, pool: str) -> "RunHistory":
         """The rows of items keep the numbers that their workers have in the whole run."""
         workers = [worker for worker in self.workers.values() if worker.pool == pool]
         numbers = np.full(len(self.workers), -1)

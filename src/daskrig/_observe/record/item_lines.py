@@ -109,13 +109,7 @@ class ItemLines:
                 self._add_to_totals(line)
         self._lines.clear()
         if self._work and (last or self._interval.is_due(now)):
-            rows = [
-                schema.WorkRow(
-                    row.worker, round(row.start, 2), round(row.end, 2), round(row.busy, 3)
-                )
-                for row in self._work.values()
-            ]
-            lines = [*self._totals.values(), schema.WorkLine(rows)]
+            lines = [*self._totals.values(), schema.WorkLine(list(self._work.values()))]
             self._totals.clear()
             self._work.clear()
             yield self._interval.spend("".join(encode(line, now) for line in lines), now)
@@ -127,9 +121,9 @@ class ItemLines:
         items, spans = unpack(line, {name: number for number, name in enumerate(names)})
         for name, (_, start, end, busy) in zip(line.workers, spans.tolist(), strict=True):
             row = self._work.setdefault(name, schema.WorkRow(name, start, end, 0))
-            row.start = min(row.start, start)
-            row.end = max(row.end, end)
-            row.busy += busy
+            row.start = round(min(row.start, start), 2)
+            row.end = round(max(row.end, end), 2)
+            row.busy = round(row.busy + busy, 6)
 
         totals = self._totals.setdefault(line.call, schema.TotalsLine(line.call))
         totals.count += len(items)
@@ -172,19 +166,9 @@ class FailureLines:
         self._written_at = 0.0
 
     def add(self, call: int, event: ItemFailed, now: float) -> None:
-        row = schema.FailureRow(
-            call=call,
-            index=event.index,
-            item=event.item[:200],
-            kind=event.kind,
-            message=event.message[:500],
-            traceback=self._traceback_id(clip(event.traceback, 16_000), now),
-            worker=event.worker,
-            end=round(now, 3),
-            seconds=round(max(event.seconds, 0), 6),
-            attempt=event.attempt,
-            final=event.final,
-        )
+        traceback = self._traceback_id(clip(event.traceback, 16_000), now)
+        times = {"end": round(now, 3), "seconds": round(max(event.seconds, 0), 6)}
+        row = schema.from_event(schema.FailureRow, event, call=call, traceback=traceback, **times)
         self._rows.append(row)
 
     def _traceback_id(self, text: str, now: float) -> int:

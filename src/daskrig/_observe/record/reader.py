@@ -8,7 +8,7 @@ import numpy as np
 from daskrig._errors import ConfigError
 from daskrig._events import LIVE_JOB_STATES
 from daskrig._observe.record import schema
-from daskrig._observe.record.history import Call, History, Job, Worker
+from daskrig._observe.record.history import RecordedCall, RecordedJob, RecordedWorker, RunHistory
 from daskrig._observe.record.tables import ITEM, SAMPLE, SPAN, Table, histogram_of, unpack
 from daskrig._runs import RECORD, Run
 
@@ -16,9 +16,9 @@ LONGEST_LINE = 2**25
 _LAST_BIN = 18 * schema.BINS_PER_DECADE
 
 
-def read(run: Run) -> History:
+def read(run: Run) -> RunHistory:
     alive = run.is_alive()  # first, so that a run which closes meanwhile doesn't look killed
-    history = History(run.name, "running" if alive else "killed", schema.read_run_status(run))
+    history = RunHistory(run.name, "running" if alive else "killed", schema.read_run_status(run))
     reader = _Reader(history)
     try:
         with open(run.path / RECORD, "rb") as file:
@@ -34,9 +34,9 @@ def read(run: Run) -> History:
 
 
 class _Reader:
-    """Builds a `History`. Any line may be missing, so a worker or call begins where it is named."""
+    """Any line may be missing, so a worker or call begins where it is first named."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: RunHistory) -> None:
         self._history = history
         self._now = 0.0
         # Rows are gathered by call or by worker, and become tables in `finish`.
@@ -131,21 +131,21 @@ class _Reader:
             case schema.EndLine():
                 history.state = "closed"
 
-    def _worker(self, name: str) -> Worker:
+    def _worker(self, name: str) -> RecordedWorker:
         workers = self._history.workers
         if name not in workers:
-            workers[name] = Worker(name, len(workers), self._now)
+            workers[name] = RecordedWorker(name, len(workers), self._now)
         return workers[name]
 
-    def _call(self, number: int) -> Call:
+    def _call(self, number: int) -> RecordedCall:
         if number not in self._history.calls:
-            self._history.calls[number] = Call(number)
+            self._history.calls[number] = RecordedCall(number)
         return self._history.calls[number]
 
     def _change_job(self, line: schema.JobLine) -> None:
         line.workers = max(line.workers, 1)
         line.cores = max(line.cores, 1)
-        job = self._history.jobs.setdefault(line.job, Job(line.job, line, submitted=line.t))
+        job = self._history.jobs.setdefault(line.job, RecordedJob(line.job, line, submitted=line.t))
         job.latest = line
         if line.state not in LIVE_JOB_STATES:
             job.ended = line.t if job.ended is None else job.ended
@@ -177,7 +177,7 @@ class _Reader:
             for row in line.slowest
         ]
 
-    def _add_span(self, worker: Worker, end: float, seconds: float) -> None:
+    def _add_span(self, worker: RecordedWorker, end: float, seconds: float) -> None:
         self._spans.append((worker.number, max(end - seconds, 0), end, min(seconds, end)))
 
     def finish(self) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from daskrig import _events as events
 from daskrig._observe.record import schema
 from daskrig._observe.record.item_lines import SLOWEST, FailureLines, ItemLines, WriteInterval, clip
-from daskrig._observe.record.schema import encode
+from daskrig._observe.record.schema import encode, from_event
 
 SEPARATE_CALLS = 1000
 _DETAIL_BYTES = 1_000_000  # for each kind of detail
@@ -64,17 +64,15 @@ class Recorder:
                 if not shared or event.outcome == "failed":
                     self._write(schema.CallEndLine(call, event.outcome), optional=shared)
             case events.JobChanged():
-                self._job(event)
+                only_a_new_reason = self._job_states.pop(event.job, None) == event.state
+                self._write(from_event(schema.JobLine, event), optional=only_a_new_reason)
+                if event.state in events.LIVE_JOB_STATES:
+                    self._job_states[event.job] = event.state
             case events.WorkerStarted():
-                place = (event.job, event.host, event.pid, event.pool or "")
-                self._write(schema.WorkerStartLine(event.worker, *place))
+                self._write(from_event(schema.WorkerStartLine, event))
             case events.WorkerReady(worker) if worker not in self._ready:  # it may be sent again
                 self._ready[worker] = event.pool or ""
-                self._write(
-                    schema.WorkerReadyLine(
-                        worker, event.host, event.pid, event.threads, event.memory
-                    )
-                )
+                self._write(from_event(schema.WorkerReadyLine, event))
             case events.WorkerEnded():
                 self._end_worker(event)
             case events.Scaled():
@@ -184,36 +182,17 @@ class Recorder:
         row.held = max(row.held, event.held // 1024)
         row.running = round(max([0, *(running.seconds for running in event.running)]), 1)
 
-    def _job(self, event: events.JobChanged) -> None:
-        line = schema.JobLine(
-            job=event.job,
-            id=event.id,
-            state=event.state,
-            reason=event.reason[:500],
-            workers=event.workers,
-            cores=event.cores,
-            memory=event.memory,
-            exit_code=event.exit_code,
-            pool=event.pool or "",
-        )
-        only_a_new_reason = self._job_states.pop(event.job, None) == event.state
-        self._write(line, optional=only_a_new_reason)
-        if event.state in events.LIVE_JOB_STATES:
-            self._job_states[event.job] = event.state
-
     def _end_worker(self, event: events.WorkerEnded) -> None:
         self._ready.pop(event.worker, None)
         # A worker that went with its job has no last words, so its last sample must do.
         last_seen = self._running.pop(event.worker, ())
         cut_off = last_seen if event.running is None else event.running
         stack = clip(event.stack, 8000)
-        line = schema.WorkerEndLine(
-            worker=event.worker,
-            cause=event.cause,
+        line = from_event(
+            schema.WorkerEndLine,
+            event,
             resident=self._resident.pop(event.worker, 0),
-            detail=event.detail[:500],
             stack=stack if self._afford("stacks", len(stack)) else "",
-            peak=event.peak,
             cpu=round(event.cpu_seconds, 2),
             running=[round(max(running.seconds, 0), 3) for running in cut_off],
         )

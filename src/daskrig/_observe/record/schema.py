@@ -22,12 +22,14 @@ BINS_PER_DECADE = 8
 SHORTEST = 1e-7  # seconds; the lower edge of a histogram's bin 0
 _LARGEST_COUNT = 2**53  # JSON's readers can't hold more
 _LARGEST_SNAPSHOT = 2**24
+_MOST_CHARACTERS = {"item": 200, "name": 200, "message": 500, "reason": 500, "detail": 500}
 
 # A number outside these ranges marks a damaged line, and would overflow in the report.
 Count = Annotated[int, Meta(ge=0, le=_LARGEST_COUNT)]
 Amount = Annotated[float, Meta(ge=0, le=1e11)]  # mostly seconds
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Struct)
 
 
 # Rows. Each is stored as a list of its columns.
@@ -100,10 +102,9 @@ class RunLine(Line, tag="run"):
     walltime: Amount = 0.0
     settings: list[SettingRow] = []
     profile: dict[str, Any] = {}  # the settings that repeat this run
-    # What the advised profile starts from: see `_spec.inheritance`.
-    extends: str = ""
-    inherited: list[str] = []
-    unset: list[str] = []
+    extends: str = ""  # the profile that the advised one starts from
+    inherited: list[str] = []  # the settings that come from there, or from the `jobqueue` section
+    unset: list[str] = []  # those that it gives, and that were taken back to their defaults
     pools: dict[str, "RunLine"] = {}  # each as if it were a run of its own
 
 
@@ -322,6 +323,16 @@ class RunStatus(PoolState):
         if pool not in self.pools:
             return self
         return msgspec.structs.replace(self, **msgspec.structs.asdict(self.pools[pool]), pools={})
+
+
+def from_event(kind: type[S], event: object, **own: Any) -> S:
+    """Fill a line or row from an event's fields of the same names, with long texts cut short."""
+    fields = {
+        name: value[: _MOST_CHARACTERS[name]] if name in _MOST_CHARACTERS else value
+        for name, value in vars(event).items()
+        if name in kind.__struct_fields__ and value is not None
+    }
+    return kind(**fields | own)
 
 
 def encode(line: Line, time: float) -> str:

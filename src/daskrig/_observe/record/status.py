@@ -15,13 +15,12 @@ _LONG_SECONDS = 5
 _MOST_LISTED = 5  # of ended calls, submits, running items and failures
 
 
-class _Call:
+class _CallCounter:
     """Counts one call's items, and estimates its rate and the time left."""
 
     def __init__(self, event: events.CallStarted, started: float) -> None:
-        total = schema.countable(event.total)
-        self.counts = schema.CallState(
-            event.call, event.kind, event.name, total, pool=event.pool or ""
+        self.counts = schema.from_event(
+            schema.CallState, event, total=schema.countable(event.total)
         )
         self.work = 0.0  # seconds that its finished items took
         self._started = started
@@ -54,7 +53,7 @@ class _Call:
         return state
 
 
-class _Pool:
+class _PoolCounter:
     def __init__(self) -> None:
         self.counts = schema.PoolState()
         self.jobs: dict[str, tuple[str, str]] = {}  # the state and reason of each live one
@@ -62,7 +61,7 @@ class _Pool:
         self.starting: set[str] = set()
 
 
-def _state_of(pools: Sequence[_Pool], with_jobs: bool) -> schema.PoolState:
+def _state_of(pools: Sequence[_PoolCounter], with_jobs: bool) -> schema.PoolState:
     """Add up some pools."""
     jobs = Counter(job for pool in pools if with_jobs for job in pool.jobs.values())
     return schema.PoolState(
@@ -90,10 +89,10 @@ class StatusTracker:
             backend=backend,
         )
         self._counts.script = os.path.basename(sys.argv[0]) if sys.argv else ""
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _CallCounter] = {}
         self._ended: deque[schema.CallState] = deque(maxlen=_MOST_LISTED)
         self._failures: deque[schema.FailureState] = deque(maxlen=_MOST_LISTED)
-        self._pools = defaultdict(_Pool, {"": _Pool()})
+        self._pools = defaultdict(_PoolCounter, {"": _PoolCounter()})
         self._failed_pool: str | None = None
         self._lost: Counter[str] = Counter()
         # By pool: the longest items, and when they were seen.
@@ -117,7 +116,7 @@ class StatusTracker:
             case events.ItemsRunning():
                 self._running[event.pool] = (event.items[:_MOST_LISTED], now)
             case events.CallStarted():
-                self._calls[event.call] = _Call(event, now)
+                self._calls[event.call] = _CallCounter(event, now)
             case events.CallEnded():
                 call = self._calls.pop(event.call, None)
                 if call and call.counts.kind != "submit":
@@ -155,13 +154,7 @@ class StatusTracker:
     def _fail(self, event: events.ItemFailed, now: float) -> None:
         call = self._calls.get(event.call)
         name = call.counts.name if call else ""
-        item = event.item[:200]
-        message = event.message[:500]
-        self._failures.append(
-            schema.FailureState(
-                name, event.index, item, event.kind, message, event.worker, event.final
-            )
-        )
+        self._failures.append(schema.from_event(schema.FailureState, event, name=name))
         if call and event.final:
             call.counts.failed += 1
             call.mark(now - event.seconds, now)
@@ -194,6 +187,7 @@ class StatusTracker:
         seconds = max(item.seconds + since_seen, 0)
         average = call.work / call.finished if call.finished else 0
         unusual = seconds >= max(_LONG_SECONDS, 3 * average)
-        return schema.ItemState(
-            item.call, call.counts.name, item.index, item.item[:200], item.worker, seconds, unusual
+        name = call.counts.name
+        return schema.from_event(
+            schema.ItemState, item, name=name, seconds=seconds, unusual=unusual
         )

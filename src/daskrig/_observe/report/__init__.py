@@ -1,4 +1,4 @@
-"""What `daskrig report` makes of a run's `History`. Start with `report.py`.
+"""What `daskrig report` makes of a run's `RunHistory`. Start with `report.py`.
 
     findings  how the run went, and each thing that went wrong
     usage     what was booked, and what was used
@@ -6,5 +6,5 @@
     charts    the shapes that `report.html` draws
     export    the items as CSV or JSON
 
-All but `report.py` and `export.py` are pure functions of the `History`.
+All but `report.py` and `export.py` are pure functions of the `RunHistory`.
 """

@@ -12,7 +12,7 @@ import yaml
 
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import item_text, one_line, plain
-from daskrig._observe.record.history import History
+from daskrig._observe.record.history import RunHistory
 from daskrig._observe.record.schema import ADVISED
 from daskrig._observe.record.tables import covered, spans_of
 from daskrig._observe.report.usage import (
@@ -23,7 +23,7 @@ from daskrig._observe.report.usage import (
     typical_seconds,
 )
 from daskrig._spec import parse_size
-from daskrig._spec.masking import MASK
+from daskrig._system.secrets import MASK
 from daskrig._units import count_text, size_text, time_text
 
 _LEAST_WORK = 5  # seconds
@@ -52,7 +52,7 @@ class Advice:
     profile: str  # YAML for the whole run, with them; empty if there are none
 
 
-def advise(history: History, usage: Usage) -> Advice:
+def advise(history: RunHistory, usage: Usage) -> Advice:
     # Items that haven't run may be the hungry ones, so only a whole run can argue for less.
     is_whole = history.is_complete() and not history.damaged
     tips = [
@@ -64,7 +64,7 @@ def advise(history: History, usage: Usage) -> Advice:
     return Advice(tips, changes, _profile(history, changes) if changes else "")
 
 
-def _tips(history: History, usage: Usage, is_whole: bool) -> list[Tip]:
+def _tips(history: RunHistory, usage: Usage, is_whole: bool) -> list[Tip]:
     tips = list(_more_memory(history))
     done = sum(call.done for call in history.calls.values())
     work = sum(call.seconds for call in history.calls.values())
@@ -98,7 +98,7 @@ def _round_time(seconds: float) -> str:
     return (f"{hours}h" if hours else "") + (f"{minutes}min" if minutes else "")
 
 
-def _more_memory(history: History) -> Iterator[Tip]:
+def _more_memory(history: RunHistory) -> Iterator[Tip]:
     killed = [worker for worker in history.ended_by("memory") if worker.limit]
     if not killed:
         return
@@ -127,7 +127,7 @@ def _more_memory(history: History) -> Iterator[Tip]:
         yield Tip("Memory", text, {"memory": memory})
 
 
-def _memory(history: History, usage: Usage) -> Iterator[Tip]:
+def _memory(history: RunHistory, usage: Usage) -> Iterator[Tip]:
     # An unset limit on one's own machine books nothing.
     booked = history.has_queue or "memory" in history.run.profile
     if not (booked and usage.peak and usage.limit):
@@ -150,7 +150,7 @@ def _with_margin(count: float, margin: float) -> int:
     return max(math.ceil(count * margin - 0.25), 1)
 
 
-def _cores(history: History) -> Iterator[Tip]:
+def _cores(history: RunHistory) -> Iterator[Tip]:
     workers = [w for w in history.workers.values() if w.cpu and w.ready is not None]
     cores = round(max((cores_of(history, worker) for worker in workers), default=1))
     if cores == 1 or not history.uses("cores"):
@@ -183,7 +183,7 @@ def _cores(history: History) -> Iterator[Tip]:
     yield Tip("Threads", f"{text} Book {count_text(needed, 'core')}.", settings)
 
 
-def _workers(history: History, usage: Usage) -> Iterator[Tip]:
+def _workers(history: RunHistory, usage: Usage) -> Iterator[Tip]:
     active = covered(history.spans)  # the time in which some item ran
     work = float(history.spans["busy"].sum())
     adapts = "-" in history.setting("workers")
@@ -218,7 +218,7 @@ def _workers(history: History, usage: Usage) -> Iterator[Tip]:
         yield Tip("Workers", text, {"workers": needed}, at_most / active)
 
 
-def _idleness(history: History) -> Iterator[Tip]:
+def _idleness(history: RunHistory) -> Iterator[Tip]:
     up = covered(history.ready_spans())
     idle = up - covered(history.spans)
     unset = history.uses("idle_timeout") and "idle_timeout" not in history.run.profile
@@ -227,7 +227,7 @@ def _idleness(history: History) -> Iterator[Tip]:
         yield Tip("Idle time", f"{text} Release them meanwhile.", {"idle_timeout": "5min"})
 
 
-def _walltime(history: History, slowdown: float, enough: bool) -> Iterator[Tip]:
+def _walltime(history: RunHistory, slowdown: float, enough: bool) -> Iterator[Tip]:
     walltime = history.run.walltime
     if not history.has_queue or not walltime:
         return
@@ -253,7 +253,7 @@ def _walltime(history: History, slowdown: float, enough: bool) -> Iterator[Tip]:
             yield Tip("Walltime", text, {"walltime": _round_time(wanted)})
 
 
-def _queue(history: History) -> Iterator[Tip]:
+def _queue(history: RunHistory) -> Iterator[Tip]:
     if not history.has_queue:
         return
     jobs = history.jobs.values()
@@ -276,7 +276,7 @@ def _queue(history: History) -> Iterator[Tip]:
         yield Tip("Queue", f"{text} The work was done without them.")
 
 
-def _stragglers(history: History) -> Iterator[Tip]:
+def _stragglers(history: RunHistory) -> Iterator[Tip]:
     for call in sorted(history.calls.values(), key=lambda call: -call.seconds)[:3]:
         if call.done < _LEAST_ITEMS or not len(call.items):
             continue
@@ -294,7 +294,7 @@ def _stragglers(history: History) -> Iterator[Tip]:
             )
 
 
-def _changes(history: History, tips: list[Tip]) -> dict[str, Any]:
+def _changes(history: RunHistory, tips: list[Tip]) -> dict[str, Any]:
     by_pool: dict[str, dict[str, Any]] = {pool: {} for pool in history.pools}
     for tip in tips:
         by_pool[tip.pool] |= tip.settings
@@ -311,7 +311,7 @@ def _changes(history: History, tips: list[Tip]) -> dict[str, Any]:
     return own | ({"pools": pools} if pools else {})
 
 
-def _sets_itself(history: History, pool: str, setting: str) -> bool:
+def _sets_itself(history: RunHistory, pool: str, setting: str) -> bool:
     return setting in _pools_in(history.run.profile).get(pool, ())
 
 
@@ -330,7 +330,7 @@ def _is_outgrown(max_memory: str, memory: object) -> bool:
         return False
 
 
-def _profile(history: History, changes: dict[str, Any]) -> str:
+def _profile(history: RunHistory, changes: dict[str, Any]) -> str:
     """Write the changes, and of the run's settings only what no other profile supplies."""
     run = history.run
     given = dict(run.profile)

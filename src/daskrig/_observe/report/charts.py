@@ -13,7 +13,7 @@ import numpy as np
 
 from daskrig._observe.messages import CAUSES, item_text
 from daskrig._observe.record import schema
-from daskrig._observe.record.history import Call, History, Job, Worker
+from daskrig._observe.record.history import RecordedCall, RecordedJob, RecordedWorker, RunHistory
 from daskrig._observe.record.status import PLANNED_ENDS
 from daskrig._observe.record.tables import Table, bin_edge, slowest_of, spans_of
 from daskrig._observe.report.usage import histogram_of_calls, typical_seconds
@@ -58,7 +58,7 @@ class Histogram(NamedTuple):
 
 
 class TileMap(NamedTuple):
-    call: Call
+    call: RecordedCall
     height: int
     width: int
     paths: dict[int, str]  # by shade, from 1; -1 for failed
@@ -70,7 +70,7 @@ class TileMap(NamedTuple):
 class TimeCharts:
     """The charts that share the run's time axis."""
 
-    def __init__(self, history: History) -> None:
+    def __init__(self, history: RunHistory) -> None:
         self._history = history
         self._seconds = max(history.seconds, 0.1)
         self._workers = list(history.workers.values())
@@ -104,7 +104,9 @@ class TimeCharts:
         lanes += map(self._job_lane, empty[: _MOST_LANES - len(lanes)])
         return lanes, len(self._workers) + len(empty) - len(lanes)
 
-    def _worker_lane(self, worker: Worker, busy_threads: Table, first_in_job: float) -> Lane:
+    def _worker_lane(
+        self, worker: RecordedWorker, busy_threads: Table, first_in_job: float
+    ) -> Lane:
         job = self._history.jobs.get(worker.job)
         started = worker.started
         end = self._history.end_of(worker)
@@ -132,7 +134,7 @@ class TimeCharts:
             severe=died and cause not in ("walltime", "evicted"),
         )
 
-    def _job_lane(self, job: Job) -> Lane:
+    def _job_lane(self, job: RecordedJob) -> Lane:
         started = self._history.left_queue(job)
         end = self._history.end_of(job)
         failed = job.latest.state == "failed"
@@ -197,7 +199,7 @@ class TimeCharts:
         ]
         return Plot(paths, levels, lines, deaths[:200])
 
-    def _sampled(self, worker: Worker, name: str) -> Table:
+    def _sampled(self, worker: RecordedWorker, name: str) -> Table:
         """Spread a worker's samples over the columns. Each tells of the time since the last."""
         values = np.zeros(_COLUMNS)
         if len(worker.samples):
@@ -259,7 +261,7 @@ def _steps(values: Table, top: float) -> str:
     return "M0 100" + "".join(f"V{y:g}h{width:g}" for y in heights) + "V100"
 
 
-def histograms(history: History) -> list[Histogram]:
+def histograms(history: RunHistory) -> list[Histogram]:
     """Draw the times of the items, for each of the functions that took longest."""
     by_name = defaultdict(list)
     for call in history.calls.values():
@@ -269,7 +271,7 @@ def histograms(history: History) -> list[Histogram]:
     return [_histogram(calls, list(history.workers)) for calls in ranked[:6]]
 
 
-def _histogram(calls: list[Call], workers: list[str]) -> Histogram:
+def _histogram(calls: list[RecordedCall], workers: list[str]) -> Histogram:
     counts = histogram_of_calls(calls)
     decade = schema.BINS_PER_DECADE
     low = min(counts) // decade * decade
@@ -294,14 +296,14 @@ def _histogram(calls: list[Call], workers: list[str]) -> Histogram:
     return Histogram(calls[0].name, counts.total(), typical, width, bars, ticks, slowest[:3])
 
 
-def tile_maps(history: History) -> list[TileMap]:
+def tile_maps(history: RunHistory) -> list[TileMap]:
     calls = [call for call in history.calls.values() if call.grid and len(call.items)]
     # Only a damaged record has a grid beyond these bounds.
     calls = [call for call in calls if len(call.grid) <= 32 and math.prod(call.grid) < 2**53]
     return [_tile_map(history, call) for call in sorted(calls, key=lambda c: -c.seconds)[:4]]
 
 
-def _tile_map(history: History, call: Call) -> TileMap:
+def _tile_map(history: RunHistory, call: RecordedCall) -> TileMap:
     """Show the last two tiled axes. A cell that stands for several tiles shows the slowest."""
     rows, columns = [1, *call.grid][-2:]
     step = math.ceil(max(rows, columns) / _MAP_CELLS)

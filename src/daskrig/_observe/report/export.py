@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from daskrig._observe.messages import plain
-from daskrig._observe.record.history import History
+from daskrig._observe.record.history import RunHistory
 
 # For a million rows, filling one template is much quicker than `csv` or `json`.
 _COLUMNS = {
@@ -25,7 +25,7 @@ _COLUMNS = {
 _CHUNK = 50_000
 
 
-def left_out(history: History) -> int:
+def left_out(history: RunHistory) -> int:
     """Count the items that the record holds only as totals."""
     return sum(max(call.done - len(call.items), 0) for call in history.calls.values())
 
@@ -38,7 +38,7 @@ def _cell(text: str) -> str:
     return '"' + text.replace('"', '""') + '"' if text else ""
 
 
-def _rows(history: History, template: str, quote: Callable[[str], str]) -> Iterator[str]:
+def _rows(history: RunHistory, template: str, quote: Callable[[str], str]) -> Iterator[str]:
     began = history.run.started
     workers = [quote(name) for name in history.workers]
     finished = quote("finished")
@@ -62,12 +62,12 @@ def _rows(history: History, template: str, quote: Callable[[str], str]) -> Itera
         yield template % (*function, *what, *when, quote(failure.kind), quote(failure.message))
 
 
-def write_csv(history: History, file: TextIO) -> None:
+def write_csv(history: RunHistory, file: TextIO) -> None:
     file.write(",".join(_COLUMNS) + "\r\n")
     file.writelines(_rows(history, ",".join(_COLUMNS.values()) + "\r\n", _cell))
 
 
-def write_json(history: History, file: TextIO) -> None:
+def write_json(history: RunHistory, file: TextIO) -> None:
     fields = ",".join(f'"{name}":{form}' for name, form in _COLUMNS.items())
     rows = _rows(history, f",\n{{{fields}}}", json.dumps)
     file.write("[" + next(rows, "").removeprefix(","))

@@ -7,7 +7,7 @@ from typing import Literal
 
 from daskrig._events import WALLTIME_ENDED
 from daskrig._observe.messages import CAUSES, item_text, one_line, running_text
-from daskrig._observe.record.history import History, Job, Worker
+from daskrig._observe.record.history import RecordedJob, RecordedWorker, RunHistory
 from daskrig._observe.record.item_lines import frames
 from daskrig._observe.record.schema import FailureRow
 from daskrig._observe.record.status import PLANNED_ENDS
@@ -51,7 +51,7 @@ class Summary:
     findings: list[Finding]
 
 
-def summarize(history: History) -> Summary:
+def summarize(history: RunHistory) -> Summary:
     # As in `daskrig status`, Dask's own tasks are counted apart from items.
     items = [call for call in history.calls.values() if call.kind != "dask"]
     calls = items or list(history.calls.values())
@@ -96,7 +96,7 @@ def summarize(history: History) -> Summary:
     return Summary(tone, headline, done, failed, findings)
 
 
-def _driver(history: History) -> Iterator[Finding]:
+def _driver(history: RunHistory) -> Iterator[Finding]:
     distinct = {error.message.partition("\n")[0]: error for error in history.errors[-3:]}
     for first_line, error in distinct.items():
         title = one_line(error.error)
@@ -120,7 +120,7 @@ def _driver(history: History) -> Iterator[Finding]:
         yield Finding("warning", title, "The figures leave out whatever was there.")
 
 
-def _where(history: History, name: str) -> str:
+def _where(history: RunHistory, name: str) -> str:
     worker = history.workers.get(name)
     job = history.jobs.get(worker.job) if worker and history.has_queue else None
     places = [job and job.latest.id and f"job {job.latest.id}", worker and worker.host]
@@ -128,7 +128,7 @@ def _where(history: History, name: str) -> str:
     return one_line(f"{name} ({known})" if known else name)
 
 
-def _failures(history: History) -> Iterator[Finding]:
+def _failures(history: RunHistory) -> Iterator[Finding]:
     """Group failures by function, kind, exception and place in the code."""
     places = {number: frames(text) for number, text in history.tracebacks.items()}
     groups: dict[tuple[str, str, str, str], list[FailureRow]] = defaultdict(list)
@@ -161,7 +161,7 @@ def _failures(history: History) -> Iterator[Finding]:
         )
 
 
-def _attempt(history: History, failure: FailureRow) -> str:
+def _attempt(history: RunHistory, failure: FailureRow) -> str:
     where = f" on worker {_where(history, failure.worker)}" if failure.worker else ""
     return (
         f"{item_text(failure.index, failure.item)} {one_line(failure.message).rstrip('.')}. "
@@ -169,7 +169,7 @@ def _attempt(history: History, failure: FailureRow) -> str:
     )
 
 
-def _lost_work(history: History, workers: list[Worker]) -> str:
+def _lost_work(history: RunHistory, workers: list[RecordedWorker]) -> str:
     text = _lost_items(workers)
     if any(call.kind == "dask" for call in history.calls.values()) or not history.calls:
         text += " Any Dask task that was running had to start again."
@@ -178,7 +178,7 @@ def _lost_work(history: History, workers: list[Worker]) -> str:
     return text
 
 
-def _lost_items(workers: list[Worker]) -> str:
+def _lost_items(workers: list[RecordedWorker]) -> str:
     ages = [seconds for worker in workers for seconds in worker.end.running]
     if not ages:
         return "No running item is known to have been lost."
@@ -186,13 +186,13 @@ def _lost_items(workers: list[Worker]) -> str:
     return f"This cut off {items} after {time_text(sum(ages))} of work, at no cost in attempts."
 
 
-def _pools_jobs(history: History) -> Iterator[Finding]:
+def _pools_jobs(history: RunHistory) -> Iterator[Finding]:
     for pool, part in history.pools.items():
         for found in _jobs(part):
             yield replace(found, title=f"Pool {one_line(pool)}: {found.title}") if pool else found
 
 
-def _jobs(history: History) -> Iterator[Finding]:
+def _jobs(history: RunHistory) -> Iterator[Finding]:
     if not history.has_queue:
         return
     if expired := history.expired_jobs():
@@ -223,7 +223,7 @@ def _jobs(history: History) -> Iterator[Finding]:
         yield _about_jobs(history, title, f"The scheduler's reason: {why}.", waiting)
 
 
-def _about_jobs(history: History, title: str, text: str, jobs: list[Job]) -> Finding:
+def _about_jobs(history: RunHistory, title: str, text: str, jobs: list[RecordedJob]) -> Finding:
     lines = []
     for job in jobs[:_EXAMPLES]:
         line = f"job {job.latest.id} ({job.name}) "
@@ -236,7 +236,7 @@ def _about_jobs(history: History, title: str, text: str, jobs: list[Job]) -> Fin
     return Finding("warning", title, text, tuple(lines), len(jobs) - len(lines))
 
 
-def _workers(history: History) -> Iterator[Finding]:
+def _workers(history: RunHistory) -> Iterator[Finding]:
     """Tell of the workers whose end no item's failure explains."""
     blamed = history.blamed_workers()
     kinds = {failure.kind for failure in history.failures}

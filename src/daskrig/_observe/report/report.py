@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from daskrig._errors import ConfigError
 from daskrig._observe.messages import one_line, plain
-from daskrig._observe.record.history import History
+from daskrig._observe.record.history import RunHistory
 from daskrig._observe.record.reader import read
 from daskrig._observe.report import charts, export
 from daskrig._observe.report.advice import advise
@@ -31,10 +31,10 @@ _CAUSE_LINES = 15
 class Figure(NamedTuple):
     label: str
     value: str
-    remark: str
+    note: str
 
 
-class Report:
+class RunReport:
     def __init__(self, run: Run) -> None:
         self.history = read(run)
         self.summary = summarize(self.history)
@@ -143,7 +143,7 @@ class Report:
         return groups
 
 
-def _figures(history: History, usage: Usage) -> list[Figure]:
+def _figures(history: RunHistory, usage: Usage) -> list[Figure]:
     rows = [Figure("Workers", f"{usage.workers:,}", f"at once; {len(history.workers):,} in all")]
     if usage.peak:
         limit = f"at the peak, with {limits_text(history.workers.values())}" if usage.limit else ""

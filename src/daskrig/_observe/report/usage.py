@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from daskrig._observe.record.history import Call, History, Worker
+from daskrig._observe.record.history import RecordedCall, RecordedWorker, RunHistory
 from daskrig._observe.record.tables import Table, bin_edge
 from daskrig._units import in_largest_unit, size_text
 
@@ -29,17 +29,17 @@ class Usage:
     pools: dict[str, "Usage"] = field(default_factory=dict)  # if it has any; its own workers are ""
 
 
-def cores_of(history: History, worker: Worker) -> float:
+def cores_of(history: RunHistory, worker: RecordedWorker) -> float:
     job = history.jobs.get(worker.job)
     return job.latest.cores / job.latest.workers if job else worker.threads
 
 
-def busy_seconds(history: History) -> Table:
+def busy_seconds(history: RunHistory) -> Table:
     """Sum the times of each worker's items."""
     return np.bincount(history.spans["worker"], history.spans["busy"], len(history.workers))
 
 
-def measure_usage(history: History) -> Usage:
+def measure_usage(history: RunHistory) -> Usage:
     whole = _measure(history)
     if len(history.pools) == 1:
         return whole
@@ -48,7 +48,7 @@ def measure_usage(history: History) -> Usage:
     return replace(whole, cost=sum(costs) if costs else None, pools=pools)
 
 
-def _measure(history: History) -> Usage:
+def _measure(history: RunHistory) -> Usage:
     workers = history.workers.values()
     jobs = history.jobs.values()
     booked = sum(job.latest.cores * history.run_time(job) for job in jobs)
@@ -89,33 +89,30 @@ def _most_at_once(spans: Table) -> int:
         count += change
         if count > 0:
             seconds_with[count] += until - time
-    left = sum(seconds_with.values()) / 10
-    for count in sorted(seconds_with, reverse=True):
-        left -= seconds_with[count]
-        if left <= 0:
-            return count
-    return min(len(spans), 1)
+    most_first = sorted(seconds_with.items(), reverse=True)
+    return _reaching(most_first, 0.1) if seconds_with else min(len(spans), 1)
 
 
-def histogram_of_calls(calls: Sequence[Call]) -> Counter[int]:
+def _reaching(weighted: Sequence[tuple[int, float]], share: float) -> int:
+    """Find the first value at which the weights so far make up this share of all."""
+    sums = np.cumsum([weight for _, weight in weighted])
+    return weighted[int(np.searchsorted(sums, share * sums[-1]))][0]
+
+
+def histogram_of_calls(calls: Sequence[RecordedCall]) -> Counter[int]:
     return sum((call.histogram for call in calls), Counter[int]())
 
 
-def typical_seconds(calls: Sequence[Call]) -> float:
+def typical_seconds(calls: Sequence[RecordedCall]) -> float:
     """Find the median time of the calls' items: roughly, if not all of them were kept."""
     if all(len(call.items) == call.done for call in calls):
         times = np.concatenate([call.items["seconds"] for call in calls])
         return float(np.median(times)) if len(times) else 0.0
-    histogram = histogram_of_calls(calls)
-    left = histogram.total() / 2
-    for number in sorted(histogram):
-        left -= histogram[number]
-        if left <= 0:
-            return bin_edge(number + 0.5)
-    return 0.0
+    bins = sorted(histogram_of_calls(calls).items())
+    return bin_edge(_reaching(bins, 0.5) + 0.5) if bins else 0.0
 
 
-def limits_text(workers: Iterable[Worker]) -> str:
+def limits_text(workers: Iterable[RecordedWorker]) -> str:
     """With `max_memory`, workers have different limits."""
     limits = sorted({worker.limit for worker in workers if worker.limit})
     if len(limits) == 1:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles.description import Array, Description, Storage
-from daskrig._tiles.grid import Grid, Shape, Window
-from daskrig._tiles.output import Destination
+from daskrig._tiles.formats.output import Destination
+from daskrig._tiles.formats.source import Address, Source
+from daskrig._tiles.grid import Array, Grid, Shape, Window
+from daskrig._tiles.metadata.description import Description, Storage
 from daskrig._tiles.results import Layout
-from daskrig._tiles.source import Address, Source
 
 
 def is_like(value: Any, library: str, *names: str) -> bool:
@@ -121,12 +121,14 @@ class GivenArray(Destination):
         )
 
 
-def read_only(name: str) -> ConfigError:
-    return ConfigError(f"{name} is read-only. Open it for writing, or give a path.")
+def refuse_read_only(name: str, is_read_only: bool) -> None:
+    if is_read_only:
+        raise ConfigError(f"{name} is read-only. Open it for writing, or give a path.")
 
 
-def packed_output(name: str) -> ConfigError:
-    return ConfigError(
-        f"{name} is packed with a scale or offset, and results are written as they are. "
-        "Give a path, or an output without a scale and offset."
-    )
+def refuse_packed(name: str, is_packed: bool) -> None:
+    if is_packed:
+        raise ConfigError(
+            f"{name} is packed with a scale or offset, and results are written as they are. "
+            "Give a path, or an output without a scale and offset."
+        )

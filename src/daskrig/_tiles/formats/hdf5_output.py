@@ -16,19 +16,21 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles import cf, staging
+from daskrig._system import disk
 from daskrig._tiles.choices import compression_of
-from daskrig._tiles.description import Description, Variable
-from daskrig._tiles.formats import hdf5_source
-from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
+from daskrig._tiles.formats import hdf5_source, staging
+from daskrig._tiles.formats.arrays import GivenArray, refuse_packed, refuse_read_only
 from daskrig._tiles.formats.hdf5_source import in_scope, is_dataset, open_file, opened
 from daskrig._tiles.formats.npy import NpyOutput
-from daskrig._tiles.grid import SLAB_BYTES, Shape, slabs
-from daskrig._tiles.output import Destination
+from daskrig._tiles.formats.output import Destination
+from daskrig._tiles.formats.source import file_version
+from daskrig._tiles.grid import SLAB_BYTES, slabs
+from daskrig._tiles.metadata import cf
+from daskrig._tiles.metadata.coordinates import Additions, additions_for
+from daskrig._tiles.metadata.description import Description, Variable
+from daskrig._tiles.metadata.place import with_coordinates
 from daskrig._tiles.paths import Location, library, only_member
-from daskrig._tiles.place import with_coordinates
 from daskrig._tiles.results import Layout, native
-from daskrig._tiles.source import file_version
 
 DEFAULT_NAME = "data"
 LARGEST_ATTRIBUTE = 60_000
@@ -38,17 +40,16 @@ _IN_CLASSIC_MODEL = {"uint8": "int16", "uint16": "int32", "uint32": "float64"}
 
 
 def given_output(dataset: Any, name: str) -> Destination:
-    if not dataset or dataset.file.mode == "r":
-        raise read_only(name)
+    refuse_read_only(name, not dataset or dataset.file.mode == "r")
     attrs = hdf5_source.attributes(dataset)
-    if cf.is_scaled(cf.packing(dataset.dtype, attrs)):
-        raise packed_output(name)
+    refuse_packed(name, cf.is_scaled(cf.packing(dataset.dtype, attrs)))
     return GivenArray(dataset, name, hdf5_source.address_of(dataset), cf.nodata_of(attrs))
 
 
 class Hdf5Output(NpyOutput):
     is_described = True
     honours = ("nodata", "chunks", "attrs")
+    attribute_kinds = "text, a number, or a list of numbers"
 
     def __init__(self, location: Location) -> None:
         self._h5py = library("h5py", location.text)
@@ -68,16 +69,7 @@ class Hdf5Output(NpyOutput):
         self.address = (location.path, self._member)
         self.location = replace(location, member=self._member)
 
-    def plan(self, source: Description, axes: Shape) -> None:
-        super().plan(source, axes)
-        for key, value in (self.choices.attrs or {}).items():
-            if not self._can_be_attribute(key, value):
-                raise ConfigError(
-                    f"{self.name} can't have the attribute {key}={value!r}. "
-                    "Give text, a number, or a list of numbers, under an ordinary name."
-                )
-
-    def _can_be_attribute(self, key: str, value: Any) -> bool:
+    def holds_attribute(self, key: str, value: Any) -> bool:
         if key in ("CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST") or "/" in key:
             return False
         try:
@@ -151,7 +143,11 @@ class Hdf5Output(NpyOutput):
             )
         return np.dtype(_IN_CLASSIC_MODEL.get(stored.name, stored))
 
-    def publish(self, layout: Layout, result: Description, durable: bool) -> str | None:
+    def bytes_to_publish(self, layout: Layout) -> int:
+        copied = os.path.getsize(self.location.path) if os.path.exists(self.location.path) else 0
+        return super().bytes_to_publish(layout) + copied
+
+    def publish(self, layout: Layout, result: Description) -> str | None:
         path = self.location.path
         finished = f"{self.stage.path}/finished"
         result = with_coordinates(result)
@@ -175,12 +171,12 @@ class Hdf5Output(NpyOutput):
                 with open_file(path):  # Its lock keeps writers out while the file is copied.
                     shutil.copyfile(path, finished)
             lost = self._add(finished, result, dtype, locking=False)
-            if durable or before is not None:
-                staging.sync(finished)
+            if self.is_durable or before is not None:
+                disk.sync(finished)
             with staging.exclusive(path), open_file(path) if before else contextlib.nullcontext():
                 # Otherwise another run has added its own dataset meanwhile: start from that file.
                 if _version(path) == before:
-                    staging.replace(finished, path, durable)
+                    staging.replace_file(finished, path, self.is_durable)
                     return lost
 
     def _create(self, path: str) -> None:
@@ -194,11 +190,10 @@ class Hdf5Output(NpyOutput):
         ids = h5f.get_obj_ids(types=h5f.OBJ_FILE | h5f.OBJ_DATASET | h5f.OBJ_GROUP)
         files = [self._h5py.File(self._h5py.h5i.get_file_id(each)) for each in ids if each.valid]
         ours = [file for file in files if hdf5_source.is_at(file, self.location.path)]
-        for file in ours:
-            if file.mode == "r+":
-                file.flush()
-                return True
-        return False
+        writing = [file for file in ours if file.mode == "r+"]
+        for file in writing:
+            file.flush()
+        return bool(writing)
 
     def _locking(self, path: str) -> bool | None:
         """The locking with which the caller opened the file. HDF5 insists on the same."""
@@ -220,11 +215,11 @@ class Hdf5Output(NpyOutput):
         with contextlib.suppress(FileNotFoundError):
             os.unlink(aside)
         os.link(path, aside)
-        staging.replace(backup, path, durable=True)
+        staging.replace_file(backup, path, durable=True)
         try:
             yield
         finally:
-            staging.replace(aside, path, durable=True)
+            staging.replace_file(aside, path, durable=True)
 
     def _add(
         self, path: str, result: Description, dtype: np.dtype[Any], locking: bool | None
@@ -242,23 +237,23 @@ class Hdf5Output(NpyOutput):
                 group = group[part] if part in group else group.create_group(part, True)
             if "_nc3_strict" in file.attrs:
                 result = _for_classic_model(result)
-            own_labels = self._remove(group, name)
-            labels = None
+            own = self._remove(group, name)
+            added = None
             if self._is_netcdf or result.coordinates:
-                labels = _labels(group, name, result, own_labels)
+                added = _additions(group, name, result, own)
                 try:
-                    self._write_labels(file, result, labels, dtype, attrs)
+                    self._write_coordinates(file, result, added, dtype, attrs)
                 except (KeyError, AttributeError):  # h5netcdf can't open a group with a broken link
                     if self._is_netcdf:
                         raise
-                    labels = None
+                    added = None
                     lost = "coordinates beside its broken links. A new file has"
             if not self._is_netcdf:
                 dataset = group.create_dataset(
                     name, result.shape, dtype, track_order=True, **self._storage
                 )
-                dataset.attrs.update(attrs | (labels.attrs if labels else {}))
-                for axis, dim in enumerate(labels.dims if labels else ()):
+                dataset.attrs.update(attrs | (added.attrs if added else {}))
+                for axis, dim in enumerate(added.dims if added else ()):
                     dataset.dims[axis].attach_scale(in_scope(group, dim))
             dataset = group[name]
             if dataset.shape != result.shape:  # it has an unlimited dimension
@@ -269,36 +264,36 @@ class Hdf5Output(NpyOutput):
         return lost
 
     def _remove(self, group: Any, name: str) -> set[str]:
-        """Remove the dataset that is overwritten, and name the labels that only it had."""
+        """Remove the dataset that is overwritten, and name the coordinates that only it had."""
         link = group.get(name, getlink=True)
         own = set()
         if isinstance(link, self._h5py.HardLink):
             old = group[name]
-            own = _labels_of(old)
+            own = _coordinates_of(old)
             _detach(old)
         if link is not None:
             del group[name]
 
         def visit(_: str, node: Any) -> None:
             if is_dataset(node) and posixpath.basename(node.name) not in own:
-                shared.update(_labels_of(node))
+                shared.update(_coordinates_of(node))
 
         shared: set[str] = set()
         if own:
             group.visititems(visit)
         return {each for each in own - shared if each in group}
 
-    def _write_labels(
-        self, file: Any, result: Description, labels: cf.Labels, dtype: np.dtype[Any], attrs: Any
+    def _write_coordinates(
+        self, file: Any, result: Description, added: Additions, dtype: np.dtype[Any], attrs: Any
     ) -> None:
         """Write the dimensions and coordinates, and in a NetCDF file the empty variable."""
         folder, name = posixpath.split(self._member)
         with library("h5netcdf", self.name).File(file, "r+") as root:
             group = root[folder] if folder else root
-            for dim, length in zip(labels.dims, result.shape, strict=True):
+            for dim, length in zip(added.dims, result.shape, strict=True):
                 if in_scope(file[folder or "/"], dim) is None:
                     group.dimensions[dim] = length
-            for key, each in labels.variables.items():
+            for key, each in added.variables.items():
                 is_text = each.dtype.kind == "U"
                 kind = self._h5py.string_dtype() if is_text else native(each.dtype)
                 variable = _create_variable(group, key, each.dims, kind, each.attrs)
@@ -306,7 +301,7 @@ class Hdf5Output(NpyOutput):
                     variable[window or ...] = each.read(window).astype(kind)
             if self._is_netcdf:
                 _create_variable(
-                    group, name, labels.dims, dtype, attrs | labels.attrs, **self._storage
+                    group, name, added.dims, dtype, attrs | added.attrs, **self._storage
                 )
 
 
@@ -319,15 +314,15 @@ def _create_variable(
     return variable
 
 
-def _labels(group: Any, name: str, result: Description, replaceable: set[str]) -> cf.Labels:
+def _additions(group: Any, name: str, result: Description, replaceable: set[str]) -> Additions:
     def length_of(dim: str) -> int | None:
         node = in_scope(group, dim)
         if node is None or (is_dataset(node) and not node.is_scale):
             return None
         return hdf5_source.dimension_length(node) if is_dataset(node) else -1
 
-    def plan() -> cf.Labels:
-        return cf.labels_for(result, name, lambda n: hdf5_source.find_variable(group, n), length_of)
+    def plan() -> Additions:
+        return additions_for(result, name, lambda n: hdf5_source.find_variable(group, n), length_of)
 
     # What described only the overwritten dataset makes way, if it is in the way.
     if not plan().clashes & replaceable:
@@ -339,7 +334,7 @@ def _labels(group: Any, name: str, result: Description, replaceable: set[str]) -
     return plan()
 
 
-def _labels_of(dataset: Any) -> set[str]:
+def _coordinates_of(dataset: Any) -> set[str]:
     names = set(cf.described_by(dataset.attrs))
     if "DIMENSION_LIST" in dataset.attrs:
         names |= {

@@ -5,17 +5,19 @@ import errno
 import os
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles import cf
-from daskrig._tiles.description import Array, Description, Reader, Storage, Variable
-from daskrig._tiles.grid import Shape, Window, lengths, whole
+from daskrig._tiles.formats.decoding import decoded
+from daskrig._tiles.formats.source import Address, Source, file_version, reading
+from daskrig._tiles.grid import Array, Reader, Shape, Window, lengths, whole
+from daskrig._tiles.metadata import cf
+from daskrig._tiles.metadata.description import Description, Storage, Variable
 from daskrig._tiles.paths import Location, library, only_member
-from daskrig._tiles.source import Address, Source, file_version, reading
 
 _ONLY_A_DIMENSION = "This is a netCDF dimension but not a netCDF variable."
 
@@ -81,7 +83,7 @@ def attributes(node: Any) -> dict[str, Any]:
 def datasets(file: Any) -> list[str]:
     """The names of a file's arrays, leaving out coordinates and single values if it has others."""
     found: dict[str, bool] = {}
-    labels = {f"/{name}" for name in cf.described_by(file.attrs)}
+    coordinates = {f"/{name}" for name in cf.described_by(file.attrs)}
 
     def visit(name: str, node: Any) -> None:
         if is_dataset(node):
@@ -89,10 +91,10 @@ def datasets(file: Any) -> list[str]:
             others = {
                 posixpath.join(node.parent.name, each) for each in cf.described_by(node.attrs)
             }
-            labels.update(others - {node.name})
+            coordinates.update(others - {node.name})
 
     file.visititems(visit)
-    return [name for name in found if found[name] and f"/{name}" not in labels] or list(found)
+    return [name for name in found if found[name] and f"/{name}" not in coordinates] or list(found)
 
 
 def in_scope(group: Any, name: str) -> Any:
@@ -136,18 +138,16 @@ def _read(dataset: Any, window: Window) -> Array:
     return padded
 
 
-@dataclass(frozen=True, slots=True)
-class _FileReader:
-    path: str
-    member: str
-    locking: bool | None = None
-    needs_plugin: bool = False
+def _read_file(path: str, member: str, window: Window, locking: bool | None = None) -> Array:
+    with opened(path, locking) as file:
+        return _read(file[member], window)
 
-    def __call__(self, window: Window) -> Array:
-        if self.needs_plugin:
-            library("hdf5plugin", self.path)
-        with opened(self.path, self.locking) as file:
-            return _read(file[self.member], window)
+
+def _read_on_worker(address: Address, needs_plugin: bool, window: Window) -> Array:
+    """Workers take no lock: the driver has looked for writers, and may be one itself."""
+    if needs_plugin:
+        library("hdf5plugin", address[0])
+    return _read_file(*address, window, locking=False)
 
 
 def find_variable(group: Any, name: str, path: str | None = None) -> Variable | None:
@@ -162,7 +162,7 @@ def find_variable(group: Any, name: str, path: str | None = None) -> Variable | 
     if node.shape is None or node.size <= cf.SLAB_VALUES:
         values = _read(node, whole(shape)) if node.shape is not None else 0
         return Variable.of(dims, values, attributes(node))
-    read = _FileReader(path, node.name) if path else lambda window: _read(node, window)
+    read = partial(_read_file, path, node.name) if path else partial(_read, node)
     return Variable(dims, shape, node.dtype, attributes(node), read)
 
 
@@ -171,7 +171,7 @@ def open_path(location: Location, decode: bool | None) -> Source:
         member = location.member
         if not member or not is_dataset(file.get(member)):
             member = only_member(location, datasets(file), "dataset")
-        reader = _FileReader(location.link, member)
+        reader = partial(_read_file, location.link, member)
         return _describe(file[member], location.text, reader, (location.path, member), decode)
 
 
@@ -221,13 +221,12 @@ def _describe(
     if address is not None and not (dataset.is_virtual or dataset.external):
         source = replace(
             source,
-            # Workers take no lock: the driver has looked for writers, and may be one itself.
-            remote=_FileReader(*address, locking=False, needs_plugin=needs_plugin),
+            remote=partial(_read_on_worker, address, needs_plugin),
             witness=holder,
             version=lambda: (file_version(holder), address[1]),
         )
     if decode is not False:
-        return cf.decoded(source, attrs)
+        return decoded(source, attrs)
     return source.read_as("stored") if cf.packing(source.dtype, attrs) else source
 
 
@@ -237,10 +236,7 @@ def _load_filters(dataset: Any, name: str) -> bool:
     settings = dataset.id.get_create_plist()
     codes = [settings.get_filter(number)[0] for number in range(settings.get_nfilters())]
     plugins = [code for code in codes if code >= 256 and code != h5z.FILTER_LZF]
-    if dataset.is_virtual:  # its parts have filters of their own
-        with contextlib.suppress(ConfigError):
-            library("hdf5plugin", name)
-    elif plugins:
+    if plugins or dataset.is_virtual:  # whose parts have filters of their own
         try:
             library("hdf5plugin", f"The compression of {name}")
         except ConfigError:

@@ -1,5 +1,6 @@
 """NumPy's `.npy` files and memory maps. Other formats are staged as `.npy` too."""
 
+import contextlib
 import math
 import mmap
 import os
@@ -9,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles import staging
-from daskrig._tiles.description import Array, Description
-from daskrig._tiles.grid import Grid, Shape, Window, lengths
-from daskrig._tiles.output import FileOutput, Writer
+from daskrig._plain_data import PlainData
+from daskrig._system import disk
+from daskrig._tiles.formats import staging
+from daskrig._tiles.formats.output import FileOutput
+from daskrig._tiles.formats.source import Source, file_version, reading
+from daskrig._tiles.grid import Array, Grid, Shape, Window, lengths
+from daskrig._tiles.metadata.description import Description
 from daskrig._tiles.paths import Location
-from daskrig._tiles.results import Layout, native, plain
-from daskrig._tiles.source import Source, file_version, reading
+from daskrig._tiles.results import Layout, Writer, native, plain, raw_bytes
 
 
-@dataclass(frozen=True, slots=True)
-class RawFile:
+class RawFile(PlainData):
     """An array that lies uncompressed in a file."""
 
     path: str
@@ -42,17 +44,22 @@ class RawFile:
         shape = lengths(window)
         if not math.prod(shape):
             return np.empty(shape, native(self.dtype))
-        # Only the window's span is mapped, and only briefly: pages that stay mapped would count
-        # as this process's memory, and login nodes limit the address space.
         first = self._offset(window)
         reaches = [(n - 1) * stride for n, stride in zip(shape, self.strides, strict=True)]
         start = first + sum(min(0, reach) for reach in reaches)
         stop = first + sum(max(0, reach) for reach in reaches) + self.dtype.itemsize
-        start -= start % mmap.ALLOCATIONGRANULARITY
+        is_dense = stop - start == math.prod(shape) * self.dtype.itemsize
+        span: Any
         with reading(self.path), open(self.path, "rb") as file:
-            mapping = mmap.mmap(file.fileno(), stop - start, access=mmap.ACCESS_READ, offset=start)
-        view = np.ndarray(shape, self.dtype, mapping, first - start, self.strides)
-        return view.astype(native(self.dtype), order="C")
+            if is_dense:  # A read costs half as much as the page faults of a mapping.
+                span = np.fromfile(file, np.uint8, stop - start, offset=start)
+            else:
+                # Only the window's span is mapped, and only briefly: pages that stay mapped would
+                # count as this process's memory, and login nodes limit the address space.
+                start -= start % mmap.ALLOCATIONGRANULARITY
+                span = mmap.mmap(file.fileno(), stop - start, access=mmap.ACCESS_READ, offset=start)
+            view = np.ndarray(shape, self.dtype, span, first - start, self.strides)
+        return view.astype(native(self.dtype), order="C", copy=not is_dense)
 
     def write(self, window: Window, data: Array) -> None:
         """Write a window of a file in C order. Unlike a mapping, this can report a full disk."""
@@ -63,13 +70,13 @@ class RawFile:
         offsets = np.array([self._offset(window)])
         for n, stride in zip(data.shape[:outer], self.strides, strict=False):
             offsets = np.add.outer(offsets, np.arange(n) * stride).ravel()
-        content = plain(data).reshape(-1).view(np.uint8).data
+        content = raw_bytes(plain(data))
         length = len(content) // len(offsets)
         descriptor = os.open(self.path, os.O_WRONLY)
         try:
             for number, offset in enumerate(offsets.tolist()):
                 row = content[number * length : (number + 1) * length]
-                written = os.pwrite(descriptor, row, offset)
+                written = 0
                 while written < length:
                     written += os.pwrite(descriptor, row[written:], offset + written)
         finally:
@@ -110,14 +117,11 @@ def mapped_root(array: Any) -> "np.memmap[Any, Any] | None":
 
 def _still_maps(address: int, path: str) -> bool:
     """A file that was deleted or replaced lives on in its map, and only Linux can tell."""
-    try:
-        with open("/proc/self/maps", errors="surrogateescape") as maps:
-            for line in maps:
-                start, stop = (int(end, 16) for end in line.partition(" ")[0].split("-"))
-                if start <= address < stop:
-                    return line.rstrip("\n").split(maxsplit=5)[5:] == [path]
-    except OSError:
-        pass
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            start, stop = (int(end, 16) for end in line.partition(" ")[0].split("-"))
+            if start <= address < stop:
+                return line.rstrip("\n").split(maxsplit=5)[5:] == [path]
     return False
 
 
@@ -136,7 +140,7 @@ def _source(name: str, file: RawFile, holder: Any) -> Source:
     )
 
 
-@dataclass(slots=True)
+@dataclass
 class _StageWriter:
     path: str
     file: RawFile | None = None
@@ -187,14 +191,14 @@ class NpyOutput(FileOutput):
     def is_filled_with(self, value: Array) -> bool:
         return not any(value.tobytes())
 
-    def writer(self, grid: Grid, local: bool, durable: bool) -> Writer | None:
+    def writer(self, grid: Grid, local: bool) -> Writer | None:
         # Machines that share a file cache it by the page, and would undo each other's writes.
         return _StageWriter(self.stage.data) if local else None
 
     def flush(self) -> None:
         if self.file is not None:
-            staging.sync(self.file.path)
+            disk.sync(self.file.path)
 
-    def publish(self, layout: Layout, result: Description, durable: bool) -> str | None:
-        staging.replace(self.stage.data, self.location.path, durable)
+    def publish(self, layout: Layout, result: Description) -> str | None:
+        staging.replace_file(self.stage.data, self.location.path, self.is_durable)
         return None

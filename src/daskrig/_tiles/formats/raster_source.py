@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles import cf
-from daskrig._tiles.description import Array, Description, Place, Storage
-from daskrig._tiles.formats import tiff_stack
-from daskrig._tiles.grid import Shape, Window
+from daskrig._tiles.formats import stack_source
+from daskrig._tiles.formats.decoding import decoded
+from daskrig._tiles.formats.source import Address, Source, ask_for_decode, file_version, reading
+from daskrig._tiles.grid import Array, Shape, Window
+from daskrig._tiles.metadata.description import Description, Place, Storage
 from daskrig._tiles.paths import Location, file_system, is_shared, is_url, library, public
-from daskrig._tiles.source import Address, Source, ask_for_decode, file_version, reading
 
 GDAL_CACHE_BYTES = 16 << 20
 _GDAL_SCHEMES = ("http", "https", "ftp", "s3", "gs", "az", "zip", "tar")
@@ -118,8 +118,10 @@ def open_path(location: Location, decode: bool | None) -> Source:
     if not location.is_url:
         with reading(location.text):
             os.stat(location.path)
-        if location.suffix.startswith("tif") and (stack := tiff_stack.open_path(location)):
-            return _with_place(stack, opener, decode) if tiff_stack.is_geotiff(location) else stack
+        if location.suffix.startswith("tif") and (stack := stack_source.open_path(location)):
+            return (
+                _with_place(stack, opener, decode) if stack_source.is_geotiff(location) else stack
+            )
     with opener() as dataset:
         if location.is_url and dataset.subdatasets:
             raise ConfigError(f"{location.text} is a stack of pages. Download the file first.")
@@ -175,7 +177,7 @@ def _with_place(stack: Source, opener: Opener, decode: bool | None) -> Source:
             attrs |= {"scale_factor": page.scales[0], "add_offset": page.offsets[0]}
         description = replace(stack.description, place=place, nodata=page.nodata, coordinates={})
     stack = replace(stack, description=description)
-    return cf.decoded(stack, attrs).read_as("decoded") if decode else stack
+    return decoded(stack, attrs).read_as("decoded") if decode else stack
 
 
 def _describe(dataset: Any, name: str, opener: Opener, decode: bool | None) -> Source:

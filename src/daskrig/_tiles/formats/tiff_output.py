@@ -12,22 +12,23 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles import staging
 from daskrig._tiles.choices import check_choices, compression_of
-from daskrig._tiles.description import Array, Description, Place
-from daskrig._tiles.formats import raster_source, tiff_stack
-from daskrig._tiles.formats.arrays import GivenArray, packed_output, read_only
+from daskrig._tiles.formats import raster_source, stack_output, staging
+from daskrig._tiles.formats.arrays import GivenArray, refuse_packed, refuse_read_only
 from daskrig._tiles.formats.npy import NpyOutput
+from daskrig._tiles.formats.output import Destination
 from daskrig._tiles.formats.raster_source import bands, bounds, gdal
-from daskrig._tiles.grid import SLAB_BYTES, Shape, Window, lengths, slabs
-from daskrig._tiles.output import Destination
+from daskrig._tiles.grid import SLAB_BYTES, Array, Shape, Window, lengths, pick, slabs
+from daskrig._tiles.metadata.description import Description, Place
+from daskrig._tiles.metadata.place import place_of
 from daskrig._tiles.paths import Location, library
-from daskrig._tiles.place import place_of
 from daskrig._tiles.results import Layout
 
 BLOCK = 256
 COG_BLOCK = 512
 _STORED_AS = {"bool": "uint8", "float16": "float32"}
+_STACK_CODECS = {"deflate": "zlib", "lzma": "lzma"}
+_WRITING = {"bigtiff": "if_safer", "num_threads": min(4, os.cpu_count() or 1)}
 # The pixel scale, tie points, transform, three for the CRS, GDAL's nodata, and RPCs.
 _GEOTIFF_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 42113, 50844)
 
@@ -38,6 +39,7 @@ class TiffOutput(NpyOutput):
     is_described = True
     honours = ("nodata", "chunks", "cog", "attrs")
     compressions = ("deflate", "lzw", "zstd", "lzma", "packbits")
+    attribute_kinds = "text or a number"
 
     def __init__(self, location: Location) -> None:
         if location.is_url or location.member or not location.suffix.startswith("tif"):
@@ -59,15 +61,14 @@ class TiffOutput(NpyOutput):
         compression = compression_of(self.choices)
         if self.choices.cog and compression == "packbits":
             raise ConfigError(f"With cog=True, {self.name} can't have packbits. Use 'deflate'.")
-        for key, value in (self.choices.attrs or {}).items():
-            if not isinstance(value, str | numbers.Real) or key in ("ns", "bidx") or "=" in key:
-                raise ConfigError(
-                    f"{self.name} can't have the tag {key}={value!r}. Give text or a number."
-                )
+
+    def holds_attribute(self, key: str, value: Any) -> bool:
+        is_name = key not in ("ns", "bidx") and "=" not in key
+        return is_name and isinstance(value, str | numbers.Real)
 
     def _check_stack_choices(self) -> None:
         name = f"The stack {self.name}"
-        check_choices(self.choices, name, ("nodata", "chunks"), ("deflate", "lzma"))
+        check_choices(self.choices, name, ("nodata", "chunks"), _STACK_CODECS)
 
     def _check_blocks(self, blocks: Shape) -> None:
         if any(n % 16 for n in blocks) or (self.choices.cog and len(set(blocks)) > 1):
@@ -82,21 +83,18 @@ class TiffOutput(NpyOutput):
             return None
         axes = _order(layout, place_of(result))[-2:]
         if self._is_stack(result):
-            axes = tiff_stack.page_axes(result, layout.axes)
-        return tuple(chunks[axis] for axis in axes)
+            axes = stack_output.page_axes(result, layout.axes)
+        return pick(chunks, axes)
 
     def check(self, layout: Layout, result: Description) -> None:
         dtype = _stored_dtype(layout)
-        if (
-            len(layout.shape) < 2
-            or not math.prod(layout.shape)
-            or not (library("rasterio", self.name).dtypes.check_dtype(dtype.name))
-        ):
+        is_number = library("rasterio", self.name).dtypes.check_dtype(dtype.name)
+        if len(layout.shape) < 2 or not math.prod(layout.shape) or not is_number:
             raise ConfigError(
                 f"The TIFF {self.name} can't hold {layout}. It takes numbers on two axes or "
                 "more, with no empty axis. Write .zarr, .h5 or .npy instead."
             )
-        if self._is_ome and not tiff_stack.fits_ome(result, dtype, layout.axes):
+        if self._is_ome and not stack_output.fits_ome(result, dtype, layout.axes):
             raise ConfigError(
                 f"The OME-TIFF {self.name} can't hold {layout}. It takes up to five axes, and "
                 "integers of up to 32 bits. Return `result.astype('int32')`, or write a plain .tif."
@@ -107,42 +105,19 @@ class TiffOutput(NpyOutput):
         self._check_blocks(self._blocks(layout, result) or ())
         place_of(result)  # to name a missing library now, and not after the last tile
 
-    def publish(self, layout: Layout, result: Description, durable: bool) -> str | None:
-        assert self.file is not None
+    def publish(self, layout: Layout, result: Description) -> str | None:
         finished = f"{self.stage.path}/finished"
-        is_stack = self._is_stack(result)
         place = place_of(result)
-        if is_stack and place is not None and place.crs is None and result.place is None:
-            place = None  # Its coordinates are pixel sizes, and on no map.
-        order = tuple(range(len(layout.shape))) if is_stack else _order(layout, place)
-        if place is not None and place.axes != order[-2:]:
-            place = None
-
-        if is_stack:
-            dtype = _stored_dtype(layout)
-            tags = _geotiff_tags(place, result.nodata, dtype)
-            options = tiff_stack.options_for(result, dtype, layout.axes, self._is_ome)
-            options |= {"extratags": tags, "tile": self._blocks(layout, result)}
-            if codec := {"deflate": "zlib", "lzma": "lzma"}.get(compression_of(self.choices) or ""):
-                options["compression"] = codec
-            tiff_stack.write(
-                finished, self.file, dtype, tiff_stack.page_axes(result, layout.axes), options
-            )
-        elif self.choices.cog:
-            plain = f"{self.stage.path}/plain"
-            self._write_geotiff(plain, layout, result, order, place)
-            self._optimise(plain, finished, layout, result)
-            _check_written(finished, self.name)
+        is_lost = False
+        if self._is_stack(result):
+            self._write_stack(finished, layout, result, place)
         else:
-            self._write_geotiff(finished, layout, result, order, place)
-        self._move_into_place(finished, durable)
-        if (
-            place is None
-            and not is_stack
-            and any(each.dims for each in result.coordinates.values())
-        ):
-            return "coordinates that are no regular grid of y and x. A .nc file has"
-        return None
+            self._write_raster(finished, layout, result, place)
+            is_lost = place is None and any(each.dims for each in result.coordinates.values())
+        self._move_into_place(finished)
+        return (
+            "coordinates that are no regular grid of y and x. A .nc file has" if is_lost else None
+        )
 
     def holds_mask(self, result: Description) -> bool:
         return not self._is_stack(result)
@@ -150,10 +125,50 @@ class TiffOutput(NpyOutput):
     def _is_stack(self, result: Description) -> bool:
         return self._is_ome or result.storage.stack is not None or len(result.shape) > 3
 
-    def _write_geotiff(
-        self, path: str, layout: Layout, result: Description, order: Shape, place: Place | None
+    def _write_stack(
+        self, path: str, layout: Layout, result: Description, place: Place | None
     ) -> None:
-        shape = tuple(layout.shape[axis] for axis in order)
+        assert self.file is not None
+        last = len(layout.shape) - 1
+        # Without a CRS, its coordinates are pixel sizes, and on no map.
+        if place and (place.axes != (last - 1, last) or not (place.crs or result.place)):
+            place = None
+        dtype = _stored_dtype(layout)
+        options = stack_output.options_for(result, dtype, layout.axes, self._is_ome) | {
+            "extratags": _geotiff_tags(place, result.nodata, dtype),
+            "tile": self._blocks(layout, result),
+            "compression": _STACK_CODECS.get(compression_of(self.choices) or ""),
+        }
+        page_axes = stack_output.page_axes(result, layout.axes)
+        stack_output.write(path, self.file, dtype, page_axes, options)
+
+    def _write_raster(
+        self, path: str, layout: Layout, result: Description, place: Place | None
+    ) -> None:
+        if not self.choices.cog:
+            self._write_geotiff(path, layout, result, place)
+            return
+        # GDAL makes a cloud-optimised file only as a copy of another.
+        plain = f"{self.stage.path}/plain"
+        self._write_geotiff(plain, layout, result, place)
+        with gdal(self.name, GDAL_TIFF_INTERNAL_MASK=True):
+            library("rasterio.shutil", self.name).copy(
+                plain,
+                path,
+                driver="COG",
+                compress=compression_of(self.choices) or "deflate",
+                blocksize=(self._blocks(layout, result) or (COG_BLOCK,))[0],
+                # Integers may be classes or labels, which have nothing between them.
+                resampling="average" if layout.dtype.kind == "f" else "nearest",
+                **_WRITING,
+            )
+        _check_written(path, self.name)
+
+    def _write_geotiff(
+        self, path: str, layout: Layout, result: Description, place: Place | None
+    ) -> None:
+        order = _order(layout, place)
+        shape = pick(layout.shape, order)
         dtype = _stored_dtype(layout)
         storage = result.storage
         blocks = self._blocks(layout, result) or (BLOCK, BLOCK)
@@ -171,8 +186,7 @@ class TiffOutput(NpyOutput):
             "interleave": "band",
             "compress": compression or "deflate",
             "zlevel": 1,
-            "bigtiff": "if_safer",
-            "num_threads": min(4, os.cpu_count() or 1),
+            **_WRITING,
             **_georeference(place),
         }
         colours = [each.name for each in storage.bands.get("colorinterp", ())]
@@ -205,22 +219,7 @@ class TiffOutput(NpyOutput):
                 _write_mask(dataset, result, shape, read)
         _check_written(path, self.name)
 
-    def _optimise(self, plain: str, finished: str, layout: Layout, result: Description) -> None:
-        """GDAL makes a cloud-optimised file only as a copy of another."""
-        with gdal(self.name, GDAL_TIFF_INTERNAL_MASK=True):
-            library("rasterio.shutil", self.name).copy(
-                plain,
-                finished,
-                driver="COG",
-                compress=compression_of(self.choices) or "deflate",
-                blocksize=(self._blocks(layout, result) or (COG_BLOCK,))[0],
-                # Integers may be classes or labels, which have nothing between them.
-                resampling="average" if layout.dtype.kind == "f" else "nearest",
-                bigtiff="if_safer",
-                num_threads=min(4, os.cpu_count() or 1),
-            )
-
-    def _move_into_place(self, finished: str, durable: bool) -> None:
+    def _move_into_place(self, finished: str) -> None:
         """GDAL keeps a CRS that a TIFF can't state, such as a rotated pole, in PATH.aux.xml."""
         path = self.location.path
         link = Path(self.location.link)  # GDAL looks beside the name as it was typed.
@@ -233,16 +232,20 @@ class TiffOutput(NpyOutput):
             companions[old[0]] = f"{finished}.aux.xml"
         if not is_new:
             files = {link.name: finished, **companions}
-            if companions and str(link) == path and staging.replace_together(path, files, durable):
+            if (
+                companions
+                and str(link) == path
+                and staging.replace_together(path, files, self.is_durable)
+            ):
                 return
-            staging.replace(finished, path, durable)
+            staging.replace_file(finished, path, self.is_durable)
         for name, new in companions.items():
             if new is None:
                 link.with_name(name).unlink()
             else:
-                staging.replace(new, str(link.with_name(name)), durable)
+                staging.replace_file(new, str(link.with_name(name)), self.is_durable)
         if is_new:  # It appears last.
-            staging.replace(finished, path, durable)
+            staging.replace_file(finished, path, self.is_durable)
 
 
 def _stored_dtype(layout: Layout) -> np.dtype[Any]:
@@ -326,8 +329,6 @@ class _Sliced:
 
 
 def given_output(dataset: Any, name: str) -> Destination:
-    if dataset.closed or dataset.mode == "r":
-        raise read_only(dataset.name)
-    if raster_source.is_scaled(dataset):
-        raise packed_output(dataset.name)
+    refuse_read_only(dataset.name, dataset.closed or dataset.mode == "r")
+    refuse_packed(dataset.name, raster_source.is_scaled(dataset))
     return GivenArray(_Sliced(dataset), name, raster_source.address_of(dataset), dataset.nodata)

@@ -17,10 +17,11 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
-from daskrig._tiles import staging
+from daskrig._plain_data import PlainData
+from daskrig._system import disk
+from daskrig._tiles.formats import staging
 from daskrig._tiles.formats.zarr_stores import METADATA, forget_listings, node_at, read_json
 from daskrig._tiles.paths import file_system, is_url, library
 
@@ -30,8 +31,7 @@ _CHUNK = re.compile(r"c|(c[./])?\d+([./]\d+)*")
 _THREADS = 16
 
 
-@dataclass(frozen=True, slots=True)
-class ChunkNames:
+class ChunkNames(PlainData):
     prefix: str  # "c" in format 3, else empty
     separator: str
     ndim: int
@@ -94,10 +94,14 @@ def consolidate(groups: Sequence[str]) -> None:
 
 
 def put(staged: str, target: str, groups: Sequence[str], durable: bool) -> None:
-    """Copy an array. The stage stays whole, so this can be done again after a kill.
-
-    `groups` are those above the target, the outermost first.
-    """
+    """`groups` are those above the target, the outermost first."""
+    if not is_url(target) and not (os.path.exists(target) and os.listdir(target)):
+        for name in names_in(staged):
+            if name.endswith(".partial"):  # from a worker that was killed while it wrote
+                os.unlink(f"{staged}/{name}")
+        os.rename(staged, target)
+        return
+    # Else it is copied. The stage stays whole, so this can be done again after a kill.
     usual = ChunkNames.of(metadata_at(staged))
     # On a disk the copies are links, so a second turn costs little, and gives the usual names.
     if _switch(staged, target, groups, durable) != usual and not is_url(target):
@@ -153,7 +157,7 @@ def write_json(path: str, content: Any) -> None:
         files.pipe_file(name, text)
     else:
         files.pipe_file(f"{name}.partial", text)
-        staging.replace(f"{name}.partial", name, durable=True)
+        staging.replace_file(f"{name}.partial", name, durable=True)
 
 
 def _copy(staged: str, target: str, pairs: Sequence[tuple[str, str]], durable: bool) -> None:
@@ -174,11 +178,11 @@ def _copy(staged: str, target: str, pairs: Sequence[tuple[str, str]], durable: b
         except OSError:  # Not every file system has links.
             shutil.copyfile(old, new)
         if durable:
-            staging.sync(new)
+            disk.sync(new)
 
     _for_each(copy, pairs)
     if durable and not is_url(target):
-        _for_each(staging.sync_folder, folders)
+        _for_each(disk.sync_folder, folders)
 
 
 def _remove_chunks(path: str, but: ChunkNames | None) -> None:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from daskrig._errors import ConfigError
-from daskrig._tiles import cf
-from daskrig._tiles.description import Array, Description, Storage, Variable
+from daskrig._tiles.formats.decoding import decoded
+from daskrig._tiles.formats.source import Source, reading
 from daskrig._tiles.formats.zarr_stores import forget_listings, join, node_at, open_at, path_of
-from daskrig._tiles.grid import Window
+from daskrig._tiles.grid import Array, Window
+from daskrig._tiles.metadata import cf
+from daskrig._tiles.metadata.description import Description, Storage, Variable
 from daskrig._tiles.paths import Location, is_shared, library, only_member, public
-from daskrig._tiles.source import Source, reading
 
 # For the start of a codec's name, the package that has it.
 _CODEC_PACKAGES = {
@@ -84,8 +85,10 @@ def _arrays(group: Any) -> list[str]:
         return []
     arrays = dict(group.arrays())
     names = [name for name, array in arrays.items() if array.shape and dims_of(array) != (name,)]
-    labels = {name for node in (group, *arrays.values()) for name in cf.described_by(node.attrs)}
-    names = [name for name in names if name not in labels] or names
+    coordinates = {
+        name for node in (group, *arrays.values()) for name in cf.described_by(node.attrs)
+    }
+    names = [name for name in names if name not in coordinates] or names
     names += [f"{name}/{inner}" for name, child in group.groups() for inner in _arrays(child)]
     return sorted(names)
 
@@ -151,4 +154,4 @@ def _describe(array: Any, name: str, decode: bool | None) -> Source:
         source = replace(source, remote=read, version=lambda: array.path)
     if decode is False or not cf.packing(source.dtype, attrs):
         return source
-    return cf.decoded(source, attrs).read_as("decoded")
+    return decoded(source, attrs).read_as("decoded")

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from daskrig._tiles.formats.source import Appearance, appearance, check_appearance, file_version
 from daskrig._tiles.grid import Shape
 from daskrig._tiles.paths import file_system, is_shared, is_url, library, public
-from daskrig._tiles.source import Appearance, appearance, check_appearance, file_version
 
 METADATA = {3: "zarr.json", 2: ".zarray"}
 _CHANGE_MARKS = ("ETag", "etag", "mtime", "LastModified", "last_modified")

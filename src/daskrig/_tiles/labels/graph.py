@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from daskrig._tiles.description import Array
+from daskrig._tiles.grid import Array
 
 
 def connect(roots: Array, first: Array, second: Array) -> Array:

@@ -4,8 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Grid, Shape, lengths
+from daskrig._tiles.grid import Array, Grid, Shape, lengths
 from daskrig._tiles.labels.graph import connect, distinct_pairs
 from daskrig._tiles.labels.pieces import Pieces, Side, differs_from_next
 from daskrig._tiles.results import Layout
@@ -93,13 +92,13 @@ class Objects:
 
     def _neighbour(self, index: int, direction: Shape) -> int | None:
         counts = self._kept.shape
-        place = []
+        position = []
         for axis, at in enumerate(np.unravel_index(index, counts)):
             at += direction[axis]
             if not (0 <= at < counts[axis] or self._grid.wraps(axis)):
                 return None
-            place.append(at % counts[axis])
-        return int(np.ravel_multi_index(place, counts)) if self._kept[tuple(place)] else None
+            position.append(at % counts[axis])
+        return int(np.ravel_multi_index(position, counts)) if self._kept[tuple(position)] else None
 
     def _match(self, layout: Layout, *tiles: tuple[int, Side, bool]) -> None:
         layers = [side.unpack() for _, side, _ in tiles]
@@ -158,8 +157,8 @@ class Objects:
             tile = load(owner)
             window = layout.window(self._grid.scaled(self._grid.tile(owner).write, layout.extent))
             inside = points[rows] - [part.start for part in window]
-            places = np.ravel_multi_index(tuple(inside.T), lengths(window))
-            runs = tile.run_lengths.values().cumsum(dtype=np.int64).searchsorted(places, "right")
+            flat = np.ravel_multi_index(tuple(inside.T), lengths(window))
+            runs = tile.run_lengths.values().cumsum(dtype=np.int64).searchsorted(flat, "right")
             theirs = tile.run_pieces.values()[runs].astype(np.int64)
             links.append(np.column_stack([pieces[rows], theirs + (owner << 32)])[theirs != 0])
         return links

@@ -12,13 +12,12 @@ labels rely on. The level above all of them is for labels whose parts don't touc
 import itertools
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
-from daskrig._tiles.description import Array
-from daskrig._tiles.grid import Grid, Shape, Tile, Window, lengths, tile_text, whole, widen
+from daskrig._plain_data import PlainData
+from daskrig._tiles.grid import Array, Grid, Shape, Tile, Window, lengths, tile_text, whole, widen
 from daskrig._tiles.labels.graph import connect, distinct_pairs
 from daskrig._tiles.results import Form, Layout, ResultError
 
@@ -29,7 +28,7 @@ class ReusedLabelsError(ResultError):
     """Each frame of an untiled axis numbers its objects from 1."""
 
 
-class Packed(msgspec.Struct, array_like=True):
+class Packed(NamedTuple):
     """Numbers from 0 up, in the narrowest type."""
 
     dtype: str
@@ -44,7 +43,7 @@ class Packed(msgspec.Struct, array_like=True):
         return np.frombuffer(self.data, self.dtype)
 
 
-class Side(msgspec.Struct, array_like=True):
+class Side(NamedTuple):
     """A face, edge or corner of a tile, as layers of one shape.
 
     The first layer has the pieces on the tile's last pixels. Each of the others has, for the
@@ -61,7 +60,7 @@ class Side(msgspec.Struct, array_like=True):
         return values.reshape(-1, *self.shape)
 
 
-class Pieces(msgspec.Struct, array_like=True):
+class Pieces(NamedTuple):
     """One tile. Its pieces are numbered from 1, in no order. Checkpoints hold this."""
 
     shape: Shape  # of the whole result
@@ -247,7 +246,7 @@ def _sides(
         else:
             claims = [(1, numbers[outside])]
         layers = Packed.of(np.stack([own, *(layer for _, layer in claims)]))
-        layers.data = zlib.compress(layers.data, 1)
+        layers = Packed(layers.dtype, zlib.compress(layers.data, 1))
         yield Side(direction, own.shape, [level for level, _ in claims], layers)
 
 
@@ -269,8 +268,7 @@ def _claims(own: Array, labels: Array, outside: Array, level: int) -> Iterator[t
             yield level + int(np.count_nonzero(steps)), layer
 
 
-@dataclass(frozen=True, slots=True)
-class _Split:
+class _Split(PlainData):
     inside: Array  # the tile without its halo, with another value for each piece
     level: int = 1
     joins: Array | tuple[()] = ()  # rows of level, value, value

@@ -21,12 +21,12 @@ from daskrig._spec import Spec
 from daskrig._spec.masking import without_secrets
 from daskrig._spec.settings import kind_of
 from daskrig.compat.cars._config import read_conf
-from daskrig.compat.cars._results import Results
+from daskrig.compat.cars._results import ResultFetcher
 from daskrig.compat.cars._worker import LoadCars, MemoryLogger, run_task
 
 # Each stage of a pipeline has an orchestrator of its own. The last one's cluster waits here for the
 # next, with what it was made from, so that the pipeline queues only once.
-_kept: list[tuple[object, Cluster, Results]] = []
+_kept: list[tuple[object, Cluster, ResultFetcher]] = []
 
 
 class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
@@ -65,7 +65,7 @@ class DaskrigCluster(AbstractCluster):  # type: ignore[misc]
         else:
             _close_kept()
             self.cluster = Cluster(spec)
-            self._results = Results(self.cluster)
+            self._results = ResultFetcher(self.cluster)
         self.client = self.cluster.client
 
     def check_conf(self, conf: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from daskrig._errors import ConfigError
 from daskrig._spec import Spec
 from daskrig._spec.messages import did_you_mean, quoted, refuse
 from daskrig._spec.settings import SETTINGS
-from daskrig._steps import Env
+from daskrig._spec.steps import Env
 from daskrig.compat._settings import job_settings, with_defaults
 
 _BACKENDS = {"local_dask": "local", "pbs_dask": "pbs", "slurm_dask": "slurm"}

@@ -17,7 +17,7 @@ from daskrig._units import time_text
 _POLL_SECONDS = 0.5
 
 
-class Results:
+class ResultFetcher:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._death: WorkerEnded | None = None

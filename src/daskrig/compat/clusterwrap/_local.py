@@ -9,7 +9,7 @@ from typing import Any
 from daskrig._errors import ConfigError
 from daskrig._spec.machine import Machine
 from daskrig._spec.messages import did_you_mean, quoted
-from daskrig._steps import Env
+from daskrig._spec.steps import Env
 
 # A script that was written for a batch cluster should still run on a laptop.
 _BATCH_KEYWORDS = (

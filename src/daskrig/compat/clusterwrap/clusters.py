@@ -10,7 +10,7 @@ from daskrig._errors import ConfigError
 from daskrig._spec import Spec
 from daskrig._spec.machine import this_machine
 from daskrig._spec.messages import quoted
-from daskrig._steps import Env
+from daskrig._spec.steps import Env
 from daskrig._units import cost_text, count_text, size_text
 from daskrig.compat._settings import job_settings, say_unused, with_defaults
 from daskrig.compat.clusterwrap._local import local_settings

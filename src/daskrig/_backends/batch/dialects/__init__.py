@@ -3,6 +3,7 @@
 `slurm.py` is the one to imitate, and docs/dialects.md says how.
 """
 
+import shutil
 from importlib.metadata import entry_points
 
 from daskrig._backends.batch.dialect import Dialect, Settings
@@ -20,6 +21,14 @@ OWN: dict[str, type[Dialect]] = {
     "sge": GridEngine,
     "htcondor": HTCondor,
 }
+# Slurm is first, as it may come with imitations of the others' commands.
+COMMANDS = {
+    "slurm": "sbatch",
+    "lsf": "bsub",
+    "sge": "qconf",
+    "pbs": "qsub",
+    "htcondor": "condor_submit",
+}
 REQUIRED = (
     "directives",
     "submit_command",
@@ -28,6 +37,11 @@ REQUIRED = (
     "parse_queue",
     "cancel_command",
 )
+
+
+def installed() -> list[str]:
+    """Name the back ends whose commands are on the PATH, the likeliest first."""
+    return [backend for backend, command in COMMANDS.items() if shutil.which(command)]
 
 
 def dialect_for(settings: Settings) -> Dialect:

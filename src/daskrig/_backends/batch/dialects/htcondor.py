@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from daskrig._backends.batch.dialect import Dialect, Job, Row, is_plain
+from daskrig._backends.batch.dialect import Dialect, JobRequest, Row, is_plain
 from daskrig._backends.supervisor.provider import ENDING
 
 ATTRIBUTES = (
@@ -22,12 +22,13 @@ class HTCondor(Dialect):
     prefix = "#CONDOR"
     array_index = "1"  # the script's argument
     passes_environment = False
+    refuses_long_jobs = True
     sizing_options = r"(?i:request_?(gpus|cpus|memory)) *=.*"
     mail_directives = ("notify_user = {}", "notification = Complete")
     limit_words = r"MAX_JOBS_(PER_OWNER|SUBMITTED)"
     outage_words = r"failed to connect|can't find address|timed? ?out|failed to fetch ads"
 
-    def directives(self, job: Job) -> list[str]:
+    def directives(self, job: JobRequest) -> list[str]:
         lines = [f"request_cpus = {job.cores}"]
         if self.settings.memory_request != "none":
             lines.append(f"request_memory = {job.mebibytes}M")
@@ -50,10 +51,10 @@ class HTCondor(Dialect):
             "error = $(output)",
         ]
 
-    def submit_command(self, job: Job) -> list[str]:
+    def submit_command(self, job: JobRequest) -> list[str]:
         return ["condor_submit", *self.settings.submit_args, "-terse", "-"]
 
-    def submit_input(self, job: Job, script: str) -> str:
+    def submit_input(self, job: JobRequest, script: str) -> str:
         header = takewhile(lambda line: line.startswith("#"), script.split("\n"))
         start = f"{self.prefix} "
         lines = [
@@ -66,7 +67,7 @@ class HTCondor(Dialect):
         ]
         return "\n".join(lines) + "\n"
 
-    def parse_submitted(self, job: Job, text: str) -> list[str]:
+    def parse_submitted(self, job: JobRequest, text: str) -> list[str]:
         found = re.findall(r"^(\d+)\.0 - ", text, re.MULTILINE)
         return [f"{cluster}.{process}" for cluster in found[-1:] for process in range(job.count)]
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 
 from daskrig._backends.batch.dialect import (
     Dialect,
-    Job,
+    JobRequest,
     Row,
     clock_seconds,
     is_plain,
     name_pattern,
-    user_gave,
 )
+from daskrig._backends.batch.site import Ask, Queue, Site
 
 FIELDS = (
     "jobid jobindex job_name stat exit_code exit_reason pend_reason first_host run_time "
@@ -48,6 +48,8 @@ class Lsf(Dialect):
     refusal_advice = "`bqueues` lists the queues."
     sizing_options = r"""-gpu ("[^"]*"|'[^']*'|\S+)|-[nWM] \S+|-x"""
     mail_directives = ("-u {}", "-N")
+    refuses_long_jobs = True
+    identity = (("lsid",), r"^My cluster name is (.*)")
     array_index = "LSB_JOBINDEX"
     limit_words = r"pending job (slot )?threshold"
     outage_words = r"LSF is down|not responding|cannot connect|timed? ?out|daemon.*(down|internal)"
@@ -57,21 +59,21 @@ class Lsf(Dialect):
         kept = {n: v for n, v in variables.items() if not (in_a_job and SET_FOR_A_JOB.match(n))}
         return {**kept, "LSB_NTRIES": "1"}  # or else its commands try for ever
 
-    def directives(self, job: Job) -> list[str]:
+    def directives(self, job: JobRequest) -> list[str]:
         lines = [f"{option} {value}" for option, value in self._named() if is_plain(value)]
         hours, minutes = divmod(math.ceil(job.seconds / 60), 60)
         lines += [f"-W {hours:02}:{minutes:02}", f"-n {job.cores}"]
         # LSF refuses a second span or gpu section.
-        if not user_gave(self.settings, r"span\["):
+        if not self.user_gave(r"span\["):
             lines.append('-R "span[hosts=1]"')
         # A bare number is in whatever unit the site chose, and per task or per host as it chose.
         request = self.settings.memory_request
-        if request != "none" and not user_gave(self.settings, r"rusage\[[^]]*\bmem="):
+        if request != "none" and not self.user_gave(r"rusage\[[^]]*\bmem="):
             share = {"job": f"{job.mebibytes}MB/host", "cpu": f"{job.mebibytes_per_core}MB/task"}
             lines.append(f'-R "rusage[mem={share[request]}]"')
-        if request != "none" and not user_gave(self.settings, r"-M\b"):
+        if request != "none" and not self.user_gave(r"-M\b"):
             lines.append(f"-M {job.mebibytes if request == 'job' else job.mebibytes_per_core}MB")
-        if job.gpus and not user_gave(self.settings, r"-gpu\b"):
+        if job.gpus and not self.user_gave(r"-gpu\b"):
             lines.append(f'-gpu "num={job.gpus}/host"')
         rerun = "-r" if job.is_driver else "-rn"
         return [*lines, f'-J "{_name(job)}"', f"-o {job.stem('%I')}.out", rerun]
@@ -80,19 +82,16 @@ class Lsf(Dialect):
         named = {"-q": self.settings.queue, "-P": self.settings.account, "-sla": self.settings.qos}
         return [(option, value) for option, value in named.items() if value]
 
-    def submit_command(self, job: Job) -> list[str]:
+    def submit_command(self, job: JobRequest) -> list[str]:
         # How directives are unquoted is not documented, but an argument is always text.
         odd = [word for pair in self._named() if not is_plain(pair[1]) for word in pair]
         return ["bsub", *odd, *self.settings.submit_args, "-J", _name(job)]
 
-    def submit_input(self, job: Job, script: str) -> str:
+    def submit_input(self, job: JobRequest, script: str) -> str:
         return script  # Directives count only on standard input.
 
-    def parse_submitted(self, job: Job, text: str) -> list[str]:
-        found = re.findall(r"Job <(\d+)> is submitted", text)
-        if not found or job.count == 1:
-            return found[-1:]
-        return [f"{found[-1]}[{index}]" for index in range(1, job.count + 1)]
+    def parse_submitted(self, job: JobRequest, text: str) -> list[str]:
+        return job.ids(re.findall(r"Job <(\d+)> is submitted", text), "{}[{}]")
 
     def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
         return ["bjobs", "-a", "-J", name_pattern(names), "-o", FIELDS, "-json", "-hms"]
@@ -112,8 +111,23 @@ class Lsf(Dialect):
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
         return ["bkill", *self.settings.cancel_args, *ids]
 
+    def survey(self, ask: Ask) -> Site:
+        default = re.search(r"Default Queues?: +(\S+)", ask(["bparams"]))
+        site = Site(default_queue=default[1] if default else "")
+        for block in re.split(r"^QUEUE: *", ask(["bqueues", "-l"]), flags=re.MULTILINE)[1:]:
+            # The default limits come before the highest.
+            minutes = re.findall(
+                r"RUNLIMIT\s+(\d+)[\d.]* min", block.partition("MAXIMUM LIMITS")[2]
+            )
+            minutes = minutes or re.findall(r"RUNLIMIT\s+(\d+)[\d.]* min", block)
+            limit = 60 * int(minutes[0]) if minutes else None
+            site.queues.append(
+                Queue(block.partition("\n")[0].strip(), "Open:Active" in block, limit)
+            )
+        return site
 
-def _name(job: Job) -> str:
+
+def _name(job: JobRequest) -> str:
     return f"{job.name}[1-{job.count}]" if job.count > 1 else job.name
 
 

@@ -11,14 +11,14 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from daskrig._backends.batch.dialect import (
     Dialect,
-    Job,
+    JobRequest,
     Row,
     Settings,
     clock_seconds,
     clock_text,
-    user_gave,
 )
 from daskrig._backends.batch.dialects.slurm import Slurm, output
+from daskrig._backends.batch.site import Ask, Queue, Site, value_of
 from daskrig._backends.supervisor.provider import ENDING
 from daskrig._errors import StartupError
 
@@ -38,6 +38,8 @@ class PbsPro(Dialect):
     limit_words = r"would exceed .*limit(?! on resource)|maximum number of jobs"
     outage_words = r"cannot connect|connection refused|timed out|end of (file|message)|protocol"
     version_command = ("qstat", "--version")
+    refuses_long_jobs = True
+    identity = (("qstat", "-B", "-f"), r"^Server: (.*)")
     moves_jobs = True
     endings: Mapping[int, str] = {
         -29: "expired",
@@ -73,37 +75,37 @@ class PbsPro(Dialect):
             return dict(variables)
         return {**variables, "PBS_DEFAULT": server, "PBS_SERVER": server}
 
-    def directives(self, job: Job) -> list[str]:
+    def directives(self, job: JobRequest) -> list[str]:
         named = {"-q": self.settings.queue, "-A": self.settings.account}
         lines = [f"{option} {shlex.quote(value)}" for option, value in named.items() if value]
         lines.append(f"-l walltime={clock_text(job.seconds)}")
         if self.settings.qos:  # one of Torque's resources, which some PBS Pro sites define too
             lines.append(f"-l {shlex.quote(f'qos={_value(self.settings.qos)}')}")
         # PBS refuses a job that describes its nodes in two ways.
-        if not user_gave(self.settings, r"(-l)?(select|nodes|ncpus)="):
+        if not self.user_gave(r"(-l)?(select|nodes|ncpus)="):
             lines += self._node(job)
         return [*lines, "-j oe", *self._array(job)]
 
-    def _node(self, job: Job) -> list[str]:
+    def _node(self, job: JobRequest) -> list[str]:
         wanted = [f"ncpus={job.cores}"]
         if self.settings.memory_request != "none":
             wanted.append(f"mem={job.mebibytes}mb")
         if job.gpus:
             wanted.append(f"ngpus={job.gpus}")
         # PBS refuses `select` beside a host's resource that is asked for outside it.
-        if user_gave(self.settings, r"(-l)?(v?mem|ngpus|host|arch)="):
+        if self.user_gave(r"(-l)?(v?mem|ngpus|host|arch)="):
             return [f"-l {resource}" for resource in wanted]
         return [f"-l select=1:{':'.join(wanted)}"]
 
-    def _array(self, job: Job) -> list[str]:
+    def _array(self, job: JobRequest) -> list[str]:
         output = f"-o {job.stem('^array_index^')}.out"
         # PBS refuses an array that may not be run again.
         return [output, f"-J 1-{job.count}", "-r y"] if job.count > 1 else [output, _rerun(job)]
 
-    def submit_command(self, job: Job) -> list[str]:
+    def submit_command(self, job: JobRequest) -> list[str]:
         return ["qsub", *self.settings.submit_args, "-N", job.name, job.script]
 
-    def parse_submitted(self, job: Job, text: str) -> list[str]:
+    def parse_submitted(self, job: JobRequest, text: str) -> list[str]:
         found = re.findall(r"^(\d+)(\[\])?(\.\w[\w.:-]*)?(?:@\S+)?\s*$", text, re.MULTILINE)
         if not found:
             return []
@@ -182,6 +184,14 @@ class PbsPro(Dialect):
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
         return ["qdel", *self.settings.cancel_args, *self._addresses(ids)]
 
+    def survey(self, ask: Ask) -> Site:
+        site = Site(default_queue=value_of(ask(["qstat", "-B", "-f"]), "default_queue"))
+        for block in re.split(r"^Queue: *", ask(["qstat", "-Q", "-f"]), flags=re.MULTILINE)[1:]:
+            is_open = value_of(block, "enabled") == value_of(block, "started") == "True"
+            limit = clock_seconds(value_of(block, r"resources_max\.walltime"))
+            site.queues.append(Queue(block.partition("\n")[0].strip(), is_open, limit))
+        return site
+
 
 def _number(id: str) -> str:
     return re.split(r"[\[.]", id, maxsplit=1)[0]
@@ -192,7 +202,7 @@ def _whole(ids: Iterable[str]) -> Iterable[str]:
     return (re.sub(r"\[\d+\]", "[]", id) for id in ids)
 
 
-def _rerun(job: Job) -> str:
+def _rerun(job: JobRequest) -> str:
     return "-r y" if job.is_driver else "-r n"
 
 
@@ -208,7 +218,7 @@ class Torque(PbsPro):
     moves_jobs = False  # It does, but has no history to say where.
     endings: Mapping[int, str] = {-11: "expired", -10: "out_of_memory"}
 
-    def _node(self, job: Job) -> list[str]:
+    def _node(self, job: JobRequest) -> list[str]:
         memory = {
             "job": [f"-l mem={job.mebibytes}mb"],
             "cpu": [f"-l pmem={job.mebibytes_per_core}mb"],
@@ -216,7 +226,7 @@ class Torque(PbsPro):
         gpus = f":gpus={job.gpus}" if job.gpus else ""
         return [f"-l nodes=1:ppn={job.cores}{gpus}", *memory.get(self.settings.memory_request, [])]
 
-    def _array(self, job: Job) -> list[str]:
+    def _array(self, job: JobRequest) -> list[str]:
         if job.count > 1:  # Torque adds "-INDEX" to the file's name, and to the job's.
             return [f"-o {job.submission}.out", f"-t 1-{job.count}", "-r n"]
         return [f"-o {job.stem('')}.out", _rerun(job)]
@@ -239,7 +249,7 @@ class SlurmAsTorque(Torque):
     def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         return Slurm(self.settings).environment(variables)
 
-    def submit_command(self, job: Job) -> list[str]:
+    def submit_command(self, job: JobRequest) -> list[str]:
         # It ignores the script's -o.
         *start, script = super().submit_command(job)
         return [*start, "-j", "oe", "-o", output(job, ".out"), script]

@@ -1,22 +1,23 @@
 """Grid Engine and its descendants."""
 
 import math
-import os
-import pwd
 import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from daskrig._backends.batch.dialect import (
     Dialect,
-    Job,
+    JobRequest,
     Row,
+    clock_seconds,
     clock_text,
     is_plain,
     name_pattern,
-    user_gave,
 )
+from daskrig._backends.batch.site import Ask, Queue, Site, user_name, value_of
 from daskrig._backends.supervisor.provider import ENDING
+
+_MOST_QUEUES = 40  # each takes a command
 
 
 class GridEngine(Dialect):
@@ -30,6 +31,7 @@ class GridEngine(Dialect):
     limit_words = r"jobs are allowed per|jobs are allowed .*cluster"
     outage_words = r"unable to (contact|send message)|commlib error|failed receiving gdi|timeout"
     version_command = ("qconf", "-sc")  # the site's resources
+    identity = (("qconf", "-sss"), r"^(\S+)$")
     _gpus_count_per_slot = False
 
     def for_version(self, text: str) -> Dialect:
@@ -37,15 +39,15 @@ class GridEngine(Dialect):
         self._gpus_count_per_slot = bool(re.search(r"^gpu +(\S+ +){4}YES\b", text, re.MULTILINE))
         return self
 
-    def directives(self, job: Job) -> list[str]:
+    def directives(self, job: JobRequest) -> list[str]:
         lines = [f"{option} {value}" for option, value in self._named() if is_plain(value)]
         lines.append(f"-l h_rt={clock_text(job.seconds)}")
-        if job.cores > 1 and not user_gave(self.settings, r"-pe\b"):
+        if job.cores > 1 and not self.user_gave(r"-pe\b"):
             lines.append(f"-pe smp {job.cores}")
         # Requests are per slot. h_vmem would cap address space, which threads and maps eat up.
         if self.settings.memory_request != "none":
             lines.append(f"-l mem_free={job.mebibytes_per_core}M")
-        if job.gpus and not user_gave(self.settings, r"\w*gpu\w*="):
+        if job.gpus and not self.user_gave(r"\w*gpu\w*="):
             slots = job.cores if self._gpus_count_per_slot else 1
             lines.append(f"-l gpu={math.ceil(job.gpus / slots)}")
         if job.count > 1:
@@ -56,10 +58,10 @@ class GridEngine(Dialect):
         )
         return [*lines, "-S /bin/bash", *output, "-j y", "-r y" if job.is_driver else "-r n"]
 
-    def check_command(self, job: Job) -> list[str]:
+    def check_command(self, job: JobRequest) -> list[str]:
         # A job that no queue can run waits for ever. The check knows nothing of measured values,
         # and would refuse any job that asks for one: mem_free, or perhaps the user's.
-        if user_gave(self.settings, r"-(l|pe|q|P|ar|@)\s"):
+        if self.user_gave(r"-(l|pe|q|P|ar|@)\s"):
             return []
         named = [word for pair in self._named() for word in pair]
         slots = ["-pe", "smp", str(job.cores)] if job.cores > 1 else []
@@ -74,21 +76,18 @@ class GridEngine(Dialect):
         named = {"-q": self.settings.queue, "-P": self.settings.account}
         return [(option, value) for option, value in named.items() if value]
 
-    def submit_command(self, job: Job) -> list[str]:
+    def submit_command(self, job: JobRequest) -> list[str]:
         # Directives have no way to quote every character, but an argument is always text.
         odd = [word for pair in self._named() if not is_plain(pair[1]) for word in pair]
         return ["qsub", *odd, *self.settings.submit_args, "-terse", "-N", job.name, job.script]
 
-    def parse_submitted(self, job: Job, text: str) -> list[str]:
+    def parse_submitted(self, job: JobRequest, text: str) -> list[str]:
         found = re.findall(r"^(\d+)(?:\.\d+-\d+:\d+)?\s*$", text, re.MULTILINE)
-        if not found or job.count == 1:
-            return found[-1:]
-        return [f"{found[-1]}.{index}" for index in range(1, job.count + 1)]
+        return job.ids(found, "{}.{}")
 
     def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
         # A site's defaults may list everybody's jobs, or only the running ones.
-        user = pwd.getpwuid(os.getuid()).pw_name
-        return ["qstat", "-xml", "-g", "d", "-s", "prs", "-u", user]
+        return ["qstat", "-xml", "-g", "d", "-s", "prs", "-u", user_name()]
 
     def parse_queue(self, text: str) -> list[Row]:
         jobs = ElementTree.fromstring(text[text.index("<") :]).iter("job_list")
@@ -119,6 +118,25 @@ class GridEngine(Dialect):
 
     def cancel_command(self, ids: Sequence[str]) -> list[str]:
         return ["qdel", *self.settings.cancel_args, *ids]
+
+    def survey(self, ask: Ask) -> Site:
+        site = Site(accounts=re.findall(r"^\S+$", ask(["qconf", "-sprjl"]), re.MULTILINE))
+        # The last three columns count a queue's slots: all, overloaded, and disabled or broken.
+        rows = re.findall(
+            r"^(\S+) .* (\d+) +\d+ +(\d+) *$", ask(["qstat", "-g", "c"]), re.MULTILINE
+        )
+        for name, slots, unusable in rows[:_MOST_QUEUES]:
+            limit = value_of(ask(["qconf", "-sq", name]), "h_rt")
+            site.queues.append(Queue(name, slots != unusable, clock_seconds(limit)))
+        is_enforced = value_of(ask(["qconf", "-sconf"]), "enforce_project") == "true"
+        default = value_of(ask(["qconf", "-suser", user_name()]), "default_project")
+        site.needs_account = is_enforced and default in ("", "NONE")
+        return site
+
+    def time_limits(self, ask: Ask) -> tuple[float, float]:
+        queues = [q for q in self.survey(ask).queues if self.settings.queue in (None, q.name)]
+        usable = [queue for queue in queues if queue.is_open] or queues
+        return max((queue.seconds or math.inf for queue in usable), default=0), math.inf
 
 
 def _id(number: str, task: str) -> str:

@@ -1,24 +1,25 @@
 """Slurm. Everything comes from `squeue`, since many sites have no `sacct`."""
 
+import math
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 
 from daskrig._backends.batch.dialect import (
     Dialect,
-    Job,
+    JobRequest,
     Row,
     clock_seconds,
     clock_text,
     is_plain,
-    user_gave,
 )
+from daskrig._backends.batch.site import Ask, Queue, Site, table, user_name
 from daskrig._backends.supervisor.provider import ENDING, PREEMPTED
 from daskrig._events import JobState
-from daskrig._spec.resources import GPU_VARIABLES
+from daskrig._system.gpus import GPU_VARIABLES
 
 STATES = {
     "PENDING": "pending",
@@ -56,6 +57,7 @@ NOT_PASSED_ON = re.compile(
     r"SLURM_(?!(CONF|CONF_SERVER|JWT|CLUSTERS|SACK_\w+)$)|SLURMD_|SRUN_|SQUEUE_|SCANCEL_"
     r"|SBATCH_(ARRAY_INX|WAIT|OUTPUT|ERROR|REQUEUE|TIMELIMIT)$"
 )
+_ACCOUNTING = ("sacctmgr", "-nP", "show")
 SET_FOR_A_JOB = ("TMPDIR", *GPU_VARIABLES)
 
 
@@ -69,6 +71,10 @@ class Slurm(Dialect):
     )
     mail_directives = ("--mail-user={}", "--mail-type=END,FAIL")
     trial_command = ("sbatch", "--test-only")
+    identity = (
+        ("scontrol", "show", "config"),
+        r"^(?:ClusterName|Slurmctld(?:Host\S*|Port)) += (.*)",
+    )
     array_index = "SLURM_ARRAY_TASK_ID"
     limit_words = r"(Max|Grp)Submit|temporarily (unavailable|unable)"
     outage_words = (
@@ -92,14 +98,14 @@ class Slurm(Dialect):
             if not (NOT_PASSED_ON.match(name) or overruled.get(name))
         }
 
-    def directives(self, job: Job) -> list[str]:
+    def directives(self, job: JobRequest) -> list[str]:
         settings = self.settings
         named = {"partition": settings.queue, "account": settings.account, "qos": settings.qos}
         lines = [f"--{option}={_word(value)}" for option, value in named.items() if value]
         lines += [f"--time={clock_text(job.seconds)}", f"--nodes={job.nodes}"]
         lines.append("--ntasks=1" if job.nodes == 1 else "--ntasks-per-node=1")
         lines.append("--exclusive" if job.whole_nodes else f"--cpus-per-task={job.cores}")
-        if not user_gave(settings, r"--mem(-per-[cg]pu)?[= ]"):
+        if not self.user_gave(r"--mem(-per-[cg]pu)?[= ]"):
             if job.whole_nodes and settings.memory_request == "job":
                 lines.append("--mem=0")  # all of it
             elif settings.memory_request == "job":
@@ -112,20 +118,20 @@ class Slurm(Dialect):
         lines += [f"--output={output(job, '.log')}", "--open-mode=append"]
         return lines if job.is_driver else [*lines, "--no-requeue"]
 
-    def submit_command(self, job: Job) -> list[str]:
+    def submit_command(self, job: JobRequest) -> list[str]:
         own = ["--parsable", f"--job-name={job.name}", job.script]
         # Only the last --gres counts, and an argument beats every directive and variable.
         return ["sbatch", *self.settings.submit_args, *self._gres(job), *own]
 
-    def _gres(self, job: Job) -> list[str]:
+    def _gres(self, job: JobRequest) -> list[str]:
         """Ask for our GPUs together with the user's other generic resources."""
-        if not job.gpus or user_gave(self.settings, r"(--gpus|-G|(--gres=)?gpu\b:|--gres=gpu\b)"):
+        if not job.gpus or self.user_gave(r"(--gpus|-G|(--gres=)?gpu\b:|--gres=gpu\b)"):
             return []
-        theirs = self.given(r"--gres[= ]", "SBATCH_GRES").split(",")
+        theirs = self._given(r"--gres[= ]", "SBATCH_GRES").split(",")
         others = [entry for entry in theirs if entry.partition(":")[0] not in ("", "none", "gpu")]
         return [f"--gres={','.join([*others, f'gpu:{job.gpus}'])}"]
 
-    def given(self, option: str, variable: str) -> str:
+    def _given(self, option: str, variable: str) -> str:
         """Return the user's value for an option, from where `sbatch` would take it."""
         pattern = rf"(?<!\S)(?:{option})\s*[\"']?([\w.,:/=-]+)"
         directives = re.findall(pattern, " ".join(self.settings.directives))
@@ -138,11 +144,9 @@ class Slurm(Dialect):
         listing = ["squeue", *self._cluster(), "--all", f"--user={os.getuid()}", "--format=%A"]
         return listing if "AssocMaxSubmitJobLimit" in limit else []
 
-    def parse_submitted(self, job: Job, text: str) -> list[str]:
+    def parse_submitted(self, job: JobRequest, text: str) -> list[str]:
         found = re.findall(r"^(?:Submitted batch job )?(\d+)(?:;\S+)?\s*$", text, re.MULTILINE)
-        if not found or job.count == 1:
-            return found[-1:]
-        return [f"{found[-1]}_{index}" for index in range(1, job.count + 1)]
+        return job.ids(found, "{}_{}")
 
     def queue_command(self, names: Sequence[str], ids: Sequence[str]) -> list[str]:
         return [
@@ -174,13 +178,67 @@ class Slurm(Dialect):
     def no_mail_command(self, id: str) -> list[str]:
         return ["scontrol", "update", f"JobId={id}", "MailType=NONE"]
 
+    def survey(self, ask: Ask) -> Site:
+        site = Site()
+        listing = ask(["sinfo", "--noheader", "--exact", "--format=%P|%a|%l|%c|%m|%G"])
+        for starred, state, limit, cores, mebibytes, gres in table(listing, 6):
+            name = starred.removesuffix("*")
+            if name != starred:
+                site.default_queue = name
+            if not (queue := site.queue(name)):  # There is a row for each kind of node.
+                site.queues.append(queue := Queue(name, state == "up", clock_seconds(limit)))
+            queue.cores = max(queue.cores, _number(cores))
+            queue.memory = max(queue.memory, _number(mebibytes) * 2**20)
+            queue.has_gpus |= "gpu" in gres
+        rows = table(
+            ask([*_ACCOUNTING, "assoc", f"user={user_name()}", "format=account,maxsubmit"]), 2
+        )
+        # Sites give their default account a limit of 0, so that users have to name another.
+        site.accounts = list(dict.fromkeys(account for account, most in rows if most != "0"))
+        site.default_account = ask(
+            [*_ACCOUNTING, "user", user_name(), "format=defaultaccount"]
+        ).strip()
+        site.needs_account = bool(site.accounts) and site.default_account not in site.accounts
+        return site
+
+    def time_limits(self, ask: Ask) -> tuple[float, float]:
+        settings = self.settings
+        site = self.survey(ask)
+        queue = site.queue(self._given(r"-p|--partition[= ]", "SBATCH_PARTITION") or settings.queue)
+        if not queue or self._given(r"-M|--clusters?[= ]|--reservation[= ]", "SBATCH_CLUSTERS"):
+            return 0, math.inf
+        account = self._given(r"-A|--account[= ]", "SBATCH_ACCOUNT") or settings.account
+        qos = self._given(r"-q|--qos[= ]", "SBATCH_QOS") or settings.qos
+        walls = _walls(ask, queue.name, account or site.default_account, qos)
+        own = queue.seconds or math.inf
+        # A QOS may lift its queue's limit.
+        return min([own, *filter(None, map(clock_seconds, walls))]), math.inf if qos else own
+
     def _cluster(self) -> list[str]:
         """Follow the jobs to another cluster, if they were sent to one."""
-        name = self.given(r"-M|--clusters?[= ]", "SBATCH_CLUSTERS")
+        name = self._given(r"-M|--clusters?[= ]", "SBATCH_CLUSTERS")
         return [f"--clusters={name}"] if name else []
 
 
-def output(job: Job, suffix: str) -> str:
+def _walls(ask: Ask, queue: str, account: str, qos: str | None) -> Iterator[str]:
+    """Yield the `MaxWall` of each association and QOS that may apply."""
+    names = {qos, *re.findall(r"\bQoS=(\S+)", ask(["scontrol", "show", "partition", queue]))}
+    fields = "format=account,maxwall,defaultqos,qos"
+    for row in table(ask([*_ACCOUNTING, "assoc", f"user={user_name()}", fields]), 4):
+        if row[0] == account:
+            yield row[1]
+            names.update([] if qos else (row[2] or row[3]).split(","))
+    limits = table(ask([*_ACCOUNTING, "qos", "format=name,maxwall"]), 2)
+    yield from (wall for name, wall in limits if name in names)
+
+
+def _number(text: str) -> int:
+    """Read `64` or `64+`."""
+    found = re.match(r"\d+", text)
+    return int(found[0]) if found else 0
+
+
+def output(job: JobRequest, suffix: str) -> str:
     """Name the file for Slurm's own messages. It reads patterns in the folder's name, too."""
     return "/dev/null" if {"%", "\\"} & set(job.folder) else job.stem("%a") + suffix
 
