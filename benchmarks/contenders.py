@@ -234,6 +234,7 @@ def filter_daskrig(source):
     load = loading(source)
     image, out = (np.load("image.npy"), None) if source == "memory" else (source, f"out-{source}")
     with warm_daskrig(load) as cluster:
+        cluster.tiles(np.negative, np.ones((64, 64)))  # This loads what `dask.array` is to Dask.
         yield lambda: cluster.tiles(blur, image, out, halo=HALO)
 
 

@@ -64,10 +64,22 @@ def digest(result):
     return hashlib.sha1(repr(result).encode()).hexdigest()
 
 
+def touch_free_memory():
+    """A virtual machine's host takes back pages that stay free, and is slow to lend them again.
+
+    Without this, whoever runs just after a contender that needed much memory has an advantage.
+    """
+    import numpy as np
+
+    np.ones(1 << 30, np.uint8)
+
+
 def contend(row, name):
     """In the contender's own process."""
     with contextlib.closing(contenders.ROWS[row][1][name]()) as steps:
         work = next(steps)
+        if row in FILTERS:
+            touch_free_memory()
         idle = sum(memory(process.pid) for process in family(os.getpid()))
         cpu = cpu_seconds()
         Path("out-began").touch()

@@ -30,13 +30,13 @@ from daskrig._worker.batch_protocol import Report
 QUEUE_WAIT = 120.0  # the mean
 LOST_PER_HOUR = 0.01
 WALLTIME = 12 * 3600.0
-# What each costs the driver's one Dask thread, as measured with 42 real workers.
-BATCH_SECONDS = 0.001  # sending it, and taking its report
-RUNNER_SECONDS = 0.001  # the Dask task for a worker that had nothing to do
-CONNECTION_SECONDS = 0.007  # with TLS: a launcher's, or the driver's to a worker
-JOIN_SECONDS = 0.015  # a worker's own two connections, and its registration
+# What each costs the driver, whose threads share one GIL, as `costs.py` measures it.
+BATCH_SECONDS = 0.0014  # sending it, and taking its report
+RUNNER_SECONDS = 0.0055  # the Dask task for a worker that had nothing to do
+CONNECTION_SECONDS = 0.0065  # with TLS: a launcher's, or the driver's to a worker
+JOIN_SECONDS = 0.021  # a worker's own two connections, and its registration
 JOIN_SECONDS_FOR_EACH_OTHER = 7e-7  # Dask compares its versions with every other worker's
-MESSAGE_SECONDS = 0.0004  # a heartbeat, a sample or a recall
+MESSAGE_SECONDS = 0.00065  # a heartbeat, a sample or a recall
 HEARTBEAT_INTERVAL = 30.0
 SAMPLES_PER_SECOND = 200  # at most, from all workers together
 RUNNER_WAITS = 0.1
@@ -89,12 +89,12 @@ class Simulation:
         self.cpu[part] += time.process_time() - began
 
     def steady_load(self):
-        """The share of Dask's thread that heartbeats and samples take."""
+        """The share of the driver's core that heartbeats and samples take."""
         each = 1 / HEARTBEAT_INTERVAL + 1 / self.sample_interval
         return len(self.lived) * each * MESSAGE_SECONDS
 
     def on_thread(self, what, seconds):
-        """Queue work for Dask's thread, and return when it is done."""
+        """Queue work for the driver, and return when it is done."""
         self.thread_seconds[what] += seconds
         begins = max(self.thread_free_at, self.now)
         self.longest_wait = max(self.longest_wait, begins - self.now)
@@ -252,10 +252,10 @@ def main():
         "calls to the batch scheduler": f"{counts['calls'] / seconds * 60:.1f} a minute",
         "batches": f"{counts['batches']:,}, of which {counts['recalls']:,} were recalled",
         **{
-            f"load on Dask's thread: {what}": f"{used / seconds:.0%}"
+            f"load on the driver: {what}": f"{used / seconds:.0%}"
             for what, used in sorted(simulation.thread_seconds.items())
         },
-        "longest wait for that thread": f"{simulation.longest_wait:.0f} s",
+        "longest wait for the driver": f"{simulation.longest_wait:.0f} s",
         "planner's CPU (real)": f"{cpu['planner'] / counts['batches'] * 1000:.2f} ms a batch",
         "supervisor's CPU (real)": f"{cpu['supervisor'] / seconds * 1000:.1f} ms a second",
     }
