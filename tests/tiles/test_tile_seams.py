@@ -1,6 +1,7 @@
 """The seam check refuses what tiling would spoil, says what helps, and stops nothing else."""
 
 import re
+import time
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import ndimage
-from tile_files import assert_same, blur, counted, fft_box, field, holes, take_log
+from tile_files import assert_same, blur, counted, fft_box, field, holes, notices, take_log
 
 from daskrig import ConfigError
 
@@ -244,3 +245,18 @@ def test_the_advised_axes_suit_a_result_with_a_new_first_axis(in_process):
     with pytest.raises(ConfigError, match=r"axes=\(-1,\)"):
         in_process.tiles(fn, field(60, 60), size=20)
     assert_same(in_process.tiles(fn, field(60, 60), size=20, axes=(-1,)), fn(field(60, 60)))
+
+
+@pytest.mark.slow
+def test_a_check_that_runs_out_of_time_says_so(cluster, monkeypatch):
+    monkeypatch.setattr("daskrig._tiles.sender.TRIAL_CALLS", 0.2)
+
+    def fn(block):
+        if block.shape != (300, 300):  # It is a trial's window.
+            time.sleep(600)
+        return float(block.sum())
+
+    with notices(cluster) as texts:
+        total = cluster.tiles(fn, np.ones((300, 600)), size=300, combine=max, timeout=5)
+    assert total == 90_000
+    assert sum("seams are not fully checked" in text for text in texts) == 1

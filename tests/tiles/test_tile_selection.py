@@ -81,6 +81,8 @@ def test_a_halo_that_is_short_by_one_on_one_side_is_refused(in_process, origin, 
         lambda b: ndimage.gaussian_filter(b, 2).max(),
         lambda b: ndimage.gaussian_filter(b, 10, output=float).max(),
         lambda b: np.hypot(*np.gradient(b)).max(),
+        lambda b: (ndimage.gaussian_filter(b, 2).max(), 1),
+        lambda b: (b.max(), ndimage.gaussian_filter(b, 2, output=float).max()),
     ],
 )
 def test_the_maximum_of_a_filter_that_does_not_crop_is_refused(in_process, fn):
@@ -157,6 +159,15 @@ def test_peaks_that_tie_are_not_refused(in_process, halo):
             assert value == image[y, x] == image.max()
 
 
+def test_a_peak_that_has_no_halo_need_not_crop(in_process):
+    def fn(block, tile):
+        return peak(block, tile.write)
+
+    for image in images():
+        value, y, x = in_process.tiles(fn, image, size=100, combine=max)
+        assert value == image[y, x] == image.max()
+
+
 def test_the_largest_object_needs_only_a_halo_that_holds_it(in_process):
     def largest(block):
         return np.bincount(ndimage.label(block)[0].ravel(), minlength=2)[1:].max()
@@ -171,4 +182,5 @@ def test_a_random_maximum_goes_ahead(in_process):
     def fn(block, tile):
         return (block + np.random.default_rng().random(block.shape))[tile.crop].max()
 
-    assert in_process.tiles(fn, images()[0], size=100, halo=1, combine=max) > 1
+    for _ in range(20):  # Now and then, two of its values agree by chance.
+        assert in_process.tiles(fn, images()[0], size=100, halo=1, combine=max) > 1

@@ -10,6 +10,7 @@ from daskrig._dispatch.failures import OTHERS_ARE_KEPT, summarise, to_raise
 from daskrig._dispatch.options import Options
 from daskrig._dispatch.outcome import Outcome
 from daskrig._errors import ConfigError, TaskError
+from daskrig._events import Notice
 from daskrig._tiles.assembly.tile_store import TileStore
 from daskrig._tiles.grid import Array, Grid, Shape, indices_of
 from daskrig._tiles.planning.sizing import largest_block, smaller_size
@@ -34,6 +35,7 @@ class Call:
     check_seams: bool
     checkpoint: "Store | None"
     stack: contextlib.ExitStack  # closed when the call ends
+    has_timed_out: bool = False  # in a trial
 
     @property
     def name(self) -> str:
@@ -65,6 +67,13 @@ class Call:
 
         def take(outcome: Outcome[Any]) -> None:
             answers[outcome.index] = outcome.value if outcome.error is None else None
+            if outcome.error and outcome.error.kind == "timeout" and not self.has_timed_out:
+                self.has_timed_out = True
+                text = (
+                    f"A trial of {self.name} ran out of time, so its seams are not fully checked. "
+                    "Each trial calls it many times. Raise `timeout` for a whole check."
+                )
+                self.sender.dispatcher.bus.emit(Notice(text))
 
         work = as_trial(self.work, questions)
         # While jobs are queued, only a call's progress says what it is waiting for.

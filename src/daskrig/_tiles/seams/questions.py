@@ -75,6 +75,12 @@ def values_of_parts(region: Region, halos: Sequence[Shape]) -> list[list[bytes]]
     return [region.values(spot, halo) for halo in halos]
 
 
+def values_repeated(region: Region) -> list[list[bytes]]:
+    """The region's value beside itself, so often that a random one won't agree by chance."""
+    first, *others = (region.value(region.work.grid.halo) for _ in range(6))
+    return [[first, other] for other in others]
+
+
 def values_with_more(region: Region, write: Window, read: Window) -> list[list[bytes]]:
     """A tile's value from the wider block `read`: with that from its own, and with its parts'."""
 
@@ -109,15 +115,14 @@ def values_apart(region: Region) -> list[list[bytes]]:
 
 
 def values_reordered(region: Region) -> list[list[bytes]]:
-    """With no halo, the region's value: beside itself, its shuffled pixels', and its parts'.
+    """With no halo, the region's value: beside its shuffled pixels', and beside its parts'.
 
     A function that takes every second, third or tenth pixel takes the same ones at one of the cuts.
     """
     halo = (0,) * len(region.window)
-    whole = region.value(halo)
     cuts = [tuple(part.start + offset for part in region.window) for offset in (60, 64)]
-    others = [[whole, each.value(halo)] for each in (region, region.shuffled())]
-    return others + [region.values(cut, halo) for cut in cuts]
+    shuffled = [region.value(halo), region.shuffled().value(halo)]
+    return [shuffled, *(region.values(cut, halo) for cut in cuts)]
 
 
 def stretches(region: Region, axis: int) -> bool:

@@ -66,13 +66,17 @@ def _filters_whole_blocks(combine: Callable[[Any, Any], Any], tried: list[list[b
     for values in tried:
         with contextlib.suppress(Exception):  # The values are no numbers.
             shuffled, whole, *parts = map(pickle.loads, values)
-            each = (numbers_in(whole), numbers_in(shuffled))
-            rows.append(np.stack([*each, numbers_in(functools.reduce(combine, parts))]))
+            own = numbers_in(whole)
+            in_parts = np.isin(own, numbers_in(parts))
+            combined = numbers_in(functools.reduce(combine, parts))
+            rows.append(np.stack([own, numbers_in(shuffled), combined, in_parts]))
     if len({row.shape for row in rows}) != 1:
         return False
-    wholes, shuffles, combined = np.stack(rows, axis=1)
-    # All its numbers must differ: where two pixels tie, only the winner's position does.
-    return bool(_differ(combined, wholes).all(axis=1).any() and _differ(shuffles, wholes).any())
+    wholes, shuffles, combined, in_parts = np.stack(rows, axis=1)
+    differs = _differ(combined, wholes)
+    # Where two pixels tie, only the winner's position differs, and some part has the whole's.
+    is_wrong = differs & (differs.all(axis=1, keepdims=True) | (in_parts == 0))
+    return bool((is_wrong.any(axis=0) & _differ(shuffles, wholes).any(axis=0)).any())
 
 
 def _differ(found: Array, expected: Array) -> Array:
@@ -97,6 +101,8 @@ def _reads_beyond(region: Region, halo: Shape, axes: Sequence[int]) -> bool:
     wide = np.stack([value(write, region.window) for write in writes])
     # A number that is the same for every tile is the block's, and may well change with it.
     is_cropped = _differ(wide[:1], wide).any(axis=0)
+    if not any(region.work.grid.halo) and _differ(own[:1], own)[:, ~is_cropped].any():
+        return False  # With no halo it needn't crop, and may add `tile.write` to its positions.
     if not _differ(own, wide)[:, is_cropped].any():
         return False
     is_random = _differ(np.stack(list(map(value, writes, reads))), own).any()

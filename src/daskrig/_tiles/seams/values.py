@@ -58,6 +58,8 @@ def check_values(trials: Trials, combine: Combine) -> None:
     for answer in trials.ask_beyond(cramped, questions.values_with_more):
         sums = _all_sums(combine, answer)
         if sums and sums[1].adds_up and sums[1].is_cropped and not sums[0].adds_up:
+            if _is_random(trials, combine, trials.windows.at(spots[0], trials.windows.sides())):
+                return
             evidence = "beside a skipped tile, its value changes with what lies beyond the halo"
             raise trials.refusal(evidence, short_halo_advice(trials.grid.halo))
 
@@ -77,7 +79,7 @@ def _check_windows(trials: Trials, combine: Combine, spots: Sequence[Shape]) -> 
         # If a part has the whole's winner and another part wins, the two have tied.
         pairs = [(window, sums) for window, sums in pairs if not sums.is_a_part]
     suspects = [(window, sums) for window, sums in pairs if not sums.adds_up]
-    if not suspects:
+    if not suspects or _is_random(trials, combine, suspects[0][0]):
         return
     window, first = suspects[0]
     widths = [2**n for n in range(max(lengths(window)).bit_length() + 1)]
@@ -113,6 +115,12 @@ def _check_windows(trials: Trials, combine: Combine, spots: Sequence[Shape]) -> 
     raise trials.refusal(PARTS_DIFFER, advice)
 
 
+def _is_random(trials: Trials, combine: Combine, window: Window) -> bool:
+    """Then one of the many trials that look for a cause would add up by chance."""
+    (answer,) = trials.ask_each([window], questions.values_repeated)
+    return not all(each.adds_up for each in _all_sums(combine, answer))
+
+
 def _spots_with_data(trials: Trials) -> list[Shape]:
     """Or a few without, if there is none to be found."""
     windows = trials.windows
@@ -137,10 +145,8 @@ def _fails_by_rounding(sums: Sequence[_Sums]) -> bool:
 
 def _filters(sums: Sequence[_Sums]) -> bool:
     """Whether the value goes by where the pixels lie. `sums` are of `values_reordered`."""
-    if not sums or any(each.combined.shape != each.whole.shape for each in sums):
-        return False
-    again, *others = sums
-    return again.adds_up and not any(each.adds_up for each in others)
+    is_alike = all(each.combined.shape == each.whole.shape for each in sums)
+    return bool(sums) and is_alike and not any(each.adds_up for each in sums)
 
 
 def _counts_objects(sums: Sequence[_Sums]) -> bool:
