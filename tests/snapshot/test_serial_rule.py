@@ -121,6 +121,41 @@ ANYWHERE = {
         c.map(store, [{"out": out, "at": at, "in": held[at], "module": os} for at in (0, 1)])
         assert list(out) == [2, 2]
     """,
+    "a number, a text or a tuple that is tested with `is` is refused": """
+        import datetime, enum, functools, math, numpy as np, lib
+        def refusal(call, *args):
+            try: call(*args)
+            except daskrig.DaskrigError as error: return str(error)
+            return "it ran"
+        def submitted(fn, x): return c.submit(fn, x).result()
+        for make in (
+            lambda: float("nan"), lambda: "no " + str(id), lambda: tuple([1, 2]),
+            lambda: datetime.date(1970, 1, 1),
+        ):
+            GAP = make()
+            def closing(GAP): return lambda x: x is GAP
+            for fn in lambda x: x is GAP, lambda x: GAP is [x][0], closing(GAP):
+                assert c.map(fn, [make(), None]) == [False, False]
+                for item in GAP, {"a": GAP}, np.array([None, GAP], object):
+                    assert "`GAP`" in refusal(c.map, fn, [item] * 3)
+                    assert "`GAP`" in refusal(submitted, fn, item)
+        assert "`np.nan`" in refusal(c.map, lambda x: x is not np.nan, [1.0, np.nan])
+        assert "`NO`" in refusal(c.map, lib.is_no, [lib.NO])
+        def fill(x, value=np.nan): return value is np.nan
+        def fill_with(value, x): return value is np.nan
+        for fn in fill, lambda x: fill(x), functools.partial(fill_with, np.nan):
+            assert "`np.nan`" in refusal(c.map, fn, [0])
+        assert c.map(functools.partial(fill_with, 0.0), [0]) == [False]
+        class Kind(enum.Enum): A = 1
+        ALL, ONE, NAN = "all of them", 1, float("nan")
+        def same(x, which=ALL): return which is ALL, x is Kind.A, x is ONE, x is NAN, x == ALL
+        items = [Kind.A, 1, math.nan, same]
+        assert c.map(same, items) == list(map(same, items))
+        assert c.map(lambda x: ALL.upper() is x, [ALL]) == [False]
+        # lib.py
+        NO = ("no", "value")
+        def is_no(x): return x is NO
+    """,
     "an object that has changed comes as it is then": """
         class Model: k = 0
         MODEL = Model()

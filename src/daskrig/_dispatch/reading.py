@@ -67,7 +67,9 @@ def as_columns(inputs: Sequence[Any], snapshot: Snapshot, lazily: bool) -> Colum
     if not all(type(each) in kinds and each for each in inputs):
         return None
     columns = call_uncollected(Columns.of, inputs, snapshot.arguments)
-    if not columns or (columns.records and snapshot.carries_any(inputs[columns.records.position])):
+    if not columns or snapshot.findings.compared:
+        return None
+    if columns.records and snapshot.carries_any(inputs[columns.records.position]):
         return None
     snapshot.release()
     return columns

@@ -11,6 +11,7 @@ from daskrig._snapshot.code.script import Script
 from daskrig._snapshot.code.sources import digest_of
 from daskrig._snapshot.context import CallContext
 from daskrig._snapshot.driver.account import Account, Unsendable
+from daskrig._snapshot.driver.compared import check_item
 from daskrig._snapshot.driver.findings import Findings
 from daskrig._snapshot.driver.ownership import Ownership
 from daskrig._snapshot.driver.picklers import ArgumentPickler, Picklers, Step
@@ -100,7 +101,7 @@ class Snapshot:
         Also returns the futures among them whose values `futures.join` has to add.
         """
         positional, named = args
-        if is_flat(positional) and is_flat([*named.values()]):
+        if is_flat(positional) and is_flat([*named.values()]) and not self.findings.compared:
             return pickle.dumps(args, 5), []
         pickler = ArgumentPickler(self._picklers, None)
         pickler.awaited = []
@@ -141,6 +142,8 @@ class Snapshot:
             if has_news and (part := self._taken().add_part(pickler.take_news(), self._header)):
                 # A new tuple, because another thread may be sending the old one.
                 self.additions = (*self.additions, part)
+            if self.findings.compared:
+                check_item(self.findings.compared, args)
             data = pickler.with_tokens(args, data, self._carried_in(pickler, args))
         except BaseException:
             pickler.end_item()

@@ -61,6 +61,7 @@ class Use:
     paths: set[tuple[str, ...]] = field(default_factory=set)  # `X.b.c` is ("b", "c")
     paths_read: set[tuple[str, ...]] = field(default_factory=set)  # not just to assign to
     paths_assigned: set[tuple[str, ...]] = field(default_factory=set)
+    paths_compared: set[tuple[str, ...]] = field(default_factory=set)  # with `is`
     fields_read: set[Any] = field(default_factory=set)
     fields_written: set[Any] = field(default_factory=set)
 
@@ -69,6 +70,7 @@ class Use:
         self.paths |= other.paths
         self.paths_read |= other.paths_read
         self.paths_assigned |= other.paths_assigned
+        self.paths_compared |= other.paths_compared
         self.fields_read |= other.fields_read
         self.fields_written |= other.fields_written
 
@@ -127,6 +129,8 @@ class Instructions:
             use.paths_assigned.add((*path, self[after].argval))
         else:
             use.paths_read.add(tuple(path))
+        if self._is_compared(after):
+            use.paths_compared.add(tuple(path))
         if self[after].opname in ("PRECALL", "CALL") and self[after].arg == 0:
             use.does |= Does.CALL_BARE
         if self.iterates(at, directly=True):
@@ -184,6 +188,13 @@ class Instructions:
         if ends := [target for target in skips if target > last.offset]:
             return int(ends[-1])
         return last.offset if last.opname == "STORE_SUBSCR" else self.all[-1].offset
+
+    def _is_compared(self, after: int) -> bool:
+        """Whether the value that is complete before `after` is a side of `is`."""
+        if self[after].opname == "IS_OP":
+            return True
+        # In the source, the comparison starts where its left side does.
+        return any(self[other].opname == "IS_OP" for other in self._rest(after - 1)[:1])
 
     def _name_before(self, at: int) -> str | None:
         """Most often, that of the function whose first argument starts at `at`."""

@@ -8,5 +8,6 @@ Start at `account`.
     offers     decides how each variable that it finds there is sent, if at all
     ownership  which of a module's variables belong to each worker, or are caches
     unnamed    what the code depends on without naming it: patches, seeds, `eval`
+    compared   refuses values that code tests with `is`, where a copy would fail the test
     recent     knows when an earlier account still holds, so that a loop of `submit` is cheap
 """

@@ -11,7 +11,9 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from daskrig._errors import ConfigError
 from daskrig._snapshot.code.culprits import name_within
+from daskrig._snapshot.driver.compared import check_function
 from daskrig._snapshot.driver.picklers import AccountPickler, Picklers
 from daskrig._snapshot.driver.unnamed import patches, subclasses
 from daskrig._snapshot.identities import is_container
@@ -41,6 +43,10 @@ class Account:
         except Exception as error:
             culprit = self._pickler.last
             raise Unsendable(name_within([("", fn)], lambda value: value is culprit)) from error
+        try:
+            check_function(self._picklers.findings.compared, fn)
+        except pickle.PicklingError as error:
+            raise Unsendable(None) from ConfigError(f"The function can't be sent: {error}.")
         header = pickle.dumps(self.header, 5)
         frames = [memoryview(header), memoryview(body), *(self._bulk or ())]
         self._bulk = None

@@ -29,6 +29,7 @@ from daskrig._snapshot.code.user_code import (
     module_of,
     wrapped_by,
 )
+from daskrig._snapshot.driver.compared import compared_in
 from daskrig._snapshot.driver.findings import Findings
 from daskrig._snapshot.driver.offers import Offers
 from daskrig._snapshot.driver.ownership import Ownership
@@ -126,8 +127,10 @@ class Reach:
         found = reads(fn.__code__)
         self._code(fn.__globals__, found)
         for name, value in cells_of(fn).items():
-            use = found.cells.get(name)
-            if use and _changes(use, value):
+            if (use := found.cells.get(name)) is None:
+                continue
+            self._findings.compared.update(compared_in(name, value, use))
+            if _changes(use, value):
                 if self._ownership.is_cache(fn.__globals__, name, fn):
                     self._findings.caches.add(name)
                 else:
@@ -142,6 +145,7 @@ class Reach:
                 self._findings.places.append((namespace, name))
             if is_dunder(name) or (value is MISSING and not use.does & CHANGES):
                 continue
+            self._findings.compared.update(compared_in(name, value, use))
             may_be_cache = is_blank(value) or _changes(use, value)
             is_cache = may_be_cache and self._ownership.is_cache(namespace, name)
             if not is_cache:

@@ -83,6 +83,8 @@ class Look:
         """Call it after taking the account in full."""
         if self._key is None or (self._last and self._state is None):
             return
+        if findings.compared:  # The state doesn't show which of its equal values are one object.
+            return
         recent = Recent(findings.copy())
         if self._last:  # Not the first time, since most states never come again.
             state = _State()
