@@ -291,22 +291,28 @@ class Bus:
 
     def __init__(self) -> None:
         self._listeners: tuple[tuple[Listener, Any], ...] = ()  # each with the kinds that it hears
+        self._by_kind: dict[type, list[Listener]] = {}  # replaced whenever those change
         self._lock = threading.Lock()
 
     def subscribe(self, listener: Listener, kinds: Any = Event) -> None:
         """`kinds` are as for `isinstance`. Name them, since every batch emits an event."""
         with self._lock:
             self._listeners += ((listener, kinds),)
+            self._by_kind = {}
 
     def unsubscribe(self, listener: Listener) -> None:
         with self._lock:
             self._listeners = tuple(pair for pair in self._listeners if pair[0] != listener)
+            self._by_kind = {}
 
     def emit(self, event: Event) -> None:
-        for listener, kinds in self._listeners:
+        known = self._by_kind  # First, so that an outdated list can only go into an outdated table.
+        if (listeners := known.get(type(event))) is None:
+            listeners = [each for each, kinds in self._listeners if isinstance(event, kinds)]
+            known[type(event)] = listeners
+        for listener in listeners:
             try:
-                if isinstance(event, kinds):
-                    listener(event)
+                listener(event)
             except Exception:
                 logging.getLogger("daskrig").exception("Could not handle %s", type(event).__name__)
 

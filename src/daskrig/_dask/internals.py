@@ -11,9 +11,10 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import partial, update_wrapper
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import distributed.comm.tcp
@@ -35,6 +36,9 @@ from distributed.worker_state_machine import ExecuteFailureEvent
 from tornado.iostream import SSLIOStream
 
 from daskrig._dask.check import check_object
+
+_SMALL_BUFFER = 4096
+_ORIGINAL_TCP = vars(distributed.comm.tcp).copy()
 
 
 class QuietScheduler(Scheduler):
@@ -145,10 +149,23 @@ def dedicate(comm: Any) -> None:
     """Prepare a connection that is read without pause, for many small messages of bytes."""
     make_patient(comm)
     comm.allow_offload = False  # or Dask measures each message, to see if a thread should pack it
+    vars(distributed.comm.tcp).update(sliding_window=_window_quickly, host_array=_allocate_quickly)
     with suppress(AttributeError):
         # Else Tornado stops and resumes its watch of the socket in the middle of each message.
         comm.stream.reading = lambda: True
         _read_only_when_told(comm.stream)
+
+
+def _window_quickly(size: int, values: Iterable[int]) -> Iterable[tuple[int, ...]]:
+    """Dask cuts every message into chunks with this, and toolz's takes ten times as long."""
+    return pairwise(values) if size == 2 else _ORIGINAL_TCP["sliding_window"](size, values)
+
+
+def _allocate_quickly(size: int) -> memoryview:
+    """Dask's goes through NumPy, which is quicker only for large buffers."""
+    if size < _SMALL_BUFFER:
+        return memoryview(bytearray(size))
+    return _ORIGINAL_TCP["host_array"](size)  # type: ignore[no-any-return]
 
 
 def _read_only_when_told(stream: Any) -> None:

@@ -180,7 +180,8 @@ class Planner:
         """Fill the workers, and chase what is late."""
         waiting = self._items.waiting
         table = self.table
-        self._place_needy(now)
+        if self._items.needy:
+            self._place_needy(now)
         for worker in self._free_workers() if waiting else ():
             while worker in table.free and self._fill(worker, now):
                 pass
@@ -199,7 +200,7 @@ class Planner:
         """The one that finished last is the quickest to answer. But new labels are spread out."""
         workers = list(self.table.free)  # The first has been free for longest.
         if type(next(iter(self._items.waiting)).backlog) is not LabelledBacklog:
-            workers.sort(key=lambda worker: -worker.answered)
+            workers.sort(key=attrgetter("answered"), reverse=True)
         return sorted(workers, key=attrgetter("occupied"))
 
     def _prefetches(self) -> bool:

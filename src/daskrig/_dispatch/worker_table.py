@@ -1,10 +1,14 @@
 """The planner's view of the workers: which have room, and which suit an item."""
 
+from operator import attrgetter
+
 from daskrig._dispatch.backlog import Homes
 from daskrig._dispatch.blame import Need
 from daskrig._dispatch.state import WorkerState
 from daskrig._events import WorkerReady
 from daskrig._worker.protocol import drain_margin
+
+_is_alone = attrgetter("alone")
 
 
 class WorkerTable:
@@ -45,7 +49,7 @@ class WorkerTable:
         """Call this whenever its batches change."""
         self.free.pop(worker, None)
         self.roomy.pop(worker, None)
-        if worker.leaving or any(batch.alone for batch in worker.batches.values()):
+        if worker.leaving or any(map(_is_alone, worker.batches.values())):
             return
         # Under `debug`, each caller's own thread runs its items.
         if len(worker.batches) < worker.ready.threads or self._in_process:

@@ -9,13 +9,13 @@ from typing import Any
 
 from daskrig._snapshot.code.script import Script
 from daskrig._snapshot.code.sources import digest_of
-from daskrig._snapshot.context import CallContext
+from daskrig._snapshot.context import CallContext, Environment
 from daskrig._snapshot.driver.account import Account, Unsendable
 from daskrig._snapshot.driver.compared import check_item
 from daskrig._snapshot.driver.findings import Findings
 from daskrig._snapshot.driver.ownership import Ownership
 from daskrig._snapshot.driver.picklers import ArgumentPickler, Picklers, Step
-from daskrig._snapshot.driver.recent import Look
+from daskrig._snapshot.driver.recent import Look, Recent
 from daskrig._snapshot.driver.unnamed import imports_for_effects, seeded_by_script
 from daskrig._snapshot.items import is_flat
 from daskrig._snapshot.state import settings
@@ -55,7 +55,7 @@ class Snapshot:
         self._is_released = False
         self._look: Look | None = None  # kept if it has found a recent account
         look = Look({} if step else context.recent, (fn, self.settings), self.script)
-        if (recent := look.recent) and self._header(recent.findings) == recent.header:
+        if (recent := look.recent) and self._is_as_then(recent):
             self._look = look
             self.findings = recent.findings  # shared, until an item brings code
             self._frames = list(recent.frames)
@@ -165,20 +165,13 @@ class Snapshot:
         positions = self._taken().containers()
         return {key: positions[key] for key in positions.keys() & ids}
 
-    def _header(self, recent: Findings | None = None) -> Header:
-        found = recent or self.findings
-        script = self.script
-        reads_variables = found.words & READING_VARIABLES and not self._step
+    def _header(self) -> Header:
+        found = self.findings
         may_change_variable = found.changes_alias and found.hands_on_variable
         return Header(
-            driver=process_id(),
-            steps_taken=self.context.steps_taken,
+            *self._surroundings(found),
             sources={name: source.sent for name, source in found.sources.items()},
-            imports=imports_for_effects(script),
-            environment=self.context.environment(found.texts if reads_variables else ()),
             settings=settings.for_code(self.settings, found.words),
-            recursion_limit=sys.getrecursionlimit(),
-            seeded=tuple(seeded_by_script(found, script)),
             reseeded=tuple(sorted(found.seeded)),
             has_shared_generators=found.has_shared_generators,
             cached_names=tuple(sorted(found.cached_names)),
@@ -187,3 +180,21 @@ class Snapshot:
             needs_own_variables=found.compares_identity or may_change_variable,
             follows_containers=found.follows_containers,
         )
+
+    def _surroundings(
+        self, found: Findings
+    ) -> tuple[str, int, tuple[str, ...], Environment, int, tuple[str, ...]]:
+        """The header's first fields. The others follow from the findings and the state."""
+        reads_variables = not (self._step or found.words.isdisjoint(READING_VARIABLES))
+        return (
+            process_id(),
+            self.context.steps_taken,
+            imports_for_effects(self.script),
+            self.context.environment(found.texts if reads_variables else ()),
+            sys.getrecursionlimit(),
+            tuple(seeded_by_script(found, self.script)),
+        )
+
+    def _is_as_then(self, recent: Recent) -> bool:
+        now = self._surroundings(recent.findings)
+        return recent.header is not None and now == recent.header[: len(now)]

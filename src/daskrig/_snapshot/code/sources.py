@@ -175,6 +175,9 @@ _modules: tuple[int, dict[str, types.ModuleType]] = (0, {})  # after the count o
 
 def source_of(name: str) -> Source | None:
     """The text of a module of the user's, without importing it. `None` for any other module."""
+    earlier_spec, earlier = _imported.get(name, (None, None))
+    if earlier_spec and earlier_spec is getattr(sys.modules.get(name), "__spec__", None):
+        return earlier
     file = locate(name)[0]
     if not file or not file.endswith(".py") or name == "__main__" or not is_users_file(file):
         return None
@@ -185,7 +188,6 @@ def source_of(name: str) -> Source | None:
                 _on_disk[name] = Source(name, file, None)
             return _on_disk[name]
         spec = getattr(sys.modules[name], "__spec__", None)
-        earlier_spec, earlier = _imported.get(name, (None, None))
         if earlier is None or earlier_spec is not spec:
             reloads = (earlier.reloads or 0) + 1 if earlier else 0
             source = Source(name, file, reloads)

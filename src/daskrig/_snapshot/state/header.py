@@ -19,12 +19,12 @@ def process_id() -> str:
 class Header(NamedTuple):
     driver: str  # as `process_id`
     steps_taken: int  # After another step, the same function is another call.
-    sources: dict[str, SentText]
     imports: tuple[str, ...]  # that the script makes only for their effects
     environment: Environment
-    settings: dict[str, settings.Values]
     recursion_limit: int
     seeded: tuple[str, ...]  # modules whose shared generator the script has seeded
+    sources: dict[str, SentText]
+    settings: dict[str, settings.Values]
     reseeded: tuple[str, ...]
     has_shared_generators: bool  # in the arguments
     cached_names: tuple[str, ...]

@@ -13,6 +13,7 @@ import types
 import zlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,12 @@ class Generation:
     set_aside: dict[str, types.ModuleType] = field(default_factory=dict)  # while not current
 
     def accepts(self, sources: Mapping[str, SentText]) -> bool:
-        return all(self._has_room_for(name, sent) for name, sent in sources.items())
+        return all(starmap(self._has_room_for, sources.items()))
 
     def pin(self, sources: Mapping[str, SentText]) -> None:
         for name, sent in sources.items():
-            version = self.versions.setdefault(name, _Version(sent.digest))
+            if (version := self.versions.get(name)) is None:
+                version = self.versions.setdefault(name, _Version(sent.digest))
             if version.sent is None or version.sent.reloads is None:
                 version.sent = sent
             if sent.reloads is not None:  # The driver has it, so the call has its variables.
@@ -67,6 +69,8 @@ class Generation:
         if version is None or (version.file and self is current and name not in sys.modules):
             self.versions.pop(name, None)  # `Upload` removes modules.
             return _digest_of_loaded(name) in (None, sent.digest)
+        if version.sent is sent:
+            return True
         reloads = {version.sent and version.sent.reloads, sent.reloads} - {None}
         return version.digest == sent.digest and len(reloads) <= 1
 

@@ -94,6 +94,7 @@ class LoadedSnapshot:
         self._surroundings = (place, self._header.environment.changed, process_wide)
         self._left: dict[str, Any] = {}  # environment variables that its items have set
         self._headers = [self._header]  # of all the parts that have arrived
+        self._sources = self._header.sources  # of all those
         self._reset()
 
     @property
@@ -138,6 +139,7 @@ class LoadedSnapshot:
             self._reset()
         for header, _ in additions[len(self._headers) - 1 :]:
             self._headers.append(pickle.loads(header))
+            self._sources = self._sources | self._headers[-1].sources
         is_first = not self._account.loaded_parts
         turns.wait_for(self._can_share_process)
         if self._place:
@@ -232,7 +234,7 @@ class LoadedSnapshot:
 
     def _choose_generation(self) -> None:
         modules.install()
-        sources = {name: sent for each in self._headers for name, sent in each.sources.items()}
+        sources = self._sources
         generation = self._generation or modules.current
         folders = self._place.import_path if self._place else ()
         is_outdated = not self._generation and (
