@@ -19,6 +19,7 @@ import contenders
 import psutil
 
 FILTERS = {"npy", "memory", "zarr1000", "zarr250"}
+NAMES = [*contenders.ROWS, "workers"]  # The last has no peer, and a table of its own.
 
 
 def family(pid):
@@ -139,19 +140,7 @@ def compare(row, repeats, folder, only):
         title = ""
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(contenders.ROWS)}; by default all")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", action="append", help="a contender; may be repeated")
-    parser.add_argument("--contend", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.rows) - set(contenders.ROWS):
-        parser.error(f"no such row: {', '.join(unknown)}. There are {', '.join(contenders.ROWS)}")
-    if arguments.contend:
-        return contend(*arguments.rows, arguments.contend)
-    compileall.compile_dir(Path(importlib.util.find_spec("daskrig").origin).parent, quiet=1)
-    rows = arguments.rows or list(contenders.ROWS)
+def print_table(rows, repeats, only):
     print("| work | contender | seconds (range) | time ÷ daskrig's | CPU seconds ", end="")
     print("| peak MB (driver) | MB before |\n| --- | --- | --: | --: | --: | --: | --: |")
     with tempfile.TemporaryDirectory() as folder:
@@ -162,7 +151,28 @@ def main():
             if row.startswith("slurm") and not shutil.which("sbatch"):
                 print(f"| {contenders.ROWS[row][0]} | not run: there is no Slurm | | | | | |")
             else:
-                compare(row, arguments.repeats, Path(folder), arguments.only)
+                compare(row, repeats, Path(folder), only)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(NAMES)}; by default all")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", action="append", help="a contender; may be repeated")
+    parser.add_argument("--contend", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(NAMES):
+        parser.error(f"no such row: {', '.join(unknown)}. There are {', '.join(NAMES)}")
+    if arguments.contend:
+        return contend(*arguments.rows, arguments.contend)
+    compileall.compile_dir(Path(importlib.util.find_spec("daskrig").origin).parent, quiet=1)
+    rows = arguments.rows or NAMES
+    if compared := [row for row in rows if row in contenders.ROWS]:
+        print_table(compared, arguments.repeats, arguments.only)
+    if "workers" in rows:
+        print(flush=True)
+        scale = Path(__file__).with_name("scale.py")
+        subprocess.run([sys.executable, scale, "workers"], check=True)
     return None
 
 
