@@ -184,3 +184,14 @@ def test_a_random_maximum_goes_ahead(in_process):
 
     for _ in range(20):  # Now and then, two of its values agree by chance.
         assert in_process.tiles(fn, images()[0], size=100, halo=1, combine=max) > 1
+
+
+@pytest.mark.parametrize("noise", [0.002, 0.005, 0.01])
+def test_a_sum_with_noise_as_large_as_rounding_goes_ahead(in_process, noise):
+    def fn(block, tile):
+        return np.random.default_rng().normal(block, noise)[tile.crop].sum()
+
+    image = images()[0]
+    for _ in range(10):
+        total = in_process.tiles(fn, image, size=100, halo=1, combine=operator.add)
+        assert total == pytest.approx(image.sum(), rel=0.01)

@@ -118,7 +118,7 @@ def _check_windows(trials: Trials, combine: Combine, spots: Sequence[Shape]) -> 
 def _is_random(trials: Trials, combine: Combine, window: Window) -> bool:
     """Then one of the many trials that look for a cause would add up by chance."""
     (answer,) = trials.ask_each([window], questions.values_repeated)
-    return not all(each.adds_up for each in _all_sums(combine, answer))
+    return not all(_agree(x.combined, x.whole, ROUNDING / 100) for x in _all_sums(combine, answer))
 
 
 def _spots_with_data(trials: Trials) -> list[Shape]:
@@ -184,7 +184,7 @@ def _are_counts(values: Array) -> bool:
     return bool((values == values.round()).all() and np.abs(values).max(initial=0) < 1 << 24)
 
 
-def _agree(first: Array, second: Array) -> bool:
+def _agree(first: Array, second: Array, rounding: float = ROUNDING) -> bool:
     largest = np.abs(second[np.isfinite(second)]).max(initial=0)
-    slack = 0 if _are_counts(first) else ROUNDING * largest
+    slack = 0 if _are_counts(first) else rounding * largest
     return first.shape == second.shape and np.allclose(first, second, 0, slack, equal_nan=True)
