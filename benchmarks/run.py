@@ -130,7 +130,7 @@ def compare(row, repeats, folder, only):
         cells = [
             title,
             name,
-            f"{wall:.3g} ({min(walls):.3g}–{max(walls):.3g})",
+            f"{wall:.3g} ({min(walls):.3g}–{max(walls):.3g})" if repeats > 1 else f"{wall:.3g}",
             f"{wall / first:,.2f}",
             f"{max(cpu, 0):.3g}",
             f"{peak:,.0f} ({driver:,.0f})",
