@@ -195,3 +195,27 @@ def test_a_sum_with_noise_as_large_as_rounding_goes_ahead(in_process, noise):
     for _ in range(10):
         total = in_process.tiles(fn, image, size=100, halo=1, combine=operator.add)
         assert total == pytest.approx(image.sum(), rel=0.01)
+
+
+@pytest.mark.parametrize("halo", [0, 4])
+def test_a_maximum_that_its_tile_has_seeded_goes_ahead(in_process, halo):
+    def fn(block, tile):
+        return np.random.default_rng(tile.index).normal(block)[tile.crop].max()
+
+    assert in_process.tiles(fn, images()[0], size=100, halo=halo, combine=max) > 1
+
+
+def test_a_filter_that_also_returns_its_tile_is_checked(in_process):
+    def fn(block, tile):
+        return ndimage.gaussian_filter(block, 2)[tile.crop].max(), tile.index
+
+    with pytest.raises(ConfigError, match="halo"):
+        in_process.tiles(fn, images()[0], size=100, halo=1, combine=max)
+
+
+def test_a_random_sum_that_counts_its_halo_is_refused(in_process):
+    def fn(block):
+        return np.random.default_rng().normal(block, 0.001).sum()
+
+    with pytest.raises(ConfigError, match="counts the halo"):
+        in_process.tiles(fn, images()[0], size=100, halo=8, combine=operator.add)

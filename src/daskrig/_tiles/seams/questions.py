@@ -75,10 +75,14 @@ def values_of_parts(region: Region, halos: Sequence[Shape]) -> list[list[bytes]]
     return [region.values(spot, halo) for halo in halos]
 
 
-def values_repeated(region: Region) -> list[list[bytes]]:
-    """The region's value beside itself, so often that a random one won't agree by chance."""
-    first, *others = (region.value(region.work.grid.halo) for _ in range(6))
-    return [[first, other] for other in others]
+def values_repeated(region: Region, shift: int) -> list[list[bytes]]:
+    """The region's value beside itself: first under a shifted tile index, then as it is.
+
+    So often that a random one won't agree by chance.
+    """
+    halo = region.work.grid.halo
+    first = region.value(halo)
+    return [[first, region.value(halo, shift=each)] for each in (shift, 0, 0, 0, 0, 0)]
 
 
 def values_with_more(region: Region, write: Window, read: Window) -> list[list[bytes]]:

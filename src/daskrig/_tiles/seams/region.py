@@ -98,9 +98,9 @@ class Region(PlainData):
     def labels(self) -> tuple[Layout, Array]:
         return self.work.labels(*self.tile(self.window, (0,) * len(self.window)))
 
-    def value(self, halo: Shape, part: Window | None = None) -> bytes:
+    def value(self, halo: Shape, part: Window | None = None, shift: int = 0) -> bytes:
         """The function's value for the whole region, or for a tile in it."""
-        return pack_result(self.work.call(*self.tile(part or self.window, halo)))
+        return pack_result(self.work.call(*self.tile(part or self.window, halo, shift)))
 
     def values(self, spot: Shape, halo: Shape) -> list[bytes]:
         """The function's value for the whole region, then for the parts that meet at a point."""

@@ -75,20 +75,24 @@ def _check_windows(trials: Trials, combine: Combine, spots: Sequence[Shape]) -> 
     found = compare(tried, partial(questions.values_of_parts, halos=[grid.halo]))
     pairs = [(window, sums[0]) for window, sums in zip(tried, found, strict=True) if sums]
     if pairs and all(sums.selects for _, sums in pairs):
+        if _is_random(trials, combine, pairs[0][0]):
+            return
         check_selection(trials, combine, tried)
         # If a part has the whole's winner and another part wins, the two have tied.
         pairs = [(window, sums) for window, sums in pairs if not sums.is_a_part]
     suspects = [(window, sums) for window, sums in pairs if not sums.adds_up]
-    if not suspects or _is_random(trials, combine, suspects[0][0]):
+    if not suspects:
         return
     window, first = suspects[0]
+    # Without its `tile`, a function can only cut off a halo that is there on every side.
+    cannot_crop = any(grid.halo) and not (takes_tile or grid.boundary)
+    if not cannot_crop and _is_random(trials, combine, window):
+        return
     widths = [2**n for n in range(max(lengths(window)).bit_length() + 1)]
     halos = [(0,) * len(window), *(tuple(max(n, old) for old in grid.halo) for n in widths)]
     halos = list(dict.fromkeys(halos if takes_tile else halos[:1]))
     (sums,) = compare([window], partial(questions.values_of_parts, halos=halos))
     working = [halo for halo, each in zip(halos, sums, strict=False) if each.adds_up]
-    # Without its `tile`, a function can only cut off a halo that is there on every side.
-    cannot_crop = any(grid.halo) and not (takes_tile or grid.boundary)
     cannot_crop &= bool(sums) and first.combined.shape == first.whole.shape
     if halos[0] in working or (cannot_crop and not _agree(first.combined, sums[0].combined)):
         advice = (
@@ -117,8 +121,16 @@ def _check_windows(trials: Trials, combine: Combine, spots: Sequence[Shape]) -> 
 
 def _is_random(trials: Trials, combine: Combine, window: Window) -> bool:
     """Then one of the many trials that look for a cause would add up by chance."""
-    (answer,) = trials.ask_each([window], questions.values_repeated)
-    return not all(_agree(x.combined, x.whole, ROUNDING / 100) for x in _all_sums(combine, answer))
+    shift = 1 if trials.windows.kept is None else 0  # The function must not see a skipped tile.
+    (answer,) = trials.ask_each([window], partial(questions.values_repeated, shift=shift))
+    rounding = ROUNDING / 100
+    if not (sums := _all_sums(combine, answer)):
+        return False
+    shifted, *repeated = sums
+    # A value may hold its tile's index beside others. One that the index has seeded has no others.
+    is_seeded = bool(shifted.whole.size) and not np.isin(shifted.combined, shifted.whole).any()
+    is_seeded &= not _agree(shifted.combined, shifted.whole, rounding)
+    return is_seeded or not all(_agree(each.combined, each.whole, rounding) for each in repeated)
 
 
 def _spots_with_data(trials: Trials) -> list[Shape]:
