@@ -122,7 +122,7 @@ ANYWHERE = {
         assert list(out) == [2, 2]
     """,
     "a number, a text or a tuple that is tested with `is` is refused": """
-        import datetime, enum, functools, math, numpy as np, lib
+        import datetime, enum, math, numpy as np, lib
         def refusal(call, *args):
             try: call(*args)
             except daskrig.DaskrigError as error: return str(error)
@@ -139,13 +139,7 @@ ANYWHERE = {
                 for item in GAP, {"a": GAP}, np.array([None, GAP], object):
                     assert "`GAP`" in refusal(c.map, fn, [item] * 3)
                     assert "`GAP`" in refusal(submitted, fn, item)
-        assert "`np.nan`" in refusal(c.map, lambda x: x is not np.nan, [1.0, np.nan])
         assert "`NO`" in refusal(c.map, lib.is_no, [lib.NO])
-        def fill(x, value=np.nan): return value is np.nan
-        def fill_with(value, x): return value is np.nan
-        for fn in fill, lambda x: fill(x), functools.partial(fill_with, np.nan):
-            assert "`np.nan`" in refusal(c.map, fn, [0])
-        assert c.map(functools.partial(fill_with, 0.0), [0]) == [False]
         class Kind(enum.Enum): A = 1
         ALL, ONE, NAN = "all of them", 1, float("nan")
         def same(x, which=ALL): return which is ALL, x is Kind.A, x is ONE, x is NAN, x == ALL
@@ -155,6 +149,84 @@ ANYWHERE = {
         # lib.py
         NO = ("no", "value")
         def is_no(x): return x is NO
+    """,
+    "NumPy's and Python's NaN arrive as themselves": """
+        import dataclasses, math, tempfile, numpy as np
+        @dataclasses.dataclass
+        class Row: x: float
+        def which(x): return x is np.nan, x is math.nan, x in (None, np.nan), repr(x)
+        values = [np.nan, math.nan, float("nan"), 1.5] * 50
+        serial = list(map(which, values))
+        for put, get in [
+            (lambda x: x, lambda x: x), (lambda x: (x, 1), lambda x: x[0]),
+            (lambda x: {"a": x}, lambda x: x["a"]), (Row, lambda x: x.x),
+            (lambda x: [[x], bytes(140_000)], lambda x: x[0][0]),
+            (lambda x: np.array([x], object), lambda x: x[0]),
+            (lambda x: lambda: x, lambda x: x()),
+        ]:
+            items = list(map(put, values))
+            assert c.map(lambda item: which(get(item)), items) == serial
+            made = c.map(lambda n: put(values[n]), range(len(values)))
+            assert [which(get(each)) for each in made] == serial
+            for x in values[:4]:
+                assert c.submit(lambda item: which(get(item)), put(x)).result() == which(x)
+                first = c.submit(put, x)
+                assert c.submit(lambda item: which(get(item)), first).result() == which(x)
+        def default(_, x=np.nan): return which(x)
+        assert c.map(default, [0]) == serial[:1]
+        with tempfile.TemporaryDirectory() as folder:
+            for _ in "fresh", "resumed":
+                kept = c.map(lambda n: [np.nan, [math.nan]][n], [0, 1], checkpoint=folder + "/a")
+                assert kept[0] is np.nan and kept[1][0] is math.nan
+    """,
+    "NumPy's own dtypes arrive as themselves": """
+        import numpy as np
+        WIDE = np.dtype(float)
+        def look(a): return a.dtype is WIDE, a.dtype is np.dtype(float), a.dtype
+        kinds = [*np.typecodes["All"], ">f8", "U3", "M8[s]", "f8,i4"]
+        arrays = [np.zeros(4, kind)[::step] for kind in kinds for step in (1, 2)]
+        arrays = [a for a in arrays if a.dtype.isnative]  # NumPy's pickle may swap bytes.
+        assert c.map(look, arrays) == list(map(look, arrays))
+        assert c.map(lambda kind: kind, map(np.dtype, kinds)) == list(map(np.dtype, kinds))
+        assert all(a.dtype is WIDE for a in c.map(np.ones, [1, 2, 3, 10**5]))
+        np.save("ones.npy", np.ones((256, 256)))
+        for source in "ones.npy", np.ones((256, 256)):
+            assert c.tiles(lambda b: b * (b.dtype is WIDE), source, size=128).all()
+    """,
+    "a function of the script is the same one as an item": """
+        def fast(x): return x
+        def slow(x): return -x
+        NAMES = {fast: "fast"}
+        def named(method): return NAMES.get(method, "other"), method(2)
+        def tested(row): return row["method"] is fast
+        methods = [fast, slow, abs] * 3
+        for fn, items in (named, methods), (tested, [{"method": each} for each in methods]):
+            serial = list(map(fn, items))
+            assert c.map(fn, items) == serial
+            assert [c.submit(fn, item).result() for item in items] == serial
+    """,
+    "an item enters a folder and stays there": """
+        import os
+        os.mkdir("case")
+        home = os.getcwd()
+        def enter():
+            before = os.getcwd()
+            os.chdir("case")
+            return before
+        assert [each.result() for each in [c.submit(enter) for _ in range(40)]] == [home] * 40
+        assert os.getcwd() == c.submit(os.getcwd).result() == home
+    """,
+    "a NaN can't hide its neighbours from max": """
+        import numpy as np
+        values = [1.0, 0.0, 1.0, 0.0, 0.0, 1.0, np.nan, 5.0]
+        for fn in lambda x: x, lambda x: (np.float32(x), bytes(50_000)):
+            try: c.reduce(fn, values, combine=max)
+            except daskrig.ConfigError as error: assert "np.fmax" in str(error)
+            else: assert False
+        assert c.reduce(float, values, combine=np.fmax) == 5
+        try: c.tiles(np.min, np.tile(values, (8, 1)), size=4, combine=min)
+        except daskrig.ConfigError as error: assert "np.minimum" in str(error)
+        else: assert False
     """,
     "an object that has changed comes as it is then": """
         class Model: k = 0
@@ -803,6 +875,42 @@ ON_WORKERS = {
 }
 
 SLOW = {
+    "items on threads enter folders and set variables": """
+        import os, time
+        home, said = os.getcwd(), []
+        for n in range(8): os.mkdir(str(n))
+        def in_folder(n):
+            os.chdir(f"{home}/{n}")
+            time.sleep(0.03)
+            found = os.path.basename(os.getcwd())
+            os.chdir(home)
+            return found
+        def with_variable(n):
+            os.environ["CASE"] = str(n)
+            time.sleep(0.03)
+            return os.environ["CASE"]
+        def sets():
+            os.environ["FLAG"] = "on"
+            time.sleep(0.1)
+        def reads():
+            time.sleep(0.05)
+            return os.getenv("FLAG")
+        def meets(n):
+            os.environ.setdefault("ONE", "1")
+            os.environ["TWO"] = "2"
+            open(f"here{n}", "w").close()
+            while not os.path.exists(f"here{1 - n}"): time.sleep(0.01)
+        with daskrig.Cluster(workers=1, threads=2, progress=False) as threaded:
+            threaded._bus.subscribe(lambda event: said.append(getattr(event, "text", "")))
+            for fn in in_folder, with_variable:
+                assert threaded.map(fn, range(8)) == list("01234567")
+                futures = [threaded.submit(fn, n) for n in range(8)]
+                assert [each.result() for each in futures] == list("01234567")
+            futures = [threaded.submit(fn) for fn in [reads, sets] * 3]
+            assert [each.result() for each in futures] == [None] * 6
+            threaded.map(meets, [0, 1], timeout=60)  # Constants let a map use both threads.
+        assert sum("one of its items at a time" in text for text in said) == 1
+    """,
     "a table that the function carries is also its item": """
         import pandas
         TABLE = pandas.DataFrame({"a": [1]})

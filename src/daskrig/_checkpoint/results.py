@@ -16,6 +16,7 @@ from daskrig._snapshot.snapshot import READING_VARIABLES, Snapshot
 from daskrig._snapshot.state.pickling import ATOMS
 from daskrig._snapshot.state.variables import MISSING
 from daskrig._snapshot.worker.opened_files import Opened
+from daskrig._system import nans
 from daskrig._units import count_text
 
 # A pickle ends with a full stop, and ignores what follows: here the facts, their length, and this.
@@ -97,7 +98,7 @@ class KeptResults:
                 del opened[index].kept[path]
         named = [facts for _, facts in waiting if facts is not _NO_FACTS]
         self._inputs.note(list(opened.values()), named or [_NO_FACTS])
-        payloads = [pickle.dumps(v, 5) if type(v) in ATOMS else bytes(v) for v in values]
+        payloads = [_pickled(v) if type(v) in ATOMS else bytes(v) for v in values]
         if self._inputs.has_shared_facts:
             for at, (index, (_, facts)) in enumerate(zip(indices, waiting, strict=True)):
                 payloads[at] += self._trailer(facts, opened.get(index))
@@ -175,3 +176,7 @@ class KeptResults:
             names.add(self._code[code][1])
         details += b"".join(sorted(digests))
         return names, hash_of(details).hex() if details else ""
+
+
+def _pickled(atom: Any) -> bytes:
+    return pickle.dumps(atom, 5) if atom == atom else nans.dumps(atom)

@@ -15,6 +15,7 @@ from distributed.comm import Comm, connect
 from distributed.protocol import to_serialize
 
 from daskrig._dask import internals
+from daskrig._system import nans
 from daskrig._system.collector import call_uncollected
 
 RELAY = "daskrig-relay"  # the scheduler's operation for `relay`
@@ -43,7 +44,7 @@ def send_now(comm: Comm, message: object) -> None:
 
 
 def _frames(message: object) -> list[Any]:
-    data = pickle.dumps(message, 5)
+    data = nans.dumps(message)
     # As a view, or Dask would join the frame's pieces into `bytes` again.
     return [to_serialize(memoryview(data)) if len(data) > _FRAME_BYTES else data]
 

@@ -78,6 +78,7 @@ class Dispatcher:
         )
         self._calls = calls or count(1)
         self._open = True
+        self._has_told_of_turns = False
         self._pid = os.getpid()
         registry.forward_to(self.loop.hear)
 
@@ -135,6 +136,8 @@ class Dispatcher:
         notes_files: bool = False,
         are_calls: bool = False,
     ) -> Work:
+        if snapshot.findings.changes_process:
+            self._tell_of_turns(name)
         number = next(self._calls)
         id = f"{self.id}-function-{number}"
         frames = snapshot.take_frames()
@@ -185,6 +188,16 @@ class Dispatcher:
 
     def _say(self, text: str) -> None:
         self.bus.emit(Notice(text))
+
+    def _tell_of_turns(self, name: str) -> None:
+        threads = max([self.spec.threads, *(worker.threads for worker in self.workers())])
+        if threads > 1 and not (self._has_told_of_turns or self.in_process):
+            self._has_told_of_turns = True
+            self._say(
+                f"{name} changes the current folder or the environment, which a worker's threads "
+                "share, so each worker runs one of its items at a time. Pass `cwd=` and `env=` to "
+                "`subprocess` instead, or use more workers with `threads=1`."
+            )
 
     def _begin(
         self,

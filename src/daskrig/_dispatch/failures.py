@@ -73,8 +73,8 @@ def task_error(
         lines.append(failure.output)
     if cause is None and worker:
         lines.append(f"That was{where}{tries}.")
-    if kind in _FIXES:
-        lines.append(_FIXES[kind])
+    if fix := failure.fix or _FIXES.get(kind):
+        lines.append(fix)
     text = "\n".join([lines[0], *(textwrap.indent(line, "  ") for line in lines[1:])])
     error = TaskError(text, index=index, item=item, kind=kind, attempts=attempts)
     error.__cause__ = cause

@@ -14,6 +14,7 @@ from daskrig._dispatch.batch_size import MOST_BYTES
 from daskrig._dispatch.work import ItemError, Work
 from daskrig._errors import ConfigError
 from daskrig._snapshot.columns import Columns
+from daskrig._snapshot.driver.compared import ComparedByIdentity
 from daskrig._snapshot.snapshot import Snapshot
 from daskrig._snapshot.state.variables import MISSING
 from daskrig._system.collector import call_uncollected
@@ -54,6 +55,8 @@ class Portion:
 
 def pickle_failure(snapshot: Snapshot, args: tuple[Any, ...], error: Exception) -> Failure:
     """Say which argument is at fault."""
+    if isinstance(error, ComparedByIdentity):
+        return Failure("pickle", str(error), fix=error.fix)
     which = "an argument that"
     for number, arg in reversed(list(enumerate(args, 1))):
         if not snapshot.can_send(arg):

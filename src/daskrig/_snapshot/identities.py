@@ -7,7 +7,7 @@ original, unless the two differ: then the item has changed it, and it stays a co
 
 A list, a dict or an array equals its copy. So it is followed only from an argument to the
 function's copy, and only for code that uses `is` or changes an argument. Its token is its position
-in the account's memo.
+in the account's memo. A function of the script is followed in the same way, for any code.
 """
 
 import copy
@@ -113,6 +113,8 @@ def goes_by_identity(cls: Any) -> bool:
 
 def is_container(thing: Any) -> bool:
     """Whether it can be changed in place, but gets no token of its own."""
+    if type(thing) is types.FunctionType:
+        return is_users(thing)
     return type(thing).__hash__ is None and not can_be_followed(type(thing))
 
 

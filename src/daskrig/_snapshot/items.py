@@ -19,6 +19,7 @@ from daskrig._snapshot import classes, identities
 from daskrig._snapshot.columns import LONGEST_PLAIN, Columns, is_plain, make_instance
 from daskrig._snapshot.state.pickling import ATOMS, ByValuePickler
 from daskrig._snapshot.worker import modules
+from daskrig._system import nans
 
 # A packed result of these types is the result itself.
 PLAIN_RESULTS = ATOMS | {str, tuple}
@@ -85,6 +86,12 @@ def is_dtype(kind: type) -> bool:
     return kind.__module__ in ("numpy", "numpy.dtypes") and "dtype" in kind.__name__.lower()
 
 
+def reduce_dtype(dtype: Any) -> Any:
+    """NumPy's own way makes a copy, for which `array.dtype is np.dtype(float)` is false."""
+    make = sys.modules["numpy"].dtype
+    return (make, (dtype.char,)) if dtype.isbuiltin == 1 else NotImplemented
+
+
 def reduce_array(array: Any) -> Any:
     """For numbers in C's order. NumPy's own way takes a small array twice as long, both ways."""
     kind = type(array)
@@ -108,6 +115,7 @@ class Packer(pickle.Pickler):
         self._room = 0 if table is None else _MOST_IN_TABLE
         self._constants: dict[Any, None] = {}  # those in the table, then those that will be
         self._has_new_constants = False
+        self._has_met_nan = False
         self._prefix = b""
         self._first_memo: Any = {}
         self.last_memo: dict[int, tuple[int, Any]] | None = None  # kept unless it is None
@@ -119,6 +127,8 @@ class Packer(pickle.Pickler):
         pieces = self._pieces
         try:
             pickle.Pickler.dump(self, value)
+            if self._has_met_nan or nans.are_in(pieces):
+                self._name_nans(value)
             if self.last_memo is not None:
                 self.last_memo = self.memo.copy()
             if len(pieces) == 1:
@@ -136,6 +146,16 @@ class Packer(pickle.Pickler):
         if len(self._constants) < self._room and constant not in self._constants:
             self._constants[constant] = None
             self._has_new_constants = True
+
+    def _name_nans(self, value: Any) -> None:
+        pieces = self._pieces
+        if not self._has_met_nan:  # Later values will have the hook from their start.
+            self._has_met_nan = True
+            self.persistent_id = nans.persistent_id  # type: ignore[method-assign]
+            self.memo = self._first_memo
+            pieces.clear()
+            pickle.Pickler.dump(self, value)
+        pieces[:] = [nans.named(each) if type(each) is bytes else each for each in pieces]
 
     def _extend_table(self) -> None:
         constants = list(self._constants)
@@ -197,7 +217,7 @@ class ResultPacker(Packer):
         if pickler.instances:
             value = identities.as_result(value, pickler.instances)
             _ResultByValue(file := io.BytesIO(), {}).dump(value)
-        return file.getvalue()
+        return nans.named(file.getvalue())
 
     def _extend_table(self) -> None:
         super()._extend_table()
@@ -213,7 +233,7 @@ class ResultPacker(Packer):
             if self._known and id(obj) in self._known:
                 self._instances.append(obj)
             return NotImplemented
-        reduced = _by_token(obj)
+        reduced = reduce_dtype(obj) if is_dtype(kind) else _by_token(obj)
         if reduced is NotImplemented and getattr(obj, "__module__", None) == "__main__":
             raise pickle.PicklingError("the script's code goes by value")
         self.note_constant(obj)
@@ -275,6 +295,7 @@ class _ResultByValue(ByValuePickler):
         super().__init__(file)
         self.instances: list[Any] = []
         self._known = known
+        self.persistent_id = nans.persistent_id
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._known:

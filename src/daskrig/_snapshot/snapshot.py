@@ -1,10 +1,10 @@
 """One call's code and state, as they are when the call is made, and its items' arguments."""
 
 import functools
-import pickle
 import sys
 from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future
+from types import FunctionType
 from typing import Any
 
 from daskrig._snapshot.code.script import Script
@@ -21,6 +21,7 @@ from daskrig._snapshot.items import is_flat
 from daskrig._snapshot.state import settings
 from daskrig._snapshot.state.generators import SeenGenerators
 from daskrig._snapshot.state.header import Header, process_id
+from daskrig._system import nans
 
 __all__ = ["READING_VARIABLES", "Snapshot", "Unsendable"]
 
@@ -102,7 +103,7 @@ class Snapshot:
         """
         positional, named = args
         if is_flat(positional) and is_flat([*named.values()]) and not self.findings.compared:
-            return pickle.dumps(args, 5), []
+            return nans.dumps(args), []
         pickler = ArgumentPickler(self._picklers, None)
         pickler.awaited = []
         return self._pack(pickler, args), pickler.awaited
@@ -152,11 +153,13 @@ class Snapshot:
         return data
 
     def _carried_in(self, pickler: ArgumentPickler, args: tuple[Any, ...]) -> list[tuple[int, Any]]:
-        """The function's lists, dicts and arrays that are in the item too, with their tokens."""
-        if not self.findings.follows_containers:
+        """The function's containers that are in the item too, with their tokens."""
+        follows_all = self.findings.follows_containers
+        if not (follows_all or pickler.has_met_function):
             return []
         memo = pickler.last_memo or pickler.memo_of(args)  # The item may have brought the `is`.
-        return [(at, memo[key][1]) for key, at in self._positions(memo.keys()).items()]
+        found = [(at, memo[key][1]) for key, at in self._positions(memo.keys()).items()]
+        return [pair for pair in found if follows_all or type(pair[1]) is FunctionType]
 
     def _positions(self, ids: Set[int]) -> dict[int, int]:
         """Where in the account's memo those of these objects are that are its containers."""
@@ -177,6 +180,8 @@ class Snapshot:
             cached_names=tuple(sorted(found.cached_names)),
             caches=tuple(sorted(found.caches)),
             changes_state=found.changes_state,
+            sets_variable=found.sets_variable,
+            changes_process=found.changes_process,
             needs_own_variables=found.compares_identity or may_change_variable,
             follows_containers=found.follows_containers,
         )

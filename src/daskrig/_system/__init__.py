@@ -10,6 +10,7 @@ exits       close open clusters when the driver exits or is signalled
 files       private files and folders, and the ends of logs
 gpus        which of a machine's GPUs a worker may see
 imports     import the Dask packages sooner
+nans        pickle `np.nan` so that it arrives as itself
 network     this machine's addresses
 packages    the versions of installed packages
 polling     look again and again, until a deadline

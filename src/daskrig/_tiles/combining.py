@@ -8,6 +8,7 @@ from daskrig._errors import ConfigError
 from daskrig._tiles.call import Call
 from daskrig._tiles.seams.values import Combine, check_values
 from daskrig._tiles.worker.work import common_axes, pack_value
+from daskrig._worker.folding import refuse_unordered
 
 
 def combine_tiles(call: Call, combine: Combine) -> Any:
@@ -28,6 +29,7 @@ def combine_tiles(call: Call, combine: Combine) -> Any:
     def add(payload: bytes) -> None:
         nonlocal total, done
         value = pickle.loads(payload)
+        refuse_unordered(combine, value)
         total = combine(total, value) if done else value
         done += 1
 

@@ -22,6 +22,7 @@ from daskrig._plain_data import PlainData
 from daskrig._snapshot.items import Items
 from daskrig._snapshot.worker.opened_files import Opened
 from daskrig._snapshot.worker.restore import Addition, Place
+from daskrig._system import nans
 from daskrig._worker.exceptions import Failure
 from daskrig._worker.folding import Folding
 from daskrig._worker.payloads import LargePayload
@@ -63,7 +64,8 @@ class Batch(NamedTuple):
     driver_ends_at: float = math.inf
 
     def pickled(self) -> bytes:
-        return pickle.dumps((self.id, self.function.pickled, *self[2:]), 5)
+        fields = (self.id, self.function.pickled, *self[2:])
+        return pickle.dumps(fields, 5) if type(self.items) is list else nans.dumps(fields)
 
     @staticmethod
     def load(pickled: bytes | memoryview) -> "Batch":

@@ -44,6 +44,7 @@ class Failure(PlainData):
     text: str = ""  # the traceback or stack
     chain: tuple[_Link, ...] = ()
     output: str = ""  # the end of what its subprocesses and C libraries wrote
+    fix: str = ""  # in place of the usual advice for its kind
 
 
 class Requeued(Failure):

@@ -13,8 +13,10 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
+from daskrig._errors import ConfigError
 from daskrig._plain_data import PlainData
 from daskrig._snapshot import identities
 from daskrig._snapshot.items import pack_result
@@ -64,7 +66,24 @@ def first(fn: Callable[..., Any], combine: Callable[..., Any], /, *args: Any) ->
 
     Checkpoints know it by its module, its name and its parameters.
     """
-    return fn(*args)
+    value = fn(*args)
+    refuse_unordered(combine, value)
+    return value
+
+
+def refuse_unordered(combine: Callable[..., Any], value: Any) -> None:
+    """`max(nan, 1)` is NaN and `max(1, nan)` is 1, so a NaN could hide any of its neighbours."""
+    if combine is not max and combine is not min:
+        return
+    while isinstance(value, tuple | list) and value:
+        value = value[0]
+    if isinstance(value, Real) and value != value:
+        name = combine.__name__
+        raise ConfigError(
+            f"A result is NaN, which `{name}` keeps or drops depending on the order.\n"
+            f"  Pass combine=np.f{name} to ignore NaN, or np.{name}imum to keep it. In a tuple, "
+            "return an infinity in its place."
+        )
 
 
 class _Report(Protocol):

@@ -30,6 +30,8 @@ class Traits:
     iterates_argument: bool = False  # so the order of a dict's keys may matter
     compares_identity: bool = False  # with `is` or `id`, other than to a constant
     changes_alias: bool = False  # an argument, or a local name for what it has not made itself
+    sets_variable: bool = False  # of the environment
+    changes_process: bool = False  # its folder, or a variable to what may differ between items
 
     def add_traits(self, other: "Traits") -> None:
         for name in Traits.__annotations__:
@@ -175,6 +177,7 @@ def own_reads(code: types.CodeType) -> Reads:
             if not ops.is_only_sent(at):
                 found.used.add(op.argval)
             _note_assignment_by_name(found, ops, at)
+            _note_change_of_process(found, ops, at)
         is_local = action == "LOAD" and ("FAST" in scope or scope == "DEREF")
         if is_local and last_name(op) in aliases:
             found.changes_alias |= ops.changes_in_place(at)
@@ -222,6 +225,15 @@ def _note_assignment_by_name(found: Reads, ops: Instructions, at: int) -> None:
         )
     elif name == "exec":
         found.assigns_any_attribute = True
+
+
+def _note_change_of_process(found: Reads, ops: Instructions, at: int) -> None:
+    name = ops[at].argval
+    if name in ("chdir", "fchdir", "putenv", "unsetenv"):
+        found.changes_process = True
+    elif name == "environ" and ops.changes_in_place(at):
+        found.sets_variable = True
+        found.changes_process |= not ops.sets_constant(at)
 
 
 def _note_names_in_texts(found: Reads) -> None:

@@ -165,6 +165,16 @@ class Instructions:
         rest = [self[other] for other in self._rest(at)]
         return any(op.opname in _STORES or last_name(op) in _IN_PLACE for op in rest)
 
+    def sets_constant(self, at: int) -> bool:
+        """Whether `at` ends the `X` of `X["key"] = "value"` or `X.setdefault("key", "value")`."""
+        if self[at + 1].argval == "setdefault":
+            operands = [at + 2, at + 3]
+            is_whole = "CALL" in self[at + 4].opname
+        else:
+            operands = [(self._alike[at] or [at])[0] - 1, at + 1]
+            is_whole = self[at + 2].opname == "STORE_SUBSCR"
+        return is_whole and all(self[each].opname in _CONSTANT_LOADS for each in operands)
+
     def keeps_until(self, at: int, from_outside: set[str]) -> int:
         """If `at` starts an assignment that outlives the call: where that value is complete."""
         op = self[at]

@@ -11,15 +11,14 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from daskrig._errors import ConfigError
 from daskrig._snapshot.code.culprits import name_within
-from daskrig._snapshot.driver.compared import check_function
 from daskrig._snapshot.driver.picklers import AccountPickler, Picklers
 from daskrig._snapshot.driver.unnamed import patches, subclasses
 from daskrig._snapshot.identities import is_container
 from daskrig._snapshot.state.header import Header
 from daskrig._snapshot.state.references import module_globals
 from daskrig._snapshot.state.variables import MISSING, Reference, Variable
+from daskrig._system import nans
 
 _BULK_BYTES = 64 * 1024  # Buffers from this size stay outside the first part's pickle.
 
@@ -43,10 +42,6 @@ class Account:
         except Exception as error:
             culprit = self._pickler.last
             raise Unsendable(name_within([("", fn)], lambda value: value is culprit)) from error
-        try:
-            check_function(self._picklers.findings.compared, fn)
-        except pickle.PicklingError as error:
-            raise Unsendable(None) from ConfigError(f"The function can't be sent: {error}.")
         header = pickle.dumps(self.header, 5)
         frames = [memoryview(header), memoryview(body), *(self._bulk or ())]
         self._bulk = None
@@ -88,7 +83,7 @@ class Account:
         self._picklers.sending_variables = False
         if self._file.tell():  # Else items that bring nothing new would each copy the memo.
             self._containers = None
-        return self._file.getvalue()
+        return nans.named(self._file.getvalue())
 
     def _more(self) -> list[Any]:
         """What is known to matter only once all the code has been read."""

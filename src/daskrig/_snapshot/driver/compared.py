@@ -1,26 +1,31 @@
-"""Refuse what would make `x is np.nan` false on a worker, where it is true in the loop.
+"""Refuse an item for which `x is MISSING` would be false on a worker, and true in the loop.
 
-`identities` keeps instances, lists and dicts one object. A number, a text or a tuple has nowhere
-to hold a token, so its copy is always another object.
+`identities` keeps instances, lists and dicts one object, and `nans` NumPy's and Python's NaN. Any
+other number, text or tuple has nowhere to hold a token, so its copy is another object.
 """
 
 import contextlib
 import inspect
 import pickle
 import sys
-import types
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 
-from daskrig._snapshot.code.bytecode import reads
 from daskrig._snapshot.code.instructions import Use
-from daskrig._snapshot.code.user_code import cells_of, defaults_of, is_code, is_users
+from daskrig._snapshot.code.user_code import is_code
 from daskrig._snapshot.identities import can_be_followed, is_container
-from daskrig._snapshot.state.digests import NullFile, described
+from daskrig._snapshot.items import pack_result
+from daskrig._snapshot.state.digests import NullFile
 from daskrig._snapshot.state.pickling import ByValuePickler
 
 Compared = dict[int, tuple[str, Any]]  # by id: each value, with its name in the code
+
+
+class ComparedByIdentity(pickle.PicklingError):
+    """Its text follows an item's name."""
+
+    fix = "Test with `==`, or make the marker None or a member of an Enum."
 
 
 def compared_in(name: str, value: Any, use: Use) -> Iterator[tuple[int, tuple[str, Any]]]:
@@ -34,13 +39,13 @@ def compared_in(name: str, value: Any, use: Use) -> Iterator[tuple[int, tuple[st
 
 
 def check_item(compared: Compared, args: Any) -> None:
-    _Search(compared, enters_code=False).check(args)
-
-
-def check_function(compared: Compared, fn: Any) -> None:
-    """Within one pickle, only numbers that were one object become several."""
-    if numbers := {key: each for key, each in compared.items() if type(each[1]) in (int, float)}:
-        _Search(numbers, enters_code=True).check(fn)
+    search = _Search(compared)
+    with contextlib.suppress(Exception):  # The real pickler says what is wrong.
+        search.dump(args)
+    if name := search.found:
+        raise ComparedByIdentity(
+            f"holds `{name}`, and the code tests `is {name}`, which a worker's copy would fail"
+        )
 
 
 def _arrives_as_copy(value: Any) -> bool:
@@ -52,7 +57,7 @@ def _arrives_as_copy(value: Any) -> bool:
     if is_code(value) or is_container(value) or can_be_followed(kind):
         return False
     try:
-        return pickle.loads(pickle.dumps(value)) is not value
+        return pickle.loads(pack_result(value)) is not value
     except Exception:
         return False
 
@@ -60,42 +65,16 @@ def _arrives_as_copy(value: Any) -> bool:
 class _Search(ByValuePickler):
     """Goes through all that pickle would, since it is asked for each object's persistent id."""
 
-    def __init__(self, compared: Compared, enters_code: bool) -> None:
+    def __init__(self, compared: Compared) -> None:
         super().__init__(NullFile())
+        self.found = ""
         self._compared = compared
-        self._enters_code = enters_code
-        self._found = ""
-
-    def check(self, value: Any) -> None:
-        with contextlib.suppress(Exception):  # The real pickler says what is wrong.
-            self.dump(value)
-        if self._found:
-            raise pickle.PicklingError(
-                f"it holds `{self._found}`, which the code tests with `is`, and a worker's copy "
-                "would be another object. Test with `==` or `math.isnan`, or use `object()` as a "
-                "marker"
-            )
 
     def persistent_id(self, obj: Any) -> int | None:
         """Pickle leaves out whatever has one."""
         if id(obj) in self._compared:
-            self._found = self._compared[id(obj)][0]
-        if self._is_entered(obj) or obj is described:
-            return None
+            self.found = self._compared[id(obj)][0]
         kind = type(obj)
         is_array = issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ()))
         is_left_out = is_code(obj) or issubclass(kind, Future)
         return 0 if is_left_out or (is_array and not obj.dtype.hasobject) else None
-
-    def reducer_override(self, obj: Any) -> Any:
-        if not self._is_entered(obj):
-            return super().reducer_override(obj)
-        named = [obj.__globals__.get(name) for name in reads(obj.__code__).named_globals]
-        # A variable is the same object as itself, also on a worker.
-        held = [
-            each for each in (*named, *cells_of(obj).values()) if id(each) not in self._compared
-        ]
-        return described, (), (defaults_of(obj), held)
-
-    def _is_entered(self, obj: Any) -> bool:
-        return self._enters_code and type(obj) is types.FunctionType and is_users(obj)

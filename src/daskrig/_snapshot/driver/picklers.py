@@ -24,7 +24,7 @@ from daskrig._snapshot.driver.offers import Offers
 from daskrig._snapshot.driver.ownership import Ownership
 from daskrig._snapshot.driver.reach import Reach
 from daskrig._snapshot.driver.unnamed import dynamic_globals
-from daskrig._snapshot.items import Packer, is_dtype, reduce_array
+from daskrig._snapshot.items import Packer, is_dtype, reduce_array, reduce_dtype
 from daskrig._snapshot.state import futures, generators, mapped_arrays
 from daskrig._snapshot.state.digests import NullFile
 from daskrig._snapshot.state.generators import Carried
@@ -32,6 +32,7 @@ from daskrig._snapshot.state.pickling import SPECIAL_TYPES, ByValuePickler, redu
 from daskrig._snapshot.state.references import module_globals, reference_to_module
 from daskrig._snapshot.state.variables import Reference
 from daskrig._snapshot.worker import modules
+from daskrig._system import nans
 
 Step = Literal["copied", "shared"] | None
 
@@ -106,8 +107,10 @@ class _Pickler(ByValuePickler):
     def reducer_override(self, obj: Any) -> Any:
         self.last = obj
         match kind_of(type(obj)):
-            case None | "dtype":
+            case None:
                 return NotImplemented
+            case "dtype":
+                return reduce_dtype(obj)
             case "instance" | "record":
                 self.meet_instance(obj)
                 return NotImplemented
@@ -259,6 +262,7 @@ class _TrialPickler(_Pickler):
 class AccountPickler(_Pickler):
     def __init__(self, file: Any, shared: Picklers, **options: Any) -> None:
         super().__init__(file, shared, **options)
+        self.persistent_id = nans.persistent_id
         self._generators: list[Carried] = []
         self._instances: list[Any] = []
 
@@ -298,6 +302,7 @@ class ArgumentPickler(Packer, _Pickler):
     def __init__(self, shared: Picklers, table: list[bytes] | None) -> None:
         super().__init__(shared, table=table)
         self.has_met_code = False
+        self.has_met_function = False  # that goes by value
         self.has_news = False
         self.awaited: list[Future[Any]] | None = None  # a list, if the item may hold futures
         self._new_classes: list[type] = []
@@ -329,7 +334,7 @@ class ArgumentPickler(Packer, _Pickler):
 
     def end_item(self) -> None:
         self._instances.clear()
-        self.has_met_code = False
+        self.has_met_code = self.has_met_function = False
         self.last = self.last_memo = None
         self._item = object()
         self.globals_ref.clear()
@@ -355,6 +360,8 @@ class ArgumentPickler(Packer, _Pickler):
             reduced = _Pickler.reducer_override(self, obj)
         if kind in ("class", "dtype") or (kind == "function" and reduced is NotImplemented):
             self.note_constant(obj)
+        elif kind == "function":
+            self.has_met_function = True
         return reduced
 
     def reduce_class(self, cls: type, whole: tuple[Any, ...]) -> Any:

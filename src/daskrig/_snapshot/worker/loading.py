@@ -5,6 +5,7 @@ import importlib
 import io
 import pickle
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 from daskrig._snapshot import classes
@@ -58,8 +59,9 @@ class AccountLoader:
                 importlib.import_module(name)
         for body in [self._first_body, *later_bodies][self.loaded_parts :]:
             self._load_part(body)
+        memo: Any = self._unpickler.memo.copy().items()
+        self.copies.carried |= {at: x for at, x in memo if type(x) is FunctionType}
         if header.follows_containers:
-            memo = self._unpickler.memo.copy().items()
             self.copies.carried |= {at: each for at, each in memo if is_container(each)}
         seeded = () if self._in_driver else header.seeded  # There, items do continue the sequence.
         if self._generators or seeded or header.has_shared_generators:

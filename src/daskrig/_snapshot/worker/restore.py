@@ -93,6 +93,7 @@ class LoadedSnapshot:
         # What holds for a whole process.
         self._surroundings = (place, self._header.environment.changed, process_wide)
         self._left: dict[str, Any] = {}  # environment variables that its items have set
+        self._folder = ""  # in which its batch began, if its items may leave that
         self._headers = [self._header]  # of all the parts that have arrived
         self._sources = self._header.sources  # of all those
         self._reset()
@@ -131,7 +132,8 @@ class LoadedSnapshot:
 
     def has_changed(self) -> bool:
         """Whether items have changed what the function carries, other than by filling a cache."""
-        return bool(self._left) or self._account.has_changed()
+        has_moved = bool(self._folder) and self._folder != _current_folder()
+        return has_moved or bool(self._left) or self._account.has_changed()
 
     def _enter(self, batch: _Batch) -> None:
         additions = batch.additions
@@ -144,6 +146,8 @@ class LoadedSnapshot:
         turns.wait_for(self._can_share_process)
         if self._place:
             _go_to(self._place)
+        if self._headers[-1].changes_process and not (self._for_step or self._is_beside_script):
+            self._folder = _current_folder()
         if not self._in_driver:
             self._choose_generation()
         sys.setrecursionlimit(max(sys.getrecursionlimit(), self._header.recursion_limit))
@@ -206,6 +210,8 @@ class LoadedSnapshot:
                 # The variables go back first: a batch that is woken must find the modules at rest.
                 if batch.settings:
                     batch.settings.close()
+                if batch.is_running and self._folder:
+                    _enter_folder(self._folder)
                 if batch.watch:
                     batch.watch.end()
                 if batch.copies:
@@ -224,11 +230,15 @@ class LoadedSnapshot:
                 turns.changed.notify_all()
 
     def _can_share_process(self, other: "LoadedSnapshot") -> bool:
-        ours, theirs = (each._headers[-1].environment.wanted for each in (self, other))
+        headers = [each._headers[-1] for each in (self, other)]
+        ours, theirs = (each.environment.wanted for each in headers)
         if any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys()):
             return False
         is_exempt = self._for_step or other._for_step or self._is_beside_script
-        if other is not self and (self._left or other._left):
+        if any(each.changes_process for each in headers):
+            return is_exempt
+        sets_variables = self._left or other._left or any(each.sets_variable for each in headers)
+        if sets_variables and other is not self:
             return is_exempt
         return is_exempt or other._surroundings == self._surroundings
 
@@ -270,10 +280,21 @@ class LoadedSnapshot:
 
 def _go_to(place: Place) -> None:
     modules.follow(place.import_path)
+    _enter_folder(place.folder)
+
+
+def _enter_folder(folder: str) -> None:
     try:
-        os.chdir(place.folder)
+        os.chdir(folder)
     except OSError:  # This machine may not have it.
         return
+
+
+def _current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:  # It has been deleted.
+        return ""
 
 
 def _apply(fn: Callable[..., Any], args: tuple[Any, ...] | None, kwargs: dict[str, Any]) -> Any:

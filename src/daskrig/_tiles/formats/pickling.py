@@ -7,6 +7,7 @@ from typing import Any
 
 import cloudpickle
 
+from daskrig._snapshot.items import is_dtype, reduce_dtype
 from daskrig._tiles.formats.arrays import is_like
 from daskrig._tiles.formats.zarr_stores import reduce_for_worker
 
@@ -30,7 +31,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_like(value, "zarr", "Array"):
             self.zarr_arrays.append(value)
             return reduce_for_worker(value)
-        return super().reducer_override(value)
+        return reduce_dtype(value) if is_dtype(type(value)) else super().reducer_override(value)
 
 
 def pickle_reader(reader: object) -> bytes | None:
