@@ -205,6 +205,39 @@ ANYWHERE = {
             assert c.map(fn, items) == serial
             assert [c.submit(fn, item).result() for item in items] == serial
     """,
+    "a function that is an item shares the script's globals": """
+        import functools, numpy as np
+        GAIN, PARAMS, BUFFER, OTHER, rng = 1, {"k": 1}, np.zeros(2), 100, np.random.default_rng(0)
+        def helper(): return GAIN, PARAMS["k"], BUFFER.sum(), OTHER, rng.random()
+        def model(): return helper()
+        def run(method, k):
+            global GAIN, rng
+            GAIN = PARAMS["k"] = BUFFER[:] = k
+            rng = np.random.default_rng(k)
+            return method()
+        def setting(k):
+            def configure():
+                global GAIN
+                GAIN = k
+            return configure
+        def configured(configure, _):
+            configure()
+            return GAIN
+        methods = [model, lambda: model(), functools.partial(model)] * 2
+        for fn, items in (run, methods), (configured, list(map(setting, range(6)))):
+            found = c.map(fn, items, range(6))
+            futures = [c.submit(fn, item, k) for k, item in enumerate(items)]
+            assert found == [each.result() for each in futures] == list(map(fn, items, range(6)))
+    """,
+    "a function that is yielded again and again comes as it is then": """
+        def model(x, gain=-1): return gain * x + model.offset
+        def models():
+            for model.offset in range(4):
+                model.__defaults__ = (model.offset,)
+                yield model
+        model.offset = -1
+        assert c.map(lambda fn: fn is model and fn(10), models()) == [0, 11, 22, 33]
+    """,
     "an item enters a folder and stays there": """
         import os
         os.mkdir("case")
@@ -217,11 +250,18 @@ ANYWHERE = {
         assert os.getcwd() == c.submit(os.getcwd).result() == home
     """,
     "a NaN can't hide its neighbours from max": """
-        import numpy as np
+        import functools, numpy as np
         values = [1.0, 0.0, 1.0, 0.0, 0.0, 1.0, np.nan, 5.0]
         for fn in lambda x: x, lambda x: (np.float32(x), bytes(50_000)):
             try: c.reduce(fn, values, combine=max)
             except daskrig.ConfigError as error: assert "np.fmax" in str(error)
+            else: assert False
+        for gap, combine in [
+            (np.datetime64("NaT"), max), (np.ma.masked, min),
+            (("a", np.nan), functools.partial(max, key=lambda row: row[1])),
+        ]:
+            try: c.reduce(lambda x: x, [gap], combine=combine)
+            except daskrig.ConfigError as error: assert "depending on the order" in str(error)
             else: assert False
         assert c.reduce(float, values, combine=np.fmax) == 5
         try: c.tiles(np.min, np.tile(values, (8, 1)), size=4, combine=min)
@@ -889,6 +929,25 @@ SLOW = {
             os.environ["CASE"] = str(n)
             time.sleep(0.03)
             return os.environ["CASE"]
+        def with_alias(n):
+            env = os.environ
+            env["CASE"] = str(n)
+            time.sleep(0.03)
+            return env["CASE"]
+        def imported(n):
+            from os import chdir
+            chdir(f"{home}/{n}")
+            time.sleep(0.03)
+            return os.path.basename(os.getcwd())
+        def branches(n):
+            if n % 2: os.environ["CASE"] = "odd"
+            else: os.environ["CASE"] = "even"
+            time.sleep(0.03)
+            return os.environ["CASE"]
+        def chooses(n):
+            os.environ["CASE"] = "odd" if n % 2 else "even"
+            time.sleep(0.03)
+            return os.environ["CASE"]
         def sets():
             os.environ["FLAG"] = "on"
             time.sleep(0.1)
@@ -902,7 +961,9 @@ SLOW = {
             while not os.path.exists(f"here{1 - n}"): time.sleep(0.01)
         with daskrig.Cluster(workers=1, threads=2, progress=False) as threaded:
             threaded._bus.subscribe(lambda event: said.append(getattr(event, "text", "")))
-            for fn in in_folder, with_variable:
+            for fn in branches, chooses:
+                assert threaded.map(fn, range(8)) == ["even", "odd"] * 4
+            for fn in in_folder, with_variable, with_alias, imported:
                 assert threaded.map(fn, range(8)) == list("01234567")
                 futures = [threaded.submit(fn, n) for n in range(8)]
                 assert [each.result() for each in futures] == list("01234567")

@@ -136,7 +136,7 @@ class Dispatcher:
         notes_files: bool = False,
         are_calls: bool = False,
     ) -> Work:
-        if snapshot.findings.changes_process:
+        if snapshot.findings.needs_own_process:
             self._tell_of_turns(name)
         number = next(self._calls)
         id = f"{self.id}-function-{number}"

@@ -35,6 +35,7 @@ class Copies:
     for_step: bool = False
     classes: dict[str, type] = field(default_factory=dict)
     sentinels: dict[int, object] = field(default_factory=dict)
+    namespaces: dict[int, dict[str, Any]] = field(default_factory=dict)  # the script's globals
     carried: dict[Any, Any] = field(default_factory=dict)  # by the tokens of `identities`
     variables: list[Variable] = field(default_factory=list)  # to lay over classes from steps
 
@@ -58,6 +59,12 @@ def named_class(token: str) -> type:
         if other.startswith(f"{module}:{qualname}:"):
             return cls
     raise pickle.UnpicklingError(f"the class {module}.{qualname} is not defined")
+
+
+def script_globals(key: int, new: dict[str, Any]) -> dict[str, Any]:
+    """The call's one copy of the globals whose id in the driver is `key`."""
+    copies = current.get()
+    return copies.namespaces.setdefault(key, new) if copies else new
 
 
 def token_for(cls: type) -> str:

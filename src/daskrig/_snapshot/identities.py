@@ -226,6 +226,9 @@ def _overwrite(target: Any, source: Any, memo: dict[int, Any]) -> None:
         target.extend(copy.deepcopy(list(source), memo))
     elif _is_array(target):
         target[...] = source
+    elif type(target) is types.FunctionType:
+        target.__defaults__ = copy.deepcopy(source.__defaults__, memo)
+        target.__kwdefaults__ = copy.deepcopy(source.__kwdefaults__, memo)
     attributes = copy.deepcopy(_attributes(source), memo)
     for name in _attributes(target).keys() - attributes.keys():
         object.__delattr__(target, name)
@@ -390,6 +393,8 @@ def _is_alike(first: Any, second: Any, partners: dict[int, Any], held: list[int]
 def _parts(thing: Any) -> Any:
     if type(thing) is dict:
         return list(thing.items())
+    if type(thing) is types.FunctionType:
+        return thing.__qualname__, thing.__defaults__, thing.__kwdefaults__, vars(thing)
     if is_code(thing):
         return getattr(thing, "__qualname__", thing.__name__)
     if _is_array(thing) and (whole := mapped_arrays.mapping_of(thing)) is not None:

@@ -145,6 +145,8 @@ class Snapshot:
                 self.additions = (*self.additions, part)
             if self.findings.compared:
                 check_item(self.findings.compared, args)
+            if pickler.has_met_function:
+                data = pickler.with_shared_globals(args, data)
             data = pickler.with_tokens(args, data, self._carried_in(pickler, args))
         except BaseException:
             pickler.end_item()
@@ -180,8 +182,8 @@ class Snapshot:
             cached_names=tuple(sorted(found.cached_names)),
             caches=tuple(sorted(found.caches)),
             changes_state=found.changes_state,
-            sets_variable=found.sets_variable,
-            changes_process=found.changes_process,
+            sets_variable=bool(found.constant_variables),
+            needs_own_process=found.needs_own_process,
             needs_own_variables=found.compares_identity or may_change_variable,
             follows_containers=found.follows_containers,
         )

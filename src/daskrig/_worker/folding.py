@@ -8,12 +8,12 @@ A part travels as the result of its last item. Its other items have the result `
 """
 
 import enum
+import functools
 import pickle
 import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 from daskrig._errors import ConfigError
@@ -73,17 +73,26 @@ def first(fn: Callable[..., Any], combine: Callable[..., Any], /, *args: Any) ->
 
 def refuse_unordered(combine: Callable[..., Any], value: Any) -> None:
     """`max(nan, 1)` is NaN and `max(1, nan)` is 1, so a NaN could hide any of its neighbours."""
-    if combine is not max and combine is not min:
-        return
-    while isinstance(value, tuple | list) and value:
-        value = value[0]
-    if isinstance(value, Real) and value != value:
+    key = None
+    if type(combine) is functools.partial:
+        key = combine.keywords.get("key")
+        combine = combine.func
+    if (combine is max or combine is min) and _is_unordered(key(value) if key else value):
         name = combine.__name__
         raise ConfigError(
-            f"A result is NaN, which `{name}` keeps or drops depending on the order.\n"
-            f"  Pass combine=np.f{name} to ignore NaN, or np.{name}imum to keep it. In a tuple, "
-            "return an infinity in its place."
+            f"A result is NaN, NaT or masked, which `{name}` keeps or drops depending on the order."
+            f"\n  Pass combine=np.f{name} to ignore NaN, or np.{name}imum to keep it. Or return "
+            "a value that always loses, such as an infinity."
         )
+
+
+def _is_unordered(value: Any) -> bool:
+    while isinstance(value, tuple | list) and value:
+        value = value[0]
+    try:
+        return not value == value  # noqa: SIM201  A masked value is neither equal nor unequal.
+    except Exception:  # Then `max` fails too, if it has to look at it.
+        return False
 
 
 class _Report(Protocol):

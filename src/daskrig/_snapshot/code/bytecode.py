@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 ASSIGNING_BY_NAME = ("setattr", "__setattr__", "patch", "vars", "__dict__", "exec")
 _MOST_KNOWN = 100_000
+_CHANGING_PROCESS = {"chdir", "fchdir", "putenv", "unsetenv"}
 _SEEDING = {"seed", "setstate", "set_state", "manual_seed"}
 
 
@@ -30,8 +31,14 @@ class Traits:
     iterates_argument: bool = False  # so the order of a dict's keys may matter
     compares_identity: bool = False  # with `is` or `id`, other than to a constant
     changes_alias: bool = False  # an argument, or a local name for what it has not made itself
-    sets_variable: bool = False  # of the environment
-    changes_process: bool = False  # its folder, or a variable to what may differ between items
+    constant_variables: set[tuple[Any, Any]] = field(default_factory=set)  # set in `environ`
+    changes_process: bool = False  # its folder, or its environment in any other way
+
+    @property
+    def needs_own_process(self) -> bool:
+        """Whether two items could want different folders, or values of a variable."""
+        pairs = self.constant_variables
+        return self.changes_process or len(dict(pairs)) < len(pairs)
 
     def add_traits(self, other: "Traits") -> None:
         for name in Traits.__annotations__:
@@ -177,7 +184,8 @@ def own_reads(code: types.CodeType) -> Reads:
             if not ops.is_only_sent(at):
                 found.used.add(op.argval)
             _note_assignment_by_name(found, ops, at)
-            _note_change_of_process(found, ops, at)
+        if action == "LOAD" and op.opname != "LOAD_CONST" and last_name(op) == "environ":
+            _note_change_of_environment(found, ops, at)
         is_local = action == "LOAD" and ("FAST" in scope or scope == "DEREF")
         if is_local and last_name(op) in aliases:
             found.changes_alias |= ops.changes_in_place(at)
@@ -185,6 +193,7 @@ def own_reads(code: types.CodeType) -> Reads:
             # ".0" is a comprehension's hidden argument.
             is_argument = last_name(op) in arguments and last_name(op) != ".0"
             found.iterates_argument |= ops.iterates(at, directly=is_argument)
+    found.changes_process |= not found.words.isdisjoint(_CHANGING_PROCESS)
     _note_names_in_texts(found)
     return found
 
@@ -227,13 +236,11 @@ def _note_assignment_by_name(found: Reads, ops: Instructions, at: int) -> None:
         found.assigns_any_attribute = True
 
 
-def _note_change_of_process(found: Reads, ops: Instructions, at: int) -> None:
-    name = ops[at].argval
-    if name in ("chdir", "fchdir", "putenv", "unsetenv"):
+def _note_change_of_environment(found: Reads, ops: Instructions, at: int) -> None:
+    if pair := ops.constants_set(at):
+        found.constant_variables.add(pair)
+    elif ops.changes_in_place(at) or ops[at + 1].opname.startswith("STORE_FAST"):  # or an alias
         found.changes_process = True
-    elif name == "environ" and ops.changes_in_place(at):
-        found.sets_variable = True
-        found.changes_process |= not ops.sets_constant(at)
 
 
 def _note_names_in_texts(found: Reads) -> None:

@@ -165,15 +165,18 @@ class Instructions:
         rest = [self[other] for other in self._rest(at)]
         return any(op.opname in _STORES or last_name(op) in _IN_PLACE for op in rest)
 
-    def sets_constant(self, at: int) -> bool:
-        """Whether `at` ends the `X` of `X["key"] = "value"` or `X.setdefault("key", "value")`."""
-        if self[at + 1].argval == "setdefault":
-            operands = [at + 2, at + 3]
-            is_whole = "CALL" in self[at + 4].opname
+    def constants_set(self, at: int) -> tuple[Any, Any] | None:
+        """If `at` ends the `X` of `X["key"] = "value"` or `X.setdefault("key", "value")`."""
+        if self[at + 1].argval == "setdefault" and "CALL" in self[at + 4].opname:
+            key, value = self[at + 2], self[at + 3]
+        elif self[at + 2].opname == "STORE_SUBSCR":
+            before = (self._alike[at] or [at])[0] - 1
+            if self[before + 1].is_jump_target:  # The value ends a conditional expression.
+                return None
+            key, value = self[at + 1], self[before]
         else:
-            operands = [(self._alike[at] or [at])[0] - 1, at + 1]
-            is_whole = self[at + 2].opname == "STORE_SUBSCR"
-        return is_whole and all(self[each].opname in _CONSTANT_LOADS for each in operands)
+            return None
+        return (key.argval, value.argval) if {key.opname, value.opname} <= _CONSTANT_LOADS else None
 
     def keeps_until(self, at: int, from_outside: set[str]) -> int:
         """If `at` starts an assignment that outlives the call: where that value is complete."""

@@ -23,6 +23,8 @@ class Findings(Traits):
     # The modules' variables that were read. `None` stands for all of one module's.
     places: list[tuple[dict[str, Any], str | None]] = field(default_factory=list)
     unimported: set[str] = field(default_factory=set)  # modules that only items may import
+    # The script's globals that the account has, each with the id of the dict that it is in.
+    sent_globals: set[tuple[int, str]] = field(default_factory=set)
     compared: dict[int, tuple[str, Any]] = field(default_factory=dict)  # see `compared`
     changes_state: bool = False  # so an item may see what an earlier one has left
     hands_on_variable: bool = False  # a mutable one, which may so get another name

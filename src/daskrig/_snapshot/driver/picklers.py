@@ -14,6 +14,7 @@ from daskrig._snapshot.code.sources import users_modules
 from daskrig._snapshot.code.user_code import (
     CACHED_FUNCTION,
     cells_of,
+    is_code,
     is_importable,
     is_users,
     module_of,
@@ -147,6 +148,10 @@ class _Pickler(ByValuePickler):
     def meet_instance(self, instance: Any) -> None:
         """It is one that `identities` can follow."""
 
+    def joins_call(self, home: dict[str, Any], used: dict[str, Any]) -> bool:
+        """Whether a function gets the call's copy of its globals. It may shorten `used`."""
+        return False
+
     def reduce_future(self, future: Future[Any]) -> Any:
         return NotImplemented
 
@@ -167,6 +172,8 @@ class _Pickler(ByValuePickler):
             used = {}
         else:
             used |= {name: home[name] for name in self.extra_globals(fn)}
+            if self.joins_call(home, used):
+                namespace = Reference(classes.script_globals, (id(home), namespace))
         used = {name: _without_variables(each) for name, each in used.items()}
         imports = list(map(_without_variables, imports))
         return reduce_function(fn, (code, namespace, *rest), used, imports)
@@ -269,6 +276,10 @@ class AccountPickler(_Pickler):
     def meet_instance(self, instance: Any) -> None:
         self._instances.append(instance)
 
+    def joins_call(self, home: dict[str, Any], used: dict[str, Any]) -> bool:
+        self._findings.sent_globals.update((id(home), name) for name in used)
+        return True
+
     def take_instances(self) -> list[identities.Known]:
         """One that is compared by value needs a token only if the code uses `is`."""
         found = self._instances
@@ -303,6 +314,8 @@ class ArgumentPickler(Packer, _Pickler):
         super().__init__(shared, table=table)
         self.has_met_code = False
         self.has_met_function = False  # that goes by value
+        self._globals: set[tuple[int, str]] = set()  # that the item's functions use
+        self._shares_globals = False
         self.has_news = False
         self.awaited: list[Future[Any]] | None = None  # a list, if the item may hold futures
         self._new_classes: list[type] = []
@@ -313,6 +326,22 @@ class ArgumentPickler(Packer, _Pickler):
         if identities.goes_by_identity(type(instance)) or id(instance) in identities.originals:
             self.has_met_code = True
             self._instances.append(instance)
+
+    def joins_call(self, home: dict[str, Any], used: dict[str, Any]) -> bool:
+        self._globals.update((id(home), name) for name in used if not is_code(used[name]))
+        for name in list(used) if self._shares_globals else ():
+            if (id(home), name) in self._findings.sent_globals:
+                del used[name]
+        return self._shares_globals
+
+    def with_shared_globals(self, args: Any, data: bytes) -> bytes:
+        """The item's functions have globals of their own, unless code could tell them apart."""
+        found = self._findings
+        may_change = found.changes_state or found.hands_on_variable
+        if not may_change or self._globals.isdisjoint(found.sent_globals):
+            return data
+        self._shares_globals = True
+        return self._pack_again(args)
 
     def memo_of(self, args: Any) -> dict[int, tuple[int, Any]]:
         """All the objects in the item, by their ids."""
@@ -334,7 +363,8 @@ class ArgumentPickler(Packer, _Pickler):
 
     def end_item(self) -> None:
         self._instances.clear()
-        self.has_met_code = self.has_met_function = False
+        self._globals.clear()
+        self.has_met_code = self.has_met_function = self._shares_globals = False
         self.last = self.last_memo = None
         self._item = object()
         self.globals_ref.clear()

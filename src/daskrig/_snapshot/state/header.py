@@ -30,7 +30,7 @@ class Header(NamedTuple):
     cached_names: tuple[str, ...]
     caches: tuple[str, ...]  # variables that items fill, and that later ones may go on using
     changes_state: bool
-    sets_variable: bool  # these two as in `Traits`
-    changes_process: bool
+    sets_variable: bool  # of the environment, to a constant
+    needs_own_process: bool
     needs_own_variables: bool  # It may change one through an alias, or compare one with `is`.
     follows_containers: bool  # see `identities`

@@ -146,7 +146,7 @@ class LoadedSnapshot:
         turns.wait_for(self._can_share_process)
         if self._place:
             _go_to(self._place)
-        if self._headers[-1].changes_process and not (self._for_step or self._is_beside_script):
+        if self._headers[-1].needs_own_process and not (self._for_step or self._is_beside_script):
             self._folder = _current_folder()
         if not self._in_driver:
             self._choose_generation()
@@ -235,7 +235,7 @@ class LoadedSnapshot:
         if any(ours[name] != theirs[name] for name in ours.keys() & theirs.keys()):
             return False
         is_exempt = self._for_step or other._for_step or self._is_beside_script
-        if any(each.changes_process for each in headers):
+        if any(each.needs_own_process for each in headers):
             return is_exempt
         sets_variables = self._left or other._left or any(each.sets_variable for each in headers)
         if sets_variables and other is not self:
