@@ -183,7 +183,7 @@ ANYWHERE = {
         import numpy as np
         WIDE = np.dtype(float)
         def look(a): return a.dtype is WIDE, a.dtype is np.dtype(float), a.dtype
-        kinds = [*np.typecodes["All"], ">f8", "U3", "M8[s]", "f8,i4"]
+        kinds = [*np.typecodes["All"].strip("Mm"), ">f8", "U3", "M8[s]", "f8,i4"]
         arrays = [np.zeros(4, kind)[::step] for kind in kinds for step in (1, 2)]
         arrays = [a for a in arrays if a.dtype.isnative]  # NumPy's pickle may swap bytes.
         assert c.map(look, arrays) == list(map(look, arrays))
@@ -257,7 +257,7 @@ ANYWHERE = {
             except daskrig.ConfigError as error: assert "np.fmax" in str(error)
             else: assert False
         for gap, combine in [
-            (np.datetime64("NaT"), max), (np.ma.masked, min),
+            (np.datetime64("NaT", "s"), max), (np.ma.masked, min),
             (("a", np.nan), functools.partial(max, key=lambda row: row[1])),
         ]:
             try: c.reduce(lambda x: x, [gap], combine=combine)
