@@ -5,8 +5,9 @@ They are opaque bytes to Dask, which would otherwise turn tuples into lists and 
 
 import asyncio
 import pickle
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,23 +16,23 @@ from distributed.comm import Comm, connect
 from distributed.protocol import to_serialize
 
 from daskrig._dask import internals
-from daskrig._system import nans
 from daskrig._system.collector import call_uncollected
 
 RELAY = "daskrig-relay"  # the scheduler's operation for `relay`
 _FRAME_BYTES = 2**16  # a larger message is a frame of its own, which Dask doesn't copy
 
 _last_write: WeakKeyDictionary[Comm, asyncio.Task[None]] = WeakKeyDictionary()
+_pickled = partial(pickle.dumps, protocol=5)
 
 
 async def send(comm: Comm, message: object) -> None:
     """A closed connection is no error here: whoever reads from it notices."""
-    await _write(comm, _frames(message))
+    await _write(comm, _frames(_pickled(message)))
 
 
-def send_now(comm: Comm, message: object) -> None:
+def send_now(comm: Comm, message: object, dumps: Callable[[object], bytes] = _pickled) -> None:
     """Send in order, from a callback of the event loop, on a `dedicate`d connection."""
-    frames = _frames(message)
+    frames = _frames(dumps(message))
     if not internals.is_buffered(comm):
         _last_write[comm] = asyncio.create_task(_write(comm, frames, after=_last_write.get(comm)))
         return
@@ -43,8 +44,7 @@ def send_now(comm: Comm, message: object) -> None:
     raise RuntimeError("Writing to a Dask connection had to wait. Please report this.")
 
 
-def _frames(message: object) -> list[Any]:
-    data = nans.dumps(message)
+def _frames(data: bytes) -> list[Any]:
     # As a view, or Dask would join the frame's pieces into `bytes` again.
     return [to_serialize(memoryview(data)) if len(data) > _FRAME_BYTES else data]
 

@@ -121,13 +121,13 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
         return None
     contents: Any = column if kind in (dict, list) else list(map(vars, column))
     width = len(contents[0])
-    if not 0 < width <= _MOST_PARTS or set(map(len, contents)) != {width}:
+    if not 0 < width <= _MOST_PARTS or (kind is list and set(map(len, contents)) != {width}):
         return None
     names = None if kind is list else tuple(contents[0])
     if names and not _all_have_keys(contents, names):
         return None
     keys: Sequence[Any] = names or range(width)
-    try:  # Another thread may remove a key, and the class may not be picklable.
+    try:  # A dict may lack a key, and the class may not be picklable.
         fields: list[Sequence[Any]] = [[each[key] for each in contents] for key in keys]
         cls = None if kind in (dict, list) else pack((kind,))
     except Exception:
@@ -136,7 +136,7 @@ def _records(position: int, column: Any, pack: Pack) -> Records | None:
 
 
 def _all_have_keys(dicts: Sequence[dict[Any, Any]], names: tuple[Any, ...]) -> bool:
-    """In this order, and as plain texts. The dicts are all as long as `names`."""
+    """In this order, and as plain texts. One may yet lack some."""
     if all(map(operator.is_, chain.from_iterable(dicts), cycle(names))):
         return set(map(type, names)) == {str}
     keys = tuple(chain.from_iterable(dicts))

@@ -1,6 +1,7 @@
 """One call's code and state, as they are when the call is made, and its items' arguments."""
 
 import functools
+import pickle
 import sys
 from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future
@@ -103,7 +104,9 @@ class Snapshot:
         """
         positional, named = args
         if is_flat(positional) and is_flat([*named.values()]) and not self.findings.compared:
-            return nans.dumps(args), []
+            data = pickle.dumps(args, 5)
+            if not nans.are_in([data]):
+                return data, []
         pickler = ArgumentPickler(self._picklers, None)
         pickler.awaited = []
         return self._pack(pickler, args), pickler.awaited

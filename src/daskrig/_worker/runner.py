@@ -27,6 +27,7 @@ from distributed.comm import Comm
 
 from daskrig._dask import internals
 from daskrig._dask.messages import received, send_now
+from daskrig._system import nans
 from daskrig._worker import batch
 from daskrig._worker.batch import KEY_PREFIX
 from daskrig._worker.batch_protocol import (
@@ -99,7 +100,7 @@ class _Driver:
 
     def tell(self, message: News) -> None:
         if self.comm:
-            send_now(self.comm, news_to_wire(message))
+            send_now(self.comm, news_to_wire(message), nans.dumps)
 
     def look_later(self) -> None:
         def look() -> None:
@@ -129,7 +130,7 @@ async def _serve(comm: Comm, driver_id: str, pid: int, worker: Worker) -> None:
         internals.dedicate(comm)
         driver = _drivers.setdefault((worker.address, driver_id), _Driver())
         driver.comm = comm
-        send_now(comm, [reported for reported in driver.remembered.values() if reported])
+        send_now(comm, list(filter(None, driver.remembered.values())), nans.dumps)
         async for acknowledged, message in received(comm):
             driver.hear(worker, acknowledged, order_from_wire(message))
             del message  # or its payload would stay until the next one comes
