@@ -894,3 +894,17 @@ def test_an_item_that_the_driver_s_own_end_cuts_off_is_not_blamed(driver_left, p
     assert only(Excused, commands) == [Excused(1, 0, "walltime", Need())] * postponed
     assert len(only(Failed, commands)) == (not postponed)
     assert run.planner.has_postponed == postponed
+
+
+@pytest.mark.parametrize(("seconds", "is_shared"), [(0.03, True), (0.001, False)])
+def test_a_worker_with_nothing_to_take_gets_part_of_a_long_batch(seconds, is_shared):
+    run = Run(0, "ab", seconds=seconds)
+    run.call.pieces.extend([list(range(20)), [20]])
+    run.call.unfinished = 21
+    run.planner.pause(run.call, False)
+    long, short = only(Send, run.plan())
+    recalls = only(Recall, run.report(short, seconds=seconds))
+    assert recalls == ([Recall(long.batch)] if is_shared else [])
+    if is_shared:
+        run.report(long, done=0, end=1)
+        assert only(Send, run.plan())[0].worker == short.worker

@@ -9,7 +9,7 @@ MOST_BYTES = 8 * 2**20
 _BATCH_SECONDS = 0.5
 _SHORTEST_BATCH_SECONDS = 0.015
 _LEAST_ITEM_SECONDS = 4e-6  # its trip takes this long, however quick the function is
-# A batch costs the driver about 1.4 ms, so batches lengthen as workers are added.
+# A batch costs the driver about 1 ms, so batches lengthen as workers are added.
 _BATCHES_PER_SECOND = 200
 
 

@@ -7,7 +7,7 @@ import heapq
 import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from itertools import count
+from itertools import count, islice
 from operator import attrgetter
 
 from daskrig._dispatch.backlog import Backlog, LabelledBacklog
@@ -34,6 +34,8 @@ _STEAL_SECONDS = 0.5  # a worker idles this long before it takes labels that are
 _FRESH_SECONDS = 2.0  # suspects wait this long for a fresh worker before one is recycled
 _PREFETCH_SECONDS = 2.0  # longer items gain nothing from waiting on the worker
 _BRIEF_SECONDS = 0.005  # even the last items gain more by waiting there than they could lose
+_WORTH_SHARING_SECONDS = 0.1
+_MOST_COMPARED = 32  # Each of thousands of workers ends up free, and mustn't look at all batches.
 _GUESS_SECONDS = 0.3  # for an item, before any has finished
 
 
@@ -175,6 +177,8 @@ class Planner:
             if batch.alone:  # the next suspect needs this worker replaced
                 self._fresh_due = now
             self._remove(batch, now)
+            if report.values and batch.worker in self.table.free:
+                self._share_out(batch.call)
 
     def plan(self, now: float) -> None:
         """Fill the workers, and chase what is late."""
@@ -329,6 +333,19 @@ class Planner:
             self._recall(batch)
             return
         heapq.heappush(self._timers, (now + min(max(0.05, age / 4), 1.0), batch.id))
+
+    def _share_out(self, call: CallState) -> None:
+        """A thread has become free. If it has nothing to take, take back the longest batch.
+
+        That batch need not be late: after a few slow items, much time is allowed for every one.
+        """
+        if call.backlog or call.pieces or call.unread or type(call.backlog) is LabelledBacklog:
+            return
+        some = islice(call.batches, _MOST_COMPARED)
+        divisible = [batch for batch in some if len(batch.indices) > 1 and not batch.recalled]
+        longest = max(divisible, key=attrgetter("expected"), default=None)
+        if longest and longest.expected > _WORTH_SHARING_SECONDS:
+            self._recall(longest)
 
     def _could_run_elsewhere(self, age: float) -> bool:
         """A worker that was occupied may be free by now, but is tried only now and then."""
