@@ -31,12 +31,12 @@ QUEUE_WAIT = 120.0  # the mean
 LOST_PER_HOUR = 0.01
 WALLTIME = 12 * 3600.0
 # What each costs the driver, whose threads share one GIL, as `costs.py` measures it.
-BATCH_SECONDS = 0.0014  # sending it, and taking its report
-RUNNER_SECONDS = 0.0055  # the Dask task for a worker that had nothing to do
-CONNECTION_SECONDS = 0.0065  # with TLS: a launcher's, or the driver's to a worker
-JOIN_SECONDS = 0.021  # a worker's own two connections, and its registration
+BATCH_SECONDS = 0.00063  # sending it, and taking its report
+RUNNER_SECONDS = 0.0027  # the Dask task for a worker that had nothing to do
+CONNECTION_SECONDS = 0.0026  # with TLS: a launcher's, or the driver's to a worker
+JOIN_SECONDS = 0.012  # a worker's own two connections, and its registration
 JOIN_SECONDS_FOR_EACH_OTHER = 7e-7  # Dask compares its versions with every other worker's
-MESSAGE_SECONDS = 0.00065  # a heartbeat, a sample or a recall
+MESSAGE_SECONDS = 0.00028  # a heartbeat, a sample or a recall
 HEARTBEAT_INTERVAL = 30.0
 SAMPLES_PER_SECOND = 200  # at most, from all workers together
 RUNNER_WAITS = 0.1
