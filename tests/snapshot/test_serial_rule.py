@@ -174,10 +174,17 @@ ANYWHERE = {
                 assert c.submit(lambda item: which(get(item)), first).result() == which(x)
         def default(_, x=np.nan): return which(x)
         assert c.map(default, [0]) == serial[:1]
+        import lib
+        class Sample: pass
+        lib.FILL, BIG, SIGNAL = [np.nan], np.arange(50_000.0), Sample()
+        def beside(x): return which(lib.FILL[0]), which(values[1]), BIG.sum(), x is SIGNAL
+        assert c.map(beside, [SIGNAL, 0]) == [beside(SIGNAL), beside(0)]
         with tempfile.TemporaryDirectory() as folder:
             for _ in "fresh", "resumed":
                 kept = c.map(lambda n: [np.nan, [math.nan]][n], [0, 1], checkpoint=folder + "/a")
                 assert kept[0] is np.nan and kept[1][0] is math.nan
+        # lib.py
+        FILL = [0.0]
     """,
     "NumPy's own dtypes arrive as themselves": """
         import numpy as np

@@ -105,7 +105,7 @@ class Snapshot:
         positional, named = args
         if is_flat(positional) and is_flat([*named.values()]) and not self.findings.compared:
             data = pickle.dumps(args, 5)
-            if not nans.are_in([data]):
+            if not nans.may_be_in(data):
                 return data, []
         pickler = ArgumentPickler(self._picklers, None)
         pickler.awaited = []
@@ -181,6 +181,7 @@ class Snapshot:
             sources={name: source.sent for name, source in found.sources.items()},
             settings=settings.for_code(self.settings, found.words),
             reseeded=tuple(sorted(found.seeded)),
+            has_function_items=found.has_function_items,
             has_shared_generators=found.has_shared_generators,
             cached_names=tuple(sorted(found.cached_names)),
             caches=tuple(sorted(found.caches)),

@@ -20,8 +20,12 @@ _DIGITS = os.urandom(7)
 _LARGEST_FRAME = 2**17  # A longer piece is the inside of one text or buffer.
 
 
+def may_be_in(data: bytes) -> bool:
+    return _ANY_NAN in data
+
+
 def are_in(pieces: Iterable[Any]) -> bool:
-    """Whether a pickler that has written these may have met one."""
+    """The same for what a pickler has written piece by piece, without a look at large buffers."""
     for piece in pieces:  # It runs for each item, and `any` or `in` would take twice as long.
         if type(piece) is bytes and len(piece) < _LARGEST_FRAME and piece.find(_ANY_NAN) >= 0:
             return True

@@ -31,6 +31,7 @@ class Account:
         self._extras: set[tuple[int, str]] = set()
         self._bulk: list[memoryview] | None = []
         self._containers: dict[int, int] | None = None
+        self._written: list[tuple[list[Any], bool]] = []  # in this part; whether they are variables
         self._file = io.BytesIO()
         self._pickler = AccountPickler(self._file, picklers, buffer_callback=self._is_in_band)
 
@@ -38,6 +39,10 @@ class Account:
         """`describe` is asked once all the code has been met."""
         try:
             body = self._write([fn])
+            # Only from here on, since it would double the time for a large table with no NaN.
+            self._pickler.persistent_id = nans.persistent_id
+            if nans.may_be_in(body):
+                body = self._write_again()
             self.header = describe()
         except Exception as error:
             culprit = self._pickler.last
@@ -73,17 +78,39 @@ class Account:
         return self._containers
 
     def _write(self, first: list[Any]) -> bytes:
-        self._file.seek(0)
-        self._file.truncate()
+        self._empty_part()
         if first:
-            self._pickler.dump(first)
-        self._picklers.sending_variables = True
+            self._dump(first, are_variables=False)
+        self._picklers.sending_variables = True  # Trials of them need to know too.
         while found := self._picklers.reach.take() or self._more():
-            self._pickler.dump(found)
+            self._dump(found, are_variables=True)
         self._picklers.sending_variables = False
         if self._file.tell():  # Else items that bring nothing new would each copy the memo.
             self._containers = None
         return nans.named(self._file.getvalue())
+
+    def _write_again(self) -> bytes:
+        """The first part, from an empty memo. It meets only what has been met."""
+        written = self._written
+        self._empty_part()
+        self._bulk = []
+        self._pickler.begin_again()
+        for values, are_variables in written:
+            self._dump(values, are_variables)
+        self._picklers.sending_variables = False
+        self._pickler.take_generators()
+        self._pickler.take_instances()
+        return nans.named(self._file.getvalue())
+
+    def _empty_part(self) -> None:
+        self._written = []
+        self._file.seek(0)
+        self._file.truncate()
+
+    def _dump(self, values: list[Any], are_variables: bool) -> None:
+        self._picklers.sending_variables = are_variables
+        self._pickler.dump(values)
+        self._written.append((values, are_variables))
 
     def _more(self) -> list[Any]:
         """What is known to matter only once all the code has been read."""

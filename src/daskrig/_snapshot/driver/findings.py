@@ -28,6 +28,7 @@ class Findings(Traits):
     compared: dict[int, tuple[str, Any]] = field(default_factory=dict)  # see `compared`
     changes_state: bool = False  # so an item may see what an earlier one has left
     hands_on_variable: bool = False  # a mutable one, which may so get another name
+    has_function_items: bool = False  # that go by value
     has_shared_generators: bool = False  # in the arguments
 
     @property

@@ -33,7 +33,6 @@ from daskrig._snapshot.state.pickling import SPECIAL_TYPES, ByValuePickler, redu
 from daskrig._snapshot.state.references import module_globals, reference_to_module
 from daskrig._snapshot.state.variables import Reference
 from daskrig._snapshot.worker import modules
-from daskrig._system import nans
 
 Step = Literal["copied", "shared"] | None
 
@@ -269,7 +268,6 @@ class _TrialPickler(_Pickler):
 class AccountPickler(_Pickler):
     def __init__(self, file: Any, shared: Picklers, **options: Any) -> None:
         super().__init__(file, shared, **options)
-        self.persistent_id = nans.persistent_id
         self._generators: list[Carried] = []
         self._instances: list[Any] = []
 
@@ -279,6 +277,10 @@ class AccountPickler(_Pickler):
     def joins_call(self, home: dict[str, Any], used: dict[str, Any]) -> bool:
         self._findings.sent_globals.update((id(home), name) for name in used)
         return True
+
+    def begin_again(self) -> None:
+        self.clear_memo()
+        self.globals_ref.clear()
 
     def take_instances(self) -> list[identities.Known]:
         """One that is compared by value needs a token only if the code uses `is`."""
@@ -392,6 +394,8 @@ class ArgumentPickler(Packer, _Pickler):
             self.note_constant(obj)
         elif kind == "function":
             self.has_met_function = True
+            self.has_news |= not self._findings.has_function_items
+            self._findings.has_function_items = True
         return reduced
 
     def reduce_class(self, cls: type, whole: tuple[Any, ...]) -> Any:

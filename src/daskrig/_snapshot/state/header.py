@@ -26,6 +26,7 @@ class Header(NamedTuple):
     sources: dict[str, SentText]
     settings: dict[str, settings.Values]
     reseeded: tuple[str, ...]
+    has_function_items: bool
     has_shared_generators: bool  # in the arguments
     cached_names: tuple[str, ...]
     caches: tuple[str, ...]  # variables that items fill, and that later ones may go on using

@@ -59,10 +59,11 @@ class AccountLoader:
                 importlib.import_module(name)
         for body in [self._first_body, *later_bodies][self.loaded_parts :]:
             self._load_part(body)
-        memo: Any = self._unpickler.memo.copy().items()
-        self.copies.carried |= {at: x for at, x in memo if type(x) is FunctionType}
-        if header.follows_containers:
-            self.copies.carried |= {at: each for at, each in memo if is_container(each)}
+        if header.follows_containers or header.has_function_items:
+            memo: Any = self._unpickler.memo.copy().items()
+            self.copies.carried |= {
+                at: each for at, each in memo if type(each) is FunctionType or is_container(each)
+            }
         seeded = () if self._in_driver else header.seeded  # There, items do continue the sequence.
         if self._generators or seeded or header.has_shared_generators:
             self.draw_check = generators.DrawCheck(self._generators, seeded, header.reseeded)
