@@ -251,6 +251,10 @@ class Launcher:
     def _welcome(self, worker: _Worker, address: str) -> None:
         assert self._settings is not None
         job = worker.job
+        # It may have started between two looks, and must not count as ready if it can't fit.
+        worker.process.monitor.check()
+        if worker.process.monitor.is_killed:
+            return
         worker.ready = True
         job.false_starts = 0
         if lifetime := self._settings.lifetime:

@@ -75,6 +75,10 @@ class WorkerMonitor:
         self._frozen_seconds = 0.0
         self._frozen_cpu_seconds = 0.0
 
+    @property
+    def is_killed(self) -> bool:
+        return self._kill_reason is not None
+
     def check(self) -> None:
         if self._kill_reason:
             return
