@@ -27,7 +27,7 @@ from daskrig._snapshot.code import sources
 from daskrig._snapshot.context import CallContext
 from daskrig._snapshot.snapshot import Snapshot, Unsendable
 from daskrig._snapshot.state.generators import SeenGenerators
-from daskrig._snapshot.worker.restore import Place
+from daskrig._snapshot.worker.restore import Place, current_folder
 from daskrig._spec import Spec
 from daskrig._worker import payloads
 from daskrig._worker.batch_protocol import Function
@@ -279,10 +279,7 @@ def _close_quietly(checkpoint: "Store") -> None:
 
 
 def current_place() -> Place:
-    try:
-        return _place(os.getcwd(), *sys.path)
-    except OSError:  # The folder has been deleted.
-        return _place("", *sys.path)
+    return _place(current_folder(), *sys.path)
 
 
 @lru_cache(1)

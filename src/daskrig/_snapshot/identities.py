@@ -203,7 +203,7 @@ def _memo_for(value: Any, pairs: list[tuple[Any, Any]]) -> dict[int, Any]:
 
 
 def _referents(thing: Any) -> list[Any]:
-    if _is_array(thing) and thing.dtype == object:
+    if is_array(thing) and thing.dtype == object:
         return list(thing.flat)
     return [] if is_code(thing) else [x for x in gc.get_referents(thing) if type(x) not in ATOMS]
 
@@ -224,7 +224,7 @@ def _overwrite(target: Any, source: Any, memo: dict[int, Any]) -> None:
     elif issubclass(type(target), MutableSequence):
         MutableSequence.clear(target)
         target.extend(copy.deepcopy(list(source), memo))
-    elif _is_array(target):
+    elif is_array(target):
         target[...] = source
     elif type(target) is types.FunctionType:
         target.__defaults__ = copy.deepcopy(source.__defaults__, memo)
@@ -236,7 +236,7 @@ def _overwrite(target: Any, source: Any, memo: dict[int, Any]) -> None:
         object.__setattr__(target, name, value)
 
 
-def _is_array(thing: Any) -> bool:
+def is_array(thing: Any) -> bool:
     return issubclass(type(thing), getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
@@ -397,7 +397,7 @@ def _parts(thing: Any) -> Any:
         return thing.__qualname__, thing.__defaults__, thing.__kwdefaults__, vars(thing)
     if is_code(thing):
         return getattr(thing, "__qualname__", thing.__name__)
-    if _is_array(thing) and (whole := mapped_arrays.mapping_of(thing)) is not None:
+    if is_array(thing) and (whole := mapped_arrays.mapping_of(thing)) is not None:
         return whole.filename  # It may be larger than memory, and both show the same file.
     reduced = thing.__reduce_ex__(4)
     if isinstance(reduced, str):

@@ -56,7 +56,7 @@ class Account:
         self, classes: list[type], describe: Callable[[], Header]
     ) -> tuple[bytes, bytes] | None:
         """`None` if it says nothing new. What is pickled must be sent, since the memo has it."""
-        body = self._write(classes)
+        body = nans.named(self._write(classes))
         earlier = self.header
         now = describe()
         self.header = now._replace(  # These stay as they were at the moment of the call.
@@ -87,7 +87,7 @@ class Account:
         self._picklers.sending_variables = False
         if self._file.tell():  # Else items that bring nothing new would each copy the memo.
             self._containers = None
-        return nans.named(self._file.getvalue())
+        return self._file.getvalue()
 
     def _write_again(self) -> bytes:
         """The first part, from an empty memo. It meets only what has been met."""

@@ -14,7 +14,7 @@ from typing import Any
 
 from daskrig._snapshot.code.instructions import Use
 from daskrig._snapshot.code.user_code import is_code
-from daskrig._snapshot.identities import can_be_followed, is_container
+from daskrig._snapshot.identities import can_be_followed, is_array, is_container
 from daskrig._snapshot.items import pack_result
 from daskrig._snapshot.state.digests import NullFile
 from daskrig._snapshot.state.pickling import ByValuePickler
@@ -74,7 +74,5 @@ class _Search(ByValuePickler):
         """Pickle leaves out whatever has one."""
         if id(obj) in self._compared:
             self.found = self._compared[id(obj)][0]
-        kind = type(obj)
-        is_array = issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ()))
-        is_left_out = is_code(obj) or issubclass(kind, Future)
-        return 0 if is_left_out or (is_array and not obj.dtype.hasobject) else None
+        is_left_out = is_code(obj) or issubclass(type(obj), Future)
+        return 0 if is_left_out or (is_array(obj) and not obj.dtype.hasobject) else None

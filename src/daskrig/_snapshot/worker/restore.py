@@ -27,7 +27,7 @@ from daskrig._snapshot.worker.caches import caches
 from daskrig._snapshot.worker.loading import AccountLoader, Addition
 from daskrig._snapshot.worker.opened_files import Opened
 
-__all__ = ["Addition", "LoadedSnapshot", "Place"]
+__all__ = ["Addition", "LoadedSnapshot", "Place", "current_folder"]
 
 
 class Place(NamedTuple):
@@ -132,7 +132,7 @@ class LoadedSnapshot:
 
     def has_changed(self) -> bool:
         """Whether items have changed what the function carries, other than by filling a cache."""
-        has_moved = bool(self._folder) and self._folder != _current_folder()
+        has_moved = bool(self._folder) and self._folder != current_folder()
         return has_moved or bool(self._left) or self._account.has_changed()
 
     def _enter(self, batch: _Batch) -> None:
@@ -147,7 +147,7 @@ class LoadedSnapshot:
         if self._place:
             _go_to(self._place)
         if self._headers[-1].needs_own_process and not (self._for_step or self._is_beside_script):
-            self._folder = _current_folder()
+            self._folder = current_folder()
         if not self._in_driver:
             self._choose_generation()
         sys.setrecursionlimit(max(sys.getrecursionlimit(), self._header.recursion_limit))
@@ -290,7 +290,7 @@ def _enter_folder(folder: str) -> None:
         return
 
 
-def _current_folder() -> str:
+def current_folder() -> str:
     try:
         return os.getcwd()
     except OSError:  # It has been deleted.
